@@ -1,0 +1,60 @@
+"""An adapter on its way in: as a caller names it, once checked, and once read."""
+
+import os
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+
+from multigraft.batch import Factors
+from multigraft.errors import AdapterError
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """vLLM's way to name an adapter. Only the path decides which weights answer."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str] = ""
+    lora_local_path: str | os.PathLike[str] | None = None
+    base_model_name: str | None = None
+    load_inplace: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.lora_path and self.lora_local_path:
+            object.__setattr__(self, "lora_path", self.lora_local_path)
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str | os.PathLike[str]:
+        return self.lora_path
+
+
+AdapterName = LoRARequest | str | os.PathLike[str]
+AdapterChoice = AdapterName | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    digest: str  # of the content alone: no name, path or time goes into it
+    modules: Mapping[str, Factors]
+
+
+@dataclass(frozen=True)
+class AdapterRef:
+    """One checked version of an adapter. It holds no weights that a folder holds."""
+
+    source: str  # the real path of the folder, or the name of an adapter given as tensors
+    version: Hashable
+    num_values: int = field(compare=False)  # in all its factors
+    read: Callable[[], Adapter] = field(compare=False, repr=False)
+
+
+class StaleAdapterError(AdapterError):
+    """The files changed between the check and the read, so the request must be checked again."""
