@@ -1,0 +1,48 @@
+"""Read a model's config.json, and refuse what no family would compute rightly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from multigraft.errors import ModelError
+from multigraft.model.families import FAMILIES
+from multigraft.model.json_file import read_json
+from multigraft.model.library import import_transformers
+from multigraft.model.spec import Spec
+
+
+def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
+    """The model's spec, and its `eos_token_id` as written."""
+    if not path.exists() and path.with_name("adapter_config.json").exists():
+        raise ModelError(f"{path.parent} is an adapter; pass its base model as the model")
+    settings = read_json(path, ModelError)
+    try:
+        _refuse_unsupported(settings)
+        # Unlike from_pretrained, this knows only transformers' own classes: no remote code.
+        config = import_transformers().AutoConfig.for_model(**settings)
+        spec = FAMILIES[settings["model_type"]](config, max_model_len)
+        window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
+        if window and window < min(spec.max_positions, max_model_len or spec.max_positions):
+            raise ModelError(f"sliding_window is not supported; set max_model_len={window}")
+    except Exception as error:  # transformers' checks raise errors of many kinds
+        raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
+    return spec, config.eos_token_id
+
+
+def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ModelError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if value := settings.get(key):
+            method = value.get("quant_method", "unnamed") if isinstance(value, dict) else value
+            raise ModelError(
+                f"{key} marks a quantized checkpoint ({method}), which is not supported; "
+                "use the model's float32, float16 or bfloat16 release"
+            )
+    for name in settings.get("architectures") or ():
+        if name.endswith(("Classification", "QuestionAnswering")):
+            raise ModelError(f"architectures names {name}; only causal language models are served")
+    for key, off in (("is_causal", True), ("per_layer_config", {}), ("rope_interleaved", False)):
+        if settings.get(key) not in (None, off):
+            raise ModelError(f"{key} is {settings[key]!r}; only {off!r} is supported")

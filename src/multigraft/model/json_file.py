@@ -1,0 +1,26 @@
+"""Read a settings file that holds one JSON object."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from multigraft.errors import MultigraftError
+
+
+def read_json(path: Path, error: type[MultigraftError], max_bytes: int = 2**26) -> dict[str, Any]:
+    """The object in `path`. Whatever is wrong with the file is raised as `error`."""
+    try:
+        if not path.is_file():
+            raise error(f"{path.parent} has no {path.name}; pass a folder that holds one")
+        if (size := path.stat().st_size) > max_bytes:
+            raise error(f"{path} has {size} bytes; such a file has at most {max_bytes}")
+        value = json.loads(path.read_bytes())
+    except MultigraftError:
+        raise
+    except OSError as cause:
+        raise error(f"{path} cannot be read: {cause.strerror}") from cause
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not valid JSON: {cause}") from cause
+    if not isinstance(value, dict):
+        raise error(f"{path} holds a JSON {type(value).__name__}; expected an object")
+    return value
