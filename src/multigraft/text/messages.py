@@ -1,0 +1,69 @@
+"""Checks chat messages in OpenAI's shape, and gives them the shape that templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from multigraft.errors import InvalidRequestError
+
+
+def template_messages(messages: object) -> list[dict[str, Any]]:
+    """Copies of the messages, with content as one string and tool arguments as objects."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise _refusal("messages", messages, "a list of at least one message")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _message(message: object, field: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise _refusal(field, message, "an object with a role and content")
+    role = message.get("role")
+    if not isinstance(role, str) or not role:
+        raise _refusal(f"{field}.role", role, "a name such as 'system', 'user' or 'assistant'")
+    # Templates test whether a key is present, and clients send unused keys as null.
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _content(message.get("content"), f"{field}.content")
+    if calls := result.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise _refusal(f"{field}.tool_calls", calls, "a list")
+        result["tool_calls"] = [
+            _tool_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ]
+    return result
+
+
+def _content(content: object, field: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise _refusal(field, content, "a string, null or a list of text parts")
+    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: object, field: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise _refusal(field, part, "an object with a type and text")
+    if part.get("type") != "text":
+        raise _refusal(f"{field}.type", part.get("type"), "'text', the only kind supported")
+    text = part.get("text")
+    if not isinstance(text, str):
+        raise _refusal(f"{field}.text", text, "a string")
+    return text
+
+
+def _tool_call(call: object, field: str) -> dict[str, Any]:
+    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+        raise _refusal(field, call, "an object with a function")
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            raise _refusal(f"{field}.function.arguments", arguments, "valid JSON") from None
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _refusal(field: str, found: object, wanted: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{field} must be {wanted}, not {found!r:.80}.")

@@ -1,0 +1,48 @@
+"""The bytes that each token adds to a text."""
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_REPLACEMENT = "\ufffd"
+_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell these bytes as U+0100 onwards, and all others as in Latin-1.
+_SHIFTED_BYTES = bytes([*range(0x21), *range(0x7F, 0xA1), 0xAD])
+
+
+class TokenBytes:
+    """A table from token ids to bytes, filled as it is used. An unknown id has no bytes."""
+
+    def __init__(self, backend: "tokenizers.Tokenizer") -> None:
+        self._backend = backend
+        self._known: dict[int, bytes] = {}
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+
+    def within_text(self, token_id: int) -> bytes:
+        data = self._known.get(token_id)
+        if data is None:
+            data = self._known[token_id] = self._decode(token_id, after="a")
+        return data
+
+    def opening_text(self, token_id: int) -> bytes | None:
+        """As the first token, whose leading space some tokenizers drop. None if it is unknown."""
+        if self._backend.id_to_token(token_id) is None:
+            return None
+        return self._decode(token_id, after="")
+
+    def _decode(self, token_id: int, after: str) -> bytes:
+        token = self._backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        tokens = [after, token] if after else [token]
+        decoder = self._backend.decoder
+        text: str = " ".join(tokens) if decoder is None else decoder.decode(tokens)
+        if _REPLACEMENT not in text or _REPLACEMENT in token:
+            return text.removeprefix(after).encode()
+        # The token holds part of a character, which the decoder has no way to return.
+        if fallback := _FALLBACK_TOKEN.fullmatch(token):
+            return bytes.fromhex(fallback[1])
+        return bytes(code if code < 256 else _SHIFTED_BYTES[code - 256] for code in map(ord, token))

@@ -1,0 +1,132 @@
+"""A model's tokenizer, safe to share between threads."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.model.library import import_transformers
+from multigraft.text.messages import template_messages
+from multigraft.text.token_bytes import TokenBytes
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+# Encoding this much takes about as long as getting the GIL back from a busy thread.
+_LONG_TEXT_CHARS = 4096
+_TOKENIZER_ADVICE = (
+    "It needs a tokenizer.json or a tokenizer.model; or pass `tokenizer` to name another folder."
+)
+
+
+class Tokenizer:
+    """Turns text and chats into token ids. Nothing reconfigures it once it is loaded."""
+
+    def __init__(self, folder: Path) -> None:
+        self._hf = _load(folder)
+        # The Rust tokenizer is called directly: transformers reconfigures it on each call.
+        self._backend = self._hf.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self._hf.eos_token_id
+        self.token_bytes = TokenBytes(self._backend)
+
+    @cached_property
+    def hf(self) -> "TokenizersBackend":
+        """A transformers tokenizer that users may change at will: a copy, made on first use."""
+        return copy.deepcopy(self._hf)
+
+    @cached_property
+    def max_token_chars(self) -> int:
+        """The length of the longest token. Text that the tokenizer drops is not counted."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"The text has a lone surrogate, {text[error.start]!r}, at character "
+                f"{error.start}. Send valid Unicode."
+            ) from None
+        if len(text) < _LONG_TEXT_CHARS:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            # Only the batch call releases the GIL, but it starts the library's one thread pool.
+            [encoding] = self._backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        return list(encoding.ids)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The prompt for a chat. It holds its special tokens, so encode it without adding any."""
+        conversation = template_messages(messages)
+        if chat_template is None and self._hf.chat_template is None:
+            raise InvalidRequestError(
+                "This model has no chat template. Pass a Jinja template as `chat_template`, "
+                "or send a plain prompt instead of messages."
+            )
+        if continue_final_message and add_generation_prompt:
+            raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.")
+        try:
+            prompt = self._hf.apply_chat_template(
+                conversation,
+                # Some templates announce tools whenever the list is not None.
+                tools=list(tools) if tools else None,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **(chat_template_kwargs or {}),
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InvalidRequestError(
+                f"The chat template failed ({type(error).__name__}: {error}). Change `messages`, "
+                "`tools` or `chat_template_kwargs` to suit it, or pass another `chat_template`."
+            ) from error
+        return str(prompt)
+
+    def token_text(self, token_id: int) -> str:
+        """A token as it reads inside a text, with U+FFFD for a part of a character."""
+        return self.token_bytes.within_text(token_id).decode(errors="replace")
+
+    def bad_word_sequences(self, word: str) -> list[list[int]]:
+        """The token sequences to ban for a word, by vLLM's rule.
+
+        The bare word is banned. So is the word after a space, if the space changes its first
+        token and not its number of tokens.
+        """
+        word = word.lstrip()
+        bare = self.encode(word, add_special_tokens=False)
+        if not bare:
+            raise InvalidRequestError("bad_words has a blank entry. Give each some visible text.")
+        spaced = self.encode(f" {word}", add_special_tokens=False)
+        return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
+
+
+def _load(folder: Path) -> "TokenizersBackend":
+    transformers = import_transformers()
+    problem = f"{folder} has no usable tokenizer"
+    try:
+        hf = transformers.AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
+        raise ModelError(f"{problem} ({error}). {_TOKENIZER_ADVICE}") from error
+    if not isinstance(hf, transformers.TokenizersBackend):
+        raise ModelError(f"{problem}: {type(hf).__name__} is not supported. {_TOKENIZER_ADVICE}")
+    # From a config alone, transformers makes up special tokens and at most one other.
+    if hf.vocab_size <= 1 + sum(index < hf.vocab_size for index in hf.added_tokens_decoder):
+        raise ModelError(f"{problem}: no vocabulary was found. {_TOKENIZER_ADVICE}")
+    return cast("TokenizersBackend", hf)
