@@ -1,0 +1,180 @@
+"""Turn what a caller says (a name, a folder, a hub id, a blend) into checked adapters."""
+
+import logging
+import os
+import reprlib
+import threading
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from multigraft.adapter import AdapterChoice, AdapterRef, LoRARequest
+from multigraft.errors import AdapterError, InvalidRequestError, ModelError
+from multigraft.lora.folder import CONFIG_FILE, WEIGHTS_FILE, Checked, check_folder, read_config
+from multigraft.lora.options import FLOAT32_MAX
+from multigraft.lora.peft import Reader
+from multigraft.lora.tensors import copy_adapter
+from multigraft.model.hub import Hub, is_hub_id
+from multigraft.model.load import Model
+
+_MAX_REMEMBERED = 4096
+_logger = logging.getLogger("multigraft")
+
+Value = TypeVar("Value")
+
+
+class _Label(NamedTuple):
+    ref: AdapterRef  # the latest that the name gave
+    folder: Path | None  # with its links unresolved, so that the name follows a swap
+
+
+class Catalog:
+    """Safe from any thread, and after a fork. No lock is held while a file is read."""
+
+    def __init__(
+        self, model: Model, hub: Hub, max_rank: int | None, max_values: int | None = None
+    ) -> None:
+        self._base, self._hub = model.name, hub
+        self._reader = Reader(model, max_rank, max_values)
+        self._labels: dict[str, _Label] = {}
+        self._checked: dict[str, Checked] = {}  # by real path
+        self._downloads: dict[str, Path] = {}  # by hub id
+        self._warned: dict[str, str] = {}  # the other base, by source
+        self._locks: dict[int, threading.Lock] = {}
+
+    def resolve(self, choice: AdapterChoice) -> tuple[tuple[AdapterRef, float], ...]:
+        """Each adapter's present version, once, with its strength."""
+        if choice is None:
+            return ()
+        if not isinstance(choice, Mapping):
+            return ((self._find(choice), 1.0),)
+        blend: dict[AdapterRef, float] = {}
+        for name, strength in choice.items():
+            value = _strength(name, strength)
+            ref = self._find(name)
+            blend[ref] = blend.get(ref, 0.0) + value
+        return tuple(blend.items())
+
+    def load(self, name: str, source: object) -> AdapterRef | None:
+        """Point `name` at `source`, and return what it gave before. A failure changes nothing."""
+        if not isinstance(name, str) or not name:
+            raise InvalidRequestError(f"name is {reprlib.repr(name)}; expected a non-empty string")
+        if isinstance(source, str | os.PathLike | LoRARequest):
+            folder = self._locate(source)
+            label = _Label(self._check(folder), folder)
+            label.ref.read()
+        else:
+            label = _Label(self._accept(copy_adapter(self._reader, name, source)), None)
+        with self._lock:
+            before, self._labels[name] = self._labels.get(name), label
+        return before.ref if before else None
+
+    def unload(self, name: str) -> AdapterRef:
+        with self._lock:
+            label = self._labels.pop(name, None) if isinstance(name, str) else None
+        if label is None:
+            raise AdapterError(
+                f"no adapter is loaded as {reprlib.repr(name)}; "
+                f"the loaded names are {reprlib.repr(self.names())}"
+            )
+        return label.ref
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return sorted(self._labels)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        # One for each process, since a child may inherit its parent's while it is held.
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _find(self, source: object) -> AdapterRef:
+        if not isinstance(source, str) or (label := self._labels.get(source)) is None:
+            return self._check(self._locate(source))
+        if label.folder is None:
+            return label.ref
+        ref = self._check(label.folder)
+        with self._lock:
+            if self._labels.get(source) is label:
+                self._labels[source] = label._replace(ref=ref)
+        return ref
+
+    def _locate(self, source: object) -> Path:
+        path = source.lora_path if isinstance(source, LoRARequest) else source
+        text = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(text, str) or not text:
+            field = "lora_path" if isinstance(source, LoRARequest) else "lora_request"
+            raise InvalidRequestError(
+                f"{field} is {reprlib.repr(path)}; an adapter is a loaded name, a folder, "
+                "a hub id, a LoRARequest with a path, or a dict of strengths by adapter"
+            )
+        if not isinstance(path, str):
+            text = str(Path(text).absolute()) if is_hub_id(text) else text  # never a hub id
+        if not is_hub_id(text) or Path(text).exists():
+            return _folder(text, self._hub, CONFIG_FILE, WEIGHTS_FILE)
+        folder = self._downloads.get(text)
+        if folder is None or not (folder / WEIGHTS_FILE).exists():
+            folder = _folder(text, self._hub, CONFIG_FILE, WEIGHTS_FILE)
+            self._remember(self._downloads, text, folder)
+        return folder
+
+    def _check(self, folder: Path) -> AdapterRef:
+        real = os.path.realpath(folder)
+        known = self._checked.get(real)
+        checked = check_folder(self._reader, Path(real), known)
+        self._remember(self._checked, real, checked)
+        return checked.ref if checked is known else self._accept(checked)
+
+    def _accept(self, checked: Checked) -> AdapterRef:
+        ref, base = checked
+        if (
+            base
+            and _short_name(base) != _short_name(self._base)
+            and self._remember(self._warned, ref.source, base) != base
+        ):
+            _logger.warning(
+                "adapter %s was made for %r, and the model is %r; its answers may be poor",
+                *(ref.source, base, self._base),
+            )
+        return ref
+
+    def _remember(self, cache: dict[str, Value], key: str, value: Value) -> Value | None:
+        """Make `value` the newest entry, and return the one it replaces."""
+        with self._lock:
+            before = cache.pop(key, None)
+            cache[key] = value
+            if len(cache) > _MAX_REMEMBERED:
+                del cache[next(iter(cache))]
+        return before
+
+
+def recorded_base(source: str, hub: Hub) -> str | None:
+    """The model that the adapter in a folder or on the hub says it was made for."""
+    base = read_config(_folder(source, hub, CONFIG_FILE)).get("base_model_name_or_path")
+    return base if base and isinstance(base, str) else None
+
+
+def _folder(source: str, hub: Hub, *files: str) -> Path:
+    try:
+        return hub.folder(source, None, files)
+    except ModelError as error:
+        raise AdapterError(f"adapter {error}") from error
+
+
+def _strength(name: object, strength: Any) -> float:
+    is_number = not isinstance(strength, bool) and isinstance(strength, Real)
+    if not (is_number and abs(strength) < FLOAT32_MAX):
+        raise InvalidRequestError(
+            f"the strength of {reprlib.repr(name)} in lora_request is {reprlib.repr(strength)}; "
+            "expected a finite number"
+        )
+    return float(strength)
+
+
+def _short_name(model: str) -> str:
+    """The same for a hub id, its snapshot in a cache, and a folder of that name."""
+    parts = model.replace("\\", "/").rstrip("/").lower().split("/")
+    if parts[-2:-1] == ["snapshots"] and len(parts) > 2:
+        return parts[-3].rpartition("--")[2]
+    return parts[-1]

@@ -1,0 +1,69 @@
+"""Read a safetensors header with plain reads: a mapped file that shrinks kills the process."""
+
+import json
+import math
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from multigraft.errors import AdapterError
+
+# In the order in which safetensors writes them.
+DTYPES: Mapping[str, np.dtype[Any]] = {
+    "F32": np.dtype(np.float32),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+}
+_MAX_HEADER_BYTES = 2**25
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    size: int  # in values
+
+
+def read_header(file: BinaryIO) -> list[Entry]:
+    """The tensors, which lie end to end in this order from where the file is left."""
+    file_bytes = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
+        file.seek(0)
+        if file.read(23) == b"version https://git-lfs":
+            raise AdapterError("it is a Git LFS pointer; fetch the weights with `git lfs pull`")
+        raise damaged(f"it has {file_bytes} bytes and claims a header of {header_bytes}")
+    try:
+        header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        items = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
+        entries, end = [], 0
+        for name, item in items:
+            entries.append(entry := _entry(name, item["dtype"], tuple(item["shape"])))
+            start, end = end, end + entry.size * entry.dtype.itemsize
+            if item["data_offsets"] != [start, end]:
+                raise damaged(f"the offsets of {name} do not fit its shape and its neighbours")
+    except AdapterError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise damaged("its header is not a table of tensors") from error
+    if (claimed := 8 + header_bytes + end) != file_bytes:
+        raise damaged(f"it has {file_bytes} bytes and its header calls for {claimed}")
+    return entries
+
+
+def damaged(reason: str) -> AdapterError:
+    return AdapterError(f"cut short or damaged: {reason}; save, copy or download it again")
+
+
+def _entry(name: str, dtype: str, shape: tuple[int, ...]) -> Entry:
+    if dtype not in DTYPES:
+        raise AdapterError(f"{name} is {reprlib.repr(dtype)}; expected one of {', '.join(DTYPES)}")
+    if len(shape) > 8 or not all(type(length) is int and 0 <= length < 2**63 for length in shape):
+        raise damaged(f"{name} has shape {reprlib.repr(shape)}")
+    return Entry(name, DTYPES[dtype], shape, math.prod(shape))

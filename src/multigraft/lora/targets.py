@@ -1,0 +1,99 @@
+"""Which modules a config targets, and at what rank and scale, by PEFT's rules of matching."""
+
+import math
+import re
+import reprlib
+import time
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import regex
+
+from multigraft.errors import AdapterError
+from multigraft.lora.options import Options
+
+_MATCH_TIMEOUT_S = 1.0
+_TOTAL_TIMEOUT_S = 3.0
+_MAX_UNROLLED_CHARS = 2**18
+_NO_REPEATS = re.compile(r"[\w.^$\\]*")
+_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,9})")
+
+Value = TypeVar("Value")
+
+
+class Targets:
+    """For one check on one thread: all its patterns share a budget of that thread's time."""
+
+    def __init__(self, options: Options, head: str) -> None:
+        self._options, self._head = options, head
+        self._compiled: dict[tuple[str, str], Any] = {}
+        self._deadline = time.thread_time() + _TOTAL_TIMEOUT_S
+
+    def __contains__(self, module: str) -> bool:
+        targets, excluded = self._options.target_modules, self._options.exclude_modules
+        if excluded and self._names("exclude_modules", excluded, module):
+            return False
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            return module != self._head
+        if not targets or not self._names("target_modules", targets, module):
+            return False
+        return isinstance(targets, str) or module in targets or self._in_layers(module)
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        options = self._options
+        rank = self._first("rank_pattern", options.rank_pattern, module, options.r)
+        alpha = self._first("alpha_pattern", options.alpha_pattern, module, options.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if options.use_rslora else rank)
+
+    def _names(self, option: str, names: str | list[str], module: str) -> bool:
+        if isinstance(names, str):
+            return bool(self._match(option, "{}", names, module, whole=True))
+        return any(module == name or module.endswith(f".{name}") for name in names)
+
+    def _in_layers(self, module: str) -> bool:
+        layers, stacks = self._options.layers_to_transform, self._options.layers_pattern
+        if layers is None or layers == []:
+            return True
+        template = r"(?:^|.*?\.){}\.(?P<idx>\d+)\." if stacks else r".*?\.{}\.(?P<idx>\d+)\."
+        for stack in [stacks] if stacks and isinstance(stacks, str) else stacks or ["[^.]*"]:
+            if match := self._match("layers_pattern", template, stack, module):
+                wanted = [layers] if isinstance(layers, int) else layers
+                return match["idx"] is not None and int(match["idx"]) in wanted
+        return False
+
+    def _first(self, option: str, values: Mapping[str, Value], module: str, usual: Value) -> Value:
+        for pattern, value in values.items():
+            if self._match(option, r"(.*\.)?({})$", pattern, module):
+                return value
+        return usual
+
+    def _match(
+        self, option: str, template: str, pattern: str, module: str, whole: bool = False
+    ) -> Any:
+        try:
+            if (compiled := self._compiled.get((template, pattern))) is None:
+                compiled = self._compiled[template, pattern] = _compile(template, pattern)
+            if time.thread_time() > self._deadline:
+                raise TimeoutError("matching takes too long")
+            match = compiled.fullmatch if whole else compiled.match
+            if isinstance(compiled, re.Pattern):
+                return match(module)
+            # Each release of the GIL can cost milliseconds to get it back.
+            return match(module, concurrent=False, timeout=_MATCH_TIMEOUT_S)
+        except (re.error, regex.error, TimeoutError, OverflowError, RecursionError) as error:
+            raise AdapterError(
+                f"{option} holds {reprlib.repr(pattern)}, which fails as a regular expression "
+                f"({error}); use a simpler one, or the modules' names"
+            ) from error
+
+
+def _compile(template: str, pattern: str) -> Any:
+    # `regex` unrolls counted repeats as it compiles, where no timeout applies.
+    size = len(pattern)
+    for count in ("1", *_REPEAT_COUNT.findall(pattern)):
+        if (size := size * max(int(count), 1)) > _MAX_UNROLLED_CHARS:
+            raise OverflowError("it is too large")
+    plain = re.compile(template.format(pattern))  # PEFT's dialect decides what is valid
+    if _NO_REPEATS.fullmatch(pattern):  # cannot run away, and `re` compiles much faster
+        return plain
+    return regex.compile(plain.pattern, cache_pattern=False)

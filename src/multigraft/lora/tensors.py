@@ -1,0 +1,90 @@
+"""Copy an adapter out of a live PeftModel or a state dict, without importing torch."""
+
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from multigraft.adapter import AdapterRef
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.folder import Checked
+from multigraft.lora.header import DTYPES, Entry
+from multigraft.lora.options import parse_options
+from multigraft.lora.peft import Reader, blaming
+
+
+def copy_adapter(reader: Reader, name: str, source: Any) -> Checked:
+    """A ref that holds the weights. Its digest is that of the folder that PEFT would save."""
+    is_pair = isinstance(source, tuple | list) and len(source) == 2
+    if not (isinstance(source[1], Mapping) if is_pair else hasattr(source, "peft_config")):
+        raise InvalidRequestError(
+            f"source is of type {type(source).__name__}; expected a path, a LoRARequest, "
+            "a PeftModel or (config, state_dict)"
+        )
+    with blaming(f"adapter {name!r}"):
+        config, state = source if is_pair else _active_adapter(source)
+        options = parse_options(_plain_config(config))
+        arrays = {str(key): _array(key, tensor) for key, tensor in state.items()}
+        entries = [
+            Entry(key, dtype, array.shape, array.size)
+            for dtype in DTYPES.values()
+            for key, array in sorted(arrays.items())
+            if array.dtype == dtype
+        ]
+        plan = reader.plan(options, entries)
+        values = b"".join(arrays[entry.name].tobytes() for entry in entries)
+        adapter = reader.read(plan, io.BytesIO(values))
+    ref = AdapterRef(name, adapter.digest, plan.num_values, lambda: adapter)
+    return Checked(ref, options.base_model_name_or_path)
+
+
+def _active_adapter(model: Any) -> tuple[Any, dict[str, Any]]:
+    # These are a PeftModel's property and a transformers model's method.
+    is_bare = callable(model.active_adapters)
+    active = model.active_adapters() if is_bare else model.active_adapters
+    if len(active) != 1:
+        raise AdapterError(f"the model's active adapters are {active}; pick one with set_adapter")
+    state = {}
+    for key, tensor in model.state_dict().items():
+        module, found, rest = key.partition(".lora_")
+        kind, _, rest = rest.partition(".")
+        owner, dot, leaf = rest.partition(".")
+        if found and owner == active[0]:
+            prefix = "base_model.model." if is_bare else ""
+            state[f"{prefix}{module}.lora_{kind}{dot}{leaf}"] = tensor
+    return model.peft_config[active[0]], state
+
+
+def _plain_config(config: Any) -> dict[str, Any]:
+    """The config as it would read from a file."""
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping):
+        raise AdapterError(f"config is of type {type(config).__name__}; pass a LoraConfig or dict")
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        return list(value) if isinstance(value, set | frozenset) else vars(value)
+
+    try:
+        return dict(json.loads(json.dumps({"peft_type": "LORA", **settings}, default=plain)))
+    except (TypeError, ValueError) as error:
+        raise AdapterError(f"config must hold only what JSON can: {error}") from error
+
+
+def _array(key: object, tensor: Any) -> NDArray[Any]:
+    if hasattr(tensor, "detach"):
+        try:
+            if str(tensor.dtype) == "torch.bfloat16":  # which torch does not hand to NumPy
+                tensor = tensor.float().numpy(force=True).astype(DTYPES["BF16"])
+            else:
+                tensor = tensor.numpy(force=True)
+        except (RuntimeError, TypeError) as error:
+            raise AdapterError(f"{key} cannot be copied ({error}); pass whole tensors") from error
+    if not isinstance(tensor, np.ndarray) or tensor.dtype not in DTYPES.values():
+        found = getattr(tensor, "dtype", type(tensor).__name__)
+        raise AdapterError(f"{key} is {found}; expected a float32, float16 or bfloat16 tensor")
+    return tensor
