@@ -54,6 +54,8 @@ class Reader:
     def plan(self, options: Options, entries: Sequence[Entry]) -> Plan:
         shapes = {entry.name: entry.shape for entry in entries}
         self._check_names(shapes)
+        if not any(map(self._is_factor, entries)):
+            raise AdapterError("it holds no LoRA tensors; save it with PEFT's save_pretrained")
         targets = Targets(options, self._model.spec.names.head)
         scales, missing = {}, []
         for module, pair in self._factor_names.items():
@@ -75,8 +77,6 @@ class Reader:
                 f"{missing[0]} is missing, though the config targets its module; "
                 "save the adapter again, and check that it was made for this model"
             )
-        if not scales:
-            raise AdapterError("it holds no LoRA tensors; save it with PEFT's save_pretrained")
         num_values = sum(entry.size for entry in entries if self._is_factor(entry))
         if self._max_values is not None and num_values > self._max_values:
             raise AdapterError(

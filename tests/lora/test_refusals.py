@@ -1,0 +1,176 @@
+"""What cannot be served as PEFT would serve it is refused by name."""
+
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from multigraft.errors import AdapterError
+from multigraft.lora.options import UNSUPPORTED
+
+Q = "base_model.model.model.layers.1.self_attn.q_proj"
+A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"use_dora": True}, "use_dora.*DoRA"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"bias": "all"}, "bias is 'all'"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
+        ({"target_modules": ["embed_tokens", "q_proj"]}, "embed_tokens.lora_embedding_A"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights is 'olora'"),
+    ],
+    ids=str,
+)
+def test_features_not_served(llama, save, catalog, options, named):
+    saved = save(llama.graft(**options))
+    with pytest.raises(AdapterError, match=named):
+        catalog.resolve(saved.path)
+    with pytest.raises(AdapterError, match=named):
+        catalog.load("live", saved.live)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *((key, [0]) for key in UNSUPPORTED),
+        ("use_future", True),
+        ("future_layer", 0),
+        ("peft_type", "IA3"),
+        ("peft_type", None),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("init_lora_weights", {}),
+        *(("r", value) for value in (0, "4", 4.5, True, 10**400)),
+        *(("lora_alpha", value) for value in (float("nan"), float("inf"), "6", 10**400)),
+        ("use_rslora", "false"),
+        ("rank_pattern", {"q_proj": 0}),
+        ("alpha_pattern", ["q_proj"]),
+        ("target_modules", [1]),
+        ("layers_to_transform", "0"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_options(saved, check, key, value):
+    saved.edit_config(**{key: value})
+    with pytest.raises(AdapterError, match=f"adapter_config.json: {key} is "):
+        check(saved.path)
+
+
+@pytest.mark.parametrize("pattern", ["(", r"(?:.|\w|\D)*(?:.|\w)*(?<=!)", "((a{999}){999}){999}"])
+def test_patterns_that_are_invalid_or_never_end(saved, check, pattern):
+    saved.edit_config(alpha_pattern={pattern: 1})
+    start = time.thread_time()
+    with pytest.raises(AdapterError, match="alpha_pattern holds"):
+        check(saved.path)
+    assert time.thread_time() - start < 5
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda t: t.pop(B), f"{B} is missing"),
+        (lambda t: (t.pop(A), t.pop(B)), f"{A} is missing"),
+        (lambda t: t.update({f"module.{A}": t.pop(A)}), f"module.{A} is not a LoRA factor"),
+        (lambda t: t.update({A.replace(".1.", ".3."): t[A].clone()}), r"layers\.3\..* is not"),
+        (lambda t: t.update({A: torch.ones(4, 17)}), rf"{A} has shape \(4, 17\).*\(4, 16\)"),
+        (lambda t: t.update({A: torch.ones(5, 16), B: torch.ones(16, 5)}), "rank of 4"),
+        (lambda t: t.update({B: t[B].double()}), f"{B} is 'F64'"),
+        (lambda t: t.clear(), "holds no LoRA tensors"),
+    ],
+)
+def test_bad_tensors(saved, check, change, named):
+    saved.edit_tensors(change)
+    with pytest.raises(AdapterError, match=named):
+        check(saved.path)
+
+
+def test_a_tensor_that_the_config_does_not_target(saved, check):
+    saved.edit_config(exclude_modules=["layers.1.self_attn.q_proj"])
+    with pytest.raises(AdapterError, match=f"{A} .* does not target"):
+        check(saved.path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_values_that_are_not_finite(llama, save, check, dtype):
+    live = llama.graft().to(dtype)
+    factor = live.get_parameter(f"{Q}.lora_B.default.weight").data
+    factor[0, :2] = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min])
+    check(save(live).path).read()
+    for value in ("nan", "-nan", "inf", "-inf"):
+        factor[3, 1] = float(value)
+        ref = check(save(live).path)
+        with pytest.raises(AdapterError, match=f"safetensors: {B} holds NaN or infinity"):
+            ref.read()
+
+
+def test_a_head_that_is_not_the_bases(llama, save, check):
+    saved = save(llama.graft(target_modules=["lm_head"]))
+    name = "base_model.model.lm_head.base_layer.weight"
+    saved.edit_tensors(lambda tensors: tensors[name][7, 7].add_(1e-6))
+    with pytest.raises(AdapterError, match=f"{name} differs"):
+        check(saved.path).read()
+    saved.edit_tensors(lambda tensors: tensors.update({name: torch.ones(52, 16)}))
+    with pytest.raises(AdapterError, match="added tokens"):
+        check(saved.path)
+
+
+def test_limits(llama, save):
+    path = save(llama.graft(rank_pattern={"layers.2.mlp.up_proj": 9})).path
+    [(ref, _)] = llama.catalog(max_rank=9).resolve(path)
+    with pytest.raises(AdapterError, match="up_proj has rank 9, over max_lora_rank=8"):
+        llama.catalog(max_rank=8).resolve(path)
+    llama.catalog(max_values=ref.num_values).load("fits", path)
+    with pytest.raises(AdapterError, match="adapter_memory_bytes"):
+        llama.catalog(max_values=ref.num_values - 1).load("large", path)
+
+
+def _file(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+def _claim(shape, offsets):
+    return lambda _: _file({A: {"dtype": "F32", "shape": shape, "data_offsets": offsets}})
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *(lambda data, end=end: data[:end] for end in (0, 5, 8, 100, -1)),
+        lambda data: data + b"\0",
+        lambda data: b"\xff" * 8 + data[8:],
+        lambda data: data[:8] + b"\xff" + data[9:],
+        lambda _: _file([]),
+        lambda _: _file({A: 1}),
+        _claim([2**40, 16], [0, 2**46]),
+        _claim([2**40, 16], [0, 0]),
+        _claim([-1, 0], [0, 0]),
+    ],
+)
+def test_damaged_weights(saved, check, damage):
+    saved.weights.write_bytes(damage(saved.weights.read_bytes()))
+    with pytest.raises(AdapterError, match=r"adapter_model\.safetensors: cut short or damaged"):
+        check(saved.path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda s: s.config.unlink(), "has no adapter_config.json"),
+        (lambda s: s.config.write_text('{"r": '), "adapter_config.json is not valid JSON"),
+        (lambda s: s.weights.unlink(), "has no adapter_model.safetensors"),
+        (lambda s: s.weights.rename(s.weights.with_suffix(".bin")), "adapter_model.bin"),
+        (lambda s: s.weights.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
+        (lambda s: (s.weights.unlink(), os.mkfifo(s.weights)), "not a regular file"),
+    ],
+)
+def test_bad_folders(saved, check, damage, named):
+    damage(saved)
+    with pytest.raises(AdapterError, match=named):
+        check(saved.path)

@@ -1,0 +1,94 @@
+"""A ref stands for one version of a folder, however the folder is rewritten."""
+
+import os
+import shutil
+import threading
+import time
+
+import pytest
+
+from multigraft.adapter import StaleAdapterError
+from multigraft.errors import AdapterError
+from multigraft.lora import folder
+
+
+def test_an_unchanged_folder_is_not_opened_again(saved, check, monkeypatch, tmp_path):
+    ref = check(saved.path)
+    (tmp_path / "link").symlink_to(saved.path)
+    monkeypatch.setattr(type(saved.path), "open", None)
+    assert check(str(saved.path)) is check(tmp_path / "link") is ref
+    assert ref.source == os.path.realpath(saved.path)
+
+
+def test_a_rewritten_folder_gives_a_new_ref(llama, saved, save, check):
+    old = check(saved.path)
+    adapter = old.read()
+    again = save(llama.graft(seed=1), saved.path)
+    assert check(saved.path) != old
+    again.assert_equals(check(saved.path).read())
+    saved.assert_equals(adapter)
+    with pytest.raises(StaleAdapterError):
+        old.read()
+
+
+def test_a_rewrite_that_keeps_the_inode_size_and_time(llama, saved, save, check):
+    other = save(llama.graft(seed=1)).weights.read_bytes()
+    old, status = check(saved.path), saved.weights.stat()
+    saved.weights.write_bytes(other)
+    os.utime(saved.weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(StaleAdapterError):
+        old.read()
+
+
+def test_a_deleted_folder(saved, check):
+    ref = check(saved.path)
+    shutil.rmtree(saved.path)
+    with pytest.raises(StaleAdapterError):
+        ref.read()
+    with pytest.raises(AdapterError, match="is not a folder"):
+        check(saved.path)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda s: os.truncate(s.weights, 100), lambda s: s.edit_config(lora_alpha=1)]
+)
+def test_a_write_in_the_middle_of_a_read(saved, check, monkeypatch, write):
+    ref, read_header = check(saved.path), folder.read_header
+    monkeypatch.setattr(folder, "read_header", lambda file: (read_header(file), write(saved))[0])
+    with pytest.raises(StaleAdapterError):
+        ref.read()
+
+
+def test_a_name_follows_a_swapped_link(llama, saved, save, catalog, check, tmp_path):
+    other, link = save(llama.graft(seed=1)), tmp_path / "latest"
+    link.symlink_to(saved.path)
+    catalog.load("x", link)
+    old = check("x")
+    link.unlink()
+    link.symlink_to(other.path)
+    new = check("x")
+    other.assert_equals(new.read())
+    saved.assert_equals(old.read())
+    assert catalog.unload("x") == new
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["weights first", "config first"])
+def test_a_trainer_between_its_two_files(llama, saved, save, check, order):
+    new = save(llama.graft(seed=1, lora_alpha=20))
+    check(saved.path)
+    first, second = (new.weights, new.config)[::order]
+    shutil.copy(first, saved.path)
+    trainer = threading.Timer(0.2, shutil.copy, (second, saved.path))
+    trainer.start()
+    ref = check(saved.path)
+    trainer.join()
+    new.assert_equals(ref.read())
+
+
+def test_new_weights_alone_are_taken_after_a_second(llama, saved, save, check):
+    new = save(llama.graft(seed=1))
+    check(saved.path)
+    start = time.monotonic()
+    shutil.copy(new.weights, saved.path)
+    new.assert_equals(check(saved.path).read())
+    assert 0.9 < time.monotonic() - start < 5
