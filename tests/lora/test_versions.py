@@ -92,3 +92,16 @@ def test_new_weights_alone_are_taken_after_a_second(llama, saved, save, check):
     shutil.copy(new.weights, saved.path)
     new.assert_equals(check(saved.path).read())
     assert 0.9 < time.monotonic() - start < 5
+
+
+def test_a_trainer_between_its_two_files_after_a_save_that_nobody_saw(llama, saved, save, check):
+    new = save(llama.graft(seed=1, lora_alpha=20))
+    check(saved.path)
+    save(llama.graft(seed=2, lora_alpha=10), saved.path)
+    time.sleep(0.05)
+    shutil.copy(new.weights, saved.path)
+    trainer = threading.Timer(0.2, shutil.copy, (new.config, saved.path))
+    trainer.start()
+    ref = check(saved.path)
+    trainer.join()
+    new.assert_equals(ref.read())

@@ -20,6 +20,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _MAX_CONFIG_BYTES = 2**22
 _STILL_NS = 10**9  # how long a trainer gets to write the second file
 _TICK_NS = 20 * 10**6  # two writes closer than this may get the same times
+_MAX_WAIT_NS = 2 * _STILL_NS  # for files that are never still
 _MAX_ATTEMPTS = 3
 
 Result = TypeVar("Result")
@@ -99,19 +100,24 @@ def _unless_changed(folder: Path, version: Version, work: Callable[[], Result]) 
 
 
 def _settled_version(folder: Path, before: object) -> Version:
-    """Wait, for a second at most, while it looks as if a save is under way."""
-    deadline = time.monotonic_ns() + _STILL_NS
+    """Wait while it looks as if a save is under way."""
+    deadline = time.monotonic_ns() + _MAX_WAIT_NS
     while True:
         config, weights = version = _version(folder)
-        is_half_saved = weights.ctime_ns - config.ctime_ns > _STILL_NS or (
-            isinstance(before, Version) and (config == before.config) != (weights == before.weights)
-        )
         # A file server's clock may be ahead of this one.
         age_ns = abs(time.time_ns() - max(config.ctime_ns, weights.ctime_ns))
-        wait_ns = (_STILL_NS if is_half_saved else _TICK_NS) - age_ns
+        wait_ns = (_STILL_NS if _may_be_half_saved(version, before) else _TICK_NS) - age_ns
         if wait_ns <= 0 or time.monotonic_ns() > deadline:
             return version
         time.sleep(min(wait_ns, _TICK_NS) / 1e9)
+
+
+def _may_be_half_saved(now: Version, before: object) -> bool:
+    # PEFT writes the config last. Both files may differ from `before` and still be of two saves.
+    lead_ns = now.weights.ctime_ns - now.config.ctime_ns
+    if not isinstance(before, Version):
+        return lead_ns > _STILL_NS  # a fresh copy often has its config a little older
+    return lead_ns > 0 or now.config == before.config or now.weights == before.weights
 
 
 def _version(folder: Path) -> Version:

@@ -82,12 +82,16 @@ def parse_options(config: Mapping[str, Any]) -> Options:
     if (kind := config.get("peft_type")) != "LORA":
         raise AdapterError(f"peft_type is {reprlib.repr(kind)}; only 'LORA' is supported")
     for key, value in config.items():
-        if key not in USED and key not in HARMLESS and not _is_off(value):
-            feature = UNSUPPORTED.get(key, "this option is unknown, so it")
-            raise AdapterError(
-                f"{key} is {reprlib.repr(value)}, and {feature} is not supported; train without "
-                "it, or merge the adapter into its base with PEFT and serve that as the model"
-            )
+        if key in USED or key in HARMLESS or _is_off(value):
+            continue
+        if key in UNSUPPORTED:
+            problem = f"{UNSUPPORTED[key]} is not supported; train without it"
+        else:
+            problem = "no such option is known; remove it if it changes no answer"
+        raise AdapterError(
+            f"{key} is {reprlib.repr(value)}, and {problem}, "
+            "or merge the adapter into its base with PEFT and serve that as the model"
+        )
     is_names, names = _one_or_many(_is_text), "a string or a list of strings"
     return Options(
         peft_type="LORA",
