@@ -54,6 +54,16 @@ def test_folder_without_a_tokenizer_is_named(tmp_path, files):
         Tokenizer(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_json_file_saved_on_windows(smollm, smollm_folder, tmp_path, name):
+    for path in smollm_folder.glob("*.json"):
+        encoding = "utf-8-sig" if path.name == name else "utf-8"
+        (tmp_path / path.name).write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode(LONG_TEXT) == smollm.encode(LONG_TEXT)
+    assert tokenizer.render_chat([USER]) == smollm.render_chat([USER])
+
+
 def test_code_in_the_folder_is_not_run(tmp_path):
     config = {"auto_map": {"AutoTokenizer": ["custom.Custom", None]}, "tokenizer_class": "Custom"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))

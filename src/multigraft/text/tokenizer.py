@@ -1,9 +1,12 @@
 """A model's tokenizer, safe to share between threads."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.errors import InvalidRequestError, ModelError
@@ -119,9 +122,10 @@ def _load(folder: Path) -> "TokenizersBackend":
     transformers = import_transformers()
     problem = f"{folder} has no usable tokenizer"
     try:
-        hf = transformers.AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False, mistral_format=False
-        )
+        with _in_plain_utf8(folder) as source:
+            hf = transformers.AutoTokenizer.from_pretrained(
+                source, local_files_only=True, trust_remote_code=False, mistral_format=False
+            )
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
         raise ModelError(f"{problem} ({error}). {_TOKENIZER_ADVICE}") from error
     if not isinstance(hf, transformers.TokenizersBackend):
@@ -130,3 +134,26 @@ def _load(folder: Path) -> "TokenizersBackend":
     if hf.vocab_size <= 1 + sum(index < hf.vocab_size for index in hf.added_tokens_decoder):
         raise ModelError(f"{problem}: no vocabulary was found. {_TOKENIZER_ADVICE}")
     return cast("TokenizersBackend", hf)
+
+
+@contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in without the byte order marks that transformers refuses."""
+
+    def encoding(path: Path) -> str:
+        with path.open("rb") as file:
+            return json.detect_encoding(file.read(4))
+
+    marked = {
+        path for path in folder.glob("*.json") if path.is_file() and encoding(path) != "utf-8"
+    }
+    if not marked:
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_text(path.read_text(encoding(path)), "utf-8")
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)
