@@ -1,5 +1,6 @@
 """The model families: each is one function from transformers' config to a spec."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,7 +53,7 @@ def llama(config: Any, max_model_len: int | None) -> Spec:
         head_size=size,
         attention_scales=(size**-0.5,) * layers,
         activation=_activation(config, "hidden_act"),
-        norm_eps=config.rms_norm_eps,
+        norm_eps=_epsilon(config, "rms_norm_eps"),
         tied_head=config.tie_word_embeddings,
         rotary=rotation,
         attention_bias=config.attention_bias,
@@ -94,7 +95,7 @@ def gpt2(config: Any, max_model_len: int | None) -> Spec:
         head_size=hidden // heads,
         attention_scales=tuple(scale / (i + 1) if by_layer else scale for i in range(layers)),
         activation=_activation(config, "activation_function"),
-        norm_eps=config.layer_norm_epsilon,
+        norm_eps=_epsilon(config, "layer_norm_epsilon"),
         tied_head=config.tie_word_embeddings,
         gated=False,
         layer_norm=True,
@@ -112,6 +113,12 @@ def _size(config: Any, name: str) -> int:
     if type(value) is not int or value < 1:
         raise ModelError(f"{name} is {value!r}; expected a positive integer")
     return value
+
+
+def _epsilon(config: Any, name: str) -> float:
+    if not 0 <= (value := getattr(config, name)) < math.inf:
+        raise ModelError(f"{name} is {value!r}; expected a small positive number")
+    return float(value)
 
 
 def _activation(config: Any, name: str) -> Activation:
