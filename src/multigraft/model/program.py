@@ -41,6 +41,16 @@ def weights(program: Program) -> set[Weight]:
     return {weight for weight in found if weight}
 
 
+def kv_values_per_token(program: Program) -> int:
+    return sum(2 * op.num_kv_heads * op.head_size for op in program if isinstance(op, Attend))
+
+
+def break_even_context(program: Program) -> float:
+    """The context at which a token's attention takes as much arithmetic as its products."""
+    products = sum(op.src.width * op.dst.width for op in program[:-1] if isinstance(op, Linear))
+    return products / sum(2 * op.dst.width for op in program if isinstance(op, Attend))
+
+
 def _ops(spec: Spec) -> Iterator[Op]:
     names, heads, kv_heads, size = spec.names, spec.num_heads, spec.num_kv_heads, spec.head_size
     qkv_widths = [heads * size, kv_heads * size, kv_heads * size]

@@ -52,7 +52,3 @@ class Spec:
     attention_bias: bool = False
     mlp_bias: bool = False
     transposed: bool = False  # the layers' matrices are stored as (inputs, outputs)
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size

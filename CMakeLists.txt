@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.20)
+project(multigraft LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/linear.cpp
+  csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp csrc/runner.cpp csrc/sampler.cpp
+  csrc/step.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Contraction would let the compiler round one tile shape differently from another.
+set(common_options -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+target_compile_options(_native PRIVATE ${common_options})
+
+# Add these from the plainest up: the linker keeps the first copy of a shared inline function.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/table.cpp)
+  target_include_directories(kernels_${isa} PRIVATE csrc)
+  target_compile_definitions(kernels_${isa} PRIVATE ISA=${isa} SIMD_HEADER="simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${common_options} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION multigraft/backends/cpu)

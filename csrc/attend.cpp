@@ -1,0 +1,37 @@
+// Divides attention into tasks. No sum is ever split between them.
+#include "runner.h"
+
+namespace multigraft {
+
+void Runner::apply(const Attend& op, Step& step) {
+  const int size = op.head_size, group = op.num_heads / op.num_kv_heads;
+  const auto cache_of = [&](const Stretch& stretch, int head) {
+    return CacheView{cache_.data<Word>() + op.page_offset_words + head * model_.head_words(op),
+                     model_.page_words, stretch.sequence->pages.data(), size};
+  };
+  const int num_stretches = step.stretches.size(), num_tasks = num_stretches * op.num_kv_heads;
+
+  // Two tokens share each word of values, so one task writes all of a page's new ones.
+  for_each(num_tasks, 16 * size * step.rows.size() / num_stretches, [&](int task) {
+    const Stretch& stretch = step.stretches[task / op.num_kv_heads];
+    const int head = task % op.num_kv_heads;
+    for (int i = 0; i < stretch.num_tokens; ++i) {
+      const float* key = rows(op.qkv).row(stretch.first_row() + i) + (op.num_heads + head) * size;
+      kernels_.write_cache(cache_of(stretch, head), stretch.position() + i, key,
+                           key + op.num_kv_heads * size);
+    }
+  });
+
+  // By head first, so that a thread's next task reads the keys that its last one did.
+  pool_->run(num_tasks, [&](int task, int thread) {
+    const Stretch& stretch = step.stretches[task % num_stretches];
+    const int head = task / num_stretches, column = head * group * size;
+    kernels_.attend({cache_of(stretch, head),
+                     rows(op.qkv).from(stretch.first_row(), sizeof(float) * column),
+                     rows(op.dst).from(stretch.first_row(), kernels_.narrow_bytes * column),
+                     stretch.position(), stretch.num_tokens, group, op.scale,
+                     scratch_[thread].attention.data<float>()});
+  });
+}
+
+}  // namespace multigraft

@@ -1,0 +1,54 @@
+// A step's input and output. The fields mean what multigraft/batch.py says.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace multigraft {
+
+class Adapter;
+
+inline constexpr int kNoToken = -1;
+
+struct Draw {
+  std::vector<std::pair<int, float>> logit_bias;
+  float repetition_penalty, frequency_penalty, presence_penalty, temperature, min_p;
+  int top_k;
+  float top_p;
+  int vocab_size;
+  double uniform;
+  int num_logprobs;
+  std::vector<int> history;
+  int num_prompt_tokens;
+  std::vector<int> banned;
+  std::string allowed;
+};
+
+struct Work {
+  std::vector<int> tokens;
+  int start;
+  std::vector<int> blocks;
+  std::vector<std::pair<const Adapter*, float>> adapters;
+  std::optional<Draw> draw;
+  std::vector<int> targets;
+  int num_target_logprobs;
+
+  int num_logit_rows() const { return targets.size() + draw.has_value(); }
+};
+
+struct Scores {
+  float value = 0;
+  int rank = 0;
+  std::vector<int> top_tokens;  // sized before the step, so that no task allocates
+  std::vector<float> top_values;
+};
+
+struct Outcome {
+  bool finite = true;
+  int token = kNoToken;
+  std::vector<Scores> scores;
+};
+
+}  // namespace multigraft

@@ -1,0 +1,153 @@
+// The Python module. Its types are in src/multigraft/backends/cpu/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "require.h"
+#include "runner.h"
+
+namespace nb = nanobind;
+
+namespace multigraft {
+
+namespace {
+
+using Array = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Vector = std::vector<float>;
+
+// NumPy cannot export bfloat16, so that comes as uint16.
+Tensor to_tensor(const Array& array) {
+  constexpr nb::dlpack::dtype kFloat16 = {uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  const bool float32 = array.dtype() == nb::dtype<float>(), float16 = array.dtype() == kFloat16;
+  require(float32 || float16 || array.dtype() == nb::dtype<uint16_t>(), "an unsupported dtype");
+  require(array.size() > 0 && array.shape(0) < 1 << 24 && array.shape(1) < 1 << 24,
+          "a matrix is empty or too large");
+  return {array.data(), float32 ? Dtype::kFloat32 : float16 ? Dtype::kFloat16 : Dtype::kBfloat16,
+          static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1))};
+}
+
+template <class T>
+void read(nb::handle value, T& field) { field = nb::cast<T>(value); }
+
+Draw to_draw(const nb::tuple& source) {
+  Draw draw;
+  const nb::object sampling = source[0];
+  read(sampling.attr("logit_bias"), draw.logit_bias);
+  read(sampling.attr("repetition_penalty"), draw.repetition_penalty);
+  read(sampling.attr("frequency_penalty"), draw.frequency_penalty);
+  read(sampling.attr("presence_penalty"), draw.presence_penalty);
+  read(sampling.attr("temperature"), draw.temperature);
+  read(sampling.attr("min_p"), draw.min_p);
+  read(sampling.attr("top_k"), draw.top_k);
+  read(sampling.attr("top_p"), draw.top_p);
+  read(source[1], draw.vocab_size);
+  read(source[2], draw.uniform);
+  read(source[3], draw.num_logprobs);
+  read(source[4], draw.history);
+  read(source[5], draw.num_prompt_tokens);
+  read(source[6], draw.banned);
+  const auto allowed = nb::cast<nb::bytes>(source[7]);
+  draw.allowed.assign(allowed.c_str(), allowed.size());
+  return draw;
+}
+
+Work to_work(const nb::tuple& source) {
+  require(source.size() == 7, "expected a Work");
+  Work work;
+  read(source[0], work.tokens);
+  read(source[1], work.start);
+  read(source[2], work.blocks);
+  read(source[3], work.adapters);
+  if (!source[4].is_none()) {
+    const auto draw = nb::cast<nb::tuple>(source[4]);
+    require(draw.size() == 8, "expected a Draw");
+    work.draw = to_draw(draw);
+  }
+  read(source[5], work.targets);
+  read(source[6], work.num_target_logprobs);
+  return work;
+}
+
+nb::list run(Runner& runner, const std::vector<nb::tuple>& source) {
+  std::vector<Work> batch;
+  for (const nb::tuple& work : source) batch.push_back(to_work(work));
+  std::vector<Outcome> outcomes;
+  {
+    const nb::gil_scoped_release release;
+    outcomes = runner.run(batch);
+  }
+  nb::list result;
+  for (const Outcome& outcome : outcomes) {
+    nb::list scores;
+    for (const Scores& each : outcome.scores) {
+      scores.append(nb::make_tuple(each.value, each.rank, each.top_tokens, each.top_values));
+    }
+    result.append(nb::make_tuple(outcome.finite, outcome.token, scores));
+  }
+  return result;
+}
+
+void make_adapter(Adapter* self, Model& model,
+                  const std::vector<std::tuple<int, int, Array, Array, float>>& modules) {
+  std::vector<Factors> factors;
+  for (const auto& [linear, part, a, b, scale] : modules) {
+    factors.push_back({linear, part, to_tensor(a), to_tensor(b), scale});
+  }
+  model.seal();
+  const nb::gil_scoped_release release;
+  new (self) Adapter(model, std::move(factors));
+}
+
+// A method that builds an op from its fields, in their order.
+template <class Kind, class... Fields>
+void add(Model& model, Fields... fields) { model.add(Kind{std::move(fields)...}); }
+
+}  // namespace
+
+}  // namespace multigraft
+
+NB_MODULE(_native, module) {
+  using namespace multigraft;
+  nb::set_leak_warnings(false);  // A program may exit with an engine still open.
+  module.def("instruction_sets", &instruction_sets);
+  module.attr("PAGE_TOKENS") = kPageTokens;
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu);
+  nb::class_<Buffer>(module, "Buffer");
+  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Projection>(module, "Projection").def(nb::init<Matrix, Vector>());
+
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<std::string, bool>())
+      .def("buffer", &Model::add_buffer)
+      .def("pack", [](Model& model, const Array& array) { return model.pack(to_tensor(array)); })
+      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>>, nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("angles", add<Angles, Buffer, Vector, float>)
+      .def("norm", add<Norm, Buffer, Buffer, Vector, Vector, float, bool>)
+      .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, bool>)
+      .def("rope", add<Rope, Buffer, Buffer, int, int>)
+      .def("attend", add<Attend, Buffer, Buffer, int, int, int, float>)
+      .def("activate", add<Activate, Buffer, Buffer, Activation>)
+      .def("select", add<Select, std::vector<Buffer>>);
+
+  nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter, nb::keep_alive<1, 2>());
+
+  nb::class_<Runner>(module, "Runner")
+      .def("__init__",
+           [](Runner* self, Model& model, int max_rows, int max_context, int block_size,
+              int num_blocks, int num_threads, bool processed, bool logprobs) {
+             new (self) Runner(model.seal(), {max_rows, max_context, block_size, num_blocks},
+                               num_threads, {processed, logprobs});
+           },
+           nb::keep_alive<1, 2>())
+      .def("run", run);
+}

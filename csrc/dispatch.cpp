@@ -1,0 +1,48 @@
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace multigraft {
+
+namespace portable { const Kernels& kernels(bool bfloat16); }
+namespace avx2 { const Kernels& kernels(bool bfloat16); }
+namespace avx512 { const Kernels& kernels(bool bfloat16); }
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels& (*kernels)(bool bfloat16);
+};
+
+std::vector<InstructionSet> supported() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", avx512::kernels});
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.push_back({"avx2", avx2::kernels});
+  }
+#endif
+  sets.push_back({"portable", portable::kernels});
+  return sets;
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : supported()) names.push_back(set.name);
+  return names;
+}
+
+const Kernels& find_kernels(const std::string& isa, bool bfloat16) {
+  for (const InstructionSet& set : supported()) {
+    if (isa == set.name) return set.kernels(bfloat16);
+  }
+  throw std::invalid_argument("this processor does not run " + isa);
+}
+
+}  // namespace multigraft

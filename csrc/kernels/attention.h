@@ -1,0 +1,134 @@
+// Causal attention over the paged cache. Both products are tiles whose rows are (token, head)
+// pairs, and every sum runs by absolute position, so chunking cannot change a result.
+#pragma once
+
+#include "kernels/softmax.h"
+#include "kernels/tile.h"
+
+namespace multigraft::ISA {
+
+INLINE Word* keys_of(const CacheView& cache, int position) {
+  return cache.first_page + cache.pages[position / kPageTokens] * cache.page_stride_words;
+}
+
+template <class Precision>
+INLINE size_t key_words(const CacheView& cache) {
+  return cache.head_size * (kPageTokens / Precision::kPerWord);
+}
+
+template <class Precision>
+void write_cache(const CacheView& cache, int position, const float* key, const float* value) {
+  constexpr int kPerWord = Precision::kPerWord;
+  const int size = cache.head_size, slot = position % kPageTokens;
+  Word* keys = keys_of(cache, position) + slot;
+  Word* values = keys_of(cache, position) + key_words<Precision>(cache) + slot / kPerWord * size;
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = smaller(kLanes, size - i);
+    Word words[kLanes];
+    store(reinterpret_cast<Precision::Stored*>(words), load(key + i, count));
+    for (int w = 0; w < count / kPerWord; ++w) keys[(i / kPerWord + w) * kPageTokens] = words[w];
+
+    Words bits = (Words)load(value + i, count);
+    if constexpr (kPerWord == 2) {
+      // An even slot clears its partner, because a stale NaN times a weight of zero is NaN.
+      bits = widen(to_bfloat16((Floats)bits));
+      if (slot % 2) bits = bits << 16 | (load_as<Words>(values + i, count) & 0xffff);
+    }
+    store_as(values + i, bits, count);
+  }
+}
+
+// scores[row][first...] = queries * keys * scale. With `cold`, it prefetches what comes next.
+template <class Precision, int kRows, int kVectors>
+__attribute__((noinline)) void score_tile(const Attention& job, Rows queries, int first,
+                                          int context, bool cold, Rows scores) {
+  using Narrow = Precision::Narrow;
+  const Word *keys[kVectors], *next_keys[kVectors];
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    const int position = first + v * kLanes;
+    keys[v] = keys_of(job.cache, position) + position % kPageTokens;
+    next_keys[v] = keys_of(job.cache, smaller(position + kVectors * kLanes, context - 1));
+  }
+  Tile<Precision, kRows, kVectors> tile;
+  tile.clear();
+  const size_t num_words = key_words<Precision>(job.cache);
+  const Narrow* x = queries.row<Narrow>(0);
+  for (size_t at = 0; at < num_words; at += kPageTokens, x += Precision::kPerWord) {
+    if (cold) {
+      UNROLL for (int v = 0; v < kVectors; v += kPageTokens / kLanes) {
+        __builtin_prefetch(next_keys[v] + at, 0, 2);
+        __builtin_prefetch(keys[v] + num_words + at, 0, 2);
+      }
+    }
+    tile.step(x, queries.stride / sizeof(Narrow), [&](int v) { return keys[v] + at; });
+  }
+  const float scale = job.scale;
+  tile.each([&](Floats& sum, int r, int v) {
+    store(scores.row(r) + first + v * kLanes, sum * scale);
+  });
+}
+
+// dst[row][first...] = weights * values / totals[row]
+template <class Precision, int kRows, int kVectors>
+__attribute__((noinline)) void mix_tile(const CacheView& cache, Rows weights, const float* totals,
+                                        int first, int context,
+                                        typename Precision::Narrow* const* dst) {
+  using Narrow = Precision::Narrow;
+  Tile<Precision, kRows, kVectors> tile;
+  tile.clear();
+  const Narrow* x = weights.row<Narrow>(0);
+  for (int page = 0; page < context; page += kPageTokens) {
+    const Word* values = keys_of(cache, page) + key_words<Precision>(cache) + first;
+    const int end = smaller(page + kPageTokens, context);
+    for (int at = page; at < end; at += Precision::kPerWord, values += cache.head_size) {
+      tile.step(x + at, weights.stride / sizeof(Narrow), [&](int v) { return values + v * kLanes; });
+    }
+  }
+  Floats means[kRows][kVectors];
+  tile.each([&](Floats& sum, int r, int v) { means[r][v] = sum * (1 / totals[r]); });
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0, c = first; v < kVectors; ++v, c += kLanes) {
+      store(dst[r] + c, means[r][v], cache.head_size - c);
+    }
+  }
+}
+
+template <class Precision>
+void attend(const Attention& job) {
+  using Narrow = Precision::Narrow;
+  const int size = job.cache.head_size, num_rows = job.num_tokens * job.group;
+  const size_t stride = sizeof(float) * (round_up(job.position + job.num_tokens, 64) + 16);
+  const Rows scores = {reinterpret_cast<char*>(job.scratch), stride};
+  const Rows weights = scores.from(kTileRows);
+  const Rows queries = {weights.from(kTileRows).data, sizeof(Narrow) * round_up(size, 16)};
+
+  for (int row = 0, rows; row < num_rows; row += rows) {
+    rows = next_tile_rows(num_rows - row);
+    Narrow* dst[kTileRows];
+    int lengths[kTileRows];
+    for (int r = 0; r < rows; ++r) {
+      const int token = (row + r) / job.group, offset = (row + r) % job.group * size;
+      const float* query = job.queries.row(token) + offset;
+      for (int i = 0; i < size; i += kLanes) {
+        store(queries.row<Narrow>(r) + i, load(query + i, size - i));
+      }
+      dst[r] = job.dst.row<Narrow>(token) + offset;
+      lengths[r] = job.position + token + 1;
+    }
+    const int context = lengths[rows - 1];
+    across_columns(rows, context, [&]<int kRows, int kVectors>(int first) {
+      score_tile<Precision, kRows, kVectors>(job, queries, first, context, row == 0, scores);
+    });
+    float totals[kTileRows];
+    for (int r = 0; r < rows; ++r) {
+      Narrow* out = weights.row<Narrow>(r);
+      totals[r] = weigh(scores.row(r), lengths[r], max(scores.row(r), lengths[r]), out);
+      for (int i = round_up(lengths[r], kLanes); i < context; i += kLanes) store(out + i, Floats{});
+    }
+    across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
+      mix_tile<Precision, kRows, kVectors>(job.cache, weights, totals, first, context, dst);
+    });
+  }
+}
+
+}  // namespace multigraft::ISA

@@ -1,0 +1,107 @@
+// Matrix products: the base weights, and both factors of an adapter.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace multigraft::ISA {
+
+// This much of a panel stays in the second-level cache while all rows pass over it.
+inline constexpr int kBlockDepth = 768;
+
+// Spreads prefetches evenly over a product's steps.
+struct Prefetcher {
+  uintptr_t next, goal, bytes_per_step;
+
+  Prefetcher(Span span, size_t num_steps)
+      : next(reinterpret_cast<uintptr_t>(span.data)),
+        goal(next),
+        bytes_per_step(span.bytes ? ceil_div(span.bytes, num_steps) : 0) {}
+
+  INLINE void step() {
+    for (goal += bytes_per_step; next < goal; next += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
+  }
+};
+
+template <class Precision, int kRows, int kVectors>
+__attribute__((noinline)) void product_tile(Rows x, Panel panel, float* sums, bool resume,
+                                            Prefetcher& shared) {
+  using Narrow = Precision::Narrow;
+  Tile<Precision, kRows, kVectors> tile;
+  tile.each([&](Floats& sum, int r, int v) {
+    sum = resume ? load(sums + r * kPanelColumns + v * kLanes) : Floats{};
+  });
+  Prefetcher ahead = shared;
+  const Narrow* values = x.row<Narrow>(0);
+  const size_t stride = x.stride / sizeof(Narrow);
+  const Word* words = panel.words;
+  for (int left = panel.depth; left > 0; --left) {
+    ahead.step();
+    tile.step(values, stride, [&](int v) { return words + v * kLanes; });
+    values += Precision::kPerWord;
+    words += panel.columns;
+  }
+  shared = ahead;
+  tile.each([&](Floats& sum, int r, int v) { store(sums + r * kPanelColumns + v * kLanes, sum); });
+}
+
+template <class Precision>
+void product(const Product& job) {
+  const auto [words, depth, columns] = job.panel;
+  const size_t num_tiles = ceil_div(job.num_rows, kTileRows) *
+                           ceil_div(columns, kLanes * tile_vectors(next_tile_rows(job.num_rows)));
+  Prefetcher ahead(job.ahead, num_tiles * depth);
+  for (int k = 0; k < depth; k += kBlockDepth) {
+    const size_t offset = k * Precision::kPerWord * sizeof(typename Precision::Narrow);
+    for (int row = 0, rows; row < job.num_rows; row += rows) {
+      rows = next_tile_rows(job.num_rows - row);
+      across_columns(rows, columns, [&]<int kRows, int kVectors>(int column) {
+        product_tile<Precision, kRows, kVectors>(
+            job.x.from(row, offset),
+            {words + size_t(k) * columns + column, smaller(kBlockDepth, depth - k), columns},
+            job.sums + row * kPanelColumns + column, job.resume || k > 0, ahead);
+      });
+    }
+  }
+}
+
+inline void finish(const float* sums, int num_rows, int columns, const float* bias, bool accumulate,
+                   Rows dst) {
+  for (int r = 0; r < num_rows; ++r) {
+    float* out = dst.row(r);
+    for (int c = 0; c < columns; c += kLanes) {
+      Floats values = load(sums + r * kPanelColumns + c);
+      if (bias) values += load(bias + c, columns - c);
+      if (accumulate) values += load(out + c, columns - c);
+      store(out + c, values, columns - c);
+    }
+  }
+}
+
+template <class Precision>
+void finish_narrow(const float* sums, int num_rows, int columns, const float* scales,
+                   float strength, Rows dst) {
+  for (int c = 0; c < columns; c += kLanes) {
+    const Floats factors = load(scales + c, columns - c) * strength;
+    for (int r = 0; r < num_rows; ++r) {
+      store(dst.row<typename Precision::Narrow>(r) + c,
+            load(sums + r * kPanelColumns + c) * factors, columns - c);
+    }
+  }
+}
+
+template <class Precision>
+void to_words(const void* src, Dtype dtype, int count, Word* dst) {
+  dst[(count - 1) / Precision::kPerWord] = 0;  // an odd count leaves half of it unwritten
+  const auto* floats = static_cast<const float*>(src);
+  const auto* halves = static_cast<const uint16_t*>(src);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = dtype == Dtype::kFloat32    ? load(floats + i, count - i)
+                          : dtype == Dtype::kBfloat16 ? load(halves + i, count - i)
+                              : from_float16(load_as<Halves>(halves + i, count - i));
+    store(reinterpret_cast<Precision::Stored*>(dst) + i, values, count - i);
+  }
+}
+
+}  // namespace multigraft::ISA

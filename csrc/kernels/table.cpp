@@ -1,0 +1,34 @@
+// Compiled once for each instruction set, with ISA as its namespace.
+#include "kernels/attention.h"
+#include "kernels/product.h"
+#include "kernels/rows.h"
+#include "kernels/softmax.h"
+
+namespace multigraft::ISA {
+
+template <class Precision>
+constexpr Kernels kTable = {
+    .values_per_word = Precision::kPerWord,
+    .narrow_bytes = sizeof(typename Precision::Narrow),
+    .to_words = to_words<Precision>,
+    .product = product<Precision>,
+    .finish = finish,
+    .finish_narrow = finish_narrow<Precision>,
+    .norm = norm<Precision>,
+    .rope = rope,
+    .activate = activate<Precision>,
+    .is_finite = is_finite<Precision>,
+    .write_cache = write_cache<Precision>,
+    .attend = attend<Precision>,
+    .max = max,
+    .find = find,
+    .divide = divide,
+    .weigh = weigh<float>,
+    .weight_from = weight_from,
+    .pass_goal = pass_goal,
+    .drop_below = drop_below,
+};
+
+const Kernels& kernels(bool bfloat16) { return bfloat16 ? kTable<Half> : kTable<Full>; }
+
+}  // namespace multigraft::ISA

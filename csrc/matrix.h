@@ -1,0 +1,47 @@
+// A weight matrix, packed for the product kernel.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels.h"
+#include "memory.h"
+
+namespace multigraft {
+
+// A row-major array as a checkpoint holds it: (outputs, inputs).
+struct Tensor {
+  const void* data;
+  Dtype dtype;
+  int outputs;
+  int inputs;
+};
+
+// A column an output, in panels of kPanelColumns. The last panel has its true width.
+class Matrix {
+ public:
+  Matrix() = default;
+  Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs);
+
+  static size_t bytes(const Kernels& kernels, size_t outputs, size_t inputs) {
+    return round_up(sizeof(Word) * outputs * ceil_div(inputs, kernels.values_per_word), kLineBytes);
+  }
+
+  int outputs() const { return outputs_; }
+  int inputs() const { return inputs_; }
+  int num_panels() const { return ceil_div(outputs_, kPanelColumns); }
+  Panel panel(int index) const {
+    return {words_ + size_t(index) * kPanelColumns * depth_, depth_,
+            std::min(kPanelColumns, outputs_ - index * kPanelColumns)};
+  }
+
+  // Copies the tensor into the columns from `first_output` on.
+  void fill(const Kernels& kernels, const Tensor& tensor, int first_output = 0);
+  // dst += the weights of one output, which lets a tied head serve as the embedding.
+  void add_output(const Kernels& kernels, int output, float* dst) const;
+
+ private:
+  Word* words_ = nullptr;
+  int outputs_ = 0, inputs_ = 0, depth_ = 0;
+};
+
+}  // namespace multigraft

@@ -1,0 +1,40 @@
+// Memory straight from the system: zeroed, committed as it is used, and returned when dropped.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+
+namespace multigraft {
+
+// Starts on a huge page, and has a spare line at the end for kernels to read.
+class Mapping {
+ public:
+  explicit Mapping(size_t bytes, bool huge_pages = true);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  template <class T = char>
+  T* data() const { return reinterpret_cast<T*>(data_); }
+
+ private:
+  void* start_;
+  size_t length_;
+  char* data_;
+};
+
+// Hands out pieces side by side, so that small ones share huge pages.
+class Arena {
+ public:
+  explicit Arena(size_t chunk_bytes) : chunk_bytes_(chunk_bytes) {}
+  Arena(const Arena&) = delete;
+  char* take(size_t bytes);
+
+ private:
+  size_t chunk_bytes_;
+  std::deque<Mapping> chunks_;
+  char* next_ = nullptr;
+  size_t bytes_left_ = 0;
+};
+
+}  // namespace multigraft

@@ -1,0 +1,106 @@
+#include "model.h"
+
+#include "require.h"
+
+namespace multigraft {
+
+Buffer Model::add_buffer(int width, bool narrow) {
+  require(!sealed_ && width > 0 && width < 1 << 24, "bad buffer");
+  return buffers.emplace_back(Buffer{static_cast<int>(buffers.size()), width, narrow});
+}
+
+Matrix Model::pack(const Tensor& tensor) {
+  Matrix matrix(kernels, arena_, tensor.outputs, tensor.inputs);
+  matrix.fill(kernels, tensor);
+  return matrix;
+}
+
+void Model::add(Op op) {
+  require(!sealed_, "the model is in use");
+  std::visit([&](auto& each) { bind(each); }, op);
+  ops.push_back(std::move(op));
+}
+
+const Model& Model::seal() {
+  require(selected_ && std::holds_alternative<Linear>(ops.back()) && !head().accumulate,
+          "a program needs a Select, and ends with a Linear that does not accumulate");
+  sealed_ = true;
+  return *this;
+}
+
+void Model::expect(const Buffer& buffer, bool narrow, int64_t width) const {
+  const Buffer& own = buffers.at(buffer.index);
+  require(own.width == buffer.width && own.narrow == buffer.narrow, "another model's buffer");
+  require(buffer.narrow == narrow, "only products read narrow buffers, and they read no other");
+  require(buffer.width == width, "a buffer has the wrong width");
+}
+
+void Model::bind(Embed& op) {
+  require(!selected_, "Embed must come before Select");
+  expect(op.dst, false, op.tokens.inputs());
+  num_tokens = std::min(num_tokens, op.tokens.outputs());
+  if (op.positions) {
+    expect(op.dst, false, op.positions->inputs());
+    num_positions = std::min(num_positions, op.positions->outputs());
+  }
+}
+
+void Model::bind(Angles& op) {
+  require(!selected_, "Angles must come before Select");
+  expect(op.dst, false, 2 * op.frequencies.size());
+}
+
+void Model::bind(Norm& op) {
+  expect(op.src, false, op.weight.size());
+  expect(op.dst, true, op.weight.size());
+  require(op.bias.empty() || op.bias.size() == op.weight.size(), "a bias has the wrong size");
+}
+
+void Model::bind(Linear& op) {
+  int64_t width = 0;
+  for (int part = 0; part < std::ssize(op.parts); ++part) {
+    const auto& [weight, bias] = op.parts[part];
+    expect(op.src, true, weight.inputs());
+    require(bias.empty() || std::ssize(bias) == weight.outputs(), "a bias has the wrong size");
+    for (int panel = 0; panel < weight.num_panels(); ++panel) {
+      op.slices.push_back({part, panel, static_cast<int>(width + panel * kPanelColumns)});
+    }
+    width += weight.outputs();
+  }
+  expect(op.dst, false, width);
+  op.index = linear_ops.size();
+  linear_ops.push_back(ops.size());
+}
+
+void Model::bind(Rope& op) {
+  expect(op.qkv, false, op.qkv.width);
+  expect(op.angles, false, op.angles.width);
+  require(op.num_heads > 0 && op.angles.width <= op.head_size &&
+              int64_t{op.num_heads} * op.head_size <= op.qkv.width,
+          "Rope's heads do not fit");
+}
+
+void Model::bind(Attend& op) {
+  require(!selected_, "Attend must come before Select");
+  require(op.num_heads > 0 && op.num_kv_heads > 0 && op.num_heads % op.num_kv_heads == 0 &&
+              op.head_size > 0 && op.head_size % 2 == 0,
+          "heads must have an even size, and key heads must divide them");
+  expect(op.dst, true, int64_t{op.num_heads} * op.head_size);
+  expect(op.qkv, false, int64_t{op.num_heads + 2 * op.num_kv_heads} * op.head_size);
+  op.page_offset_words = page_words;
+  page_words += op.num_kv_heads * head_words(op);
+  max_head_size = std::max(max_head_size, op.head_size);
+}
+
+void Model::bind(Activate& op) {
+  expect(op.dst, true, op.dst.width);
+  expect(op.src, false, op.src.width == op.dst.width ? op.dst.width : 2 * op.dst.width);
+}
+
+void Model::bind(Select& op) {
+  require(!selected_, "a program has one Select");
+  for (const Buffer& buffer : op.buffers) expect(buffer, buffer.narrow, buffer.width);
+  selected_ = true;
+}
+
+}  // namespace multigraft

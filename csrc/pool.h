@@ -1,0 +1,70 @@
+// Threads that share out the tasks of one op.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace multigraft {
+
+// Each thread starts on its own run of tasks, so that it can prefetch for the next, and then takes
+// from the ends of the others'. A job waits for its tasks and not for its threads, so a thread
+// that has lost its core holds nothing up.
+class Pool {
+ public:
+  explicit Pool(int num_threads);  // the caller of `run` is one of them
+  ~Pool() { stop(); }
+
+  int num_threads() const { return static_cast<int>(shares_.size()); }
+  int first_task(int thread, int num_tasks) const {
+    return (int64_t{num_tasks} * thread + num_threads() - 1) / num_threads();
+  }
+
+  // Calls body(task, thread) for every task. The body must not throw.
+  template <class Body>
+  void run(int num_tasks, const Body& body) {
+    run_erased(num_tasks, &body, [](const void* erased, int task, int thread) noexcept {
+      (*static_cast<const Body*>(erased))(task, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread) noexcept;
+
+  struct alignas(128) Share {
+    std::atomic<uint64_t> range = 0;  // the first task in the low half, the end in the high
+  };
+
+  // A condition to wait for: by spinning briefly, then asleep.
+  class Signal {
+   public:
+    template <class Ready>
+    void wait(const Ready& ready);
+    void notify();
+
+   private:
+    std::atomic<int> num_sleeping_ = 0;
+    std::mutex mutex_;
+    std::condition_variable wake_;
+  };
+
+  void run_erased(int num_tasks, const void* body, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  alignas(128) std::atomic<uint64_t> num_jobs_ = 0;
+  std::atomic<bool> stopping_ = false;
+  const void* body_ = nullptr;
+  Call call_ = nullptr;
+  alignas(128) std::atomic<int> num_unfinished_ = 0;
+  Signal started_, finished_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace multigraft

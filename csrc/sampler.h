@@ -1,0 +1,35 @@
+// Turns a row of logits into a token and its scores.
+#pragma once
+
+#include "batch.h"
+#include "kernels.h"
+#include "memory.h"
+
+namespace multigraft {
+
+struct ScoreMode {
+  bool processed;  // after the draw's limits, penalties, temperature and cuts
+  bool logprobs;   // or logits
+};
+
+// One for each thread. The logits must be finite.
+class Sampler {
+ public:
+  Sampler(const Kernels& kernels, int vocab_size, ScoreMode mode);
+
+  void score(const float* logits, int count, int token, Scores& scores);
+  // May overwrite the logits. Fills `scores` if it is given and a token is left to draw.
+  int draw(float* logits, const Draw& draw, Scores* scores);
+
+ private:
+  void restrict(float* logits, const Draw& draw) const;
+  void penalize(float* logits, const Draw& draw);
+  int sample(float* logits, const Draw& draw);
+  float highest_cut(const float* logits, const float* weights, int count, float goal) const;
+
+  const Kernels& kernels_;
+  ScoreMode mode_;
+  Mapping copy_, weights_, counts_;
+};
+
+}  // namespace multigraft

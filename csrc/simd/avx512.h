@@ -1,0 +1,22 @@
+// AVX-512 with BF16.
+#pragma once
+
+#include <immintrin.h>
+
+#define LANES 16
+#define NATIVE_BFLOAT16 1
+#include "simd/types.h"
+
+namespace multigraft::ISA {
+
+constexpr int tile_vectors(int /*rows*/) { return 4; }
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+
+INLINE Halves to_bfloat16(Floats values) { return (Halves)_mm512_cvtneps_pbh(values); }
+
+}  // namespace multigraft::ISA

@@ -1,0 +1,113 @@
+// Loads, conversions and arithmetic for every instruction set. All of it keeps a NaN a NaN.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include SIMD_HEADER
+
+namespace multigraft::ISA {
+
+using Bfloat16 = uint16_t;
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+INLINE int smaller(int a, int b) { return a < b ? a : b; }
+INLINE Floats splat(float value) { return value - Floats{}; }  // unlike +, this keeps -0
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// All bits set in the lanes below `count`.
+INLINE Ints first_lanes(int count) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...} < count;
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+// Lanes from `count` up are zero. A tail takes the same arithmetic as a whole vector.
+template <class Vector, class T>
+INLINE Vector load_as(const T* src, int count = kLanes) {
+  Vector whole;
+  if (__builtin_expect(count >= kLanes, 1)) {
+    std::memcpy(&whole, src, sizeof whole);
+    return whole;
+  }
+  Vector part = {};
+  std::memcpy(&part, src, count * sizeof(T));
+  return part;
+}
+
+template <class Vector, class T>
+INLINE void store_as(T* dst, Vector vector, int count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    std::memcpy(dst, &vector, sizeof vector);
+  } else {
+    const Vector part = vector;
+    std::memcpy(dst, &part, count * sizeof(T));
+  }
+}
+
+INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
+
+#ifndef NATIVE_BFLOAT16
+INLINE Halves to_bfloat16(Floats values) {
+  const Words bits = (Words)values;
+  const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, Halves);
+}
+#endif
+
+INLINE Floats from_float16(Halves halves) {
+  const Words bits = widen(halves), size = bits & 0x7fff;
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
+  const Words normal = (size << 13) + ((127 - 15) << 23), special = size << 13 | 0x7f800000;
+  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) |
+                  (bits & 0x8000) << 16);
+}
+
+INLINE Floats load(const float* src, int count = kLanes) { return load_as<Floats>(src, count); }
+INLINE Floats load(const Bfloat16* src, int count = kLanes) {
+  return (Floats)(widen(load_as<Halves>(src, count)) << 16);
+}
+INLINE void store(float* dst, Floats values, int count = kLanes) { store_as(dst, values, count); }
+INLINE void store(Bfloat16* dst, Floats values, int count = kLanes) {
+  store_as(dst, to_bfloat16(values), count);
+}
+
+// Folds the lanes as a tree, in one fixed order.
+template <int kStep = kLanes / 2>
+INLINE float reduce(Floats values, auto combine) {
+  const Floats partners = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(values, values, (kLane ^ kStep)...);
+  }(std::make_integer_sequence<int, kLanes>());
+  if constexpr (kStep == 1) {
+    return combine(values, partners)[0];
+  } else {
+    return reduce<kStep / 2>(combine(values, partners), combine);
+  }
+}
+INLINE float sum_lanes(Floats values) {
+  return reduce(values, [](Floats a, Floats b) { return a + b; });
+}
+INLINE float max_lane(Floats values) {
+  return reduce(values, [](Floats a, Floats b) { return larger(a, b); });
+}
+
+// By Horner's rule, highest power first.
+template <class... Rest>
+INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  Floats result = splat(first);
+  ((result = fma(result, x, splat(rest))), ...);
+  return result;
+}
+
+// For x up to 88, within 3e-7 of the true value. Zero below -87.
+INLINE Floats exp(Floats x) {
+  const Floats rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
+  const Floats shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Floats rest = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  const Floats series = polynomial(rest, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f);
+  return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+}  // namespace multigraft::ISA

@@ -1,0 +1,133 @@
+#include "step.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace multigraft {
+
+namespace {
+
+bool all_below(const std::vector<int>& values, int limit) {
+  return std::ranges::all_of(values, [&](int value) { return value >= 0 && value < limit; });
+}
+
+void check(const Draw& draw, int vocab_size) {
+  require(draw.vocab_size > 0 && draw.vocab_size <= vocab_size, "vocab_size is out of range");
+  require(all_below(draw.history, vocab_size) && all_below(draw.banned, vocab_size),
+          "a token id is out of range");
+  for (const auto& [token, bias] : draw.logit_bias) {
+    require(token >= 0 && token < vocab_size, "a token id is out of range");
+  }
+  require(draw.allowed.empty() || draw.allowed.size() >= ceil_div(draw.vocab_size, 8),
+          "the mask of allowed tokens is too short");
+}
+
+void check(const Work& work, const Model& model, const Limits& limits) {
+  const int64_t count = std::ssize(work.tokens), end = work.start + count;
+  const int vocab_size = model.head().dst.width;
+  require(count > 0 && work.num_logit_rows() <= count, "a work has too few tokens");
+  require(work.start >= 0 && end <= std::min(limits.max_context, model.num_positions),
+          "a position is out of range");
+  require(end <= std::ssize(work.blocks) * limits.block_size, "a work has too few blocks");
+  require(all_below(work.blocks, limits.num_blocks), "a block id is out of range");
+  require(all_below(work.tokens, model.num_tokens) && all_below(work.targets, vocab_size),
+          "a token id is out of range");
+  for (const auto& [adapter, strength] : work.adapters) {
+    require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
+  }
+  if (work.draw) check(*work.draw, vocab_size);
+}
+
+Outcome empty_outcome(const Work& work, int vocab_size) {
+  const auto room = [](int wanted, int most) {
+    const int count = std::clamp(wanted, 0, most);
+    return Scores{0, 0, std::vector<int>(count), std::vector<float>(count)};
+  };
+  Outcome outcome;
+  outcome.scores.assign(work.targets.size(), room(work.num_target_logprobs, vocab_size));
+  if (work.draw && work.draw->num_logprobs >= 0) {
+    outcome.scores.push_back(room(work.draw->num_logprobs, work.draw->vocab_size));
+  }
+  return outcome;
+}
+
+}  // namespace
+
+Step::Step(const Model& model, const Limits& limits, const std::vector<Work>& batch)
+    : outcomes(batch.size()), model_(model) {
+  size_t num_rows = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    check(batch[i], model, limits);
+    num_rows += batch[i].tokens.size();
+    require(num_rows <= size_t(limits.max_rows), "the batch has too many tokens");
+    outcomes[i] = empty_outcome(batch[i], model.head().dst.width);
+    sequences.push_back({&batch[i], &outcomes[i], 0, {}});
+  }
+  std::ranges::stable_sort(sequences, [](const Sequence& a, const Sequence& b) {
+    return a.work->adapters < b.work->adapters;
+  });
+
+  const int pages_per_block = limits.block_size / kPageTokens;
+  for (Sequence& sequence : sequences) {
+    const Work& work = *sequence.work;
+    const int count = work.tokens.size();
+    sequence.first_row = rows.size();
+    sequence.pages.resize(ceil_div(work.start + count, kPageTokens));
+    for (size_t page = 0; page < sequence.pages.size(); ++page) {
+      sequence.pages[page] =
+          work.blocks[page / pages_per_block] * pages_per_block + page % pages_per_block;
+    }
+    for (int token = 0; token < count; ++token) {
+      rows.push_back({&sequence, token, 1});
+      if (token == 0 || (work.start + token) % kPageTokens == 0) {
+        stretches.push_back({&sequence, token, 0});
+      }
+      ++stretches.back().num_tokens;
+    }
+  }
+  make_groups();
+}
+
+void Step::select() {
+  std::erase_if(rows, [](const Stretch& row) {
+    const Work& work = *row.sequence->work;
+    return row.first_token + work.num_logit_rows() < std::ssize(work.tokens);
+  });
+  make_groups();
+}
+
+void Step::make_groups() {
+  size_t longest_blend = 0;
+  for (const Sequence& each : sequences) {
+    longest_blend = std::max(longest_blend, each.work->adapters.size());
+  }
+  groups.clear();
+  for (size_t slot = 0; slot < longest_blend; ++slot) {
+    const size_t first_group = groups.size();
+    for (int row = 0; row < std::ssize(rows); ++row) {
+      const auto& blend = rows[row].sequence->work->adapters;
+      if (slot >= blend.size()) continue;
+      if (groups.size() == first_group || groups.back().end != row ||
+          std::pair(groups.back().adapter, groups.back().strength) != blend[slot]) {
+        groups.push_back({blend[slot].first, blend[slot].second, row, row, {}});
+      }
+      ++groups.back().end;
+    }
+  }
+
+  size_t bytes = 0;
+  for (Group& group : groups) {
+    group.shrunk.stride =
+        round_up(size_t(group.adapter->max_joined_rank) * model_.kernels.narrow_bytes, kLineBytes);
+    bytes += group.shrunk.stride * (group.end - group.begin);
+  }
+  shrunk_.resize(bytes);
+  char* next = shrunk_.data();
+  for (Group& group : groups) {
+    group.shrunk.data = next;
+    next += group.shrunk.stride * (group.end - group.begin);
+  }
+}
+
+}  // namespace multigraft

@@ -1,0 +1,101 @@
+"""The CPU back end: it sizes the cache, and runs each step in one native call."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from multigraft import checks
+from multigraft.backends.cpu import _native, machine
+from multigraft.backends.cpu.binding import bind, exported
+from multigraft.batch import Batch, Factors, Outcome, Scores, StepResult
+from multigraft.config import EngineConfig
+from multigraft.errors import ModelError
+from multigraft.model.ops import Linear, Program, Weight
+from multigraft.model.program import kv_values_per_token, weights
+
+# Products are at full speed well below this, and a larger step would make streams stutter.
+_MAX_ROWS = 384
+_INTERPRETER_BYTES = 300 << 20
+_CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
+_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS = 4 << 30, 4  # the default cache stops growing with both
+
+instruction_sets = _native.instruction_sets
+logger = logging.getLogger("multigraft")
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        program: Program,
+        read: Callable[[Weight], NDArray[Any]],
+        config: EngineConfig,
+        max_model_len: int,
+    ) -> None:
+        isa = os.environ.get("MULTIGRAFT_ISA") or instruction_sets()[0]
+        self.isa = checks.choice("MULTIGRAFT_ISA", isa, instruction_sets())
+        if config.dtype == "float16":
+            logger.warning("On the CPU, dtype float16 runs as bfloat16.")
+        self.bytes_per_value = 4 if config.dtype == "float32" else 2
+        self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
+        self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
+        self._plan_memory(program, config, max_model_len)
+
+        self._model = _native.Model(self.isa, self.bytes_per_value == 2)
+        bind(self._model, program, read)
+        self._places = {
+            part.module: (op_index, part_index)
+            for op_index, op in enumerate(op for op in program if isinstance(op, Linear))
+            for part_index, part in enumerate(op.parts)
+        }
+        self._new_runner = partial(
+            _native.Runner,
+            self._model,
+            self.max_rows,
+            min(max_model_len, self.num_blocks * self.block_size),
+            self.block_size,
+            self.num_blocks,
+            config.num_threads or machine.num_cores(),
+            config.logprobs_mode.startswith("processed"),
+            config.logprobs_mode.endswith("logprobs"),
+        )
+        self._runner = self._new_runner()
+
+    def prepare_adapter(self, modules: Mapping[str, Factors]) -> object:
+        return _native.Adapter(
+            self._model,
+            [
+                (*self._places[name], exported(a), exported(b), s)
+                for name, (a, b, s) in modules.items()
+            ],
+        )
+
+    def run(self, batch: Batch) -> StepResult:
+        return [
+            Outcome(finite, token, [Scores(*each) for each in scores])
+            for finite, token, scores in self._runner.run(batch)
+        ]
+
+    def after_fork(self) -> None:
+        self._runner = self._new_runner()
+
+    def _plan_memory(self, program: Program, config: EngineConfig, max_model_len: int) -> None:
+        memory = machine.memory_bytes()
+        weight_bytes = self.bytes_per_value * sum(math.prod(w.shape) for w in weights(program))
+        spare = memory - weight_bytes - _INTERPRETER_BYTES
+        if spare <= 0:
+            raise ModelError(
+                f"the weights take {weight_bytes:,} bytes and this process may use {memory:,}; "
+                "use a smaller model or dtype, or give it more memory"
+            )
+        token_bytes = self.bytes_per_value * max(kv_values_per_token(program), 1)
+        ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * max_model_len * token_bytes)
+        cache_bytes = config.kv_cache_memory_bytes or min(ample, int(_CACHE_SHARE * spare))
+        block_bytes = token_bytes * self.block_size
+        checks.integer("kv_cache_memory_bytes", cache_bytes, block_bytes, spare)
+        self.num_blocks = min(cache_bytes // block_bytes, 2**24)
+        self.adapter_budget_bytes = config.adapter_memory_bytes or int(_ADAPTER_SHARE * spare)

@@ -1,0 +1,46 @@
+"""The cores and memory that this process may use, within its container's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def num_cores(root: Path = _ROOT) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        match _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            case [quota, period]:
+                counts.append(math.ceil(quota / period))
+    return min(counts)
+
+
+def memory_bytes(root: Path = _ROOT) -> int:
+    """All of it, not what is free now, so that the limits of an engine are the same each time."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _control_groups(root, "memory"):
+        limits += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups and their parents, in either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    return [int(word) for path in paths for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

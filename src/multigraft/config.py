@@ -1,0 +1,139 @@
+"""The options of an engine. Each is an argument of `LLM` and a flag of the command line."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Self
+
+from multigraft import checks
+from multigraft.errors import InvalidRequestError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# vLLM's options that cannot change an answer here.
+IGNORED_OPTIONS = frozenset(
+    {
+        "async_scheduling",
+        "compilation_config",
+        "cpu_offload_gb",
+        "disable_custom_all_reduce",
+        "disable_log_requests",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "enable_chunked_prefill",
+        "enable_log_requests",
+        "enable_lora",
+        "enforce_eager",
+        "engine_use_ray",
+        "fully_sharded_loras",
+        "lora_dtype",
+        "lora_extra_vocab_size",
+        "max_context_len_to_capture",
+        "max_parallel_loading_workers",
+        "max_seq_len_to_capture",
+        "num_scheduler_steps",
+        "swap_space",
+        "tokenizer_mode",
+        "trust_remote_code",
+        "use_tqdm_on_load",
+        "use_v2_block_manager",
+        "worker_use_ray",
+    }
+)
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
+
+Check = Callable[[str, Any], Any]
+
+
+def _option(default: Any, check: Check, help: str) -> Any:
+    return field(default=default, metadata={"check": check, "help": help})
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)):
+        raise checks.refuse(name, value, "a string that is not empty")
+    return text
+
+
+def _token(name: str, value: object) -> str | bool:
+    return value if isinstance(value, bool) else _text(name, value)
+
+
+def _dtype(name: str, value: object) -> str:
+    choices = ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES)
+    dtype = checks.choice(name, str(value).removeprefix("torch."), choices)
+    return _DTYPE_ALIASES.get(dtype, dtype)
+
+
+def _unsupported(name: str, value: object) -> None:
+    raise checks.refuse(name, value, "None, because it is not supported yet")
+
+
+def _count(low: int = 1, high: int = 2**63 - 1) -> Check:
+    return partial(checks.integer, low=low, high=high)
+
+
+def _one_of(*choices: str) -> Check:
+    return partial(checks.choice, choices=choices)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """None, for any option, means its default."""
+
+    model: str = _option(DEFAULT_MODEL, _text, "A hub id or a folder.")
+    tokenizer: str | None = _option(None, _text, "Where the tokenizer is, if not with the model.")
+    revision: str | None = _option(None, _text, "The model's branch, tag or commit on the hub.")
+    tokenizer_revision: str | None = _option(None, _text, "The same for the tokenizer.")
+    download_dir: str | None = _option(None, _text, "Where downloads are kept.")
+    hf_token: str | bool | None = field(
+        default=None, repr=False, metadata={"check": _token, "help": "A token for the hub."}
+    )
+    dtype: str = _option("auto", _dtype, "auto, bfloat16, float16 or float32.")
+    device: str = _option("auto", _one_of("auto", "cpu"), "auto or cpu.")
+    quantization: str | None = _option(None, _unsupported, "Not supported yet.")
+    seed: int | None = _option(
+        None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
+    )
+    max_model_len: int | None = _option(
+        None, _count(2), "The most tokens in a prompt and its output."
+    )
+    max_num_seqs: int = _option(256, _count(), "The most sequences in one step.")
+    max_num_batched_tokens: int | None = _option(
+        None, _count(1, 2**20), "The most tokens in one step."
+    )
+    block_size: int = _option(16, _count(1, 2**16), "Tokens in a block of the cache.")
+    kv_cache_memory_bytes: int | None = _option(None, _count(), "The size of the cache.")
+    adapter_memory_bytes: int | None = _option(None, _count(), "Memory for loaded adapters.")
+    num_threads: int | None = _option(None, _count(1, 1024), "Threads that compute on the CPU.")
+    enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the cache of a common prefix.")
+    logprobs_mode: str = _option(
+        "raw_logprobs", _one_of(*_LOGPROBS_MODES), f"{', '.join(_LOGPROBS_MODES)}."
+    )
+    max_logprobs: int = _option(-1, _count(-1), "The most logprobs a position; -1 for no limit.")
+    gpu_memory_utilization: float = _option(
+        0.9, partial(checks.positive, high=1), "The share of a GPU's memory to use."
+    )
+    tensor_parallel_size: int = _option(1, _count(0, 1), "GPUs that share the model.")
+    max_loras: int | None = _option(None, _count(), "The most distinct adapters in one step.")
+    max_cpu_loras: int | None = _option(None, _count(), "The most adapters in memory.")
+    max_lora_rank: int | None = _option(None, _count(), "Refuse adapters of a higher rank.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            value = (
+                option.default if value is None else option.metadata["check"](option.name, value)
+            )
+            object.__setattr__(self, option.name, value)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        known = {option.name for option in fields(cls)}
+        for name in sorted(options.keys() - known - IGNORED_OPTIONS):
+            [nearest] = difflib.get_close_matches(name, known | IGNORED_OPTIONS, n=1, cutoff=0)
+            raise InvalidRequestError(f"{name!r} is not an option; the nearest is {nearest!r}")
+        return cls(**{name: value for name, value in options.items() if name in known})
