@@ -56,5 +56,13 @@ class AdapterRef:
     read: Callable[[], Adapter] = field(compare=False, repr=False)
 
 
+@dataclass(frozen=True)
+class Resident:
+    """An adapter that steps can use."""
+
+    digest: str
+    weights: object  # what the back end's `prepare_adapter` gave
+
+
 class StaleAdapterError(AdapterError):
     """The files changed between the check and the read, so the request must be checked again."""

@@ -1,0 +1,3 @@
+from multigraft.cli.main import main
+
+main()

@@ -1,0 +1,53 @@
+"""Gives a command a flag for each option of the engine."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import wraps
+from typing import Annotated, Any, get_args
+
+import typer
+
+from multigraft.config import EngineConfig
+from multigraft.lora.catalog import recorded_base
+from multigraft.model.hub import Hub
+
+Options = dict[str, Any]  # of `EngineConfig`, as far as the user gave them
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's first parameter, `options`, with the flags."""
+    flags = [
+        inspect.Parameter(
+            option.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                _flag_type(option.type),
+                typer.Option(help=option.metadata["help"], rich_help_panel="Engine"),
+            ],
+        )
+        for option in fields(EngineConfig)
+    ]
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        given = {flag.name: values.pop(flag.name) for flag in flags}
+        command({name: value for name, value in given.items() if value is not None}, **values)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    run.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in own + flags}
+    return run
+
+
+def with_model(options: Options, adapters: Sequence[str]) -> Options:
+    """Without `--model`, take the base that an adapter records, else the default."""
+    config = EngineConfig(**options)
+    hub = Hub(config.download_dir, config.hf_token)
+    bases = () if "model" in options else (recorded_base(adapter, hub) for adapter in adapters)
+    return options | {"model": next(filter(None, bases), config.model)}
+
+
+def _flag_type(annotation: Any) -> Any:
+    return (get_args(annotation) or [annotation])[0] | None

@@ -1,0 +1,64 @@
+"""The cache's blocks: who holds them, and which hold a prefix worth keeping."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders: dict[int, int] = {}
+        self._empty: list[int] = []
+        self._num_touched = 0  # higher blocks have no memory committed, so they go out late
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self._holders)
+
+    def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        blocks = []
+        for digest in hashes:
+            if (block := self._block_of.get(digest)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, cached: Sequence[int], num_new: int) -> list[int] | None:
+        """Hold the cached blocks and some new ones, or nothing if there are too few."""
+        if self.num_used + sum(block in self._idle for block in cached) + num_new > self.num_blocks:
+            return None
+        for block in cached:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return [*cached, *(self._take() for _ in range(num_new))]
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first: a prefix's tail is of no use without its head, so it should be evicted first.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Offer a full block to later sequences."""
+        if digest not in self._block_of:
+            self._block_of[digest], self._hash_of[block] = block, digest
+
+    def _take(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif self._num_touched < self.num_blocks:
+            block, self._num_touched = self._num_touched, self._num_touched + 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block

@@ -1,0 +1,34 @@
+"""How much work fits in one step."""
+
+import math
+
+_LEAST_PROMPT_SHARE = 0.25  # however many sequences decode, so that prompts always advance
+
+
+class Budget:
+    """Counts work in tokens at position zero. A later token costs more, for its attention."""
+
+    def __init__(self, max_rows: int, break_even_context: float) -> None:
+        self._rows_left = max_rows
+        self._work_left = float(max_rows)
+        self._reserve = _LEAST_PROMPT_SHARE * max_rows
+        self._context = break_even_context
+
+    @property
+    def has_room(self) -> bool:
+        return self._rows_left > 0 and self._work_left > 0
+
+    def take_token(self, position: int) -> None:
+        """For a sequence that decodes, which never waits."""
+        self._rows_left -= 1
+        self._work_left = max(self._work_left - 1 - position / self._context, self._reserve)
+
+    def take_chunk(self, position: int, num_tokens: int) -> int:
+        """How many of the tokens fit. It is at least one while there is room."""
+        # n tokens cost n * (1 + (position + n / 2) / context).
+        reach = self._context + position
+        affordable = math.sqrt(reach**2 + 2 * self._context * self._work_left) - reach
+        count = min(num_tokens, self._rows_left, math.ceil(affordable) or 1)
+        self._rows_left -= count
+        self._work_left -= count * (reach + count / 2) / self._context
+        return count

@@ -1,0 +1,165 @@
+"""Decides which tokens each step computes, and holds the blocks that they need."""
+
+import bisect
+import itertools
+import math
+from dataclasses import dataclass
+from operator import attrgetter
+
+from multigraft.core.blocks import BlockPool
+from multigraft.core.budget import Budget
+from multigraft.core.sequence import Job, Listener, Sequence
+from multigraft.core.waiting import Adapters, WaitingRoom
+from multigraft.errors import MultigraftError
+from multigraft.request import Request
+
+Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute
+_SENIORITY = attrgetter("seniority")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    block_size: int
+    num_blocks: int
+    max_rows: int
+    max_num_seqs: int
+    break_even_context: float
+    max_loras: int | None = None
+    shares_cache: bool = True
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, adapters: Adapters) -> None:
+        self.blocks = BlockPool(limits.num_blocks)
+        self.waiting = WaitingRoom(adapters, limits.max_loras)
+        self.ready: list[Sequence] = []  # of started jobs, without blocks; oldest first
+        self.running: list[Sequence] = []  # with blocks; oldest first
+        self.num_preemptions = 0
+        self._limits = limits
+        self._numbers = itertools.count()
+
+    def add(self, request: Request, listener: Listener) -> Job:
+        job = Job(request, listener, next(self._numbers))
+        self.waiting.jobs[job.number] = job
+        return job
+
+    def started_jobs(self) -> set[Job]:
+        return {sequence.job for sequence in (*self.running, *self.ready)}
+
+    def schedule(self) -> Plan:
+        preempted = self._grow()
+        budget = Budget(self._limits.max_rows, self._limits.break_even_context)
+        plan = [(sequence, 1) for sequence in self.running if sequence.num_pending == 1]
+        for sequence, _ in plan:
+            budget.take_token(sequence.num_computed)
+        for sequence in self.running:
+            if sequence.num_pending > 1 and budget.has_room:
+                plan.append(_chunk(sequence, budget))
+        return plan if preempted else plan + self._admit(budget)
+
+    def advance(self, sequence: Sequence, num_tokens: int) -> None:
+        """Count tokens that a step has computed, and publish the blocks that they filled."""
+        size, start = self._limits.block_size, sequence.num_computed
+        sequence.num_computed += num_tokens
+        for index in range(start // size, sequence.num_computed // size):
+            self.blocks.publish(sequence.blocks[index], sequence.hashes()[index])
+
+    def finish(self, sequence: Sequence) -> None:
+        job = sequence.job
+        self._vacate(sequence)
+        job.num_samples_finished += 1
+        if job.num_samples_finished == job.request.rules.num_samples:
+            self.end(job)
+
+    def end(self, job: Job, error: MultigraftError | None = None) -> None:
+        """The one way out, from any state. Only the first call has an effect."""
+        if job.ended:
+            return
+        job.ended = True
+        if not self.waiting.jobs.pop(job.number, None):
+            for sequence in [each for each in self.running if each.job is job]:
+                self._vacate(sequence)
+            self.ready = [each for each in self.ready if each.job is not job]
+        job.adapters = ()
+        job.listener.on_end(error)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.blocks.release(sequence.blocks)
+        sequence.blocks, sequence.num_computed = [], 0
+
+    def _grow(self) -> bool:
+        """Give each sequence a place for its newest token, at the cost of the youngest."""
+        before = self.num_preemptions
+        for sequence in list(self.running):
+            while 0 < len(sequence.blocks) * self._limits.block_size < len(sequence.tokens):
+                if new := self.blocks.acquire((), 1):
+                    sequence.blocks += new
+                else:
+                    youngest = self.running[-1]
+                    self._vacate(youngest)
+                    bisect.insort(self.ready, youngest, key=_SENIORITY)
+                    self.num_preemptions += 1
+        return self.num_preemptions > before
+
+    def _admit(self, budget: Budget) -> Plan:
+        plan: Plan = []
+        startable = self.waiting.startable(self.started_jobs)
+        seats = min(self._limits.max_num_seqs, self._limits.max_rows)
+        index = 0  # those before it in `ready` wait for another's prefix, and keep their seats
+        while budget.has_room and len(self.running) + index < seats:
+            if index == len(self.ready):
+                if (job := next(startable, None)) is None:
+                    break
+                self.ready.append(self._next_sample(job))
+            sequence = self.ready[index]
+            if (cached := self._reusable_blocks(sequence)) is None:
+                index += 1
+            elif self._seat(sequence, cached):
+                plan.append(_chunk(sequence, budget))
+            else:
+                break
+        return plan
+
+    def _reusable_blocks(self, sequence: Sequence) -> list[int] | None:
+        """The cached blocks to start from, or None if it should wait for more of them."""
+        job, size = sequence.job, self._limits.block_size
+        if job.is_scoring and sequence.sample > 0:
+            return None
+        # The last token is always computed, as is each whose logits are still to be scored.
+        num_known = len(job.prompt_scores) if job.is_scoring else len(sequence.tokens) - 1
+        hashes = sequence.hashes()[: num_known // size]
+        cached = self.blocks.cached_prefix(hashes)
+        index = len(cached)
+        if index < len(hashes) and any(
+            other.num_computed < (index + 1) * size <= len(other.tokens)
+            and other.hashes()[index] == hashes[index]
+            for other in self.running
+        ):
+            return None
+        return cached
+
+    def _seat(self, sequence: Sequence, cached: list[int]) -> bool:
+        job, size = sequence.job, self._limits.block_size
+        blocks = self.blocks.acquire(cached, math.ceil(len(sequence.tokens) / size) - len(cached))
+        if blocks is None:
+            return False
+        sequence.blocks, sequence.num_computed = blocks, len(cached) * size
+        self.ready.remove(sequence)
+        bisect.insort(self.running, sequence, key=_SENIORITY)
+        if sequence.sample == job.num_samples_admitted:
+            if sequence.sample == 0:
+                job.listener.on_start(job.adapter_digest, sequence.num_computed)
+            # Samples are made one by one, so that a large `n` takes no memory ahead of its turn.
+            job.num_samples_admitted += 1
+            if job.num_samples_admitted < job.request.rules.num_samples:
+                bisect.insort(self.ready, self._next_sample(job), key=_SENIORITY)
+        return True
+
+    def _next_sample(self, job: Job) -> Sequence:
+        limits = self._limits
+        return Sequence(job, job.num_samples_admitted, limits.block_size, limits.shares_cache)
+
+
+def _chunk(sequence: Sequence, budget: Budget) -> tuple[Sequence, int]:
+    return sequence, budget.take_chunk(sequence.num_computed, sequence.num_pending)

@@ -1,0 +1,140 @@
+"""A request inside the engine, and its samples."""
+
+import hashlib
+import struct
+from array import array
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from multigraft.adapter import Resident
+from multigraft.batch import Draw, Scores, Work
+from multigraft.errors import MultigraftError
+from multigraft.request import Request
+
+
+class Listener(Protocol):
+    """Hears what becomes of one request."""
+
+    def on_start(self, adapter_digest: str | None, num_cached_tokens: int) -> None: ...
+
+    def on_prompt_scores(self, scores: list[Scores]) -> None:
+        """Once, for every token of the prompt but the first, before any sample has a token."""
+
+    def on_token(self, sample: int, token: int, scores: Scores | None, ending: str | None) -> bool:
+        """`ending` is "stop" or "length" for a last token. Returns whether the sample is over."""
+
+    def on_end(self, error: MultigraftError | None) -> None:
+        """Exactly once, and last."""
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    listener: Listener
+    number: int  # in order of arrival
+    adapters: tuple[tuple[Resident, float], ...] = ()  # held from its start to its end
+    prompt_scores: list[Scores] = field(default_factory=list)
+    num_overtakes: int = 0
+    num_samples_admitted: int = 0
+    num_samples_finished: int = 0
+    ended: bool = False
+
+    @property
+    def is_scoring(self) -> bool:
+        request = self.request
+        return (
+            request.rules.num_prompt_logprobs >= 0
+            and len(self.prompt_scores) < len(request.prompt) - 1
+        )
+
+    @property
+    def adapter_digest(self) -> str | None:
+        """An adapter's own digest, or one of a blend's digests and strengths."""
+        parts = [(resident.digest, strength) for resident, strength in self.adapters]
+        if len(parts) == 1 and parts[0][1] == 1:
+            return parts[0][0]
+        return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
+
+
+class Sequence:
+    """One sample. `num_computed` counts the tokens in the cache, and catches up with them all."""
+
+    def __init__(self, job: Job, sample: int, block_size: int, shares_cache: bool) -> None:
+        self.job, self.sample = job, sample
+        self.tokens = array("i", job.request.prompt)
+        self.num_computed = 0
+        self.blocks: list[int] = []
+        self._block_size = block_size
+        self._adapters = [(resident.weights, strength) for resident, strength in job.adapters]
+        # Without a shared cache, a request's samples still share their prompt.
+        scope = (job.adapter_digest, job.request.cache_salt, None if shares_cache else job.number)
+        self._root_hash = hashlib.sha256(ascii(scope).encode()).digest()
+        self._hashes: list[bytes] = []
+
+    @property
+    def seniority(self) -> tuple[int, int]:
+        return self.job.number, self.sample
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.tokens) - len(self.job.request.prompt)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    def hashes(self) -> list[bytes]:
+        """For each full block, a digest of all that its contents depend on."""
+        hashes, size = self._hashes, self._block_size
+        for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
+            parent = hashes[-1] if hashes else self._root_hash
+            hashes.append(
+                hashlib.sha256(parent + self.tokens[start : start + size].tobytes()).digest()
+            )
+        return hashes
+
+    def work(self, num_tokens: int) -> Work:
+        job, start, end = self.job, self.num_computed, self.num_computed + num_tokens
+        draw = self._draw() if end == len(self.tokens) else None
+        work = Work(self.tokens[start:end], start, self.blocks, self._adapters, draw)
+        if not job.is_scoring:
+            return work
+        targets = job.request.prompt[len(job.prompt_scores) + 1 : end + 1]
+        return work._replace(
+            targets=targets, num_target_logprobs=job.request.rules.num_prompt_logprobs
+        )
+
+    def ending(self) -> str | None:
+        request = self.job.request
+        if self.tokens[-1] in request.rules.stop_token_ids:
+            return "stop"
+        return "length" if self.num_outputs >= request.max_tokens else None
+
+    def _draw(self) -> Draw:
+        request, rules = self.job.request, self.job.request.rules
+        banned = rules.banned
+        if self.num_outputs < rules.min_tokens:
+            banned += rules.early_banned
+        if rules.banned_phrases:
+            banned += tuple(
+                phrase[-1]
+                for phrase in rules.banned_phrases
+                if len(phrase) <= self.num_outputs + 1
+                and phrase[-2] == self.tokens[-1]
+                and phrase[:-1] == tuple(self.tokens[1 - len(phrase) :])
+            )
+        return Draw(
+            rules.sampling,
+            rules.vocab_size,
+            self._uniform() if rules.sampling.temperature else 0.0,
+            rules.num_logprobs,
+            self.tokens if rules.sampling.reads_history else (),
+            len(request.prompt),
+            banned,
+            rules.allowed,
+        )
+
+    def _uniform(self) -> float:
+        """A function of the seed, the sample and the position, so that no neighbour changes it."""
+        key = struct.pack("<3Q", self.job.request.seed, self.sample, len(self.tokens))
+        return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53

@@ -1,0 +1,67 @@
+"""Run a planned step and commit its results. A failure ends the request that caused it."""
+
+from multigraft.batch import NO_TOKEN, Backend, DeviceLostError, Outcome
+from multigraft.core.scheduler import Plan, Scheduler
+from multigraft.core.sequence import Sequence
+from multigraft.errors import GenerationError
+
+
+def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
+    """Nothing changes until the back end returns, so a failed step is retried in halves."""
+    plan = [(sequence, count) for sequence, count in plan if not sequence.job.ended]
+    if not plan:
+        return
+    try:
+        outcomes = backend.run([sequence.work(count) for sequence, count in plan])
+    except DeviceLostError:
+        raise
+    except Exception as error:
+        if len(plan) == 1:
+            scheduler.end(plan[0][0].job, _failure(error))
+            return
+    else:
+        for (sequence, count), outcome in zip(plan, outcomes, strict=True):
+            try:
+                _commit(scheduler, sequence, count, outcome)
+            except Exception as error:
+                scheduler.end(sequence.job, _failure(error))
+        return
+    middle = len(plan) // 2
+    run_step(scheduler, backend, plan[:middle])
+    run_step(scheduler, backend, plan[middle:])
+
+
+def _commit(scheduler: Scheduler, sequence: Sequence, count: int, outcome: Outcome) -> None:
+    job = sequence.job
+    if job.ended:
+        return
+    if not outcome.finite:
+        cause = "its adapter's weights or strength" if job.adapters else "the weights and dtype"
+        raise GenerationError(f"the model gave NaN or infinite values; check {cause}")
+    scheduler.advance(sequence, count)
+    drew = sequence.num_pending == 0
+    scores = list(outcome.scores)
+    token_scores = scores.pop() if drew and job.request.rules.num_logprobs >= 0 else None
+    if scores:
+        job.prompt_scores += scores
+        if not job.is_scoring:
+            job.listener.on_prompt_scores(job.prompt_scores)
+    if not drew:
+        return
+    if outcome.token == NO_TOKEN:
+        raise GenerationError(
+            "allowed_token_ids, bad_words and min_tokens together leave no token; loosen one"
+        )
+    sequence.tokens.append(outcome.token)
+    if job.listener.on_token(sequence.sample, outcome.token, token_scores, sequence.ending()):
+        scheduler.finish(sequence)
+
+
+def _failure(error: Exception) -> GenerationError:
+    # A traceback would keep the whole batch alive for as long as the caller keeps the error.
+    error = error.with_traceback(None)
+    if isinstance(error, GenerationError):
+        return error
+    failure = GenerationError(f"a step failed for this request: {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure

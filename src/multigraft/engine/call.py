@@ -1,0 +1,108 @@
+"""One caller's prompts on their way through the engine."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from itertools import islice
+
+from multigraft.adapter import StaleAdapterError
+from multigraft.engine.door import Order, Ticket
+from multigraft.engine.engine import Engine
+from multigraft.engine.mailbox import Letter, Mailbox
+from multigraft.errors import MultigraftError
+from multigraft.outputs import CompletionOutput, RequestOutput
+
+_MAX_CHECKS = 4  # of an order whose adapter's files keep changing
+
+
+class Call:
+    """Read it with `letters` or `aletters`. Leaving either one aborts what is left."""
+
+    def __init__(
+        self, engine: Engine, orders: Sequence[Order], *, streaming: bool, raises: bool = True
+    ) -> None:
+        self._engine, self._orders = engine, orders
+        self._streaming, self._raises = streaming, raises
+        self._inbox, self._mailbox = engine.inbox, Mailbox()
+        self._unchecked = list(range(len(orders)))
+        self._checked: OrderedDict[int, Ticket] = OrderedDict()
+        self._num_checks: Counter[int] = Counter()
+        self._num_unanswered = 0  # whose last letter has not been read
+        self._aborted = False
+
+    def check(self) -> None:
+        """Check every order before any starts, so that a bad last one wastes no work."""
+        self._inbox.check_open()
+        indices, self._unchecked = self._unchecked, []
+        results = self._engine.door.check(self._orders[index] for index in indices)
+        for index, result in zip(indices, results, strict=True):
+            self._num_checks[index] += 1
+            if isinstance(result, Ticket):
+                self._checked[index] = result
+            elif self._raises:
+                raise result
+            else:
+                self._answer(index, result)
+
+    def letters(self) -> Generator[Letter, None, None]:
+        try:
+            while self._has_more():
+                if self._unchecked:
+                    self.check()
+                self._feed()
+                yield from self._open(self._mailbox.take())
+        finally:
+            self.abort()
+
+    async def aletters(self) -> AsyncGenerator[Letter, None]:
+        try:
+            while self._has_more():
+                if self._unchecked:
+                    await asyncio.to_thread(self.check)
+                self._feed()
+                for letter in self._open(await self._mailbox.atake()):
+                    yield letter
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Safe from any thread. A reader then gets each unfinished output, marked as aborted."""
+        self._aborted = True
+        if self._num_unanswered:
+            self._inbox.abort(self._mailbox)
+
+    def _has_more(self) -> bool:
+        return bool(self._unchecked or self._checked or self._num_unanswered)
+
+    def _feed(self) -> None:
+        """Only enough to keep the batch full, so that a huge call leaves room for other callers."""
+        room = max(2 * self._engine.config.max_num_seqs - self._num_unanswered, 0)
+        tickets = {index: self._checked.pop(index) for index in list(islice(self._checked, room))}
+        if tickets:
+            self._num_unanswered += len(tickets)
+            self._inbox.submit(tickets, self._mailbox, self._streaming)
+            if self._aborted:
+                self._inbox.abort(self._mailbox)
+
+    def _answer(self, index: int, error: MultigraftError) -> None:
+        order = self._orders[index]
+        text = order.prompt if isinstance(order.prompt, str) else None
+        samples = [CompletionOutput(0, finish_reason="error")]
+        output = RequestOutput(
+            order.request_id, text, [], None, samples, True, lora_request=order.adapter, error=error
+        )
+        self._num_unanswered += 1
+        self._mailbox.letters.put((index, output))
+
+    def _open(self, letters: list[Letter]) -> Iterable[Letter]:
+        self._num_unanswered -= sum(output.finished for _, output in letters)
+        for index, output in letters:
+            if (
+                isinstance(output.error, StaleAdapterError)
+                and self._num_checks[index] < _MAX_CHECKS
+            ):
+                self._unchecked.append(index)
+            elif output.error and self._raises:
+                raise output.error
+            else:
+                yield index, output

@@ -1,0 +1,187 @@
+"""Templates, tokenizes and checks what a caller asks for, on the caller's side."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from multigraft import checks
+from multigraft.adapter import AdapterChoice, AdapterRef
+from multigraft.config import EngineConfig
+from multigraft.engine.rules import compile_rules
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.catalog import Catalog
+from multigraft.model.load import Model
+from multigraft.request import Request, Rules
+from multigraft.sampling_params import SamplingParams
+from multigraft.text.tokenizer import Tokenizer
+
+MAX_LOGPROB_ENTRIES = 2**23  # in one request's output, at about 200 bytes each
+
+Blend = tuple[tuple[AdapterRef, float], ...]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `Tokenizer.render_chat`
+
+
+Prompt = str | Mapping[str, Any] | Sequence[int] | Chat
+
+
+@dataclass(frozen=True)
+class Order:
+    """One prompt as the caller gave it. Nothing in it has been checked."""
+
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams | None
+    adapter: AdapterChoice
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A checked order. It shares nothing that the caller can change."""
+
+    order: Order
+    request: Request
+    params: SamplingParams
+    tokenizer: Tokenizer
+    text: str | None
+    prompt_token_ids: list[int]  # the copy that outputs carry
+    arrival_time: float
+
+
+@dataclass(frozen=True)
+class Door:
+    config: EngineConfig
+    model: Model
+    tokenizer: Tokenizer
+    catalog: Catalog
+    max_model_len: int
+    max_adapter_values: int
+    seeds: random.Random
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.model.generation_defaults)
+
+    def check(self, orders: Iterable[Order]) -> Iterator[Ticket | InvalidRequestError]:
+        """Orders that share their parameters or their adapter share the work of checking them."""
+        compile_params, resolve = _once_each(self._compile), _once_each(self.resolve)
+        for order in orders:
+            try:
+                blend = resolve(order.adapter)
+                yield self._ticket(order, *compile_params(order.params), blend)
+            except InvalidRequestError as error:
+                yield error
+
+    def resolve(self, choice: AdapterChoice) -> Blend:
+        blend = self.catalog.resolve(choice)
+        self.check_room({ref for ref, _ in blend})
+        return blend
+
+    def check_room(self, refs: set[AdapterRef]) -> None:
+        names = " and ".join(sorted(ref.source for ref in refs))
+        if (num_values := sum(ref.num_values for ref in refs)) > self.max_adapter_values:
+            raise AdapterError(
+                f"{names}: {num_values:,} weights do not fit adapter_memory_bytes, which has room "
+                f"for {self.max_adapter_values:,}; raise it"
+            )
+        for option in ("max_loras", "max_cpu_loras"):
+            if (limit := getattr(self.config, option)) and len(refs) > limit:
+                raise AdapterError(f"{names}: a blend of {len(refs)} exceeds {option}={limit}")
+
+    def _compile(self, given: SamplingParams | None) -> tuple[SamplingParams, Rules]:
+        if given is not None and not isinstance(given, SamplingParams):
+            raise checks.refuse("sampling_params", given, "a SamplingParams or None")
+        params = replace(given) if given else self.default_params()  # checks and copies it anew
+        vocab_size, eos = self.model.spec.vocab_size, self.tokenizer.eos_token_id
+        ends = self.model.eos_token_ids | ({eos} if eos is not None and eos < vocab_size else set())
+        rules = compile_rules(params, self.tokenizer, vocab_size, ends, self.config.max_logprobs)
+        return params, rules
+
+    def _ticket(self, order: Order, params: SamplingParams, rules: Rules, blend: Blend) -> Ticket:
+        text, tokens, salt = self._read_prompt(order.prompt)
+        if not tokens:
+            raise InvalidRequestError("the prompt is empty; it needs at least one token")
+        room = self.max_model_len - len(tokens)
+        max_tokens = min(params.max_tokens or room, room)
+        num_entries = len(tokens) * (rules.num_prompt_logprobs + 1)
+        num_entries += params.n * max_tokens * (rules.num_logprobs + 1)
+        if num_entries > MAX_LOGPROB_ENTRIES:
+            raise InvalidRequestError(
+                f"logprobs and prompt_logprobs ask for up to {num_entries:,} values, and a request "
+                f"may have {MAX_LOGPROB_ENTRIES:,}; lower them, n or max_tokens"
+            )
+        request = Request(
+            prompt=tuple(tokens),
+            rules=rules,
+            max_tokens=max_tokens,
+            seed=self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
+            adapters=blend,
+            cache_salt=salt,
+        )
+        return Ticket(order, request, params, self.tokenizer, text, tokens, time.time())
+
+    def _read_prompt(self, prompt: object) -> tuple[str | None, list[int], str | None]:
+        """Its text, its tokens and its cache salt."""
+        if isinstance(prompt, Chat):
+            rendered = self.tokenizer.render_chat(prompt.messages, **prompt.options)
+            return rendered, self._encode(rendered, add_special_tokens=False), None
+        if isinstance(prompt, str | list | tuple):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
+            raise checks.refuse(
+                "prompt", prompt, "a string, or a dict with prompt or prompt_token_ids"
+            )
+        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            if prompt[key] is not None:
+                raise checks.refuse(
+                    "a key of the prompt", key, "prompt, prompt_token_ids or cache_salt"
+                )
+        text, tokens, salt = map(prompt.get, ("prompt", "prompt_token_ids", "cache_salt"))
+        if not isinstance(salt, str | None):
+            raise checks.refuse("cache_salt", salt, "a string")
+        if not isinstance(text, str) and (text is not None or tokens is None):
+            raise checks.refuse("prompt", text, "a string")
+        if tokens is None:
+            return text, self._encode(text or "", add_special_tokens=True), salt
+        return text, self._check_tokens("prompt_token_ids", tokens), salt
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        limit = self.max_model_len
+        if len(text) > limit and len(text) > limit * self.tokenizer.max_token_chars:
+            raise self._too_long(f"{len(text):,} characters")
+        return self._check_tokens("prompt", self.tokenizer.encode(text, add_special_tokens))
+
+    def _check_tokens(self, name: str, tokens: object) -> list[int]:
+        listed = checks.items(name, tokens)
+        if len(listed) >= self.max_model_len:
+            raise self._too_long(f"{len(listed):,} tokens")
+        return checks.token_ids(name, listed, self.model.spec.vocab_size)
+
+    def _too_long(self, size: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"the prompt has {size}, and the maximum context length (max_model_len) is "
+            f"{self.max_model_len:,} tokens, with at least one for the output; shorten it"
+        )
+
+
+def _once_each(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remember results and refusals by identity, since the arguments need not be hashable."""
+    known: dict[int, tuple[object, T | InvalidRequestError]] = {}
+
+    def call(argument: Any) -> T:
+        if id(argument) not in known:
+            try:
+                known[id(argument)] = argument, function(argument)
+            except InvalidRequestError as error:
+                known[id(argument)] = argument, error
+        if isinstance(result := known[id(argument)][1], InvalidRequestError):
+            raise result.with_traceback(None)
+        return result
+
+    return call

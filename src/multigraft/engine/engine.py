@@ -1,0 +1,139 @@
+"""Puts a model, a back end and an owner thread together, for any front to share."""
+
+import itertools
+import logging
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+
+from multigraft import checks
+from multigraft.adapter import AdapterChoice
+from multigraft.backends.cpu.backend import CpuBackend
+from multigraft.batch import Backend
+from multigraft.config import EngineConfig
+from multigraft.core.scheduler import Limits
+from multigraft.engine.door import Door, Order, Prompt
+from multigraft.engine.owner import Inbox
+from multigraft.errors import EngineClosedError, InvalidRequestError, ModelError, OverloadedError
+from multigraft.lora.catalog import Catalog
+from multigraft.model.hub import Hub
+from multigraft.model.load import Model, open_model
+from multigraft.model.program import break_even_context
+from multigraft.sampling_params import SamplingParams
+from multigraft.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("multigraft")
+
+STALL_SECONDS = 120.0
+
+
+class Engine:
+    """The owner thread holds no reference to this, so dropping the last one closes it."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        hub = Hub(config.download_dir, config.hf_token)
+        model = open_model(config.model, hub, config.revision, config.max_model_len)
+        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+        tokenizer = Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
+        length = config.max_model_len or model.spec.max_positions
+        checks.integer("max_model_len", length, 2, model.spec.max_positions)
+        backend = _make_backend(config, model, length)
+        max_adapter_values = backend.adapter_budget_bytes // backend.bytes_per_value
+
+        self.config = config
+        self.backend: Backend | None = backend
+        self.door = Door(
+            config,
+            model,
+            tokenizer,
+            Catalog(model, hub, config.max_lora_rank, max_adapter_values),
+            _fit_to_cache(length, config, backend),
+            max_adapter_values,
+            random.SystemRandom() if config.seed is None else random.Random(config.seed),
+        )
+        self._limits = Limits(
+            block_size=backend.block_size,
+            num_blocks=backend.num_blocks,
+            max_rows=backend.max_rows,
+            max_num_seqs=config.max_num_seqs,
+            break_even_context=break_even_context(model.program),
+            max_loras=config.max_loras,
+            shares_cache=config.enable_prefix_caching,
+        )
+        self._request_ids = itertools.count()
+        # By process id: a forked child has neither its parent's threads nor usable locks.
+        self._locks: dict[int, threading.Lock] = {}
+        self._inboxes = {os.getpid(): self._start(backend)}
+        self._finalizer = weakref.finalize(self, _close, self._inboxes)
+
+    @property
+    def inbox(self) -> Inbox:
+        process = os.getpid()
+        if process not in self._inboxes:
+            with self._locks.setdefault(process, threading.Lock()):
+                if self.backend is None:
+                    raise EngineClosedError("the engine is closed; make a new one")
+                if process not in self._inboxes:
+                    self.backend.after_fork()
+                    self._inboxes[process] = self._start(self.backend)
+        return self._inboxes[process]
+
+    def orders(
+        self, wanted: Iterable[tuple[Prompt, SamplingParams | None, AdapterChoice]]
+    ) -> list[Order]:
+        return [Order(str(next(self._request_ids)), *each) for each in wanted]
+
+    def load_adapter(self, name: str, source: object) -> None:
+        self.inbox.check_open()
+        previous = self.door.catalog.load(name, source)
+        if previous and previous != self.door.catalog.resolve(name)[0][0]:
+            self.inbox.retire(previous)
+
+    def unload_adapter(self, name: str) -> None:
+        self.inbox.retire(self.door.catalog.unload(name))
+
+    def check_health(self) -> None:
+        self.inbox.check_open()
+        started = self.inbox.step_started
+        if started is not None and (seconds := time.monotonic() - started) > STALL_SECONDS:
+            raise OverloadedError(f"the engine is stalled: a step has run for {seconds:.0f} s")
+
+    def close(self) -> None:
+        self._finalizer()
+        self.backend = None
+
+    def _start(self, backend: Backend) -> Inbox:
+        inbox = Inbox()
+        inbox.start(backend, self._limits, self.config.max_cpu_loras)
+        return inbox
+
+
+def _close(inboxes: dict[int, Inbox]) -> None:
+    if inbox := inboxes.get(os.getpid()):
+        inbox.close()
+
+
+def _make_backend(config: EngineConfig, model: Model, max_model_len: int) -> Backend:
+    try:
+        return CpuBackend(model.program, model.read, config, max_model_len)
+    except MemoryError as error:
+        raise ModelError(
+            f"there is not enough memory for {model.name} and its cache; "
+            "lower kv_cache_memory_bytes, or use a smaller model"
+        ) from error
+
+
+def _fit_to_cache(length: int, config: EngineConfig, backend: Backend) -> int:
+    capacity = backend.num_blocks * backend.block_size
+    if length <= capacity:
+        return length
+    if config.max_model_len is None:
+        logger.warning("max_model_len is cut from %d to the cache's %d tokens.", length, capacity)
+        return capacity
+    raise InvalidRequestError(
+        f"max_model_len is {length:,}, and the cache holds {capacity:,} tokens; "
+        "lower it, or raise kv_cache_memory_bytes"
+    )

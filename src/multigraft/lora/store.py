@@ -1,0 +1,79 @@
+"""Which adapters are in memory, within a budget of bytes. It reads no file and has no thread."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Set
+
+from multigraft.adapter import AdapterRef, Resident
+
+
+class AdapterStore:
+    """The caller says which adapters are in use each time, so there is no count to go wrong."""
+
+    def __init__(
+        self,
+        budget_bytes: int,
+        bytes_per_value: int,
+        max_count: int | None,
+        start_load: Callable[[AdapterRef], None],
+    ) -> None:
+        self.bytes_used = 0
+        self.retired: set[AdapterRef] = set()  # to drop as soon as no request wants them
+        self._budget_bytes, self._bytes_per_value = budget_bytes, bytes_per_value
+        self._max_count = max_count or 2**63
+        self._start_load = start_load
+        # Least recently used first. None while it loads.
+        self._entries: OrderedDict[AdapterRef, Resident | None] = OrderedDict()
+        self._newest: dict[str, AdapterRef] = {}  # by source
+
+    def get(self, ref: AdapterRef) -> Resident | None:
+        self._entries.move_to_end(ref)
+        return self._entries[ref]
+
+    def reserve(self, refs: Set[AdapterRef], pinned: Set[AdapterRef]) -> bool:
+        missing = [ref for ref in refs if ref not in self._entries]
+        if not missing:
+            return True
+        excess_bytes = self.bytes_used + sum(map(self._size, missing)) - self._budget_bytes
+        excess_count = len(self._entries) + len(missing) - self._max_count
+        victims: list[AdapterRef] = []
+        idle = (
+            ref
+            for ref, resident in self._entries.items()
+            if resident and ref not in pinned and ref not in refs
+        )
+        while excess_bytes > 0 or excess_count > len(victims):
+            if (victim := next(idle, None)) is None:
+                return False
+            victims.append(victim)
+            excess_bytes -= self._size(victim)
+        for victim in victims:
+            self.drop(victim)
+        for ref in missing:
+            if older := self._newest.get(ref.source):
+                self.retire(older)
+            self._entries[ref], self._newest[ref.source] = None, ref
+            self.bytes_used += self._size(ref)
+            self._start_load(ref)
+        return True
+
+    def loaded(self, ref: AdapterRef, resident: Resident) -> None:
+        self._entries[ref] = resident
+
+    def drop(self, ref: AdapterRef) -> None:
+        del self._entries[ref]
+        self.bytes_used -= self._size(ref)
+        self.retired.discard(ref)
+        if self._newest.get(ref.source) == ref:
+            del self._newest[ref.source]
+
+    def retire(self, ref: AdapterRef) -> None:
+        if ref in self._entries:
+            self.retired.add(ref)
+
+    def drop_retired(self, wanted: Set[AdapterRef]) -> None:
+        for ref in self.retired - wanted:
+            if self._entries[ref]:
+                self.drop(ref)
+
+    def _size(self, ref: AdapterRef) -> int:
+        return ref.num_values * self._bytes_per_value

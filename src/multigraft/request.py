@@ -1,0 +1,36 @@
+"""Checked work, as the scheduler takes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from multigraft.adapter import AdapterRef
+from multigraft.batch import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What a request's `SamplingParams` mean for one model. Every token id is in range."""
+
+    sampling: Sampling
+    vocab_size: int
+    num_samples: int = 1
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # end a sample
+    early_banned: tuple[int, ...] = ()  # until there are `min_tokens`
+    banned: tuple[int, ...] = ()
+    banned_phrases: tuple[tuple[int, ...], ...] = ()  # of two tokens or more
+    allowed: bytes = b""  # as in `Draw`
+    num_logprobs: int = -1  # as in `Draw`
+    num_prompt_logprobs: int = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """It can finish alone in an empty engine."""
+
+    prompt: Sequence[int]
+    rules: Rules
+    max_tokens: int  # already cut to the context
+    seed: int = 0  # from 0 to 2**64 - 1
+    adapters: tuple[tuple[AdapterRef, float], ...] = ()
+    cache_salt: str | None = None
