@@ -56,7 +56,7 @@ Draw to_draw(const nb::tuple& source) {
 }
 
 Work to_work(const nb::tuple& source) {
-  require(source.size() == 7, "expected a Work");
+  require(source.size() == 8, "expected a Work");
   Work work;
   read(source[0], work.tokens);
   read(source[1], work.start);

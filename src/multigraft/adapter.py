@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
-from multigraft.batch import Factors
+from multigraft.batch import Change
 from multigraft.errors import AdapterError
 
 
@@ -43,7 +43,7 @@ AdapterChoice = AdapterName | Mapping[str, float] | None
 @dataclass(frozen=True)
 class Adapter:
     digest: str  # of the content alone: no name, path or time goes into it
-    modules: Mapping[str, Factors]
+    modules: Mapping[str, Change]
 
 
 @dataclass(frozen=True)

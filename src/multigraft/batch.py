@@ -7,14 +7,35 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 NO_TOKEN = -1
+MAX_ADDED_TOKENS = 2**16  # by which an adapter may grow the vocabulary
 
 
-class Factors(NamedTuple):
-    """One module's LoRA, which adds scale * x A' B'. Arrays are float32, float16 or bfloat16."""
+class Rows(NamedTuple):
+    """A matrix that is zero but for some rows."""
 
-    a: NDArray[Any]  # (rank, inputs)
-    b: NDArray[Any]  # (outputs, rank)
-    scale: float
+    indices: NDArray[Any]  # int32, rising
+    values: NDArray[Any]  # (indices, inputs)
+
+
+class Change(NamedTuple):
+    """What an adapter does to one module. Matrices are float32, float16 or bfloat16.
+
+    A linear layer gives gain * (x * input_gain) (W + rows + scale * B A)' + its own bias + bias.
+    An embedding gives gain * ((W + rows)[token] + scale * B A[:, token]).
+    A norm takes `gain` in place of its weight, and adds `bias`.
+
+    A strength multiplies `rows`, `scale` and `bias`. An adapter with a gain of either kind comes
+    alone and at strength 1. For added tokens, the head's `rows`, `b`, `gain` and `bias` and the
+    embedding's `rows` and `a` may reach past the end of W, where W counts as zero.
+    """
+
+    a: NDArray[Any] | None = None  # (rank, inputs); an embedding's inputs are its tokens
+    b: NDArray[Any] | None = None  # (outputs, rank)
+    scale: float = 1.0
+    rows: Rows | None = None  # never of an expert
+    gain: NDArray[Any] | None = None  # float32 (outputs,)
+    bias: NDArray[Any] | None = None  # float32 (outputs,)
+    input_gain: NDArray[Any] | None = None  # float32 (inputs,), only if no other module reads x
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +77,14 @@ class Work(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]; the cache holds all before it
-    blocks: Sequence[int]  # cover at least the positions up to start + len(tokens)
+    # They cover at least the positions up to start + len(tokens). Those that lie wholly behind
+    # every layer's window may be any block.
+    blocks: Sequence[int]
     adapters: Sequence[tuple[object, float]] = ()  # (what `prepare_adapter` gave, strength)
     draw: Draw | None = None
     targets: Sequence[int] = ()  # known next tokens, to be scored on unprocessed logits
     num_target_logprobs: int = 0
+    target_vocab_size: int = 0  # like a draw's; 0 for the model's
 
 
 class Scores(NamedTuple):
@@ -95,7 +119,7 @@ class Backend(Protocol):
     adapter_budget_bytes: int
     bytes_per_value: int  # of an adapter's factors, once prepared
 
-    def prepare_adapter(self, modules: Mapping[str, Factors]) -> object:
+    def prepare_adapter(self, modules: Mapping[str, Change]) -> object:
         """Copy an adapter to where steps read it, and return once it is ready there.
 
         A loader thread calls this while steps run. Dropping the result frees the memory.

@@ -5,7 +5,18 @@ import math
 import numpy as np
 
 from multigraft.batch import NO_TOKEN, Scores
-from multigraft.model.ops import Activate, Angles, Attend, Embed, Linear, Norm, Rope, Select
+from multigraft.model.ops import (
+    Activate,
+    Angles,
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Norm,
+    NormHeads,
+    Rope,
+    Select,
+)
 
 ACTIVATIONS = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
@@ -15,40 +26,35 @@ ACTIVATIONS = {
 }
 
 
-def forward(program, read, tokens, adapters=(), cached=lambda values: values):
+def forward(program, read, tokens, adapters=(), cached=lambda values: values, vocab_size=0):
     """The logits at every position of one whole sequence.
 
-    `adapters` holds (factors by module, strength) pairs. `cached` rounds keys and values.
+    `adapters` holds (changes by module, strength) pairs. `cached` rounds keys and values.
     """
-
-    def value(weight):
-        return 0.0 if weight is None else read(weight).astype(np.float64)
-
-    def project(x, part):
-        y = x @ value(part.weight).T + value(part.bias)
-        for modules, strength in adapters:
-            if part.module in modules:
-                a, b, scale = modules[part.module]
-                y = y + strength * scale * (x @ a.astype(np.float64).T @ b.astype(np.float64).T)
-        return y
-
+    modules = _Modules(read, adapters)
     positions, buffers = np.arange(len(tokens)), {}
     for op in program:
         match op:
             case Embed():
-                buffers[op.dst] = value(op.tokens)[list(tokens)]
+                buffers[op.dst] = op.scale * modules.embed(op.tokens, list(tokens))
                 if op.positions:
-                    buffers[op.dst] += value(op.positions)[positions]
+                    buffers[op.dst] += modules.embed(op.positions, positions)
             case Angles():
                 angles = np.outer(positions, op.rotary.frequencies)
                 buffers[op.dst] = op.rotary.magnitude * np.hstack([np.cos(angles), np.sin(angles)])
             case Norm():
-                x = buffers[op.src]
-                x = x - x.mean(1, keepdims=True) if op.centred else x
-                x = x / np.sqrt((x**2).mean(1, keepdims=True) + op.eps)
-                buffers[op.dst] = x * value(op.weight) + value(op.bias)
+                y = modules.norm(op, buffers[op.src])
+                buffers[op.dst] = buffers[op.dst] + y if op.accumulate else y
+            case NormHeads():
+                end = op.column + op.num_heads * op.weight.shape[0]
+                before, x, after = np.hsplit(buffers[op.qkv], [op.column, end])
+                heads = [modules.norm(op, head) for head in np.hsplit(x, op.num_heads)]
+                buffers[op.qkv] = np.hstack([before, *heads, after])
             case Linear():
-                y = np.hstack([project(buffers[op.src], part) for part in op.parts])
+                outputs = vocab_size if op is program[-1] else 0
+                y = np.hstack([modules.project(buffers[op.src], p, outputs) for p in op.parts])
+                y = op.scale * y
+                y = _soft_cap(y.clip(-op.clip, op.clip) if op.clip else y, op.soft_cap)
                 buffers[op.dst] = buffers[op.dst] + y if op.accumulate else y
             case Rope():
                 buffers[op.qkv] = _rope(op, buffers[op.qkv], buffers[op.angles])
@@ -57,9 +63,87 @@ def forward(program, read, tokens, adapters=(), cached=lambda values: values):
             case Activate():
                 x, up = np.hsplit(buffers[op.src], [op.dst.width])
                 buffers[op.dst] = ACTIVATIONS[op.function](x) * (up if up.size else 1)
+            case Experts():
+                y = _mix(op, buffers[op.src], buffers[op.router], modules.project)
+                buffers[op.dst] = buffers[op.dst] + y
             case Select():
                 buffers = {buffer: buffers[buffer] for buffer in op.buffers}
     return buffers[program[-1].dst]
+
+
+class _Modules:
+    """The model's modules, as the adapters change them."""
+
+    def __init__(self, read, adapters):
+        self._read, self._adapters = read, adapters
+
+    def project(self, x, part, outputs=0):
+        outputs = outputs or part.weight.shape[0]
+        weight = _sized(self._value(part.weight), outputs)
+        bias = _sized(self._value(part.bias), outputs) if part.bias else 0
+        for change, strength in self._changes(part.module):
+            weight = weight + strength * _delta(change, weight.shape, transposed=False)
+            if change.gain is not None:
+                weight = weight * _sized(change.gain, outputs)[:, None]
+            if change.input_gain is not None:
+                weight = weight * change.input_gain
+            if change.bias is not None:
+                bias = bias + strength * _sized(change.bias, outputs)
+        return x @ weight.T + bias
+
+    def embed(self, table, ids):
+        weight = _sized(self._value(table), max(ids) + 1)
+        for change, strength in self._changes(table.module):
+            weight = weight + strength * _delta(change, weight.shape, transposed=True)
+            weight = weight if change.gain is None else weight * change.gain
+        return weight[ids]
+
+    def norm(self, op, x):
+        weight, bias = self._value(op.weight), self._value(op.bias)
+        for change, strength in self._changes(op.weight.module):
+            weight = weight if change.gain is None else change.gain
+            bias = bias if change.bias is None else bias + strength * change.bias
+        x = x - x.mean(1, keepdims=True) if op.centred else x
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + op.eps) * weight + bias
+
+    def _value(self, weight):
+        return 0.0 if weight is None else self._read(weight).astype(np.float64)
+
+    def _changes(self, module):
+        return [(each[module], strength) for each, strength in self._adapters if module in each]
+
+
+def _sized(array, length):
+    """Cut along the first axis, or filled up with zeros."""
+    result = np.zeros((length, *array.shape[1:]))
+    result[: len(array)] = array[:length]
+    return result
+
+
+def _delta(change, shape, transposed):
+    delta = np.zeros(shape)
+    if change.a is not None:
+        product = change.scale * change.b.astype(np.float64) @ change.a.astype(np.float64)
+        delta += _sized(product.T if transposed else product, shape[0])
+    if change.rows is not None:
+        inside = change.rows.indices < shape[0]
+        delta[change.rows.indices[inside]] += change.rows.values[inside].astype(np.float64)
+    return delta
+
+
+def _soft_cap(x, cap):
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def _mix(op, x, router, project):
+    shares = np.exp(log_softmax(router))
+    np.put_along_axis(shares, np.argsort(-router, kind="stable")[:, op.top_k :], 0, axis=1)
+    shares = shares / shares.sum(1, keepdims=True) if op.normalize else shares
+    f = ACTIVATIONS[op.function]
+    return sum(
+        share[:, None] * project(f(project(x, gate)) * project(x, up), down)
+        for share, (gate, up, down) in zip(shares.T, op.experts, strict=True)
+    )
 
 
 def _rope(op, qkv, angles):
@@ -75,7 +159,10 @@ def _attend(op, qkv, cached):
     heads = qkv.reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # (heads, rows, head size)
     q, k, v = np.split(heads, [op.num_heads, op.num_heads + op.num_kv_heads])
     k, v = (cached(x).repeat(op.num_heads // op.num_kv_heads, axis=0) for x in (k, v))
-    scores = np.where(np.tri(len(qkv), dtype=bool), op.scale * q @ k.swapaxes(1, 2), -np.inf)
+    distances = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
+    scores = _soft_cap(op.scale * q @ k.swapaxes(1, 2), op.soft_cap)
+    scores = scores - np.multiply.outer(op.slopes or [0.0], distances)
+    scores = np.where((distances >= 0) & (distances < (op.window or len(qkv))), scores, -np.inf)
     return np.hstack(np.exp(log_softmax(scores)) @ v)
 
 

@@ -67,7 +67,7 @@ class Saved:
             if isinstance(layer, peft.tuners.lora.LoraLayer)
         }
         assert set(adapter.modules) == set(layers)
-        for name, (a, b, scale) in adapter.modules.items():
+        for name, (a, b, scale, *_) in adapter.modules.items():
             layer = copy.deepcopy(layers[name]).float()
             wanted = layer.get_delta_weight(self.live.active_adapter).detach().numpy()
             delta = scale * b.astype(np.float32) @ a.astype(np.float32)

@@ -40,7 +40,7 @@ def test_llama(llama, save, check, options):
     ref = check(saved.path)
     adapter = ref.read()
     saved.assert_equals(adapter)
-    assert ref.num_values == sum(a.size + b.size for a, b, _ in adapter.modules.values())
+    assert ref.num_values == sum(a.size + b.size for a, b, *_ in adapter.modules.values())
     for name, weight in llama.module.named_parameters():
         module, _, kind = name.rpartition(".")
         assert torch.equal(getattr(saved.live.base_model.model.get_submodule(module), kind), weight)
@@ -61,7 +61,7 @@ def test_a_live_model_and_its_folder_agree_in_any_dtype(llama, save, catalog, ch
     assert stored.digest == live.digest
     for adapter in (stored, live):
         saved.assert_equals(adapter)
-        assert {a.dtype.name for a, _, _ in adapter.modules.values()} == {dtype}
+        assert {a.dtype.name for a, *_ in adapter.modules.values()} == {dtype}
 
 
 def test_mixed_dtypes(llama, save, catalog, check):

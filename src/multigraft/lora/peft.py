@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.adapter import Adapter
-from multigraft.batch import Factors
+from multigraft.batch import Change
 from multigraft.errors import AdapterError
 from multigraft.lora.header import Entry, damaged
 from multigraft.lora.options import Options
@@ -111,7 +111,7 @@ class Reader:
         modules = {}
         for module, scale in plan.scales.items():
             a, b = self._factor_names[module]
-            modules[module] = Factors(arrays[a], arrays[b], scale)
+            modules[module] = Change(arrays[a], arrays[b], scale)
         return Adapter(digest.hexdigest(), modules)
 
     def _is_factor(self, entry: Entry) -> bool:

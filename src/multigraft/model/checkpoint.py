@@ -70,6 +70,8 @@ class Checkpoint:
         path, name = self.locate(weight)
         with _open(path) as file:
             tensor = file.get_tensor(name)
+        if weight.offset:
+            return np.asarray(tensor.astype(np.float32) + np.float32(weight.offset))
         return np.ascontiguousarray(tensor.T if weight.transposed else tensor)
 
 

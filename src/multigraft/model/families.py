@@ -6,7 +6,7 @@ from typing import Any
 
 from multigraft.errors import ModelError
 from multigraft.model.rope import rotary
-from multigraft.model.spec import Activation, Names, Spec
+from multigraft.model.spec import Activation, Layer, Names, Spec
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
@@ -45,18 +45,17 @@ def llama(config: Any, max_model_len: int | None) -> Spec:
         ),
         vocab_size=_size(config, "vocab_size"),
         max_positions=length,
-        num_layers=layers,
+        layers=(Layer(size**-0.5, rotation),) * layers,
         hidden_size=_size(config, "hidden_size"),
         inner_size=_size(config, "intermediate_size"),
         num_heads=heads,
         num_kv_heads=kv_heads,
         head_size=size,
-        attention_scales=(size**-0.5,) * layers,
         activation=_activation(config, "hidden_act"),
         norm_eps=_epsilon(config, "rms_norm_eps"),
         tied_head=config.tie_word_embeddings,
-        rotary=rotation,
-        attention_bias=config.attention_bias,
+        qkv_bias=config.attention_bias,
+        attention_out_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
     )
 
@@ -87,19 +86,20 @@ def gpt2(config: Any, max_model_len: int | None) -> Spec:
         ),
         vocab_size=_size(config, "vocab_size"),
         max_positions=_size(config, "n_positions"),
-        num_layers=layers,
+        layers=tuple(Layer(scale / (i + 1) if by_layer else scale) for i in range(layers)),
         hidden_size=hidden,
         inner_size=4 * hidden if config.n_inner is None else _size(config, "n_inner"),
         num_heads=heads,
         num_kv_heads=heads,
         head_size=hidden // heads,
-        attention_scales=tuple(scale / (i + 1) if by_layer else scale for i in range(layers)),
         activation=_activation(config, "activation_function"),
         norm_eps=_epsilon(config, "layer_norm_epsilon"),
         tied_head=config.tie_word_embeddings,
         gated=False,
         layer_norm=True,
-        attention_bias=True,
+        norm_bias=True,
+        qkv_bias=True,
+        attention_out_bias=True,
         mlp_bias=True,
         transposed=True,
     )

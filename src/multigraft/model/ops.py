@@ -21,11 +21,17 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     transposed: bool = False
+    offset: float = 0.0  # which reading it adds
+
+    @property
+    def module(self) -> str:
+        """The name by which adapters find an embedding or a norm."""
+        return self.name.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One module's columns of a `Linear`. Adapters find it by the module's name."""
+    """One linear module. Adapters find it by the module's name."""
 
     module: str
     weight: Weight
@@ -34,11 +40,12 @@ class Projection:
 
 @dataclass(frozen=True)
 class Embed:
-    """dst = tokens[token] + positions[position]"""
+    """dst = scale * tokens[token] + positions[position]"""
 
     dst: Buffer
     tokens: Weight
     positions: Weight | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,24 @@ class Angles:
 
 @dataclass(frozen=True)
 class Norm:
-    """dst = x / sqrt(mean(x^2) + eps) * weight + bias, where x is src, less its mean if centred"""
+    """dst = or += x / sqrt(mean(x^2) + eps) * weight + bias; x is src, less its mean if centred"""
 
     src: Buffer
     dst: Buffer
+    weight: Weight
+    bias: Weight | None
+    eps: float
+    centred: bool
+    accumulate: bool = False  # then dst is not narrow
+
+
+@dataclass(frozen=True)
+class NormHeads:
+    """As `Norm`, in place, on each of `num_heads` heads of the weight's size from `column` on."""
+
+    qkv: Buffer
+    column: int
+    num_heads: int
     weight: Weight
     bias: Weight | None
     eps: float
@@ -63,12 +84,18 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """dst = or += the parts side by side, each src W' + bias + its adapters' scale * src A' B'"""
+    """dst = or += the parts side by side, each src W' + bias as its adapters change it.
+
+    That is then scaled, held within -clip to clip, and made soft_cap * tanh(y / soft_cap).
+    """
 
     src: Buffer
     dst: Buffer
     parts: tuple[Projection, ...]
     accumulate: bool = False
+    scale: float = 1.0
+    clip: float = 0.0  # 0 for none
+    soft_cap: float = 0.0  # 0 for none
 
 
 @dataclass(frozen=True)
@@ -83,7 +110,10 @@ class Rope:
 
 @dataclass(frozen=True)
 class Attend:
-    """Put the keys and values of `qkv` in the cache, then attend causally over the cache."""
+    """Put the keys and values of `qkv` in the cache, then attend causally over the cache.
+
+    A score is scaled, then capped as in `Linear`, then loses its head's slope times the distance.
+    """
 
     qkv: Buffer
     dst: Buffer
@@ -92,6 +122,9 @@ class Attend:
     num_kv_heads: int
     head_size: int
     scale: float
+    window: int = 0  # the positions that a token sees, its own among them; 0 for all
+    soft_cap: float = 0.0
+    slopes: tuple[float, ...] = ()  # one a head, or none
 
 
 @dataclass(frozen=True)
@@ -104,13 +137,29 @@ class Activate:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """dst += share * down(f(gate(src)) * up(src)), for each of a row's `top_k` experts in turn.
+
+    Shares are the softmax of `router`. Among equal shares, the lower index is chosen.
+    """
+
+    src: Buffer
+    router: Buffer
+    dst: Buffer
+    experts: tuple[tuple[Projection, Projection, Projection], ...]  # gate, up, down; no biases
+    top_k: int
+    normalize: bool  # the chosen shares, so that they sum to 1
+    function: Activation
+
+
+@dataclass(frozen=True)
 class Select:
     """Go on with the rows that need logits. A dropped row that is not finite fails its sequence."""
 
     buffers: tuple[Buffer, ...]
 
 
-Op = Embed | Angles | Norm | Linear | Rope | Attend | Activate | Select
+Op = Embed | Angles | Norm | NormHeads | Linear | Rope | Attend | Activate | Experts | Select
 
 # One `Select` follows the last `Attend`, and the last op is the `Linear` that gives the logits.
 Program = tuple[Op, ...]

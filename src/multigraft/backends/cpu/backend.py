@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from multigraft import checks
 from multigraft.backends.cpu import _native, machine
 from multigraft.backends.cpu.binding import bind, exported
-from multigraft.batch import Batch, Factors, Outcome, Scores, StepResult
+from multigraft.batch import Batch, Change, Outcome, Scores, StepResult
 from multigraft.config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.ops import Linear, Program, Weight
@@ -65,12 +65,12 @@ class CpuBackend:
         )
         self._runner = self._new_runner()
 
-    def prepare_adapter(self, modules: Mapping[str, Factors]) -> object:
+    def prepare_adapter(self, modules: Mapping[str, Change]) -> object:
         return _native.Adapter(
             self._model,
             [
                 (*self._places[name], exported(a), exported(b), s)
-                for name, (a, b, s) in modules.items()
+                for name, (a, b, s, *_) in modules.items()
             ],
         )
 

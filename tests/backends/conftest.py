@@ -1,0 +1,30 @@
+import pytest
+
+from multigraft.backends.cpu.backend import CpuBackend, instruction_sets
+from tests.backends.rig import Target
+
+CPUS = [
+    f"{name}-{dtype}"
+    for name in ("avx512", "avx2", "portable")
+    for dtype in ("float32", "bfloat16")
+]
+
+
+def cpu_target(label, monkeypatch):
+    name, dtype = label.split("-")
+    if name not in instruction_sets():
+        pytest.skip(f"this processor does not run {name}")
+    monkeypatch.setenv("MULTIGRAFT_ISA", name)
+    return Target(CpuBackend, dtype, rounds_activations=label == "avx512-bfloat16")
+
+
+@pytest.fixture(params=CPUS)
+def cpu(request, monkeypatch):
+    """The CPU back end, on each instruction set and at each precision."""
+    return cpu_target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPUS)
+def target(request, monkeypatch):
+    """Every back end. One that is added here has to pass the conformance tests."""
+    return cpu_target(request.param, monkeypatch)

@@ -1,0 +1,134 @@
+"""Drives a back end, and compares what it gives with the interpreter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from multigraft.batch import Work
+from multigraft.config import EngineConfig
+from tests.backends.interpreter import forward
+from tests.backends.programs import MAX_POSITIONS, random_weight
+
+
+class Target(NamedTuple):
+    """A back end at one precision."""
+
+    build: Callable  # (program, read, config, max_model_len) -> Backend
+    dtype: str
+    rounds_activations: bool
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """The part of a sequence that one step runs: `sequence[start:stop]`."""
+
+    tokens: list
+    blocks: list
+    adapters: tuple = ()  # (factors by module, strength)
+    start: int = 0
+
+    def __getitem__(self, span):
+        return Sequence(self.tokens[: span.stop], self.blocks, self.adapters, span.start or 0)
+
+
+class Rig:
+    def __init__(self, target, program, given=None, **options):
+        """`given` holds weights by name. The others are random."""
+        self.target, self.program, self._given = target, program, given or {}
+        defaults = {
+            "dtype": target.dtype,
+            "num_threads": 2,
+            "block_size": 16,
+            "kv_cache_memory_bytes": 2**24,
+            "max_num_batched_tokens": MAX_POSITIONS,
+            "logprobs_mode": "raw_logits",
+        }
+        config = EngineConfig(**defaults | options)
+        self.backend = target.build(program, self._read, config, MAX_POSITIONS)
+        self.width = program[-1].dst.width
+        self._rng = np.random.default_rng(0)
+        self._blocks_rng = np.random.default_rng(1)
+        self._free_blocks = self._blocks_rng.permutation(min(self.backend.num_blocks, 400)).tolist()
+        self._prepared = {}
+
+    def sequence(self, tokens, *adapters):
+        """A sequence in scattered blocks, from its tokens or from a length.
+
+        An adapter is its factors by module, or those and a strength.
+        """
+        if isinstance(tokens, int):
+            # Token 0 is left for tests to poison.
+            tokens = self._rng.integers(1, self.program[0].tokens.shape[0], tokens).tolist()
+        blocks = [self._free_blocks.pop() for _ in range(0, len(tokens), self.backend.block_size)]
+        pairs = tuple((item, 1.0) if isinstance(item, dict) else item for item in adapters)
+        return Sequence(tokens, blocks, pairs)
+
+    def work(self, sequence, **fields):
+        for modules, _ in sequence.adapters:
+            if id(modules) not in self._prepared:
+                self._prepared[id(modules)] = modules, self.backend.prepare_adapter(modules)
+        adapters = [(self._prepared[id(m)][1], strength) for m, strength in sequence.adapters]
+        tokens = sequence.tokens[sequence.start :]
+        return Work(tokens, sequence.start, sequence.blocks, adapters)._replace(**fields)
+
+    def scoring(self, sequence, num_rows=None):
+        """Work that asks for all the logits of its last rows, by default of every row."""
+        targets = [0] * len(sequence.tokens[sequence.start :][:num_rows])
+        return self.work(sequence, targets=targets, num_target_logprobs=self.width)
+
+    def logits_of(self, outcome):
+        assert outcome.finite
+        logits = np.full((len(outcome.scores), self.width), np.nan)
+        for row, scores in zip(logits, outcome.scores, strict=True):
+            row[np.asarray(scores.top_tokens)] = scores.top_values
+        return logits
+
+    def logits(self, *sequences):
+        outcomes = self.backend.run([self.scoring(sequence) for sequence in sequences])
+        return [self.logits_of(outcome) for outcome in outcomes]
+
+    def expected(self, sequence):
+        def read(weight):
+            return self._stored(self._read(weight)) if weight.shape[1:] else self._read(weight)
+
+        def stored(modules):
+            return {name: stored_change(change) for name, change in modules.items()}
+
+        def stored_change(change):
+            if change.a is not None:
+                change = change._replace(a=self._stored(change.a), b=self._stored(change.b))
+            if change.rows is not None:
+                rows = change.rows._replace(values=self._stored(change.rows.values))
+                change = change._replace(rows=rows)
+            return change
+
+        adapters = [(stored(modules), strength) for modules, strength in sequence.adapters]
+        logits = forward(self.program, read, sequence.tokens, adapters, self._stored)
+        return logits[sequence.start :]
+
+    def check(self, *sequences, tolerance):
+        """Run one step, and compare every logit of every row."""
+        for sequence, logits in zip(sequences, self.logits(*sequences), strict=True):
+            assert_close(logits, self.expected(sequence), tolerance)
+
+    def _read(self, weight):
+        return self._given[weight.name] if weight.name in self._given else random_weight(weight)
+
+    def _stored(self, values):
+        if self.target.dtype == "float32":
+            return values
+        return values.astype(bfloat16).astype(np.float64)
+
+
+def assert_close(found, expected, tolerance):
+    """`tolerance` is a share of each value's size, or of its row's RMS if that is larger."""
+    assert found.shape == expected.shape
+    size = np.maximum(np.abs(expected), np.sqrt((expected**2).mean(-1, keepdims=True)))
+    errors = np.abs(found - expected) / np.maximum(size, 1e-30)
+    row, column = np.unravel_index(errors.argmax(), errors.shape)
+    assert errors.max() <= tolerance, (
+        f"row {row}, column {column} is {found[row, column]}, not {expected[row, column]}"
+    )

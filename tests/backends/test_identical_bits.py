@@ -1,0 +1,75 @@
+"""On the CPU, neighbours, chunks, blocks and threads do not change a single bit."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from multigraft.batch import Draw, Sampling
+from tests.backends.programs import GPT2, LLAMA, VOCAB_SIZE, random_adapter
+from tests.backends.rig import Rig
+
+LENGTH = 150
+TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, LENGTH).tolist()
+
+
+@pytest.fixture(params=[LLAMA, GPT2], ids=["llama", "gpt2"])
+def program(request):
+    return request.param
+
+
+@pytest.fixture
+def adapters(program):
+    return [random_adapter(program, rank, seed=rank) for rank in (1, 7, 40)]
+
+
+@pytest.fixture(params=[0, 1, 3], ids=["base", "adapter", "blend"])
+def blend(request, adapters):
+    return [(adapters[i], 0.7) for i in (1, 2, 0)[: request.param]]
+
+
+@pytest.fixture
+def alone(cpu, program, blend):
+    rig = Rig(cpu, program, num_threads=1)
+    return rig.logits(rig.sequence(TOKENS, *blend))[0]
+
+
+def test_chunks_and_block_sizes(cpu, program, blend, alone):
+    for block_size, cuts in [(16, range(LENGTH + 1)), (32, [0, 1, 3, 16, 23, 64, 65, 137, LENGTH])]:
+        rig = Rig(cpu, program, block_size=block_size, num_threads=1)
+        sequence = rig.sequence(TOKENS, *blend)
+        chunks = [rig.logits(sequence[start:stop])[0] for start, stop in pairwise(cuts)]
+        np.testing.assert_array_equal(np.vstack(chunks), alone)
+
+
+@pytest.mark.parametrize("num_threads", [1, 2, 5])
+def test_neighbours_and_threads(cpu, program, adapters, blend, alone, num_threads):
+    rig = Rig(cpu, program, num_threads=num_threads)
+    sequence = rig.sequence(TOKENS, *blend)
+    # Neighbours use the same adapters in other orders, so grouping must not reorder a blend's sum.
+    others = [rig.sequence(1 + i % 5, *(adapters[::-1] * 2)[i % 3 : i % 7]) for i in range(40)]
+    for place, (start, stop) in zip((40, 0, 17), pairwise([0, 100, 101, LENGTH]), strict=True):
+        batch = [rig.work(other) for other in others]
+        batch.insert(place, rig.scoring(sequence[start:stop]))
+        logits = rig.logits_of(rig.backend.run(batch)[place])
+        np.testing.assert_array_equal(logits, alone[start:stop])
+
+
+def test_rows_that_need_no_logits(cpu, program, blend, alone):
+    rig = Rig(cpu, program)
+    sequence = rig.sequence(TOKENS, *blend)
+    rig.backend.run([rig.work(sequence[:90])])
+    [outcome] = rig.backend.run([rig.scoring(sequence[90:], 1)])
+    np.testing.assert_array_equal(rig.logits_of(outcome), alone[-1:])
+
+
+def test_draws(cpu, program):
+    def draw_among(num_others, num_threads):
+        rig = Rig(cpu, program, num_threads=num_threads, logprobs_mode="processed_logprobs")
+        draw = Draw(Sampling(temperature=3, top_p=0.9), VOCAB_SIZE, 0.6, 20)
+        sequences = [rig.sequence(TOKENS[:9]), *(rig.sequence(2) for _ in range(num_others))]
+        outcome = rig.backend.run([rig.work(s, draw=draw) for s in reversed(sequences)])[-1]
+        [scores] = outcome.scores
+        return outcome.token, scores.value, list(scores.top_tokens), list(scores.top_values)
+
+    assert draw_among(0, 1) == draw_among(0, 5) == draw_among(30, 2)
