@@ -1,17 +1,19 @@
 """`multigraft generate` and `multigraft chat`."""
 
 import sys
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from multigraft.cli.options import Options, with_engine_flags, with_model
-from multigraft.cli.terminal import printable
+from multigraft.cli.options import Options, open_llm, with_engine_flags
+from multigraft.cli.terminal import error_line, printable, read_lines
 from multigraft.engine.door import Chat
-from multigraft.errors import InvalidRequestError
+from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.llm import LLM
+from multigraft.outputs import RequestOutput
 from multigraft.sampling_params import SamplingParams
 
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
@@ -35,10 +37,16 @@ def generate(
 ) -> None:
     """Answer each prompt with each adapter, in one batch."""
     SamplingParams.from_optional(max_tokens=max_tokens, temperature=temperature)  # fails early
-    prompts = prompts or _piped_prompts()
+    prompts = prompts or ([] if sys.stdin.isatty() else list(read_lines()))
+    if not prompts:
+        raise InvalidRequestError(
+            "there is no prompt; give one as an argument or on standard input"
+        )
     adapters: list[str | None] = [*adapter] if adapter else [None]
     pairs = [(prompt, name) for prompt in prompts for name in adapters]
-    with LLM(**with_model(options, adapter or [])) as llm:
+    with open_llm(options, adapter or []) as llm:
+        if not raw:
+            _require_template(llm)
         outputs = llm.generate(
             [text if raw else Chat([{"role": "user", "content": text}]) for text, _ in pairs],
             _params(llm, max_tokens, temperature),
@@ -58,32 +66,46 @@ def chat(
     max_tokens: MaxTokens = 256,
     temperature: Temperature = None,
 ) -> None:
-    """Chat in the terminal. Ctrl-C stops an answer, and Ctrl-D leaves."""
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    with LLM(**with_model(options, [adapter] if adapter else [])) as llm, suppress(EOFError):
+    """Chat in the terminal. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves."""
+    SamplingParams.from_optional(max_tokens=max_tokens, temperature=temperature)  # fails early
+    opening = [{"role": "system", "content": system}] if system else []
+    history: list[dict[str, str]] = []
+    with open_llm(options, [adapter] if adapter else []) as llm:
         params = _params(llm, max_tokens, temperature)
-        llm.engine.door.resolve(adapter)  # fails before the user has typed anything
-        while True:
-            if not (line := input("> " if sys.stdin.isatty() else "").strip()):
+        _require_template(llm)  # These two fail before the user has typed anything.
+        llm.engine.door.resolve(adapter)
+        for line in read_lines():
+            if line.strip() == "/clear":
+                history = []
                 continue
-            messages.append({"role": "user", "content": line})
-            answer = ""
-            stream = llm.stream(Chat(messages), params, lora_request=adapter)
-            with closing(stream), suppress(KeyboardInterrupt):
-                for delta in stream:
-                    answer += delta.outputs[0].text
-                    print(printable(delta.outputs[0].text), end="", flush=True)
-            print(flush=True)
-            messages.append({"role": "assistant", "content": answer})
+            asked = [*history, {"role": "user", "content": line.strip()}]
+            try:
+                answer = _show(llm.stream(Chat(opening + asked), params, lora_request=adapter))
+            except MultigraftError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"{error_line(error)} (/clear starts anew)", file=sys.stderr)
+            else:
+                history = [*asked, {"role": "assistant", "content": answer}]
 
 
-def _piped_prompts() -> list[str]:
-    text = (
-        "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    )
-    if prompts := [line for line in text.splitlines() if line.strip()]:
-        return prompts
-    raise InvalidRequestError("there is no prompt; give one as an argument or on standard input")
+def _show(stream: Generator[RequestOutput, None, None]) -> str:
+    """Print an answer as it comes, and return as much as was printed."""
+    answer = ""
+    with closing(stream), suppress(KeyboardInterrupt):
+        for delta in stream:
+            answer += delta.outputs[0].text
+            print(printable(delta.outputs[0].text), end="", flush=True)
+    print(flush=True)
+    return answer
+
+
+def _require_template(llm: LLM) -> None:
+    if not llm.engine.door.tokenizer.has_chat_template:
+        raise InvalidRequestError(
+            f"{llm.engine.config.model} has no chat template; use `multigraft generate --raw`, "
+            "or a --model or --tokenizer that has one"
+        )
 
 
 def _params(llm: LLM, max_tokens: int, temperature: float | None) -> SamplingParams:

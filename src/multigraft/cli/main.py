@@ -2,11 +2,13 @@
 
 import logging
 import sys
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
 from multigraft.cli.generate import chat, generate
-from multigraft.cli.terminal import printable
+from multigraft.cli.terminal import LogFormatter, error_line
 from multigraft.errors import MultigraftError
 
 
@@ -19,8 +21,11 @@ def main() -> None:
     )
     for command in (generate, chat):
         app.command()(command)
-    logging.basicConfig(format="%(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="multigraft")
     except MultigraftError as error:
-        sys.exit(f"error: {printable(' '.join(str(error).split()))}")
+        sys.exit(error_line(error))

@@ -9,6 +9,8 @@ from typing import Annotated, Any, get_args
 import typer
 
 from multigraft.config import EngineConfig
+from multigraft.errors import ModelError
+from multigraft.llm import LLM
 from multigraft.lora.catalog import recorded_base
 from multigraft.model.hub import Hub
 
@@ -41,12 +43,19 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def with_model(options: Options, adapters: Sequence[str]) -> Options:
+def open_llm(options: Options, adapters: Sequence[str]) -> LLM:
     """Without `--model`, take the base that an adapter records, else the default."""
     config = EngineConfig(**options)
     hub = Hub(config.download_dir, config.hf_token)
     bases = () if "model" in options else (recorded_base(adapter, hub) for adapter in adapters)
-    return options | {"model": next(filter(None, bases), config.model)}
+    if (base := next(filter(None, bases), None)) is None:
+        return LLM(**{"model": config.model} | options)
+    try:
+        return LLM(base, **options)
+    except ModelError as error:
+        raise ModelError(
+            f"{error} (the adapter records this base; --model sets another)"
+        ) from error
 
 
 def _flag_type(annotation: Any) -> Any:

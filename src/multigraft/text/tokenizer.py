@@ -34,6 +34,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos_token_id: int | None = self._hf.eos_token_id
+        self.has_chat_template = self._hf.chat_template is not None
         self.token_bytes = TokenBytes(self._backend)
 
     @cached_property
@@ -46,12 +47,12 @@ class Tokenizer:
         """The length of the longest token. Text that the tokenizer drops is not counted."""
         return max(map(len, self._backend.get_vocab()))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(
-                f"The text has a lone surrogate, {text[error.start]!r}, at character "
+                f"{name} has a lone surrogate, {text[error.start]!r}, at character "
                 f"{error.start}. Send valid Unicode."
             ) from None
         if len(text) < _LONG_TEXT_CHARS:
@@ -75,7 +76,7 @@ class Tokenizer:
     ) -> str:
         """The prompt for a chat. It holds its special tokens, so encode it without adding any."""
         conversation = template_messages(messages)
-        if chat_template is None and self._hf.chat_template is None:
+        if chat_template is None and not self.has_chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Pass a Jinja template as `chat_template`, "
                 "or send a plain prompt instead of messages."
@@ -111,7 +112,7 @@ class Tokenizer:
         token and not its number of tokens.
         """
         word = word.lstrip()
-        bare = self.encode(word, add_special_tokens=False)
+        bare = self.encode(word, add_special_tokens=False, name="bad_words")
         if not bare:
             raise InvalidRequestError("bad_words has a blank entry. Give each some visible text.")
         spaced = self.encode(f" {word}", add_special_tokens=False)
