@@ -10,7 +10,8 @@ from typing import Any, Self
 from multigraft import checks
 
 MAX_SAMPLES = 16384
-MAX_STOP_CHARS = 65536  # in all of a request's stop strings, which the engine thread searches
+# The engine thread searches a request's stop strings at each token, while all others wait.
+MAX_STOPS, MAX_STOP_CHARS = 1024, 65536
 _MEANINGFUL_NONE = ("max_tokens",)
 
 
@@ -113,8 +114,9 @@ class SamplingParams:
         ids = self.stop_token_ids
         self.stop_token_ids = [] if ids is None else checks.token_ids("stop_token_ids", ids)
         self.stop = [] if self.stop is None else checks.texts("stop", self.stop)
-        if sum(map(len, self.stop)) > MAX_STOP_CHARS:
-            raise checks.refuse("stop", self.stop, f"at most {MAX_STOP_CHARS} characters in all")
+        if len(self.stop) > MAX_STOPS or sum(map(len, self.stop)) > MAX_STOP_CHARS:
+            limits = f"at most {MAX_STOPS} strings, with {MAX_STOP_CHARS} characters in all"
+            raise checks.refuse("stop", self.stop, limits)
         if self.stop and not self.detokenize:
             raise checks.refuse("detokenize", False, "True, because stop strings need the text")
 
