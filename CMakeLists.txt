@@ -11,9 +11,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/linear.cpp
-  csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp csrc/runner.cpp csrc/sampler.cpp
-  csrc/step.cpp)
+  csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/experts.cpp
+  csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp csrc/runner.cpp
+  csrc/sampler.cpp csrc/step.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Contraction would let the compiler round one tile shape differently from another.

@@ -12,7 +12,7 @@ void Runner::apply(const Attend& op, Step& step) {
   const int num_stretches = step.stretches.size(), num_tasks = num_stretches * op.num_kv_heads;
 
   // Two tokens share each word of values, so one task writes all of a page's new ones.
-  for_each(num_tasks, 16 * size * step.rows.size() / num_stretches, [&](int task) {
+  for_each(num_tasks, 16 * size * step.lineup.rows.size() / num_stretches, [&](int task, int) {
     const Stretch& stretch = step.stretches[task / op.num_kv_heads];
     const int head = task % op.num_kv_heads;
     for (int i = 0; i < stretch.num_tokens; ++i) {
@@ -29,7 +29,8 @@ void Runner::apply(const Attend& op, Step& step) {
     kernels_.attend({cache_of(stretch, head),
                      rows(op.qkv).from(stretch.first_row(), sizeof(float) * column),
                      rows(op.dst).from(stretch.first_row(), kernels_.narrow_bytes * column),
-                     stretch.position(), stretch.num_tokens, group, op.scale,
+                     stretch.position(), stretch.num_tokens, group, op.scale, op.window, op.soft_cap,
+                     op.slopes.empty() ? nullptr : &op.slopes[head * group],
                      scratch_[thread].attention.data<float>()});
   });
 }

@@ -33,7 +33,7 @@ struct Work {
   std::vector<std::pair<const Adapter*, float>> adapters;
   std::optional<Draw> draw;
   std::vector<int> targets;
-  int num_target_logprobs;
+  int num_target_logprobs, target_vocab_size;
 
   int num_logit_rows() const { return targets.size() + draw.has_value(); }
 };

@@ -4,7 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "require.h"
@@ -69,6 +68,7 @@ Work to_work(const nb::tuple& source) {
   }
   read(source[5], work.targets);
   read(source[6], work.num_target_logprobs);
+  read(source[7], work.target_vocab_size);
   return work;
 }
 
@@ -91,20 +91,44 @@ nb::list run(Runner& runner, const std::vector<nb::tuple>& source) {
   return result;
 }
 
-void make_adapter(Adapter* self, Model& model,
-                  const std::vector<std::tuple<int, int, Array, Array, float>>& modules) {
-  std::vector<Factors> factors;
-  for (const auto& [linear, part, a, b, scale] : modules) {
-    factors.push_back({linear, part, to_tensor(a), to_tensor(b), scale});
+template <class T>
+std::vector<T> to_vector(nb::handle value) {
+  if (value.is_none()) return {};
+  const auto array = nb::cast<nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>>(value);
+  return {array.data(), array.data() + array.size()};
+}
+
+void make_adapter(Adapter* self, Model& model, const std::vector<nb::tuple>& modules) {
+  std::vector<Array> arrays;  // which keep the tensors' memory alive
+  const auto tensor = [&](nb::handle value) -> std::optional<Tensor> {
+    if (value.is_none()) return {};
+    return to_tensor(arrays.emplace_back(nb::cast<Array>(value)));
+  };
+  std::vector<Change> changes;
+  for (const nb::tuple& each : modules) {
+    require(each.size() == 9, "expected a site and a change");
+    changes.push_back({nb::cast<Site>(each[0]), tensor(each[1]), tensor(each[2]),
+                       nb::cast<float>(each[3]), to_vector<int>(each[4]), tensor(each[5]),
+                       to_vector<float>(each[6]), to_vector<float>(each[7]),
+                       to_vector<float>(each[8])});
   }
   model.seal();
   const nb::gil_scoped_release release;
-  new (self) Adapter(model, std::move(factors));
+  new (self) Adapter(model, std::move(changes));
 }
 
 // A method that builds an op from its fields, in their order.
 template <class Kind, class... Fields>
-void add(Model& model, Fields... fields) { model.add(Kind{std::move(fields)...}); }
+std::vector<Site> add(Model& model, Fields... fields) {
+  return model.add(Kind{std::move(fields)...});
+}
+
+Experts::Expert make_expert(Buffer src, Buffer inner, Buffer activated, Buffer dst, Matrix gate,
+                            Matrix up, Matrix down, Activation function) {
+  return {{src, inner, {{gate, {}}, {up, {}}}, {}},
+          {inner, activated, function},
+          {activated, dst, {{down, {}}}, {}}};
+}
 
 }  // namespace
 
@@ -123,20 +147,24 @@ NB_MODULE(_native, module) {
       .value("relu", Activation::kRelu);
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Site>(module, "Site");
+  nb::class_<Ending>(module, "Ending").def(nb::init<bool, float, float, float>());
+  nb::class_<Experts::Expert>(module, "Expert").def(nb::new_(&make_expert));
   nb::class_<Projection>(module, "Projection").def(nb::init<Matrix, Vector>());
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool>())
       .def("buffer", &Model::add_buffer)
       .def("pack", [](Model& model, const Array& array) { return model.pack(to_tensor(array)); })
-      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>>, nb::arg(), nb::arg(),
-           nb::arg().none())
+      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float>, nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg())
       .def("angles", add<Angles, Buffer, Vector, float>)
-      .def("norm", add<Norm, Buffer, Buffer, Vector, Vector, float, bool>)
-      .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, bool>)
+      .def("norm", add<Norm, Buffer, Buffer, int, int, Vector, Vector, float, bool, bool>)
+      .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, Ending>)
       .def("rope", add<Rope, Buffer, Buffer, int, int>)
-      .def("attend", add<Attend, Buffer, Buffer, int, int, int, float>)
+      .def("attend", add<Attend, Buffer, Buffer, int, int, int, float, int, float, Vector>)
       .def("activate", add<Activate, Buffer, Buffer, Activation>)
+      .def("experts", add<Experts, Buffer, Buffer, Buffer, std::vector<Experts::Expert>, int, bool>)
       .def("select", add<Select, std::vector<Buffer>>);
 
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter, nb::keep_alive<1, 2>());

@@ -62,6 +62,21 @@ struct Product {
   Span ahead = {};  // memory to prefetch meanwhile
 };
 
+// How a product's sums, with their bias, become a result. A zero turns a limit off.
+struct Ending {
+  bool accumulate = false;
+  float scale = 1, clip = 0, soft_cap = 0;
+};
+
+struct Normalizing {
+  const float* src;
+  int width;
+  const float *weight, *bias;
+  float eps;
+  bool centred, narrow, accumulate;
+  void* dst;  // may be src
+};
+
 // One layer's cache for one key head and one sequence. A page holds keys as
 // words[head_size][kPageTokens], then values as words[kPageTokens][head_size], with the first
 // axis halved in bfloat16.
@@ -80,6 +95,9 @@ struct Attention {
   int num_tokens;
   int group;
   float scale;
+  int window;
+  float soft_cap;
+  const float* slopes;  // one for each of the group, or null
   float* scratch;
 };
 
@@ -93,15 +111,16 @@ struct Kernels {
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
   void (*product)(const Product&);
-  // dst = or += sums + bias
-  void (*finish)(const float* sums, int num_rows, int columns, const float* bias, bool accumulate,
+  // sums = sums * gain + strength * extra, over whole panels. Either may be null.
+  void (*adjust)(float* sums, int num_rows, const float* gain, Rows extra, float strength);
+  void (*finish)(const float* sums, int num_rows, int columns, const float* bias, Ending ending,
                  Rows dst);
   // narrow dst = sums * scales * strength
   void (*finish_narrow)(const float* sums, int num_rows, int columns, const float* scales,
                         float strength, Rows dst);
 
-  void (*norm)(const float* src, int width, const float* weight, const float* bias, float eps,
-               bool centred, void* narrow_dst);
+  void (*norm)(const Normalizing&);
+  void (*scale_narrow)(void* row, int width, const float* gain);
   void (*rope)(float* heads, int num_heads, int head_size, const float* angles, int num_pairs);
   void (*activate)(const float* src, int width, Activation function, bool gated, void* narrow_dst);
   bool (*is_finite)(const void* row, int width, bool narrow);

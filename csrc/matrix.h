@@ -14,6 +14,11 @@ struct Tensor {
   Dtype dtype;
   int outputs;
   int inputs;
+
+  Tensor slice(int first, int count) const {
+    const size_t row_bytes = size_t(inputs) * (dtype == Dtype::kFloat32 ? 4 : 2);
+    return {static_cast<const char*>(data) + first * row_bytes, dtype, count, inputs};
+  }
 };
 
 // A column an output, in panels of kPanelColumns. The last panel has its true width.
@@ -30,14 +35,16 @@ class Matrix {
   int inputs() const { return inputs_; }
   int num_panels() const { return ceil_div(outputs_, kPanelColumns); }
   Panel panel(int index) const {
+    if (index >= num_panels()) return {nullptr, 0, 0};
     return {words_ + size_t(index) * kPanelColumns * depth_, depth_,
             std::min(kPanelColumns, outputs_ - index * kPanelColumns)};
   }
 
   // Copies the tensor into the columns from `first_output` on.
   void fill(const Kernels& kernels, const Tensor& tensor, int first_output = 0);
-  // dst += the weights of one output, which lets a tied head serve as the embedding.
-  void add_output(const Kernels& kernels, int output, float* dst) const;
+  float at(const Kernels& kernels, int output, int input) const;
+  // dst += factor * the weights of one output, which lets a tied head serve as the embedding.
+  void add_output(const Kernels& kernels, int output, float factor, float* dst) const;
 
  private:
   Word* words_ = nullptr;

@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <utility>
+
 #include "require.h"
 
 namespace multigraft {
@@ -15,15 +17,27 @@ Matrix Model::pack(const Tensor& tensor) {
   return matrix;
 }
 
-void Model::add(Op op) {
-  require(!sealed_, "the model is in use");
-  std::visit([&](auto& each) { bind(each); }, op);
-  ops.push_back(std::move(op));
+std::vector<Site> Model::add(Op op) {
+  require(!sealed_ && !broken_, "the model is in use, or holds a bad op");
+  broken_ = true;
+  std::visit([&](auto& each) { bind(each); }, ops.emplace_back(std::move(op)));
+  broken_ = false;
+  return std::exchange(new_sites_, {});
 }
 
 const Model& Model::seal() {
-  require(selected_ && std::holds_alternative<Linear>(ops.back()) && !head().accumulate,
+  if (sealed_) return *this;
+  Linear* last = selected_ && !broken_ ? std::get_if<Linear>(&ops.back()) : nullptr;
+  require(last && !last->ending.accumulate,
           "a program needs a Select, and ends with a Linear that does not accumulate");
+  if ((last->grows = last->parts.size() == 1)) {
+    last->slices.clear();
+    for (int column = 0; column < max_vocab_size(); column += kPanelColumns) {
+      last->slices.push_back({0, column / kPanelColumns, column, kPanelColumns});
+    }
+    std::vector<float>& bias = last->parts[0].bias;
+    if (!bias.empty()) bias.resize(last->slices.size() * kPanelColumns);
+  }
   sealed_ = true;
   return *this;
 }
@@ -43,6 +57,11 @@ void Model::bind(Embed& op) {
     expect(op.dst, false, op.positions->inputs());
     num_positions = std::min(num_positions, op.positions->outputs());
   }
+  op.index = table_widths.size();
+  for (int i = 0; i < 1 + op.positions.has_value(); ++i) {
+    new_sites_.push_back({Site::kTable, op.index + i, 0});
+    table_widths.push_back(op.dst.width);
+  }
 }
 
 void Model::bind(Angles& op) {
@@ -51,25 +70,33 @@ void Model::bind(Angles& op) {
 }
 
 void Model::bind(Norm& op) {
-  expect(op.src, false, op.weight.size());
-  expect(op.dst, true, op.weight.size());
+  expect(op.src, false, op.src.width);
+  expect(op.dst, op.dst.narrow && !op.accumulate, op.src.width);
+  require(op.column >= 0 && op.count > 0 && !op.weight.empty() &&
+              op.column + op.count * std::ssize(op.weight) <= op.src.width,
+          "a norm does not fit its buffer");
   require(op.bias.empty() || op.bias.size() == op.weight.size(), "a bias has the wrong size");
+  op.index = norm_widths.size();
+  new_sites_.push_back({Site::kNorm, op.index, 0});
+  norm_widths.push_back(op.weight.size());
 }
 
 void Model::bind(Linear& op) {
+  op.index = linears.size();
+  linears.push_back(&op);
   int64_t width = 0;
   for (int part = 0; part < std::ssize(op.parts); ++part) {
     const auto& [weight, bias] = op.parts[part];
     expect(op.src, true, weight.inputs());
     require(bias.empty() || std::ssize(bias) == weight.outputs(), "a bias has the wrong size");
     for (int panel = 0; panel < weight.num_panels(); ++panel) {
-      op.slices.push_back({part, panel, static_cast<int>(width + panel * kPanelColumns)});
+      op.slices.push_back({part, panel, static_cast<int>(width + panel * kPanelColumns),
+                           weight.panel(panel).columns});
     }
+    new_sites_.push_back({Site::kLinear, op.index, part});
     width += weight.outputs();
   }
   expect(op.dst, false, width);
-  op.index = linear_ops.size();
-  linear_ops.push_back(ops.size());
 }
 
 void Model::bind(Rope& op) {
@@ -87,6 +114,8 @@ void Model::bind(Attend& op) {
           "heads must have an even size, and key heads must divide them");
   expect(op.dst, true, int64_t{op.num_heads} * op.head_size);
   expect(op.qkv, false, int64_t{op.num_heads + 2 * op.num_kv_heads} * op.head_size);
+  require(op.window >= 0 && (op.slopes.empty() || std::ssize(op.slopes) == op.num_heads),
+          "a bad window or bad slopes");
   op.page_offset_words = page_words;
   page_words += op.num_kv_heads * head_words(op);
   max_head_size = std::max(max_head_size, op.head_size);
@@ -95,6 +124,20 @@ void Model::bind(Attend& op) {
 void Model::bind(Activate& op) {
   expect(op.dst, true, op.dst.width);
   expect(op.src, false, op.src.width == op.dst.width ? op.dst.width : 2 * op.dst.width);
+}
+
+void Model::bind(Experts& op) {
+  expect(op.src, true, op.src.width);
+  expect(op.router, false, op.experts.size());
+  expect(op.dst, false, op.dst.width);
+  require(op.top_k > 0 && op.top_k <= op.router.width, "top_k is out of range");
+  for (auto& [in, activate, out] : op.experts) {
+    bind(in);
+    bind(activate);
+    bind(out);
+    expect(in.src, true, op.src.width);
+    expect(out.dst, false, op.dst.width);
+  }
 }
 
 void Model::bind(Select& op) {

@@ -1,6 +1,8 @@
 // The op list with its weights packed. The ops mean what multigraft/model/ops.py says.
 #pragma once
 
+#include <compare>
+#include <deque>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -11,10 +13,21 @@
 
 namespace multigraft {
 
+inline constexpr int kMaxAddedTokens = 1 << 16;
+
 struct Buffer {
   int index;
   int width;
   bool narrow;
+};
+
+// A module that adapters can change.
+struct Site {
+  enum Kind { kLinear, kTable, kNorm } kind;
+  int index;  // among its kind
+  int part;
+
+  auto operator<=>(const Site&) const = default;
 };
 
 struct Projection {
@@ -26,6 +39,8 @@ struct Embed {
   Buffer dst;
   Matrix tokens;
   std::optional<Matrix> positions;
+  float scale;
+  int index = 0;  // of `tokens` among the tables, with `positions` next
 };
 
 struct Angles {
@@ -34,24 +49,28 @@ struct Angles {
   float magnitude;
 };
 
+// Of `count` stretches of the weight's size, from `column` on. It also serves for NormHeads.
 struct Norm {
   Buffer src, dst;
+  int column, count;
   std::vector<float> weight, bias;
   float eps;
-  bool centred;
+  bool centred, accumulate;
+  int index = 0;  // among the norms
 };
 
 struct Linear {
   // A panel of one part, and where its columns go in dst.
   struct Slice {
-    int part, panel, column;
+    int part, panel, column, num_columns;
   };
 
   Buffer src, dst;
   std::vector<Projection> parts;
-  bool accumulate;
+  Ending ending;
   int index = 0;  // among the linear ops
   std::vector<Slice> slices = {};
+  bool grows = false;  // then its slices go on past its weights, for added tokens
 
   Panel panel(const Slice& slice) const { return parts[slice.part].weight.panel(slice.panel); }
 };
@@ -65,6 +84,9 @@ struct Attend {
   Buffer qkv, dst;
   int num_heads, num_kv_heads, head_size;
   float scale;
+  int window;
+  float soft_cap;
+  std::vector<float> slopes;
   size_t page_offset_words = 0;
 };
 
@@ -73,11 +95,25 @@ struct Activate {
   Activation function;
 };
 
+struct Experts {
+  // It works on a copy of the rows that chose it.
+  struct Expert {
+    Linear in;
+    Activate activate;
+    Linear out;
+  };
+
+  Buffer src, router, dst;
+  std::vector<Expert> experts;
+  int top_k;
+  bool normalize;
+};
+
 struct Select {
   std::vector<Buffer> buffers;
 };
 
-using Op = std::variant<Embed, Angles, Norm, Linear, Rope, Attend, Activate, Select>;
+using Op = std::variant<Embed, Angles, Norm, Linear, Rope, Attend, Activate, Experts, Select>;
 
 // Built op by op, each checked as it is added, and constant from the first `seal` on.
 class Model {
@@ -86,19 +122,21 @@ class Model {
 
   Buffer add_buffer(int width, bool narrow);
   Matrix pack(const Tensor& tensor);
-  void add(Op op);
+  // Returns the op's sites, in the order of its fields.
+  std::vector<Site> add(Op op);
   const Model& seal();
 
-  const Linear& linear(size_t index) const { return std::get<Linear>(ops[linear_ops[index]]); }
-  const Linear& head() const { return linear(linear_ops.size() - 1); }
+  const Linear& head() const { return *linears.back(); }
+  int max_vocab_size() const { return head().dst.width + (head().grows ? kMaxAddedTokens : 0); }
   size_t head_words(const Attend& op) const {
     return 2 * kPageTokens * op.head_size / kernels.values_per_word;
   }
 
   const Kernels& kernels;
   std::vector<Buffer> buffers;
-  std::vector<Op> ops;
-  std::vector<size_t> linear_ops;
+  std::deque<Op> ops;
+  std::vector<const Linear*> linears;
+  std::vector<int> table_widths, norm_widths;
   size_t page_words = 0;  // of all layers and heads
   int max_head_size = 0;
   int num_tokens = INT32_MAX, num_positions = INT32_MAX;  // that the embeddings hold
@@ -112,10 +150,12 @@ class Model {
   void bind(Rope& op);
   void bind(Attend& op);
   void bind(Activate& op);
+  void bind(Experts& op);
   void bind(Select& op);
 
   Arena arena_{64 << 20};
-  bool selected_ = false, sealed_ = false;
+  std::vector<Site> new_sites_;
+  bool selected_ = false, sealed_ = false, broken_ = false;
 };
 
 }  // namespace multigraft

@@ -21,28 +21,40 @@ size_t cache_bytes(const Model& model, const Limits& limits) {
   return num_pages * model.page_words * sizeof(Word);
 }
 
+// An odd number of lines keeps a tile's rows in different sets of the cache.
+size_t stride_of(size_t row_bytes) { return (ceil_div(row_bytes, kLineBytes) | 1) * kLineBytes; }
+
+size_t logits_stride(int vocab_size) {
+  return stride_of(sizeof(float) * round_up(vocab_size, kPanelColumns));
+}
+
+int widest_row(const Model& model) {
+  int width = 0;
+  for (int each : model.table_widths) width = std::max(width, each);
+  for (int each : model.norm_widths) width = std::max(width, each);
+  return width;
+}
+
 }  // namespace
 
 Runner::Scratch::Scratch(const Model& model, const Limits& limits, ScoreMode mode)
-    : attention(sizeof(float) * attention_scratch_floats(limits.max_context, model.max_head_size),
+    : row(widest_row(model)),
+      attention(sizeof(float) * attention_scratch_floats(limits.max_context, model.max_head_size),
                 false),
-      sampler(model.kernels, model.head().dst.width, mode) {}
+      sampler(model.kernels, model.max_vocab_size(), mode) {}
 
 Runner::Runner(const Model& model, const Limits& limits, int num_threads, ScoreMode mode)
     : model_(model),
       kernels_(model.kernels),
       limits_(limits),
       cache_(cache_bytes(model, limits)),
+      logits_(kLogitRows * logits_stride(model.max_vocab_size())),
       process_(getpid()) {
   require(num_threads > 0, "num_threads must be positive");
-  const auto allocate = [&](const Buffer& buffer, size_t num_rows) {
-    const size_t bytes = size_t(buffer.width) * (buffer.narrow ? kernels_.narrow_bytes : 4);
-    // An odd number of lines keeps a tile's rows in different sets of the cache.
-    const size_t stride = (ceil_div(bytes, kLineBytes) | 1) * kLineBytes;
-    return Rows{arena_.take(stride * num_rows), stride};
-  };
-  for (const Buffer& buffer : model.buffers) buffers_.push_back(allocate(buffer, limits.max_rows));
-  logits_ = allocate(model.head().dst, kLogitRows);
+  for (const Buffer& buffer : model.buffers) {
+    const size_t stride = stride_of(buffer.width * (buffer.narrow ? kernels_.narrow_bytes : 4));
+    buffers_.push_back({arena_.take(stride * limits.max_rows), stride});
+  }
   for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, limits, mode);
   pool_ = std::make_unique<Pool>(num_threads);
 }
@@ -56,57 +68,79 @@ std::vector<Outcome> Runner::run(const std::vector<Work>& batch) {
   require(getpid() == process_, "a runner does not survive a fork");
   const std::lock_guard lock(running_);
   Step step(model_, limits_, batch);
-  for (size_t i = 0; i + 1 < model_.ops.size() && !step.rows.empty(); ++i) {
+  for (size_t i = 0; i + 1 < model_.ops.size() && !step.lineup.rows.empty(); ++i) {
     std::visit([&](const auto& op) { apply(op, step); }, model_.ops[i]);
   }
   finish(model_.head(), step);
   return std::move(step.outcomes);
 }
 
-void Runner::apply(const Embed& op, Step& step) {
-  for_each(step.rows.size(), 16 * op.dst.width, [&](int row) {
-    const Stretch& at = step.rows[row];
-    float* dst = rows(op.dst).row(row);
-    std::fill_n(dst, op.dst.width, 0.f);
-    op.tokens.add_output(kernels_, at.sequence->work->tokens[at.first_token], dst);
-    if (op.positions) op.positions->add_output(kernels_, at.position(), dst);
+void Runner::apply(const Embed& op, const Lineup& lineup) {
+  for_each(lineup.rows.size(), 16 * op.dst.width, [&](int row, int thread) {
+    const Stretch& at = lineup.rows[row];
+    const Work& work = *at.sequence->work;
+    const auto look_up = [&](const Matrix& table, int site, int index, float* dst) {
+      std::fill_n(dst, op.dst.width, 0.f);
+      if (index < table.outputs()) table.add_output(kernels_, index, 1, dst);
+      for (const auto& [adapter, strength] : work.adapters) {
+        if (!adapter->tables.empty()) adapter->tables[site].apply(kernels_, index, strength, dst);
+      }
+    };
+    float *dst = rows(op.dst).row(row), *place = scratch_[thread].row.data();
+    look_up(op.tokens, op.index, work.tokens[at.first_token], dst);
+    for (int i = 0; i < op.dst.width; ++i) dst[i] *= op.scale;
+    if (!op.positions) return;
+    look_up(*op.positions, op.index + 1, at.position(), place);
+    for (int i = 0; i < op.dst.width; ++i) dst[i] += place[i];
   });
 }
 
-void Runner::apply(const Angles& op, Step& step) {
+void Runner::apply(const Angles& op, const Lineup& lineup) {
   const size_t num_pairs = op.frequencies.size();
-  for_each(step.rows.size(), 32 * op.dst.width, [&](int row) {
+  for_each(lineup.rows.size(), 32 * op.dst.width, [&](int row, int) {
     float* dst = rows(op.dst).row(row);
     for (size_t i = 0; i < num_pairs; ++i) {
       // Rounded to float32, as it was in training.
-      const float angle = step.rows[row].position() * op.frequencies[i];
+      const float angle = lineup.rows[row].position() * op.frequencies[i];
       dst[i] = op.magnitude * std::cos(angle);
       dst[num_pairs + i] = op.magnitude * std::sin(angle);
     }
   });
 }
 
-void Runner::apply(const Norm& op, Step& step) {
-  for_each(step.rows.size(), op.src.width, [&](int row) {
-    kernels_.norm(rows(op.src).row(row), op.src.width, op.weight.data(),
-                  op.bias.empty() ? nullptr : op.bias.data(), op.eps, op.centred,
-                  rows(op.dst).row(row));
+void Runner::apply(const Norm& op, const Lineup& lineup) {
+  const int width = op.weight.size(), value_bytes = op.dst.narrow ? kernels_.narrow_bytes : 4;
+  for_each(lineup.rows.size(), op.count * width, [&](int row, int thread) {
+    const float *weight = op.weight.data(), *bias = op.bias.empty() ? nullptr : op.bias.data();
+    for (const auto& [adapter, strength] : lineup.rows[row].sequence->work->adapters) {
+      if (adapter->norms.empty()) continue;
+      const NormGraft& graft = adapter->norms[op.index];
+      if (!graft.weight.empty()) weight = graft.weight.data();
+      if (graft.bias.empty()) continue;
+      float* sum = scratch_[thread].row.data();
+      for (int i = 0; i < width; ++i) sum[i] = (bias ? bias[i] : 0) + strength * graft.bias[i];
+      bias = sum;
+    }
+    for (int i = 0, column = op.column; i < op.count; ++i, column += width) {
+      kernels_.norm({rows(op.src).row(row) + column, width, weight, bias, op.eps, op.centred,
+                     op.dst.narrow, op.accumulate, rows(op.dst).from(row, column * value_bytes).data});
+    }
   });
 }
 
-void Runner::apply(const Linear& op, Step& step) {
-  multiply(op, step, 0, step.rows.size(), rows(op.dst));
+void Runner::apply(const Linear& op, const Lineup& lineup) {
+  multiply(op, op.slices.size(), lineup, 0, lineup.rows.size(), rows(op.dst));
 }
 
-void Runner::apply(const Rope& op, Step& step) {
-  for_each(step.rows.size(), op.qkv.width, [&](int row) {
+void Runner::apply(const Rope& op, const Lineup& lineup) {
+  for_each(lineup.rows.size(), op.qkv.width, [&](int row, int) {
     kernels_.rope(rows(op.qkv).row(row), op.num_heads, op.head_size, rows(op.angles).row(row),
                   op.angles.width / 2);
   });
 }
 
-void Runner::apply(const Activate& op, Step& step) {
-  for_each(step.rows.size(), op.src.width, [&](int row) {
+void Runner::apply(const Activate& op, const Lineup& lineup) {
+  for_each(lineup.rows.size(), op.src.width, [&](int row, int) {
     kernels_.activate(rows(op.src).row(row), op.dst.width, op.function,
                       op.src.width != op.dst.width, rows(op.dst).row(row));
   });
@@ -114,38 +148,42 @@ void Runner::apply(const Activate& op, Step& step) {
 
 void Runner::apply(const Select& op, Step& step) {
   for (const Buffer& buffer : op.buffers) {
-    for_each(step.rows.size(), buffer.width, [&](int row) {
+    for_each(step.lineup.rows.size(), buffer.width, [&](int row, int) {
       if (!kernels_.is_finite(rows(buffer).row(row), buffer.width, buffer.narrow)) {
-        step.fail(*step.rows[row].sequence);
+        step.fail(*step.lineup.rows[row].sequence);
       }
     });
   }
   step.select();
   for (const Buffer& buffer : op.buffers) {
     const Rows all = rows(buffer);
-    for (size_t row = 0; row < step.rows.size(); ++row) {
-      std::memmove(all.row(row), all.row(step.rows[row].first_row()), all.stride);
+    for (size_t row = 0; row < step.lineup.rows.size(); ++row) {
+      std::memmove(all.row(row), all.row(step.lineup.rows[row].first_row()), all.stride);
     }
   }
 }
 
 void Runner::finish(const Linear& head, Step& step) {
-  for (int begin = 0, end; begin < std::ssize(step.rows); begin = end) {
-    const int rows_left = step.rows.size() - begin;
+  const int num_slices = head.grows ? ceil_div(step.vocab_size, kPanelColumns) : head.slices.size();
+  const Rows all_logits = {logits_.data(), logits_stride(std::max(step.vocab_size, head.dst.width))};
+  for (int begin = 0, end; begin < std::ssize(step.lineup.rows); begin = end) {
+    const int rows_left = step.lineup.rows.size() - begin;
     end = begin + ceil_div(rows_left, ceil_div(rows_left, kLogitRows));
-    multiply(head, step, begin, end, logits_);
+    multiply(head, num_slices, step.lineup, begin, end, all_logits);
     pool_->run(end - begin, [&](int task, int thread) {
-      const Stretch& row = step.rows[begin + task];
+      const Stretch& row = step.lineup.rows[begin + task];
       const Work& work = *row.sequence->work;
       Outcome& outcome = *row.sequence->outcome;
       Sampler& sampler = scratch_[thread].sampler;
-      float* logits = logits_.row(task);
+      float* logits = all_logits.row(task);
       const size_t index = row.first_token + work.num_logit_rows() - work.tokens.size();
       Scores* scores = index < outcome.scores.size() ? &outcome.scores[index] : nullptr;
-      if (!kernels_.is_finite(logits, head.dst.width, false)) {
+      const bool is_target = index < work.targets.size();
+      const int count = is_target ? row.sequence->target_vocab_size : work.draw->vocab_size;
+      if (!kernels_.is_finite(logits, count, false)) {
         step.fail(*row.sequence);
-      } else if (index < work.targets.size()) {
-        sampler.score(logits, head.dst.width, work.targets[index], *scores);
+      } else if (is_target) {
+        sampler.score(logits, count, work.targets[index], *scores);
       } else {
         outcome.token = sampler.draw(logits, *work.draw, scores);
       }

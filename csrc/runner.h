@@ -30,33 +30,39 @@ class Runner {
     Scratch(const Model& model, const Limits& limits, ScoreMode mode);
 
     alignas(kLineBytes) float sums[kTaskRows * kPanelColumns];
+    alignas(kLineBytes) float extra_sums[kTaskRows * kPanelColumns];
+    std::vector<float> row;  // as wide as any embedding or norm
     Mapping attention;
     Sampler sampler;
   };
 
-  void apply(const Embed& op, Step& step);
-  void apply(const Angles& op, Step& step);
-  void apply(const Norm& op, Step& step);
-  void apply(const Linear& op, Step& step);
-  void apply(const Rope& op, Step& step);
+  void apply(const Embed& op, const Lineup& lineup);
+  void apply(const Angles& op, const Lineup& lineup);
+  void apply(const Norm& op, const Lineup& lineup);
+  void apply(const Linear& op, const Lineup& lineup);
+  void apply(const Rope& op, const Lineup& lineup);
+  void apply(const Activate& op, const Lineup& lineup);
+  void apply(const auto& op, Step& step) { apply(op, step.lineup); }
   void apply(const Attend& op, Step& step);
-  void apply(const Activate& op, Step& step);
+  void apply(const Experts& op, Step& step);
   void apply(const Select& op, Step& step);
   void finish(const Linear& head, Step& step);
 
   // Rows from `begin` to `end` of the op's source go to `dst`, from its first row on.
-  void multiply(const Linear& op, const Step& step, int begin, int end, Rows dst);
-  void shrink(const Linear& op, const Step& step, int begin, int end);
-  void expand(const Linear& op, const Linear::Slice& slice, const Step& step, int begin, int end,
-              float* sums) const;
+  void multiply(const Linear& op, int num_slices, const Lineup& lineup, int begin, int end,
+                Rows dst);
+  void shrink(const Linear& op, const Lineup& lineup, int begin, int end);
+  void expand(const Linear& op, const Linear::Slice& slice, const Lineup& lineup, int begin,
+              int end, Scratch& scratch) const;
 
-  // Calls body(i) for each i below `count`, on other threads only where that repays the handover.
+  // Calls body(i, thread) for each i below `count`, on other threads only where that pays.
   template <class Body>
   void for_each(int count, size_t values_each, const Body& body) {
     constexpr size_t kTaskValues = 8192;
     const int per_task = ceil_div(kTaskValues, values_each);
-    pool_->run(ceil_div(count, per_task), [&](int task, int) {
-      for (int i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) body(i);
+    pool_->run(ceil_div(count, per_task), [&](int task, int thread) {
+      const int end = std::min(count, (task + 1) * per_task);
+      for (int i = task * per_task; i < end; ++i) body(i, thread);
     });
   }
 
@@ -68,7 +74,7 @@ class Runner {
   Mapping cache_;
   Arena arena_{16 << 20};
   std::vector<Rows> buffers_;
-  Rows logits_;
+  Mapping logits_;
   std::deque<Scratch> scratch_;  // one for each thread
   std::unique_ptr<Pool> pool_;
   std::mutex running_;

@@ -58,7 +58,9 @@ int Sampler::draw(float* logits, const Draw& draw, Scores* scores) {
     std::copy_n(logits, draw.vocab_size, copy_.data<float>());
     scored = copy_.data<float>();
   }
-  for (const auto& [token, bias] : draw.logit_bias) logits[token] += bias;
+  for (const auto& [token, bias] : draw.logit_bias) {
+    if (token < draw.vocab_size) logits[token] += bias;
+  }
   penalize(logits, draw);
   restrict(logits, draw);
   const float max = kernels_.max(logits, draw.vocab_size);
@@ -70,7 +72,9 @@ int Sampler::draw(float* logits, const Draw& draw, Scores* scores) {
 }
 
 void Sampler::restrict(float* logits, const Draw& draw) const {
-  for (int token : draw.banned) logits[token] = -kInfinity;
+  for (int token : draw.banned) {
+    if (token < draw.vocab_size) logits[token] = -kInfinity;
+  }
   if (draw.allowed.empty()) return;
   for (int token = 0; token < draw.vocab_size; ++token) {
     if (!(draw.allowed[token / 8] >> token % 8 & 1)) logits[token] = -kInfinity;
@@ -85,7 +89,7 @@ void Sampler::penalize(float* logits, const Draw& draw) {
   }
   for (int token : draw.history) {
     const int times = std::exchange(counts[token], 0) - 1;
-    if (times < 0) continue;
+    if (times < 0 || token >= draw.vocab_size) continue;
     float logit = logits[token];
     logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
     logit -= draw.frequency_penalty * times;

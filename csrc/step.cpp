@@ -8,8 +8,12 @@ namespace multigraft {
 
 namespace {
 
-bool all_below(const std::vector<int>& values, int limit) {
+bool all_below(const std::vector<int>& values, int64_t limit) {
   return std::ranges::all_of(values, [&](int value) { return value >= 0 && value < limit; });
+}
+
+int target_size(const Work& work, const Model& model) {
+  return work.target_vocab_size ? work.target_vocab_size : model.head().dst.width;
 }
 
 void check(const Draw& draw, int vocab_size) {
@@ -25,13 +29,16 @@ void check(const Draw& draw, int vocab_size) {
 
 void check(const Work& work, const Model& model, const Limits& limits) {
   const int64_t count = std::ssize(work.tokens), end = work.start + count;
-  const int vocab_size = model.head().dst.width;
+  const int vocab_size = work.adapters.empty() ? model.head().dst.width : model.max_vocab_size();
+  const int64_t num_tokens = int64_t{model.num_tokens} + vocab_size - model.head().dst.width;
+  require(work.target_vocab_size >= 0 && work.target_vocab_size <= vocab_size,
+          "target_vocab_size is out of range");
   require(count > 0 && work.num_logit_rows() <= count, "a work has too few tokens");
   require(work.start >= 0 && end <= std::min(limits.max_context, model.num_positions),
           "a position is out of range");
   require(end <= std::ssize(work.blocks) * limits.block_size, "a work has too few blocks");
   require(all_below(work.blocks, limits.num_blocks), "a block id is out of range");
-  require(all_below(work.tokens, model.num_tokens) && all_below(work.targets, vocab_size),
+  require(all_below(work.tokens, num_tokens) && all_below(work.targets, target_size(work, model)),
           "a token id is out of range");
   for (const auto& [adapter, strength] : work.adapters) {
     require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
@@ -61,8 +68,10 @@ Step::Step(const Model& model, const Limits& limits, const std::vector<Work>& ba
     check(batch[i], model, limits);
     num_rows += batch[i].tokens.size();
     require(num_rows <= size_t(limits.max_rows), "the batch has too many tokens");
-    outcomes[i] = empty_outcome(batch[i], model.head().dst.width);
-    sequences.push_back({&batch[i], &outcomes[i], 0, {}});
+    const int size = target_size(batch[i], model);
+    outcomes[i] = empty_outcome(batch[i], size);
+    sequences.push_back({&batch[i], &outcomes[i], 0, size, {}});
+    vocab_size = std::max({vocab_size, size, batch[i].draw ? batch[i].draw->vocab_size : 0});
   }
   std::ranges::stable_sort(sequences, [](const Sequence& a, const Sequence& b) {
     return a.work->adapters < b.work->adapters;
@@ -72,35 +81,35 @@ Step::Step(const Model& model, const Limits& limits, const std::vector<Work>& ba
   for (Sequence& sequence : sequences) {
     const Work& work = *sequence.work;
     const int count = work.tokens.size();
-    sequence.first_row = rows.size();
+    sequence.first_row = lineup.rows.size();
     sequence.pages.resize(ceil_div(work.start + count, kPageTokens));
     for (size_t page = 0; page < sequence.pages.size(); ++page) {
       sequence.pages[page] =
           work.blocks[page / pages_per_block] * pages_per_block + page % pages_per_block;
     }
     for (int token = 0; token < count; ++token) {
-      rows.push_back({&sequence, token, 1});
+      lineup.rows.push_back({&sequence, token, 1});
       if (token == 0 || (work.start + token) % kPageTokens == 0) {
         stretches.push_back({&sequence, token, 0});
       }
       ++stretches.back().num_tokens;
     }
   }
-  make_groups();
+  lineup.make_groups(model.kernels);
 }
 
 void Step::select() {
-  std::erase_if(rows, [](const Stretch& row) {
+  std::erase_if(lineup.rows, [](const Stretch& row) {
     const Work& work = *row.sequence->work;
     return row.first_token + work.num_logit_rows() < std::ssize(work.tokens);
   });
-  make_groups();
+  lineup.make_groups(model_.kernels);
 }
 
-void Step::make_groups() {
+void Lineup::make_groups(const Kernels& kernels) {
   size_t longest_blend = 0;
-  for (const Sequence& each : sequences) {
-    longest_blend = std::max(longest_blend, each.work->adapters.size());
+  for (const Stretch& row : rows) {
+    longest_blend = std::max(longest_blend, row.sequence->work->adapters.size());
   }
   groups.clear();
   for (size_t slot = 0; slot < longest_blend; ++slot) {
@@ -119,7 +128,7 @@ void Step::make_groups() {
   size_t bytes = 0;
   for (Group& group : groups) {
     group.shrunk.stride =
-        round_up(size_t(group.adapter->max_joined_rank) * model_.kernels.narrow_bytes, kLineBytes);
+        round_up(size_t(group.adapter->max_joined_rank) * kernels.narrow_bytes, kLineBytes);
     bytes += group.shrunk.stride * (group.end - group.begin);
   }
   shrunk_.resize(bytes);

@@ -24,6 +24,7 @@ struct Sequence {
   const Work* work;
   Outcome* outcome;
   int first_row;
+  int target_vocab_size;
   std::vector<uint32_t> pages;
 };
 
@@ -34,6 +35,18 @@ struct Stretch {
 
   int first_row() const { return sequence->first_row + first_token; }
   int position() const { return sequence->work->start + first_token; }
+};
+
+// The rows that an op works on.
+class Lineup {
+ public:
+  void make_groups(const Kernels& kernels);
+
+  std::vector<Stretch> rows;  // of one token each
+  std::vector<Group> groups;  // a blend's adapters come in its own order
+
+ private:
+  std::vector<char> shrunk_;
 };
 
 class Step {
@@ -48,15 +61,12 @@ class Step {
 
   std::vector<Outcome> outcomes;    // in the batch's order
   std::vector<Sequence> sequences;  // sorted by adapter
-  std::vector<Stretch> rows;        // of one token each
   std::vector<Stretch> stretches;   // the tokens of a sequence that share a page
-  std::vector<Group> groups;        // a blend's adapters come in its own order
+  Lineup lineup;
+  int vocab_size = 0;  // the largest of any work
 
  private:
-  void make_groups();
-
   const Model& model_;
-  std::vector<char> shrunk_;
 };
 
 }  // namespace multigraft

@@ -71,13 +71,13 @@ __attribute__((noinline)) void score_tile(const Attention& job, Rows queries, in
 // dst[row][first...] = weights * values / totals[row]
 template <class Precision, int kRows, int kVectors>
 __attribute__((noinline)) void mix_tile(const CacheView& cache, Rows weights, const float* totals,
-                                        int first, int context,
+                                        int first, int begin, int context,
                                         typename Precision::Narrow* const* dst) {
   using Narrow = Precision::Narrow;
   Tile<Precision, kRows, kVectors> tile;
   tile.clear();
   const Narrow* x = weights.row<Narrow>(0);
-  for (int page = 0; page < context; page += kPageTokens) {
+  for (int page = begin; page < context; page += kPageTokens) {
     const Word* values = keys_of(cache, page) + key_words<Precision>(cache) + first;
     const int end = smaller(page + kPageTokens, context);
     for (int at = page; at < end; at += Precision::kPerWord, values += cache.head_size) {
@@ -93,6 +93,16 @@ __attribute__((noinline)) void mix_tile(const CacheView& cache, Rows weights, co
   }
 }
 
+// Applies the cap, the slope and the window to the scores of the token at `length - 1`.
+INLINE void shape_scores(const Attention& job, int head, int begin, int length, float* scores) {
+  const float slope = job.slopes ? job.slopes[head] : 0;
+  for (int i = begin; (job.soft_cap || slope) && i < length; i += kLanes) {
+    const Floats x = job.soft_cap ? soft_cap(load(scores + i), job.soft_cap) : load(scores + i);
+    store(scores + i, x + slope * __builtin_convertvector(lanes() + (i + 1 - length), Floats));
+  }
+  for (int i = begin; job.window && i < length - job.window; ++i) scores[i] = -kInfinity;
+}
+
 template <class Precision>
 void attend(const Attention& job) {
   using Narrow = Precision::Narrow;
@@ -105,7 +115,7 @@ void attend(const Attention& job) {
   for (int row = 0, rows; row < num_rows; row += rows) {
     rows = next_tile_rows(num_rows - row);
     Narrow* dst[kTileRows];
-    int lengths[kTileRows];
+    int lengths[kTileRows] = {};
     for (int r = 0; r < rows; ++r) {
       const int token = (row + r) / job.group, offset = (row + r) % job.group * size;
       const float* query = job.queries.row(token) + offset;
@@ -116,17 +126,22 @@ void attend(const Attention& job) {
       lengths[r] = job.position + token + 1;
     }
     const int context = lengths[rows - 1];
-    across_columns(rows, context, [&]<int kRows, int kVectors>(int first) {
-      score_tile<Precision, kRows, kVectors>(job, queries, first, context, row == 0, scores);
+    // On a page, so that each position keeps its lane. Those before a row's window weigh nothing.
+    const int unseen = job.window && lengths[0] > job.window ? lengths[0] - job.window : 0;
+    const int begin = unseen / kPageTokens * kPageTokens;
+    across_columns(rows, context - begin, [&]<int kRows, int kVectors>(int first) {
+      score_tile<Precision, kRows, kVectors>(job, queries, begin + first, context, row == 0, scores);
     });
     float totals[kTileRows];
     for (int r = 0; r < rows; ++r) {
       Narrow* out = weights.row<Narrow>(r);
-      totals[r] = weigh(scores.row(r), lengths[r], max(scores.row(r), lengths[r]), out);
+      shape_scores(job, (row + r) % job.group, begin, lengths[r], scores.row(r));
+      const float* seen = scores.row(r) + begin;
+      totals[r] = weigh(seen, lengths[r] - begin, max(seen, lengths[r] - begin), out + begin);
       for (int i = round_up(lengths[r], kLanes); i < context; i += kLanes) store(out + i, Floats{});
     }
     across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
-      mix_tile<Precision, kRows, kVectors>(job.cache, weights, totals, first, context, dst);
+      mix_tile<Precision, kRows, kVectors>(job.cache, weights, totals, first, begin, context, dst);
     });
   }
 }

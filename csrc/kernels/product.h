@@ -66,13 +66,31 @@ void product(const Product& job) {
   }
 }
 
-inline void finish(const float* sums, int num_rows, int columns, const float* bias, bool accumulate,
+inline void adjust(float* sums, int num_rows, const float* gain, Rows extra, float strength) {
+  for (int r = 0; r < num_rows; ++r, sums += kPanelColumns) {
+    for (int c = 0; c < kPanelColumns; c += kLanes) {
+      Floats values = load(sums + c);
+      if (gain) values *= load(gain + c);
+      if (extra.data) values += load(extra.row(r) + c) * strength;
+      store(sums + c, values);
+    }
+  }
+}
+
+inline void finish(const float* sums, int num_rows, int columns, const float* bias, Ending ending,
                    Rows dst) {
+  const auto [accumulate, scale, clip, cap] = ending;
+  const bool plain = scale == 1 && !clip && !cap;
   for (int r = 0; r < num_rows; ++r) {
     float* out = dst.row(r);
     for (int c = 0; c < columns; c += kLanes) {
       Floats values = load(sums + r * kPanelColumns + c);
       if (bias) values += load(bias + c, columns - c);
+      if (!plain) {
+        values *= scale;
+        if (clip) values = values > clip ? splat(clip) : values < -clip ? splat(-clip) : values;
+        if (cap) values = soft_cap(values, cap);
+      }
       if (accumulate) values += load(out + c, columns - c);
       store(out + c, values, columns - c);
     }

@@ -6,8 +6,8 @@
 namespace multigraft::ISA {
 
 template <class Precision>
-void norm(const float* src, int width, const float* weight, const float* bias, float eps,
-          bool centred, void* dst) {
+void norm(const Normalizing& job) {
+  const auto [src, width, weight, bias, eps, centred, narrow, accumulate, dst] = job;
   Floats sums = {}, squares = {};
   for (int i = 0; centred && i < width; i += kLanes) sums += load(src + i, width - i);
   const float mean = sum_lanes(sums) / width;
@@ -19,7 +19,20 @@ void norm(const float* src, int width, const float* weight, const float* bias, f
   for (int i = 0; i < width; i += kLanes) {
     Floats x = (load(src + i, width - i) - mean) * factor * load(weight + i, width - i);
     if (bias) x += load(bias + i, width - i);
-    store(static_cast<Precision::Narrow*>(dst) + i, x, width - i);
+    if (narrow) {
+      store(static_cast<Precision::Narrow*>(dst) + i, x, width - i);
+    } else {
+      float* out = static_cast<float*>(dst) + i;
+      store(out, accumulate ? load(out, width - i) + x : x, width - i);
+    }
+  }
+}
+
+template <class Precision>
+void scale_narrow(void* row, int width, const float* gain) {
+  auto* values = static_cast<Precision::Narrow*>(row);
+  for (int i = 0; i < width; i += kLanes) {
+    store(values + i, load(values + i, width - i) * load(gain + i, width - i), width - i);
   }
 }
 

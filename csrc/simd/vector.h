@@ -17,12 +17,14 @@ INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE Floats splat(float value) { return value - Floats{}; }  // unlike +, this keeps -0
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// All bits set in the lanes below `count`.
-INLINE Ints first_lanes(int count) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return Ints{kLane...} < count;
+INLINE Ints lanes() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
   }(std::make_integer_sequence<int, kLanes>());
 }
+
+// All bits set in the lanes below `count`.
+INLINE Ints first_lanes(int count) { return lanes() < count; }
 
 // Lanes from `count` up are zero. A tail takes the same arithmetic as a whole vector.
 template <class Vector, class T>
@@ -108,6 +110,13 @@ INLINE Floats exp(Floats x) {
   const Floats rest = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   const Floats series = polynomial(rest, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f);
   return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+// cap * tanh(x / cap)
+INLINE Floats soft_cap(Floats x, float cap) {
+  const Words sign = (Words)x & 0x80000000;
+  const Floats tail = exp((Floats)((Words)x ^ sign) * (-2 / cap));
+  return (Floats)((Words)(cap * (1.f - tail) / (1.f + tail)) ^ sign);
 }
 
 }  // namespace multigraft::ISA

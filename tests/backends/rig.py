@@ -79,9 +79,9 @@ class Rig:
         targets = [0] * len(sequence.tokens[sequence.start :][:num_rows])
         return self.work(sequence, targets=targets, num_target_logprobs=self.width)
 
-    def logits_of(self, outcome):
+    def logits_of(self, outcome, width=0):
         assert outcome.finite
-        logits = np.full((len(outcome.scores), self.width), np.nan)
+        logits = np.full((len(outcome.scores), width or self.width), np.nan)
         for row, scores in zip(logits, outcome.scores, strict=True):
             row[np.asarray(scores.top_tokens)] = scores.top_values
         return logits
@@ -90,7 +90,7 @@ class Rig:
         outcomes = self.backend.run([self.scoring(sequence) for sequence in sequences])
         return [self.logits_of(outcome) for outcome in outcomes]
 
-    def expected(self, sequence):
+    def expected(self, sequence, vocab_size=0):
         def read(weight):
             return self._stored(self._read(weight)) if weight.shape[1:] else self._read(weight)
 
@@ -106,7 +106,7 @@ class Rig:
             return change
 
         adapters = [(stored(modules), strength) for modules, strength in sequence.adapters]
-        logits = forward(self.program, read, sequence.tokens, adapters, self._stored)
+        logits = forward(self.program, read, sequence.tokens, adapters, self._stored, vocab_size)
         return logits[sequence.start :]
 
     def check(self, *sequences, tolerance):

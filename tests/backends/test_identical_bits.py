@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from multigraft.batch import Draw, Sampling
-from tests.backends.programs import GPT2, LLAMA, VOCAB_SIZE, random_adapter
+from tests.backends.programs import GEMMA, GPT2, LLAMA, MIXTURE, MPT, VOCAB_SIZE, random_adapter
 from tests.backends.rig import Rig
 
 LENGTH = 150
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, LENGTH).tolist()
 
 
-@pytest.fixture(params=[LLAMA, GPT2], ids=["llama", "gpt2"])
+@pytest.fixture(
+    params=[LLAMA, GPT2, GEMMA, MPT, MIXTURE], ids=["llama", "gpt2", "gemma", "mpt", "mixture"]
+)
 def program(request):
     return request.param
 

@@ -18,30 +18,57 @@ class Activation(Enum):
 
 class Buffer: ...
 class Matrix: ...
+class Site: ...
+
+class Ending:
+    def __init__(self, accumulate: bool, scale: float, clip: float, soft_cap: float, /) -> None: ...
 
 class Projection:
     def __init__(self, weight: Matrix, bias: Sequence[float], /) -> None: ...
+
+class Expert:
+    def __init__(
+        self,
+        src: Buffer,
+        inner: Buffer,
+        activated: Buffer,
+        dst: Buffer,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        function: Activation,
+        /,
+    ) -> None: ...
 
 class Model:
     def __init__(self, isa: str, bfloat16: bool, /) -> None: ...
     def buffer(self, width: int, narrow: bool, /) -> Buffer: ...
     def pack(self, array: NDArray[Any], /) -> Matrix: ...
-    def embed(self, dst: Buffer, tokens: Matrix, positions: Matrix | None, /) -> None: ...
-    def angles(self, dst: Buffer, frequencies: Sequence[float], magnitude: float, /) -> None: ...
+    def embed(
+        self, dst: Buffer, tokens: Matrix, positions: Matrix | None, scale: float, /
+    ) -> list[Site]: ...
+    def angles(
+        self, dst: Buffer, frequencies: Sequence[float], magnitude: float, /
+    ) -> list[Site]: ...
     def norm(
         self,
         src: Buffer,
         dst: Buffer,
+        column: int,
+        count: int,
         weight: Sequence[float],
         bias: Sequence[float],
         eps: float,
         centred: bool,
+        accumulate: bool,
         /,
-    ) -> None: ...
+    ) -> list[Site]: ...
     def linear(
-        self, src: Buffer, dst: Buffer, parts: Sequence[Projection], accumulate: bool, /
-    ) -> None: ...
-    def rope(self, qkv: Buffer, angles: Buffer, num_heads: int, head_size: int, /) -> None: ...
+        self, src: Buffer, dst: Buffer, parts: Sequence[Projection], ending: Ending, /
+    ) -> list[Site]: ...
+    def rope(
+        self, qkv: Buffer, angles: Buffer, num_heads: int, head_size: int, /
+    ) -> list[Site]: ...
     def attend(
         self,
         qkv: Buffer,
@@ -50,18 +77,27 @@ class Model:
         num_kv_heads: int,
         head_size: int,
         scale: float,
+        window: int,
+        soft_cap: float,
+        slopes: Sequence[float],
         /,
-    ) -> None: ...
-    def activate(self, src: Buffer, dst: Buffer, function: Activation, /) -> None: ...
-    def select(self, buffers: Sequence[Buffer], /) -> None: ...
+    ) -> list[Site]: ...
+    def activate(self, src: Buffer, dst: Buffer, function: Activation, /) -> list[Site]: ...
+    def experts(
+        self,
+        src: Buffer,
+        router: Buffer,
+        dst: Buffer,
+        experts: Sequence[Expert],
+        top_k: int,
+        normalize: bool,
+        /,
+    ) -> list[Site]: ...
+    def select(self, buffers: Sequence[Buffer], /) -> list[Site]: ...
 
 class Adapter:
-    def __init__(
-        self,
-        model: Model,
-        modules: Sequence[tuple[int, int, NDArray[Any], NDArray[Any], float]],
-        /,
-    ) -> None: ...
+    # A site, then a, b, scale, the rows' indices and values, gain, bias and input_gain.
+    def __init__(self, model: Model, changes: Sequence[tuple[Any, ...]], /) -> None: ...
 
 class Runner:
     def __init__(

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from multigraft import checks
 from multigraft.backends.cpu import _native, machine
-from multigraft.backends.cpu.binding import bind, exported
+from multigraft.backends.cpu.binding import Binding
 from multigraft.batch import Batch, Change, Outcome, Scores, StepResult
 from multigraft.config import EngineConfig
 from multigraft.errors import ModelError
-from multigraft.model.ops import Linear, Program, Weight
+from multigraft.model.ops import Program, Weight
 from multigraft.model.program import kv_values_per_token, weights
 
 # Products are at full speed well below this, and a larger step would make streams stutter.
@@ -45,16 +45,10 @@ class CpuBackend:
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         self._plan_memory(program, config, max_model_len)
 
-        self._model = _native.Model(self.isa, self.bytes_per_value == 2)
-        bind(self._model, program, read)
-        self._places = {
-            part.module: (op_index, part_index)
-            for op_index, op in enumerate(op for op in program if isinstance(op, Linear))
-            for part_index, part in enumerate(op.parts)
-        }
+        self._binding = Binding(_native.Model(self.isa, self.bytes_per_value == 2), program, read)
         self._new_runner = partial(
             _native.Runner,
-            self._model,
+            self._binding.model,
             self.max_rows,
             min(max_model_len, self.num_blocks * self.block_size),
             self.block_size,
@@ -66,13 +60,7 @@ class CpuBackend:
         self._runner = self._new_runner()
 
     def prepare_adapter(self, modules: Mapping[str, Change]) -> object:
-        return _native.Adapter(
-            self._model,
-            [
-                (*self._places[name], exported(a), exported(b), s)
-                for name, (a, b, s, *_) in modules.items()
-            ],
-        )
+        return self._binding.adapter(modules)
 
     def run(self, batch: Batch) -> StepResult:
         return [

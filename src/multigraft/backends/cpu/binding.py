@@ -1,7 +1,7 @@
 """Hand an op list, its weights and its adapters to the native code."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, assert_never
 
 import ml_dtypes
@@ -9,46 +9,108 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.backends.cpu import _native
+from multigraft.batch import Change
 from multigraft.model import ops
 
 
-def exported(array: NDArray[Any]) -> NDArray[Any]:
-    array = np.ascontiguousarray(array)
-    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+class Binding:
+    def __init__(
+        self, model: _native.Model, program: ops.Program, read: Callable[[ops.Weight], NDArray[Any]]
+    ) -> None:
+        self.model, self._read = model, read
+        self._buffers: dict[ops.Buffer, _native.Buffer] = {}
+        self._matrices: dict[ops.Weight, _native.Matrix] = {}  # so that a tied head is packed once
+        self._sites: dict[str, _native.Site] = {}
+        self._tables: set[str] = set()
+        for op in program:
+            self._add(op)
 
+    def adapter(self, changes: Mapping[str, Change]) -> _native.Adapter:
+        return _native.Adapter(self.model, [self._export(*each) for each in changes.items()])
 
-def bind(
-    model: _native.Model, program: ops.Program, read: Callable[[ops.Weight], NDArray[Any]]
-) -> None:
-    @cache
-    def buffer(of: ops.Buffer) -> _native.Buffer:
-        return model.buffer(of.width, of.narrow)
+    def _export(self, module: str, change: Change) -> tuple[Any, ...]:
+        a, b, scale, rows, *vectors = change
+        if a is not None and b is not None:
+            a, b = map(_exported, (a.T, b.T) if module in self._tables else (a, b))
+        indices = np.ascontiguousarray(rows.indices, np.int32) if rows else None
+        floats = (None if v is None else np.ascontiguousarray(v, np.float32) for v in vectors)
+        values = _exported(rows.values) if rows else None
+        return self._sites[module], a, b, scale, indices, values, *floats
 
-    @cache  # so that a tied head is packed once
-    def matrix(weight: ops.Weight) -> _native.Matrix:
-        return model.pack(exported(read(weight)))
-
-    def vector(weight: ops.Weight | None) -> list[float]:
-        return read(weight).astype(np.float32).tolist() if weight else []
-
-    for op in program:
+    def _add(self, op: ops.Op) -> None:
+        model, buffer, matrix = self.model, self._buffer, self._matrix
+        modules, sites = [], []
         match op:
-            case ops.Embed(dst, tokens, positions):
-                model.embed(buffer(dst), matrix(tokens), matrix(positions) if positions else None)
+            case ops.Embed(dst, tokens, positions, scale):
+                table = matrix(positions) if positions else None
+                sites = model.embed(buffer(dst), matrix(tokens), table, scale)
+                modules = [weight.module for weight in (tokens, positions) if weight]
+                self._tables.update(modules)
             case ops.Angles(dst, rotary):
                 model.angles(buffer(dst), rotary.frequencies, rotary.magnitude)
-            case ops.Norm(src, dst, weight, bias, eps, centred):
-                model.norm(buffer(src), buffer(dst), vector(weight), vector(bias), eps, centred)
-            case ops.Linear(src, dst, parts, accumulate):
-                packed = [_native.Projection(matrix(p.weight), vector(p.bias)) for p in parts]
-                model.linear(buffer(src), buffer(dst), packed, accumulate)
+            case ops.Norm(src, dst):
+                modules = [op.weight.module]
+                sites = model.norm(buffer(src), buffer(dst), 0, 1, *self._norm(op), op.accumulate)
+            case ops.NormHeads(qkv, column, count):
+                modules = [op.weight.module]
+                sites = model.norm(buffer(qkv), buffer(qkv), column, count, *self._norm(op), False)
+            case ops.Linear(src, dst, parts):
+                modules = [part.module for part in parts]
+                packed = [_native.Projection(matrix(p.weight), self._vector(p.bias)) for p in parts]
+                ending = _native.Ending(op.accumulate, op.scale, op.clip, op.soft_cap)
+                sites = model.linear(buffer(src), buffer(dst), packed, ending)
             case ops.Rope(qkv, angles, num_heads, head_size):
                 model.rope(buffer(qkv), buffer(angles), num_heads, head_size)
-            case ops.Attend(qkv, dst, _, num_heads, num_kv_heads, head_size, scale):
-                model.attend(buffer(qkv), buffer(dst), num_heads, num_kv_heads, head_size, scale)
+            case ops.Attend(qkv, dst):
+                heads = op.num_heads, op.num_kv_heads, op.head_size
+                scoring = op.scale, op.window, op.soft_cap, op.slopes
+                model.attend(buffer(qkv), buffer(dst), *heads, *scoring)
             case ops.Activate(src, dst, function):
                 model.activate(buffer(src), buffer(dst), _native.Activation[function])
+            case ops.Experts():
+                modules = [part.module for expert in op.experts for part in expert]
+                sites = self._add_experts(op)
             case ops.Select(buffers):
                 model.select([buffer(each) for each in buffers])
             case _:
                 assert_never(op)
+        self._sites.update(zip(modules, sites, strict=True))
+
+    def _add_experts(self, op: ops.Experts) -> list[_native.Site]:
+        buffer, matrix = self._buffer, self._matrix
+        inner = op.experts[0][0].weight.shape[0]
+        expert = partial(
+            _native.Expert,
+            buffer(ops.Buffer("expert's src", op.src.width, narrow=True)),
+            buffer(ops.Buffer("expert's inner", 2 * inner)),
+            buffer(ops.Buffer("expert's activated", inner, narrow=True)),
+            buffer(ops.Buffer("expert's dst", op.dst.width)),
+        )
+        function = _native.Activation[op.function]
+        experts = [
+            expert(matrix(gate.weight), matrix(up.weight), matrix(down.weight), function)
+            for gate, up, down in op.experts
+        ]
+        ends = buffer(op.src), buffer(op.router), buffer(op.dst)
+        return self.model.experts(*ends, experts, op.top_k, op.normalize)
+
+    def _buffer(self, buffer: ops.Buffer) -> _native.Buffer:
+        if buffer not in self._buffers:
+            self._buffers[buffer] = self.model.buffer(buffer.width, buffer.narrow)
+        return self._buffers[buffer]
+
+    def _matrix(self, weight: ops.Weight) -> _native.Matrix:
+        if weight not in self._matrices:
+            self._matrices[weight] = self.model.pack(_exported(self._read(weight)))
+        return self._matrices[weight]
+
+    def _vector(self, weight: ops.Weight | None) -> list[float]:
+        return self._read(weight).astype(np.float32).tolist() if weight else []
+
+    def _norm(self, op: ops.Norm | ops.NormHeads) -> tuple[list[float], list[float], float, bool]:
+        return self._vector(op.weight), self._vector(op.bias), op.eps, op.centred
+
+
+def _exported(array: NDArray[Any]) -> NDArray[Any]:
+    array = np.ascontiguousarray(array)
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array

@@ -1,0 +1,66 @@
+// Sends each row to its experts. A row's experts are summed in the order of their indices.
+#include <cmath>
+#include <cstring>
+
+#include "runner.h"
+
+namespace multigraft {
+
+namespace {
+
+// Leaves the shares of the chosen experts, and -1 for the others. A NaN spreads to all shares.
+void route(float* scores, int count, int top_k, bool normalize) {
+  const float max = *std::max_element(scores, scores + count);
+  float total = 0, chosen = 0;
+  for (int i = 0; i < count; ++i) total += scores[i] = std::exp(scores[i] - max);
+  for (int k = 0; k < top_k; ++k) {  // The sign marks those that are taken.
+    int best = -1;
+    for (int i = 0; i < count; ++i) {
+      if (!std::signbit(scores[i]) && (best < 0 || scores[i] > scores[best])) best = i;
+    }
+    if (best < 0) break;
+    chosen += scores[best];
+    scores[best] = -scores[best];
+  }
+  const float divisor = normalize && total == total ? chosen : total;
+  for (int i = 0; i < count; ++i) scores[i] = std::signbit(scores[i]) ? -scores[i] / divisor : -1;
+}
+
+}  // namespace
+
+void Runner::apply(const Experts& op, Step& step) {
+  const Rows shares = rows(op.router);
+  const int num_rows = step.lineup.rows.size();
+  for_each(num_rows, 16 * op.router.width, [&](int row, int) {
+    route(shares.row(row), op.router.width, op.top_k, op.normalize);
+  });
+
+  std::vector<int> places;
+  Lineup lineup;
+  for (size_t index = 0; index < op.experts.size(); ++index) {
+    places.clear();
+    lineup.rows.clear();
+    for (int row = 0; row < num_rows; ++row) {
+      if (shares.row(row)[index] == -1) continue;
+      places.push_back(row);
+      lineup.rows.push_back(step.lineup.rows[row]);
+    }
+    if (places.empty()) continue;
+    lineup.make_groups(kernels_);
+
+    const auto& [in, activate, out] = op.experts[index];
+    for_each(places.size(), op.src.width / 4 + 1, [&](int i, int) {
+      std::memcpy(rows(in.src).row(i), rows(op.src).row(places[i]), rows(op.src).stride);
+    });
+    apply(in, lineup);
+    apply(activate, lineup);
+    apply(out, lineup);
+    for_each(places.size(), op.dst.width, [&](int i, int) {
+      const float share = shares.row(places[i])[index], *values = rows(out.dst).row(i);
+      float* dst = rows(op.dst).row(places[i]);
+      for (int column = 0; column < op.dst.width; ++column) dst[column] += share * values[column];
+    });
+  }
+}
+
+}  // namespace multigraft
