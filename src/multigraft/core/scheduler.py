@@ -111,7 +111,7 @@ class Scheduler:
             if index == len(self.ready):
                 if (job := next(startable, None)) is None:
                     break
-                self.ready.append(self._next_sample(job))
+                bisect.insort(self.ready, self._next_sample(job), key=_SENIORITY)
             sequence = self.ready[index]
             if (cached := self._reusable_blocks(sequence)) is None:
                 index += 1

@@ -9,7 +9,7 @@ from multigraft.adapter import StaleAdapterError
 from multigraft.engine.door import Order, Ticket
 from multigraft.engine.engine import Engine
 from multigraft.engine.mailbox import Letter, Mailbox
-from multigraft.errors import MultigraftError
+from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.outputs import CompletionOutput, RequestOutput
 
 _MAX_CHECKS = 4  # of an order whose adapter's files keep changing
@@ -76,6 +76,8 @@ class Call:
 
     def _feed(self) -> None:
         """Only enough to keep the batch full, so that a huge call leaves room for other callers."""
+        if self._engine.inbox is not self._inbox:
+            raise EngineClosedError("this call began before a fork; make it again in this process")
         room = max(2 * self._engine.config.max_num_seqs - self._num_unanswered, 0)
         tickets = {index: self._checked.pop(index) for index in list(islice(self._checked, room))}
         if tickets:

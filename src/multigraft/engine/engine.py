@@ -88,8 +88,7 @@ class Engine:
 
     def load_adapter(self, name: str, source: object) -> None:
         self.inbox.check_open()
-        previous = self.door.catalog.load(name, source)
-        if previous and previous != self.door.catalog.resolve(name)[0][0]:
+        if previous := self.door.catalog.load(name, source):
             self.inbox.retire(previous)
 
     def unload_adapter(self, name: str) -> None:

@@ -63,7 +63,7 @@ class Inbox:
         self.check_open()  # The owner sets `closed` before it reads the commands a last time.
 
     def abort(self, mailbox: Mailbox) -> None:
-        self._change(lambda owner: owner.abort(mailbox))
+        self._change(lambda owner: owner.to_abort.add(mailbox))
 
     def retire(self, ref: AdapterRef) -> None:
         self._change(lambda owner: owner.store.retire(ref))
@@ -82,8 +82,9 @@ class Inbox:
 
     def _change(self, command: Callable[["Owner"], None]) -> None:
         if not self.closed:
-            settled = self._settled = threading.Event()
             self.commands.put(command)
+            # In this order, an event that another thread puts in its place is also behind it.
+            settled = self._settled = threading.Event()
             self.commands.put(lambda owner: owner.to_settle.append(settled))
 
 
@@ -100,6 +101,7 @@ class Owner:
         self.store = AdapterStore(
             backend.adapter_budget_bytes, backend.bytes_per_value, max_cpu_loras, self._loader.start
         )
+        self.to_abort: set[Mailbox] = set()
         self.to_settle: list[threading.Event] = []
         self._scheduler = Scheduler(limits, self.store)
         self._entries: dict[Reporter, Entry] = {}
@@ -126,11 +128,6 @@ class Owner:
                 self._scheduler.add(ticket.request, reporter), mailbox, index
             )
 
-    def abort(self, mailbox: Mailbox) -> None:
-        for entry in self._entries.values():
-            if entry.mailbox is mailbox:
-                self._scheduler.end(entry.job)
-
     def loaded(self, ref: AdapterRef, result: Resident | AdapterError) -> None:
         if isinstance(result, Resident):
             self.store.loaded(ref, result)
@@ -150,7 +147,16 @@ class Owner:
         for _ in range(commands.qsize()):  # and no later ones, or a flood would stop the steps
             commands.get()(self)
 
+    def _abort(self) -> None:
+        """One pass for all, since thousands of callers may leave at once."""
+        for entry in self._entries.values():
+            if entry.mailbox in self.to_abort:
+                self._scheduler.end(entry.job)
+        self.to_abort.clear()
+
     def _step(self) -> bool:
+        if self.to_abort:
+            self._abort()
         plan = self._scheduler.schedule()
         self._publish()
         if plan:

@@ -62,18 +62,19 @@ class AdapterStore:
     def drop(self, ref: AdapterRef) -> None:
         del self._entries[ref]
         self.bytes_used -= self._size(ref)
-        self.retired.discard(ref)
         if self._newest.get(ref.source) == ref:
             del self._newest[ref.source]
 
     def retire(self, ref: AdapterRef) -> None:
-        if ref in self._entries:
-            self.retired.add(ref)
+        """It need not be in memory: a waiting request may yet load it."""
+        self.retired.add(ref)
 
     def drop_retired(self, wanted: Set[AdapterRef]) -> None:
         for ref in self.retired - wanted:
-            if self._entries[ref]:
+            if self._entries.get(ref):
                 self.drop(ref)
+            if ref not in self._entries:  # else it still loads
+                self.retired.remove(ref)
 
     def _size(self, ref: AdapterRef) -> int:
         return ref.num_values * self._bytes_per_value
