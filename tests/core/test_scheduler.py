@@ -1,0 +1,129 @@
+import pytest
+
+from multigraft.core.blocks import BlockPool
+from multigraft.core.waiting import MAX_OVERTAKES
+from tests.core.world import NAN, RAISES, World, adapter, alone, request
+
+A, B, C = map(adapter, "abc")
+
+
+def num_computed(world):
+    return sum(len(work.tokens) for batch in world.backend.batches for work in batch)
+
+
+def test_the_pool_evicts_the_tail_of_the_prefix_that_was_used_longest_ago():
+    pool = BlockPool(4)
+    for hashes in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        blocks = pool.acquire((), 2)
+        for block, digest in zip(blocks, hashes, strict=True):
+            pool.publish(block, digest)
+        pool.release(blocks)
+    assert pool.acquire(pool.cached_prefix([b"a1", b"a2"]), 3) is None
+    assert pool.num_used == 0
+    pool.acquire((), 1)
+    assert len(pool.cached_prefix([b"a1", b"a2"])) == 1
+    assert len(pool.cached_prefix([b"b1", b"b2"])) == 2
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    world = World()
+    for last in range(10):
+        world.add(request([1] * 40 + [last], max_tokens=1))
+    world.drain()
+    assert num_computed(world) == 40 + 10
+
+
+def test_samples_share_their_prompt_even_without_prefix_caching():
+    world = World(shares_cache=False)
+    for _ in range(2):
+        world.add(request([1] * 41, max_tokens=1, num_samples=5))
+    world.drain()
+    assert num_computed(world) == 2 * (40 + 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "num_cached"),
+    [({}, 8), ({"adapters": [B]}, 0), ({"adapters": []}, 0), ({"salt": "other"}, 0)],
+)
+def test_a_prefix_is_reused_only_under_the_same_adapter_and_salt(change, num_cached):
+    world = World()
+    for options in ({}, change):
+        job = world.add(request([1] * 9, **{"adapters": [A]} | options))
+        world.drain()
+    assert job.listener.num_cached == num_cached
+
+
+def test_a_stream_advances_in_every_step_of_a_long_prompt_whose_chunks_shrink():
+    world = World(max_rows=32)
+    stream = world.add(request([1], max_tokens=500))
+    prompt = world.add(request([2] * 300, max_tokens=1))
+    while not prompt.ended:
+        world.step()
+    batches = world.backend.batches
+    assert len(stream.listener.samples[0]) == len(batches)
+    assert len(batches[1][1].tokens) > 2 * len(batches[-2][1].tokens)
+
+
+def test_the_oldest_is_never_preempted():
+    world = World(num_blocks=8)
+    oldest, *_ = [world.add(request([first], max_tokens=30)) for first in range(6)]
+    for _ in range(30):
+        world.step()
+    assert oldest.ended and world.scheduler.num_preemptions >= 5
+
+
+@pytest.mark.parametrize("limit", [{"max_loras": 1}, {"max_cpu_loras": 1}, {"adapter_room": 1}])
+def test_a_request_that_waits_for_adapter_room_is_overtaken_a_bounded_number_of_times(limit):
+    world = World(**limit)
+    world.add(request([1], adapters=[A]))
+    world.turn()
+    waiter, later = world.add(request([1], adapters=[B])), []
+    while not waiter.adapters and len(later) < 10 * MAX_OVERTAKES:
+        later.append(world.add(request([1], adapters=[A])))
+        world.turn()
+    assert sum(job.listener.num_cached is not None for job in later) == MAX_OVERTAKES
+    world.drain()
+
+
+def test_the_bound_holds_behind_a_request_that_began_to_wait_for_room_later():
+    world = World(max_loras=2)
+    world.add(request([1], 1000, [A]))
+    while not world.scheduler.running:
+        world.turn()
+    world.add(request([1], adapters=[B]))  # It loads, and waits for room only once C has started.
+    world.add(request([1], adapters=[adapter("d"), adapter("e")]))
+    later = []
+    for number in range(3 * MAX_OVERTAKES):
+        if number == MAX_OVERTAKES // 2:
+            later.append(world.add(request([1], 1000, [C])))
+            world.step()
+            world.load(-1)
+        later.append(world.add(request([1], 1, [A])))
+        world.step()
+    assert sum(job.listener.num_cached is not None for job in later) == MAX_OVERTAKES
+
+
+def test_a_long_queue_for_adapter_room_costs_few_searches_and_lets_the_base_model_pass():
+    world = World(adapter_room=1)
+    for number in range(400):
+        world.add(request([1], adapters=[adapter(str(number))]))
+    base = world.add(request([1], max_tokens=1))
+    searches, reserve = [], world.store.reserve
+    world.store.reserve = lambda *arguments: searches.append(1) or reserve(*arguments)
+    world.step()
+    assert base.ended and len(searches) < 20
+    world.drain()
+
+
+@pytest.mark.parametrize("poison", [RAISES, NAN])
+def test_a_failed_chunk_ends_one_request_and_stays_out_of_the_cache(poison):
+    world = World()
+    jobs = [world.add(request([first] * 9)) for first in range(15)]
+    culprit = world.add(request([20] * 8 + [poison]))
+    world.step()
+    assert culprit.listener.ends[0] is not None
+    assert len(world.backend.batches) <= 1 + 2 * 4
+    jobs.append(world.add(request([20] * 9)))
+    world.drain()
+    assert jobs[-1].listener.num_cached == 0
+    assert all(job.listener.answer == alone(job.request) for job in jobs)

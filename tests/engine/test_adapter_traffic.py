@@ -1,0 +1,141 @@
+"""Each request gets the weights that it asked for, and gets them in its turn."""
+
+import shutil
+import threading
+
+import pytest
+
+from multigraft import LLM, LoRARequest
+from multigraft.core.waiting import MAX_OVERTAKES
+from multigraft.errors import AdapterError
+from tests.engine.rig import Rig, greedy, tokens
+
+PROMPT = list(range(100, 140))  # long enough for the prefix cache
+ADAPTER_BYTES = 2 * 8 * 2 * (2 * 128 + 2 * 96 + 3 * 160)  # layers, rank, bytes, inputs and outputs
+
+
+@pytest.fixture(scope="module")
+def wanted(tiny_model, make_adapter):
+    """The answer of each adapter, by its seed."""
+    adapters = [make_adapter(tiny_model, seed=seed) for seed in range(20)]
+    with LLM(tiny_model, enable_prefix_caching=False) as llm:
+        answers = list(map(tokens, llm.generate([PROMPT] * 20, greedy(), lora_request=adapters)))
+    assert len(set(map(tuple, answers))) == 20
+    return answers
+
+
+@pytest.fixture
+def rig(tiny_model, make_adapter):
+    with Rig(tiny_model, make_adapter, adapter_memory_bytes=2 * ADAPTER_BYTES) as rig:
+        yield rig
+
+
+def test_two_adapters_under_one_name_and_one_integer(rig, wanted):
+    adapters = [LoRARequest("same", 1, rig.adapter(seed)) for seed in (0, 1)] * 2
+    assert list(map(tokens, rig.generate([PROMPT] * 4, None, adapters))) == wanted[:2] * 2
+
+
+def test_twenty_adapters_in_one_call_with_room_for_two(rig, wanted):
+    adapters, used = [rig.adapter(seed) for seed in range(20)], []
+    rig.on_step = lambda _: used.append(rig.llm.stats().adapter_bytes_used)
+    with rig.held():
+        call = rig.start(rig.generate, [PROMPT] * 40, None, adapters * 2)
+    assert list(map(tokens, call.result())) == wanted * 2
+    assert max(used) == 2 * ADAPTER_BYTES
+    assert max(len(step.adapters) for step in rig.steps) <= 2
+
+
+@pytest.mark.parametrize("change", ["overwritten", "link swapped", "name moved"])
+def test_an_earlier_request_keeps_its_version_and_the_next_gets_the_new(
+    rig, wanted, tmp_path, change
+):
+    folder, link = rig.adapter(0), tmp_path / "current"
+    link.symlink_to(folder)
+    rig.llm.load_adapter("name", link)
+    whole = rig.answer(PROMPT, greedy(40), "name")
+    with rig.held():
+        old = rig.start(rig.answer, PROMPT, greedy(40), "name")
+        if change == "overwritten":
+            rig.adapter(1, path=folder)
+        elif change == "link swapped":
+            link.unlink()
+            link.symlink_to(rig.adapter(1))
+        else:
+            rig.llm.load_adapter("name", rig.adapter(1))
+        new = rig.start(rig.generate, PROMPT, None, "name")
+    assert old.result() == whole and whole[:8] == wanted[0]
+    assert tokens(new.result()[0]) == wanted[1]
+    assert new.result()[0].num_cached_tokens == 0
+
+
+def test_a_folder_rewritten_between_the_check_and_the_load_gives_the_new_version(rig, wanted):
+    folder = rig.adapter(0, rank=4)
+    with rig.held():
+        call = rig.start(rig.answer, PROMPT, None, folder)
+        rig.adapter(1, path=folder)
+    assert call.result() == wanted[1]
+
+
+def test_a_trainer_caught_between_the_weights_and_the_config_gives_no_mix(rig, wanted):
+    folder, new = rig.adapter(0, lora_alpha=32), rig.adapter(1)
+    rig.answer(PROMPT, None, folder)
+    shutil.copy(new / "adapter_model.safetensors", folder)
+    trainer = threading.Timer(0.1, shutil.copy, (new / "adapter_config.json", folder))
+    trainer.start()
+    assert rig.answer(PROMPT, None, folder) == wanted[1]
+    trainer.join()
+
+
+def test_a_folder_deleted_before_its_load_fails_that_request(rig, tiny_model, make_adapter):
+    folder = make_adapter(tiny_model)
+    with rig.held():
+        call = rig.start(rig.answer, PROMPT, None, folder)
+        shutil.rmtree(folder)
+    with pytest.raises(AdapterError, match=folder.name):
+        call.result()
+
+
+def test_a_name_unloaded_while_its_request_waits_is_freed_after_it(rig, wanted):
+    rig.llm.load_adapter("name", rig.adapter(0))
+    with rig.held():
+        call = rig.start(rig.answer, PROMPT, None, "name")
+        rig.llm.unload_adapter("name")
+    assert call.result() == wanted[0]
+    assert rig.llm.stats().adapter_bytes_used == 0
+
+
+def test_endless_traffic_for_one_adapter_does_not_starve_another(tiny_model, make_adapter, wanted):
+    with Rig(tiny_model, make_adapter, max_cpu_loras=1, max_num_seqs=128) as rig:
+        busy, rare = rig.adapter(0), rig.adapter(1)
+        rig.answer(PROMPT, None, busy)
+        with rig.held():
+            rig.start(rig.answer, PROMPT, greedy(50), busy)
+            waiter = rig.start(rig.generate, PROMPT, None, rare)
+            flood = rig.start(rig.generate, [PROMPT] * 4 * MAX_OVERTAKES, None, busy)
+        [output] = waiter.result()
+        started = output.metrics.first_scheduled_time
+        overtakers = [o for o in flood.result() if o.metrics.first_scheduled_time < started]
+        assert len(overtakers) == MAX_OVERTAKES
+        assert tokens(output) == wanted[1]
+
+
+def test_others_decode_and_load_during_a_slow_load(rig, wanted):
+    slow, quick = rig.adapter(0), rig.adapter(1)
+    begun, released = threading.Event(), threading.Event()
+    rig.on_load = lambda _: begun.is_set() or begun.set() or released.wait()
+    with rig.held():
+        call = rig.start(rig.answer, PROMPT, None, slow)
+    begun.wait()
+    assert rig.answer(PROMPT, None, quick) == wanted[1]
+    assert not call.done()
+    released.set()
+    assert call.result() == wanted[0]
+
+
+def test_a_huge_call_lets_another_caller_in(tiny_model):
+    with Rig(tiny_model, max_num_seqs=4) as rig:
+        with rig.held():
+            huge = rig.start(rig.generate, [PROMPT] * 100, greedy(2))
+            small = rig.start(rig.generate, PROMPT)
+        started = small.result()[0].metrics.first_scheduled_time
+        assert sum(o.metrics.first_scheduled_time <= started for o in huge.result()) == 2 * 4
