@@ -47,14 +47,20 @@ def reply(llm, *turns, adapter=None, system=None):
 
 def program(*args, **options):
     return subprocess.run(
-        [sys.executable, "-m", "multigraft", *args], capture_output=True, text=True, **options
+        [sys.executable, "-m", "multigraft", *args],
+        capture_output=True,
+        encoding="utf-8",
+        **options,
     )
 
 
-def test_the_default_model_answers():
-    done = program("generate", "What is the capital of France?", "--max-tokens", "10")
+def test_the_default_model_answers_in_any_locale():
+    prompts = ["What is the capital of France?", "Café\x1b[2J"]
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = program("generate", *prompts, "--max-tokens", "10", env=narrow)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Paris" in done.stdout
+    assert r"== [base] Café\x1b[2J" in done.stdout
 
 
 def test_raw(command, tiny):
@@ -75,7 +81,7 @@ def test_each_prompt_with_each_adapter_on_the_recorded_base(
 
 
 @pytest.mark.parametrize(
-    "saved", ["Café\nA\u2028B\n", "\ufeffCafé\r\n\r\n \r\nA\u2028B", "Café\rA\u2028B\r"], ids=ascii
+    "saved", ["Café\nA\u2028B\n", "\ufeffCafé \r\n\r\n \r\nA\u2028B", "Café\rA\u2028B\r"], ids=ascii
 )
 def test_each_line_of_standard_input_is_a_prompt(command, tiny, saved):
     wanted = "".join(f"== [base] {text}\n{reply(tiny, text)}\n" for text in ("Café", "A\u2028B"))
@@ -107,8 +113,8 @@ def test_chat_at_a_terminal_outlives_a_bad_turn(tiny, tiny_model):
     ("args", "stdin", "named"),
     [
         (["generate"], b"\n \n", "no prompt"),
-        (["generate"], "One\nCafé".encode("cp1252"), "line 2 of standard input is not UTF-8"),
-        (["generate"], "One".encode("utf-16-le"), "not UTF-8"),
+        (["generate"], "One\nCafé".encode("cp1252"), "line 2 of standard input has the byte 0xe9"),
+        (["generate"], "One".encode("utf-16-le"), "0x00; expected plain text in UTF-8"),
         (["generate", "--raw", ""], b"", "prompt is empty"),
         (["generate", "Hi", "--max-model-len", "8"], b"", "max_model_len"),
         (["generate", "Hi", "--max-tokens", "0"], b"", "max_tokens is 0"),
@@ -151,11 +157,3 @@ def test_warnings_and_errors_are_plain_lines(tiny_model, make_adapter, tmp_path)
     assert r"a \x1b[2J was made for 'other'" in warning
     assert error.startswith("error: ")
     assert "adapter_config.json" in error
-
-
-def test_any_text_can_be_printed(tiny_model):
-    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
-    flags = ["--model", tiny_model, "--max-tokens", "1"]
-    done = program("generate", "Café", "\x1b[2J", *flags, env=narrow)
-    assert r"== [base] Caf\xe9" in done.stdout
-    assert r"== [base] \x1b[2J" in done.stdout

@@ -24,7 +24,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler])
-    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # as standard input is read
     try:
         app(prog_name="multigraft")
     except MultigraftError as error:

@@ -37,12 +37,13 @@ def read_lines() -> Iterator[str]:
             print("> ", end="", flush=True)
         if not (line := stdin.readline()):
             return
-        if _NOT_UTF8.search(line):
+        if odd := _NOT_UTF8.search(line):
             raise InvalidRequestError(
-                f"line {number} of standard input is not UTF-8 text; save or send it as UTF-8"
+                f"line {number} of standard input has the byte {ord(odd[0]) % 256:#04x}; "
+                "expected plain text in UTF-8"
             )
-        if line.strip():
-            yield line.removesuffix("\n")
+        if text := line.rstrip():
+            yield text
 
 
 def _one_line(text: str) -> str:
