@@ -150,14 +150,15 @@ NB_MODULE(_native, module) {
   nb::class_<Site>(module, "Site");
   nb::class_<Ending>(module, "Ending").def(nb::init<bool, float, float, float>());
   nb::class_<Experts::Expert>(module, "Expert").def(nb::new_(&make_expert));
-  nb::class_<Projection>(module, "Projection").def(nb::init<Matrix, Vector>());
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<Matrix, Vector, std::optional<Matrix>>(), nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool>())
       .def("buffer", &Model::add_buffer)
       .def("pack", [](Model& model, const Array& array) { return model.pack(to_tensor(array)); })
-      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float>, nb::arg(), nb::arg(),
-           nb::arg().none(), nb::arg())
+      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>>,
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("angles", add<Angles, Buffer, Vector, float>)
       .def("norm", add<Norm, Buffer, Buffer, int, int, Vector, Vector, float, bool, bool>)
       .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, Ending>)

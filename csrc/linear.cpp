@@ -33,6 +33,11 @@ Span piece(Span whole, int index, int count) {
 void Runner::multiply(const Linear& op, int num_slices, const Lineup& lineup, int begin, int end,
                       Rows dst) {
   shrink(op, lineup, begin, end);
+  const std::optional<Matrix>& centre = op.parts[0].centre;
+  for (int row = begin; centre && row < end; ++row) {
+    kernels_.product({rows(op.src).from(row), 1, centre->panel(0), scratch_[0].sums});
+    shifts_[row] = scratch_[0].sums[0];
+  }
   const int num_threads = pool_->num_threads();
   const Grid grid(num_slices, end - begin, kTaskRows, num_threads);
   const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
@@ -57,6 +62,9 @@ void Runner::multiply(const Linear& op, int num_slices, const Lineup& lineup, in
     if (panel.columns) {
       kernels_.product({rows(op.src).from(first), count, panel, sums, false,
                         piece(ahead, band, grid.num_bands)});
+    }
+    for (int r = 0; centre && r < count; ++r) {
+      for (int c = 0; c < kPanelColumns; ++c) sums[r * kPanelColumns + c] += shifts_[first + r];
     }
     for (int r = 0; panel.columns < slice.num_columns && r < count; ++r) {  // for added tokens
       std::fill(sums + r * kPanelColumns + panel.columns, sums + (r + 1) * kPanelColumns, 0.f);

@@ -52,6 +52,7 @@ void Model::expect(const Buffer& buffer, bool narrow, int64_t width) const {
 void Model::bind(Embed& op) {
   require(!selected_, "Embed must come before Select");
   expect(op.dst, false, op.tokens.inputs());
+  if (op.centre) expect(op.dst, false, op.centre->inputs());
   num_tokens = std::min(num_tokens, op.tokens.outputs());
   if (op.positions) {
     expect(op.dst, false, op.positions->inputs());
@@ -86,7 +87,8 @@ void Model::bind(Linear& op) {
   linears.push_back(&op);
   int64_t width = 0;
   for (int part = 0; part < std::ssize(op.parts); ++part) {
-    const auto& [weight, bias] = op.parts[part];
+    const auto& [weight, bias, centre] = op.parts[part];
+    require(!centre || (op.parts.size() == 1 && centre->inputs() == weight.inputs()), "bad centre");
     expect(op.src, true, weight.inputs());
     require(bias.empty() || std::ssize(bias) == weight.outputs(), "a bias has the wrong size");
     for (int panel = 0; panel < weight.num_panels(); ++panel) {

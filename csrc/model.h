@@ -33,6 +33,7 @@ struct Site {
 struct Projection {
   Matrix weight;
   std::vector<float> bias;  // or none
+  std::optional<Matrix> centre = {};  // of one output, which adds to every output of `weight`
 };
 
 struct Embed {
@@ -40,6 +41,7 @@ struct Embed {
   Matrix tokens;
   std::optional<Matrix> positions;
   float scale;
+  std::optional<Matrix> centre;  // of `tokens`, as in Projection
   int index = 0;  // of `tokens` among the tables, with `positions` next
 };
 

@@ -49,6 +49,7 @@ Runner::Runner(const Model& model, const Limits& limits, int num_threads, ScoreM
       limits_(limits),
       cache_(cache_bytes(model, limits)),
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
+      shifts_(limits.max_rows),
       process_(getpid()) {
   require(num_threads > 0, "num_threads must be positive");
   for (const Buffer& buffer : model.buffers) {
@@ -81,7 +82,10 @@ void Runner::apply(const Embed& op, const Lineup& lineup) {
     const Work& work = *at.sequence->work;
     const auto look_up = [&](const Matrix& table, int site, int index, float* dst) {
       std::fill_n(dst, op.dst.width, 0.f);
-      if (index < table.outputs()) table.add_output(kernels_, index, 1, dst);
+      if (index < table.outputs()) {
+        table.add_output(kernels_, index, 1, dst);
+        if (site == op.index && op.centre) op.centre->add_output(kernels_, 0, 1, dst);
+      }
       for (const auto& [adapter, strength] : work.adapters) {
         if (!adapter->tables.empty()) adapter->tables[site].apply(kernels_, index, strength, dst);
       }

@@ -75,6 +75,7 @@ class Runner {
   Arena arena_{16 << 20};
   std::vector<Rows> buffers_;
   Mapping logits_;
+  std::vector<float> shifts_;  // each row times the centre of the op under way
   std::deque<Scratch> scratch_;  // one for each thread
   std::unique_ptr<Pool> pool_;
   std::mutex running_;

@@ -24,7 +24,7 @@ class Ending:
     def __init__(self, accumulate: bool, scale: float, clip: float, soft_cap: float, /) -> None: ...
 
 class Projection:
-    def __init__(self, weight: Matrix, bias: Sequence[float], /) -> None: ...
+    def __init__(self, weight: Matrix, bias: Sequence[float], centre: Matrix | None, /) -> None: ...
 
 class Expert:
     def __init__(
@@ -45,7 +45,13 @@ class Model:
     def buffer(self, width: int, narrow: bool, /) -> Buffer: ...
     def pack(self, array: NDArray[Any], /) -> Matrix: ...
     def embed(
-        self, dst: Buffer, tokens: Matrix, positions: Matrix | None, scale: float, /
+        self,
+        dst: Buffer,
+        tokens: Matrix,
+        positions: Matrix | None,
+        scale: float,
+        centre: Matrix | None,
+        /,
     ) -> list[Site]: ...
     def angles(
         self, dst: Buffer, frequencies: Sequence[float], magnitude: float, /

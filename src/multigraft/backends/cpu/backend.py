@@ -45,7 +45,7 @@ class CpuBackend:
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         self._plan_memory(program, config, max_model_len)
 
-        self._binding = Binding(_native.Model(self.isa, self.bytes_per_value == 2), program, read)
+        self._binding = Binding(program, read, self.isa, self.bytes_per_value == 2)
         self._new_runner = partial(
             _native.Runner,
             self._binding.model,

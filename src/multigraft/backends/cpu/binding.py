@@ -12,16 +12,25 @@ from multigraft.backends.cpu import _native
 from multigraft.batch import Change
 from multigraft.model import ops
 
+_MIN_CENTRED_ROWS = 1024
+
 
 class Binding:
     def __init__(
-        self, model: _native.Model, program: ops.Program, read: Callable[[ops.Weight], NDArray[Any]]
+        self,
+        program: ops.Program,
+        read: Callable[[ops.Weight], NDArray[Any]],
+        isa: str,
+        bfloat16: bool,
     ) -> None:
-        self.model, self._read = model, read
+        self.model, self._read = _native.Model(isa, bfloat16), read
         self._buffers: dict[ops.Buffer, _native.Buffer] = {}
         self._matrices: dict[ops.Weight, _native.Matrix] = {}  # so that a tied head is packed once
         self._sites: dict[str, _native.Site] = {}
         self._tables: set[str] = set()
+        self._centres: dict[ops.Weight, _native.Matrix] = {}
+        if bfloat16 and isinstance(head := program[-1], ops.Linear):
+            self._pack_centred(head.parts[0].weight)
         for op in program:
             self._add(op)
 
@@ -39,11 +48,13 @@ class Binding:
 
     def _add(self, op: ops.Op) -> None:
         model, buffer, matrix = self.model, self._buffer, self._matrix
-        modules, sites = [], []
+        centre, vector = self._centres.get, self._vector
+        modules: list[str] = []
+        sites: list[_native.Site] = []
         match op:
             case ops.Embed(dst, tokens, positions, scale):
                 table = matrix(positions) if positions else None
-                sites = model.embed(buffer(dst), matrix(tokens), table, scale)
+                sites = model.embed(buffer(dst), matrix(tokens), table, scale, centre(tokens))
                 modules = [weight.module for weight in (tokens, positions) if weight]
                 self._tables.update(modules)
             case ops.Angles(dst, rotary):
@@ -56,15 +67,19 @@ class Binding:
                 sites = model.norm(buffer(qkv), buffer(qkv), column, count, *self._norm(op), False)
             case ops.Linear(src, dst, parts):
                 modules = [part.module for part in parts]
-                packed = [_native.Projection(matrix(p.weight), self._vector(p.bias)) for p in parts]
+                packed = [
+                    _native.Projection(matrix(p.weight), vector(p.bias), centre(p.weight))
+                    for p in parts
+                ]
                 ending = _native.Ending(op.accumulate, op.scale, op.clip, op.soft_cap)
                 sites = model.linear(buffer(src), buffer(dst), packed, ending)
             case ops.Rope(qkv, angles, num_heads, head_size):
                 model.rope(buffer(qkv), buffer(angles), num_heads, head_size)
             case ops.Attend(qkv, dst):
                 heads = op.num_heads, op.num_kv_heads, op.head_size
-                scoring = op.scale, op.window, op.soft_cap, op.slopes
-                model.attend(buffer(qkv), buffer(dst), *heads, *scoring)
+                model.attend(
+                    buffer(qkv), buffer(dst), *heads, op.scale, op.window, op.soft_cap, op.slopes
+                )
             case ops.Activate(src, dst, function):
                 model.activate(buffer(src), buffer(dst), _native.Activation[function])
             case ops.Experts():
@@ -93,6 +108,15 @@ class Binding:
         ]
         ends = buffer(op.src), buffer(op.router), buffer(op.dst)
         return self.model.experts(*ends, experts, op.top_k, op.normalize)
+
+    def _pack_centred(self, weight: ops.Weight) -> None:
+        """A head's rows can share a large mean, and rounding that loses what tells them apart."""
+        values = self._read(weight)
+        if values.dtype != ml_dtypes.bfloat16 and len(values) >= _MIN_CENTRED_ROWS:
+            mean = values.mean(0, np.float32, keepdims=True).astype(ml_dtypes.bfloat16)
+            self._centres[weight] = self.model.pack(_exported(mean))
+            values = values - mean.astype(np.float32)
+        self._matrices[weight] = self.model.pack(_exported(values))
 
     def _buffer(self, buffer: ops.Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
