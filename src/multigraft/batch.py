@@ -118,6 +118,8 @@ class Backend(Protocol):
     max_rows: int  # tokens in one batch
     adapter_budget_bytes: int
     bytes_per_value: int  # of an adapter's factors, once prepared
+    # Whether it may also write the position after a draw, where the work's blocks cover that.
+    runs_ahead: bool
 
     def prepare_adapter(self, modules: Mapping[str, Change]) -> object:
         """Copy an adapter to where steps read it, and return once it is ready there.

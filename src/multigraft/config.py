@@ -25,7 +25,6 @@ IGNORED_OPTIONS = frozenset(
         "enable_chunked_prefill",
         "enable_log_requests",
         "enable_lora",
-        "enforce_eager",
         "engine_use_ray",
         "fully_sharded_loras",
         "lora_dtype",
@@ -93,7 +92,7 @@ class EngineConfig:
         default=None, repr=False, metadata={"check": _token, "help": "A token for the hub."}
     )
     dtype: str = _option("auto", _dtype, "auto, bfloat16, float16 or float32.")
-    device: str = _option("auto", _one_of("auto", "cpu"), "auto or cpu.")
+    device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "auto, cpu or cuda.")
     quantization: str | None = _option(None, _unsupported, "Not supported yet.")
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
@@ -117,7 +116,8 @@ class EngineConfig:
     gpu_memory_utilization: float = _option(
         0.9, partial(checks.positive, high=1), "The share of a GPU's memory to use."
     )
-    tensor_parallel_size: int = _option(1, _count(0, 1), "GPUs that share the model.")
+    tensor_parallel_size: int = _option(1, _count(0, 64), "GPUs that share the model.")
+    enforce_eager: bool = _option(False, checks.flag, "Use no CUDA graphs.")
     max_loras: int | None = _option(None, _count(), "The most distinct adapters in one step.")
     max_cpu_loras: int | None = _option(None, _count(), "The most adapters in memory.")
     max_lora_rank: int | None = _option(None, _count(), "Refuse adapters of a higher rank.")

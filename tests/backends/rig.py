@@ -120,7 +120,8 @@ class Rig:
     def _stored(self, values):
         if self.target.dtype == "float32":
             return values
-        return values.astype(bfloat16).astype(np.float64)
+        half = np.float16 if self.target.dtype == "float16" else bfloat16
+        return values.astype(half).astype(np.float64)
 
 
 def assert_close(found, expected, tolerance):

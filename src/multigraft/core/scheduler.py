@@ -26,6 +26,7 @@ class Limits:
     break_even_context: float
     max_loras: int | None = None
     shares_cache: bool = True
+    runs_ahead: bool = False
 
 
 class Scheduler:
@@ -100,6 +101,10 @@ class Scheduler:
                     self._vacate(youngest)
                     bisect.insort(self.ready, youngest, key=_SENIORITY)
                     self.num_preemptions += 1
+        for sequence in self.running if self._limits.runs_ahead else ():
+            # And one for the token to come, if that costs no one anything.
+            if len(sequence.blocks) * self._limits.block_size == len(sequence.tokens):
+                sequence.blocks += self.blocks.acquire((), 1) or []
         return self.num_preemptions > before
 
     def _admit(self, budget: Budget) -> Plan:

@@ -11,16 +11,16 @@ from collections.abc import Iterable
 
 from multigraft import checks
 from multigraft.adapter import AdapterChoice
-from multigraft.backends.cpu.backend import CpuBackend
+from multigraft.backends.choose import make_backend
 from multigraft.batch import Backend
 from multigraft.config import EngineConfig
 from multigraft.core.scheduler import Limits
 from multigraft.engine.door import Door, Order, Prompt
 from multigraft.engine.owner import Inbox
-from multigraft.errors import EngineClosedError, InvalidRequestError, ModelError, OverloadedError
+from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.catalog import Catalog
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model, open_model
+from multigraft.model.load import open_model
 from multigraft.model.program import break_even_context
 from multigraft.sampling_params import SamplingParams
 from multigraft.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Engine:
         tokenizer = Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
         length = config.max_model_len or model.spec.max_positions
         checks.integer("max_model_len", length, 2, model.spec.max_positions)
-        backend = _make_backend(config, model, length)
+        backend = make_backend(model.program, model.read, config, length)
         max_adapter_values = backend.adapter_budget_bytes // backend.bytes_per_value
 
         self.config = config
@@ -62,6 +62,7 @@ class Engine:
             break_even_context=break_even_context(model.program),
             max_loras=config.max_loras,
             shares_cache=config.enable_prefix_caching,
+            runs_ahead=backend.runs_ahead,
         )
         self._request_ids = itertools.count()
         # By process id: a forked child has neither its parent's threads nor usable locks.
@@ -113,16 +114,6 @@ class Engine:
 def _close(inboxes: dict[int, Inbox]) -> None:
     if inbox := inboxes.get(os.getpid()):
         inbox.close()
-
-
-def _make_backend(config: EngineConfig, model: Model, max_model_len: int) -> Backend:
-    try:
-        return CpuBackend(model.program, model.read, config, max_model_len)
-    except MemoryError as error:
-        raise ModelError(
-            f"there is not enough memory for {model.name} and its cache; "
-            "lower kv_cache_memory_bytes, or use a smaller model"
-        ) from error
 
 
 def _fit_to_cache(length: int, config: EngineConfig, backend: Backend) -> int:

@@ -29,6 +29,8 @@ logger = logging.getLogger("multigraft")
 
 
 class CpuBackend:
+    runs_ahead = False
+
     def __init__(
         self,
         program: Program,

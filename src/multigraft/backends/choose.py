@@ -1,0 +1,72 @@
+"""Make the back end that the options ask for. Only that one is imported."""
+
+import ctypes
+import logging
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from numpy.typing import NDArray
+
+from multigraft import checks
+from multigraft.batch import Backend
+from multigraft.config import EngineConfig
+from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.model.ops import Program, Weight
+
+logger = logging.getLogger("multigraft")
+
+
+def make_backend(
+    program: Program,
+    read: Callable[[Weight], NDArray[Any]],
+    config: EngineConfig,
+    max_model_len: int,
+) -> Backend:
+    if _uses_cuda(config):
+        from multigraft.backends.cuda.start import start
+
+        return start(program, read, config, max_model_len)
+
+    from multigraft.backends.cpu.backend import CpuBackend
+
+    if config.tensor_parallel_size > 1:
+        wanted = "1, because this engine runs on the CPU"
+        raise checks.refuse("tensor_parallel_size", config.tensor_parallel_size, wanted)
+    try:
+        return CpuBackend(program, read, config, max_model_len)
+    except MemoryError as error:
+        raise ModelError(
+            f"there is not enough memory for {config.model} and its cache; "
+            "lower kv_cache_memory_bytes, or use a smaller model"
+        ) from error
+
+
+def _uses_cuda(config: EngineConfig) -> bool:
+    # The driver is looked for first, since importing PyTorch takes seconds.
+    if config.device == "cpu" or (config.device == "auto" and not _has_driver()):
+        return False
+    if obstacle := _obstacle():
+        if config.device == "cuda":
+            raise InvalidRequestError(f"device is 'cuda', but {obstacle}; or use device='cpu'")
+        logger.warning("Using the CPU, because %s.", obstacle)
+        return False
+    if config.quantization:
+        raise checks.refuse("quantization", config.quantization, "None on a GPU, or device='cpu'")
+    return True
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _obstacle() -> str | None:
+    if not (find_spec("torch") and find_spec("triton")):
+        return "PyTorch or Triton is missing; install them with: pip install 'multigraft[cuda]'"
+    from multigraft.backends.cuda.start import obstacle
+
+    return obstacle()

@@ -1,0 +1,136 @@
+"""Adapters on the device. Each is one allocation: a header for each linear module, then arrays."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from multigraft.backends.cuda.device import Device, host_tensor
+from multigraft.backends.cuda.kernels import lora
+from multigraft.batch import Change
+
+_ALIGNMENT: int = lora.ALIGNMENT.value
+_HEADER_FIELDS: int = lora.HEADER_FIELDS.value
+_RANK_BLOCK: int = lora.RANK_BLOCK.value
+
+
+class Site(NamedTuple):
+    """A linear module of the model."""
+
+    header: int
+    shape: tuple[int, ...]
+    bias: NDArray[np.float32] | None
+
+
+class RareChange(NamedTuple):
+    """A `Change` that the kernels do not take, on the device."""
+
+    scale: float
+    a: Tensor | None = None
+    b: Tensor | None = None  # transposed
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+    input_gain: Tensor | None = None
+    indices: Tensor | None = None
+    values: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceAdapter:
+    number: int  # never used again, unlike an address
+    memory: Tensor
+    width: int  # its highest rank in the kernels, padded; 0 if they have nothing to do
+    rare: Mapping[str, RareChange]
+
+
+class _Array(NamedTuple):
+    start: int
+    values: Tensor
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        return self.start + self.values.numel() * self.dtype.itemsize
+
+    def within(self, memory: Tensor) -> Tensor:
+        return memory[self.start : self.end].view(self.dtype).view(self.values.shape)
+
+
+class AdapterPool:
+    """Its memory is set aside at start-up, and the engine's store keeps within that budget."""
+
+    def __init__(self, device: Device, sites: Mapping[str, Site]) -> None:
+        self._device, self._sites, self._numbers = device, sites, itertools.count()
+
+    def prepare(self, modules: Mapping[str, Change]) -> DeviceAdapter:
+        headers = np.zeros((len(self._sites), _HEADER_FIELDS), np.int32)
+        end, placed = headers.nbytes, dict[str, dict[str, _Array]]()
+        for name, change in modules.items():
+            placed[name] = {}
+            for field, (values, dtype) in self._arrays(name, change).items():
+                start = -(-end // _ALIGNMENT) * _ALIGNMENT
+                placed[name][field] = _Array(start, values, dtype)
+                end = placed[name][field].end
+        common = {name for name, change in modules.items() if self._is_common(name, change)}
+        for name in common:
+            header, arrays = headers[self._sites[name].header], placed[name]
+            header[0] = len(arrays["a"].values) if "a" in arrays else 0
+            header[1] = np.float32(modules[name].scale).view(np.int32)
+            for index, field in enumerate(("a", "b", "gain", "bias"), 2):
+                header[index] = arrays[field].start // _ALIGNMENT if field in arrays else 0
+
+        pinned = self._device.pinned(end, torch.uint8)
+        pinned.numpy()[: headers.nbytes] = headers.view(np.uint8).ravel()
+        for arrays in placed.values():
+            for array in arrays.values():
+                array.within(pinned).copy_(array.values)
+        memory = self._device.load(pinned)
+        rare = {
+            name: RareChange(modules[name].scale, **{f: a.within(memory) for f, a in own.items()})
+            for name, own in placed.items()
+            if name not in common
+        }
+        rank = int(headers[:, 0].max(initial=1)) if common else 0
+        width = -(-rank // _RANK_BLOCK) * _RANK_BLOCK
+        return DeviceAdapter(next(self._numbers), memory, width, rare)
+
+    def _is_common(self, name: str, change: Change) -> bool:
+        site = self._sites.get(name)
+        if site is None or change.rows is not None or change.input_gain is not None:
+            return False
+        if change.a is not None and change.a.shape[1] != site.shape[1]:
+            raise ValueError(f"{name} has {site.shape[1]} inputs, and A has {change.a.shape[1]}")
+        outputs = (change.b, change.gain, change.bias)
+        return all(each is None or len(each) == site.shape[0] for each in outputs)
+
+    def _arrays(self, name: str, change: Change) -> dict[str, tuple[Tensor, torch.dtype]]:
+        bias, site = change.bias, self._sites.get(name)
+        if change.gain is not None and site and site.bias is not None:
+            # The gain meets the module's bias as well, which this takes back.
+            size = len(site.bias)
+            restored = np.pad(site.bias * (1 - change.gain[:size]), (0, len(change.gain) - size))
+            bias = (
+                restored
+                if bias is None
+                else restored + np.pad(bias, (0, len(restored) - len(bias)))
+            )
+        indices, values = change.rows or (None, None)
+        given: dict[str, tuple[NDArray[Any] | None, torch.dtype]] = {
+            "a": (change.a, self._device.dtype),
+            "b": (change.b, self._device.dtype),
+            "gain": (change.gain, torch.float32),
+            "bias": (bias, torch.float32),
+            "input_gain": (change.input_gain, torch.float32),
+            "indices": (indices, torch.int32),
+            "values": (values, self._device.dtype),
+        }
+        return {
+            field: (host_tensor(array).T if field == "b" else host_tensor(array), dtype)
+            for field, (array, dtype) in given.items()
+            if array is not None
+        }

@@ -1,0 +1,204 @@
+"""The CUDA back end on one device: it sizes the cache, and says what a failed step means."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+from multigraft import checks
+from multigraft.backends.cuda.adapters import AdapterPool, DeviceAdapter
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.graphs import graph_sizes
+from multigraft.backends.cuda.halves import in_halves
+from multigraft.backends.cuda.kernels import attention
+from multigraft.backends.cuda.layout import Geometry, num_logits
+from multigraft.backends.cuda.model import Model
+from multigraft.backends.cuda.ranks import ALONE, Ranks
+from multigraft.backends.cuda.runner import Runner
+from multigraft.backends.cuda.weights import Read
+from multigraft.batch import Batch, Change, DeviceLostError, Draw, Outcome, Sampling, Work
+from multigraft.config import EngineConfig
+from multigraft.errors import EngineClosedError, ModelError
+from multigraft.model import ops
+from multigraft.model.program import kv_values_per_token, widest_window
+
+_MAX_ROWS = 8192
+_LEAST_LOGITS = 256  # rows of logits at a time, or one for each sequence if that is more
+_BLOCK_MULTIPLE = 16
+_ADAPTER_SHARE = 0.2  # of the memory that the weights and a step leave
+_GRAPH_BYTES = 512 << 20
+_PROGRAMS_A_CORE = 4
+
+
+class CudaBackend:
+    def __init__(
+        self,
+        program: ops.Program,
+        read: Read,
+        config: EngineConfig,
+        max_model_len: int,
+        place: torch.device,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
+        self.bytes_per_value: int = dtype.itemsize
+        self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
+        self.block_size = math.ceil(config.block_size / _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
+        self._device, self._ranks, self._process = Device(place, dtype), ranks, os.getpid()
+        self._max_sequences = min(config.max_num_seqs, self.max_rows)
+        self._max_logits = max(self._max_sequences, _LEAST_LOGITS)
+        self._geometry = _geometry(program, self._device, self.block_size, max_model_len)
+        self._graph_sizes = graph_sizes(0 if config.enforce_eager else self._max_sequences)
+        self.runs_ahead = bool(self._graph_sizes)
+        weakref.finalize(self, _release, vars(self), self._process).atexit = False
+        with self._device.current():
+            free, total = self._device.memory()
+            model = Model(program, read, self._device, ranks.partial_ops, ranks.add_up)
+            self._sites, self._pool = model.sites, AdapterPool(self._device, model.sites)
+            self._new_runner = partial(
+                Runner,
+                self._device,
+                model,
+                self._geometry,
+                logprobs_mode=config.logprobs_mode,
+                agree=ranks.agree,
+            )
+            unused = max(free - int(config.gpu_memory_utilization * total), 0)
+            self._plan_memory(program, config, unused)
+            self._runner = self._new_runner(self.num_blocks, self._graph_sizes)
+
+    def warm_up(self) -> None:
+        """Compile the kernels and capture the graphs now, so that no request waits for that."""
+        if not self._device.is_gpu:
+            return
+        sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
+        draw = Draw(sampling, self._geometry.vocab_size)
+        length = min(self.max_rows, self._geometry.max_length, 256)
+        for adapters in ([], [(self._trial_adapter(), 1.0)]):
+            # The largest first, so that the others fit in its memory.
+            for size in reversed(self._graph_sizes or [1]):
+                self.run([self._trial_work(1, adapters, draw)] * size)
+            self.run([self._trial_work(length, adapters, draw)])
+
+    def prepare_adapter(self, modules: Mapping[str, Change]) -> DeviceAdapter:
+        return self._pool.prepare(modules)
+
+    def run(self, batch: Batch) -> list[Outcome]:
+        num_rows = sum(len(work.tokens) for work in batch)
+        if num_rows > self.max_rows:
+            raise ValueError(f"a batch has {num_rows} tokens, and at most {self.max_rows} fit")
+        if num_rows > 1 and sum(map(num_logits, batch)) > self._max_logits:
+            return in_halves(batch, self.run)
+        try:
+            with self._device.current():
+                return self._runner.run(batch) if batch else []
+        except torch.OutOfMemoryError:
+            # Other ranks would wait for this one in the middle of the step.
+            if num_rows == 1 or self._ranks.count > 1:
+                raise
+        except Exception:
+            self._check_device()
+            raise
+        return in_halves(batch, self.run)  # out here, the failed step's memory is free again
+
+    def after_fork(self) -> None:
+        if self._device.is_gpu and os.getpid() != self._process:
+            raise forked_error()
+
+    def _check_device(self) -> None:
+        try:
+            self._device.check()
+        except RuntimeError as error:
+            raise DeviceLostError(f"the GPU is lost: {str(error).splitlines()[0]}") from error
+
+    def _plan_memory(self, program: ops.Program, config: EngineConfig, unused: int) -> None:
+        """`unused` is how much of the free memory lies beyond gpu_memory_utilization."""
+        cache_bytes, reserve = config.kv_cache_memory_bytes, 0
+        if cache_bytes is None:
+            reserve = self._device.peak_bytes(self._trial_step) + _GRAPH_BYTES * self.runs_ahead
+        free, _ = self._device.memory()
+        spare = free - unused - reserve
+        self.adapter_budget_bytes = config.adapter_memory_bytes or max(
+            int(min(_ADAPTER_SHARE * spare, free - (cache_bytes or 0))), 0
+        )
+        block_bytes = self.bytes_per_value * max(kv_values_per_token(program), 1) * self.block_size
+        if cache_bytes is None:
+            cache_bytes = spare - self.adapter_budget_bytes
+            if cache_bytes < block_bytes:
+                raise ModelError(
+                    f"the weights, a step and the adapters leave no GPU memory for the cache "
+                    f"({block_bytes - cache_bytes:,} bytes are lacking); raise "
+                    "gpu_memory_utilization or tensor_parallel_size, or lower "
+                    "max_num_batched_tokens or adapter_memory_bytes"
+                )
+        checks.integer("kv_cache_memory_bytes", cache_bytes, block_bytes, free)
+        self.num_blocks = min(cache_bytes // block_bytes, 2**24, 2**31 // self.block_size)
+
+    def _trial_step(self) -> None:
+        """The most rows and logits, with an adapter and scores, all written to one block."""
+        count = min(self._max_logits, self.max_rows)
+        length = min(math.ceil(self.max_rows / count), self._geometry.max_length)
+        sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
+        draw = Draw(sampling, self._geometry.vocab_size, num_logprobs=20)
+        work = self._trial_work(length, [(self._trial_adapter(), 1.0)], draw)
+        self._new_runner(1, ()).run([work] * count)
+
+    def _trial_work(
+        self, length: int, adapters: list[tuple[DeviceAdapter, float]], draw: Draw
+    ) -> Work:
+        return Work([0] * length, 0, [0] * math.ceil(length / self.block_size), adapters, draw)
+
+    def _trial_adapter(self) -> DeviceAdapter:
+        name, site = next(iter(self._sites.items()))
+        outputs, inputs = site.shape
+        return self.prepare_adapter({name: Change(np.zeros((64, inputs)), np.zeros((outputs, 64)))})
+
+
+@contextmanager
+def explained_memory_errors(config: EngineConfig) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ModelError(
+            f"there is not enough GPU memory for {config.model} and its cache; lower "
+            "kv_cache_memory_bytes or max_num_batched_tokens, or raise tensor_parallel_size"
+        ) from None
+
+
+def _release(attributes: dict[str, object], process: int) -> None:
+    """PyTorch would keep a dropped back end's memory from other programs."""
+    attributes.clear()
+    if os.getpid() == process:
+        torch.cuda.empty_cache()
+
+
+def forked_error() -> EngineClosedError:
+    return EngineClosedError(
+        "a GPU cannot be used after fork; make the engine in the child process before the parent "
+        "uses CUDA, or start the child with multiprocessing's 'spawn' method"
+    )
+
+
+def _geometry(program: ops.Program, device: Device, block_size: int, max_length: int) -> Geometry:
+    first, last = program[0], program[-1]
+    assert isinstance(first, ops.Embed) and isinstance(last, ops.Linear)
+    attends = [op for op in program if isinstance(op, ops.Attend)]
+    group = max((op.num_heads // op.num_kv_heads for op in attends), default=1)
+    kv_heads = max((op.num_kv_heads for op in attends), default=1)
+    head_size = max((op.head_size for op in attends), default=1)
+    return Geometry(
+        block_size=block_size,
+        max_length=max_length,
+        vocab_size=last.dst.width,
+        num_embeddings=first.tokens.shape[0],
+        window=widest_window(program),
+        group=group,
+        num_kv_heads=kv_heads,
+        shapes=attention.shapes(group, head_size, device.dtype),
+        ample_tiles=math.ceil(_PROGRAMS_A_CORE * device.num_cores / kv_heads),
+    )

@@ -1,0 +1,133 @@
+"""One GPU, or the processor when Triton interprets the kernels: all that differs between them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Sections = Mapping[str, NDArray[np.int32]]
+_INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
+
+
+def host_tensor(array: NDArray[Any]) -> Tensor:
+    array = np.require(array, requirements="CW")
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class Device:
+    def __init__(self, place: torch.device, dtype: torch.dtype) -> None:
+        self.place, self.dtype, self.is_gpu = place, dtype, place.type == "cuda"
+        self.num_cores = _INTERPRETED_CORES
+        if self.is_gpu:
+            self.num_cores = torch.cuda.get_device_properties(place).multi_processor_count
+            self._copy_stream, self._side_stream = (torch.cuda.Stream(place) for _ in range(2))
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the calling thread's device."""
+        return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
+
+    def tensor(self, array: NDArray[Any], dtype: torch.dtype | None = None) -> Tensor:
+        return host_tensor(array).to(self.place, copy=True).to(dtype or self.dtype)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.place)
+
+    def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, pin_memory=self.is_gpu)
+
+    def wide_product(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+        """x W' in float32, without a rounding on the way."""
+        if self.is_gpu and self.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
+        return torch.mm(x.float(), weight.T.float(), out=out)
+
+    def load(self, pinned: Tensor) -> Tensor:
+        """Copy beside the running step, and wait for the copy alone."""
+        if not self.is_gpu:
+            return pinned
+        with torch.cuda.stream(self._copy_stream):
+            copy = pinned.to(self.place, non_blocking=True)
+        self._copy_stream.synchronize()
+        # A step that was launched ahead may still read it when its last owner lets go.
+        copy.record_stream(torch.cuda.default_stream(self.place))
+        return copy
+
+    def fetch(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Start a copy to the host. The result waits for it, and not for what is launched later."""
+        copy = tensor.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream().record_event() if self.is_gpu else None
+
+        def wait() -> NDArray[Any]:
+            if done:
+                done.synchronize()
+            return copy.numpy()
+
+        return wait
+
+    @contextmanager
+    def beside(self, launch: Callable[[], None]) -> Iterator[None]:
+        """In a graph, `launch` runs at the same time as the body. Elsewhere that costs too much."""
+        if not (self.is_gpu and torch.cuda.is_current_stream_capturing()):
+            launch()
+            yield
+            return
+        self._side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side_stream):
+            launch()
+        yield
+        torch.cuda.current_stream().wait_stream(self._side_stream)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        if not self.is_gpu:
+            return _INTERPRETED_BYTES, _INTERPRETED_BYTES
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """The most memory that `work` takes at a time."""
+        if not self.is_gpu:
+            return 0
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        before = torch.cuda.memory_reserved(self.place)
+        work()
+        return torch.cuda.max_memory_reserved(self.place) - before
+
+    def check(self) -> None:
+        """Raises if the device is lost: after a fault, every call to it fails."""
+        if self.is_gpu:
+            torch.cuda.current_stream(self.place).synchronize()
+
+
+class Staging:
+    """The fixed place on the device where a step's tables arrive, so that graphs can read them."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self._device, self._buffer = device, device.empty(size, dtype=torch.int32)
+
+    def upload(self, sections: Sections) -> dict[str, Tensor]:
+        """In one copy, in order. A section that does not fit travels alone."""
+        starts, end = {}, 0
+        for name, values in sections.items():
+            # Kernels are compiled for tables that start on 16 bytes.
+            size = (len(values) + 3) // 4 * 4
+            if end + size <= len(self._buffer):
+                starts[name], end = end, end + size
+        pinned = self._device.pinned(end, torch.int32)
+        host, views = pinned.numpy(), {}
+        for name, values in sections.items():
+            if (start := starts.get(name)) is None:
+                views[name] = self._device.tensor(values, torch.int32)
+            else:
+                host[start : start + len(values)] = values
+                views[name] = self._buffer[start : start + len(values)]
+        self._buffer[:end].copy_(pinned, non_blocking=True)
+        return views

@@ -1,0 +1,51 @@
+"""CUDA graphs of the decode step: one for each size, with adapters and without."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.layout import Layout
+from multigraft.backends.cuda.model import Model
+
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+def graph_sizes(max_sequences: int) -> list[int]:
+    most = min(max_sequences, _SIZES[-1])
+    return [*(size for size in _SIZES if size < most), most] if most else []
+
+
+class Graphs:
+    """A graph reads its tables where staging puts them. All write the same logits."""
+
+    def __init__(self, device: Device, model: Model, cache: list[Tensor], logits: Tensor) -> None:
+        self._device, self._model, self._cache, self.logits = device, model, cache, logits
+        self._replays: dict[tuple[int, bool], Callable[[], object]] = {}
+        if device.is_gpu:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def run(self, layout: Layout, views: Mapping[str, Tensor]) -> Tensor:
+        key = layout.graph_size, layout.has_adapters
+        if key not in self._replays:
+            self._replays[key] = self._capture(layout, views)
+        self._replays[key]()
+        return self.logits
+
+    def _capture(self, layout: Layout, views: Mapping[str, Tensor]) -> Callable[[], object]:
+        model, cache, logits = self._model, self._cache, self.logits[: layout.graph_size]
+
+        def forward() -> None:
+            model.forward(layout.tables(views), cache, logits)
+
+        if not self._device.is_gpu:
+            return forward  # as blind as a graph to all but the tables' contents
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward()  # A capture may not compile or load anything.
+        # Loader threads may use the device meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            forward()
+        return graph.replay

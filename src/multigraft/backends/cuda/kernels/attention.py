@@ -1,0 +1,159 @@
+"""Causal attention over the paged cache. One kernel serves prompts and decoding.
+
+A program takes one tile: some tokens of one sequence, all the query heads of one key head, and
+one split of the context. The last split to finish joins the others' results with its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from multigraft.model.ops import Attend
+
+# A tile is: first row, tokens (0 for padding), first position, offset of its sequence's blocks,
+# split, splits, and the place of its first split among the partial results.
+TILE_FIELDS = tl.constexpr(7)
+_LOG2_E = math.log2(math.e)
+
+
+class Shape(NamedTuple):
+    queries: int  # tokens times heads
+    keys: int
+    warps: int
+    stages: int
+
+
+def shapes(group: int, head_size: int, dtype: torch.dtype) -> tuple[Shape, Shape]:
+    """For a few tokens and for many. Each fits the 99 KiB of shared memory of the least card."""
+    least = max(triton.next_power_of_2(group), 16)
+    if dtype.itemsize == 2 and head_size <= 128:
+        return Shape(least, 64, 4, 3), Shape(max(least, 128), 64, 8, 3)
+    keys = 32 if dtype.itemsize * head_size <= 512 else 16
+    return Shape(least, keys, 4, 2), Shape(max(least, 2 * keys), keys, 4, 2)
+
+
+class Tiles(NamedTuple):
+    table: Tensor
+    shape: Shape
+    num_partials: int
+    arrivals: Tensor  # a zero for each partial result and key head, and left so
+
+
+def attend(
+    op: Attend,
+    qkv: Tensor,
+    dst: Tensor,
+    cache: Tensor,
+    blocks: Tensor,
+    slopes: Tensor | None,
+    tiles: Tiles,
+) -> None:
+    """`cache` is (blocks, key heads and then value heads, block size, head size)."""
+    shape, padded = tiles.shape, max(triton.next_power_of_2(op.head_size), 16)
+    size = max(tiles.num_partials, 1) * op.num_kv_heads * shape.queries
+    partials = qkv.new_empty((size, padded + 4), dtype=torch.float32)
+    _attend[op.num_kv_heads, len(tiles.table) // TILE_FIELDS.value](
+        qkv, dst, cache, blocks, tiles.table, slopes, partials, tiles.arrivals, op.scale,
+        op.soft_cap, op.window, op.num_heads, op.num_kv_heads, op.head_size, cache.shape[2],
+        shape.queries, shape.keys, padded, _LOG2_E, num_warps=shape.warps, num_stages=shape.stages,
+    )  # fmt: skip
+
+
+@triton.jit
+def _attend(
+    qkv, dst, cache, blocks, tiles, slopes, partials, arrivals, scale,
+    CAP: tl.constexpr, WINDOW: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    PADDED: tl.constexpr, LOG2_E: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
+    first_row, num_tokens, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    blocks += tl.load(tile + 3)
+    split, num_splits, place = tl.load(tile + 4), tl.load(tile + 5), tl.load(tile + 6)
+    if num_tokens == 0:
+        return
+
+    query, column = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    token, head = query // GROUP, kv_head * GROUP + query % GROUP
+    row, live = (first_row + token).to(tl.int64), token < num_tokens
+    inside = live[:, None] & (column < SIZE)
+    q = tl.load(qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + column, inside, 0.0)
+    q = q.to(cache.dtype.element_ty)
+    if slopes is not None:
+        slope = tl.load(slopes + head)[:, None] * LOG2_E
+
+    low, high = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0, start + num_tokens
+    share = ((high - low + num_splits - 1) // num_splits + KEYS - 1) // KEYS * KEYS
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, for a split that a token cannot see
+    total = tl.full((QUERIES,), 0, tl.float32)
+    out = tl.full((QUERIES, PADDED), 0, tl.float32)
+    for first in range(low, high, KEYS):
+        key = first + tl.arange(0, KEYS)
+        block = tl.load(blocks + key // BLOCK_SIZE, key < high, 0).to(tl.int64)
+        slot = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + key % BLOCK_SIZE
+        keys = cache + slot[:, None] * SIZE + column
+        written = (key < high)[:, None] & (column < SIZE)  # other slots may hold a stale NaN
+        k = tl.load(keys, written, 0.0)
+        v = tl.load(keys + KV_HEADS * BLOCK_SIZE * SIZE, written, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP:
+            scores = CAP * LOG2_E * (2 / (1 + tl.exp(scores * (-2 * scale / CAP))) - 1)
+        else:
+            scores *= scale * LOG2_E
+        distance = (start + token)[:, None] - key[None, :]
+        if slopes is not None:
+            scores -= slope * distance
+        seen = distance >= 0
+        if WINDOW:
+            seen &= distance < WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+
+    dst += ((row * HEADS + head) * SIZE)[:, None] + column
+    if num_splits == 1:
+        tl.store(dst, out / total[:, None], inside)
+    else:
+        STEP: tl.constexpr = KV_HEADS * QUERIES * (PADDED + 4)
+        partials += ((place * KV_HEADS + kv_head) * QUERIES + query) * (PADDED + 4)
+        tl.store(partials[:, None] + split * STEP + column, out, inside)
+        tl.store(partials + split * STEP + PADDED, top, live)
+        tl.store(partials + split * STEP + PADDED + 1, total, live)
+        tl.debug_barrier()
+        arrivals += place * KV_HEADS + kv_head
+        if tl.atomic_add(arrivals, 1) == num_splits - 1:
+            tl.store(arrivals, 0)
+            tl.store(dst, _join(partials, num_splits, live, STEP, QUERIES, PADDED, SIZE), inside)
+
+
+@triton.jit
+def _join(
+    partials, num_splits, live,
+    STEP: tl.constexpr, QUERIES: tl.constexpr, PADDED: tl.constexpr, SIZE: tl.constexpr,
+):  # fmt: skip
+    column = tl.arange(0, PADDED)[None, :]
+    inside = live[:, None] & (column < SIZE)
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    total = tl.full((QUERIES,), 0, tl.float32)
+    out = tl.full((QUERIES, PADDED), 0, tl.float32)
+    for split in range(num_splits):
+        # Past the first-level cache, which does not see what other programs wrote.
+        own = partials + split * STEP
+        own_out = tl.load(own[:, None] + column, inside, 0.0, cache_modifier=".cg")
+        own_top = tl.load(own + PADDED, live, 0.0, cache_modifier=".cg")
+        own_total = tl.load(own + PADDED + 1, live, 1.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, own_top)
+        fade, weight = tl.exp2(top - new_top), tl.exp2(own_top - new_top)
+        out = out * fade[:, None] + own_out * weight[:, None]
+        top, total = new_top, total * fade + own_total * weight
+    return out / total[:, None]

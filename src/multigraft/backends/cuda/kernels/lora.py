@@ -1,0 +1,200 @@
+"""The grouped shrink (x A') and expand (onto y), each adapter at its own rank.
+
+A program takes one tile: some rows that have the same adapters. It finds their factors by
+address, through the step's tables and each adapter's header, so one graph serves any mix.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# A tile is: its first entry in the list of rows, rows, first member, end of its members.
+TILE_FIELDS = tl.constexpr(4)
+# A member is one adapter of one tile: address (two fields), strength, offset and width in the
+# shrunk values, and a spare field that keeps addresses aligned.
+MEMBER_FIELDS = tl.constexpr(6)
+# An adapter starts with a header for each linear module: rank, scale, and the offsets of A, of B
+# transposed, of the gain and of the bias. Offsets count units of ALIGNMENT bytes; 0 is none.
+HEADER_FIELDS = tl.constexpr(6)
+ALIGNMENT = tl.constexpr(16)
+RANK_BLOCK = tl.constexpr(16)
+
+
+class Shape(NamedTuple):
+    rows: int
+    splits: int  # of the shrink's sum, at most
+    depth: int  # inputs that the shrink takes at a time
+    columns: int  # of the expand
+    shrink_warps: int = 4
+    expand_warps: int = 4
+    stages: int = 3
+
+
+SHAPES = Shape(16, 8, 256, 256), Shape(64, 4, 128, 128)
+
+
+class Tiles(NamedTuple):
+    table: Tensor
+    shape: Shape
+    entries: Tensor
+    members: Tensor
+    num_shrunk: int  # the sum of the members' rows times widths
+
+
+class Sites(NamedTuple):
+    """The modules of one product. Each expert has them all, one expert after another."""
+
+    first: int  # index of the first one's header
+    widths: tuple[int, ...]
+
+
+class Routes(NamedTuple):
+    """With experts, a product has `top_k` rows for each row of the step."""
+
+    picks: Tensor  # (rows, experts): which of the row's picks the expert is, or -1
+    top_k: int
+
+
+def shrink(x: Tensor, shrunk: Tensor, sites: Sites, tiles: Tiles, routes: Routes | None) -> None:
+    shape, count = tiles.shape, len(tiles.table) // TILE_FIELDS.value
+    picks, top_k, experts = _routing(routes)
+    splits, depth = len(shrunk), shape.depth * 2 // x.itemsize
+    lanes = 4 if count * experts <= 16 else 1  # share out a high rank when programs are few
+    _shrink[splits * lanes, experts * len(sites.widths), count](
+        x, shrunk, tiles.table, tiles.entries, tiles.members, picks, sites.first,
+        tiles.num_shrunk, x.shape[1], len(sites.widths), experts, top_k,
+        picks is not None and len(x) > len(picks), shape.rows, splits, depth,
+        num_warps=shape.shrink_warps, num_stages=shape.stages,
+    )  # fmt: skip
+
+
+def new_shrunk(x: Tensor, sites: Sites, tiles: Tiles, routes: Routes | None) -> Tensor:
+    splits = min(tiles.shape.splits, triton.cdiv(x.shape[1], tiles.shape.depth))
+    size = tiles.num_shrunk * (routes.top_k if routes else 1)
+    return x.new_empty((splits, len(sites.widths), size), dtype=torch.float32)
+
+
+def expand(
+    shrunk: Tensor, y: Tensor, dtype: torch.dtype, sites: Sites, tiles: Tiles, routes: Routes | None
+) -> None:
+    """y = gain * (y + strength * scale * shrunk B') + strength * bias, for each member in turn."""
+    shape, count = tiles.shape, len(tiles.table) // TILE_FIELDS.value
+    picks, top_k, experts = _routing(routes)
+    blocks = sum(triton.cdiv(width, shape.columns) for width in sites.widths)
+    _expand[blocks, experts, count](
+        shrunk, y, tiles.table, tiles.entries, tiles.members, picks, sites.first,
+        tiles.num_shrunk, y.stride(0), tl.constexpr(sites.widths), len(sites.widths), experts,
+        top_k, getattr(tl, str(dtype).removeprefix("torch.")), shape.rows, len(shrunk),
+        shape.columns, num_warps=shape.expand_warps, num_stages=1,
+    )  # fmt: skip
+
+
+def _routing(routes: Routes | None) -> tuple[Tensor | None, int, int]:
+    return (routes.picks, routes.top_k, routes.picks.shape[1]) if routes else (None, 1, 1)
+
+
+@triton.jit
+def _rows(tile, entries, picks, expert, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """The tile's rows, which of their picks the expert is, and the end of the tile's members."""
+    local = tl.arange(0, ROWS)
+    live, end = local < tl.load(tile + 1), tl.load(tile + 3)
+    row = tl.load(entries + tl.load(tile) + local, live, 0).to(tl.int64)
+    if picks is None:
+        pick = tl.where(live, 0, -1)
+    else:
+        pick = tl.load(picks + row * EXPERTS + expert, live, -1)
+        end = tl.where(tl.max(pick) < 0, 0, end)
+    return row[:, None], pick[:, None], end
+
+
+@triton.jit
+def _array(address, offset, DTYPE: tl.constexpr):
+    pointer = (address + offset.to(tl.int64) * ALIGNMENT).to(tl.pointer_type(DTYPE))
+    return tl.multiple_of(pointer, 16)
+
+
+@triton.jit(do_not_specialize=["first_site"])
+def _shrink(
+    x, shrunk, tiles, entries, members, picks, first_site, num_shrunk,
+    INPUTS: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    ROW_A_PICK: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    SHARE: tl.constexpr = ((INPUTS + SPLITS - 1) // SPLITS + DEPTH - 1) // DEPTH * DEPTH
+    split, lane = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
+    site, tile = tl.program_id(1), tiles + tl.program_id(2) * TILE_FIELDS
+    row, pick, end = _rows(tile, entries, picks, site // PARTS, EXPERTS, ROWS)
+    x += (row * TOP_K + pick if ROW_A_PICK else row) * INPUTS
+    shrunk += (split * PARTS + site % PARTS).to(tl.int64) * num_shrunk * TOP_K
+    place = tl.arange(0, ROWS)[:, None] * TOP_K + pick
+    for index in range(tl.load(tile + 2), end):
+        member = members + index * MEMBER_FIELDS
+        address = tl.load(member.to(tl.pointer_type(tl.int64)))
+        out = shrunk + tl.load(member + 3) * TOP_K + place * tl.load(member + 4)
+        header = address.to(tl.pointer_type(tl.int32)) + (first_site + site) * HEADER_FIELDS
+        rank, a = tl.load(header), _array(address, tl.load(header + 2), x.dtype.element_ty)
+        for first in range(lane * RANK_BLOCK, rank, tl.num_programs(0) // SPLITS * RANK_BLOCK):
+            r = first + tl.arange(0, RANK_BLOCK)[None, :]
+            total = tl.full((ROWS, RANK_BLOCK), 0, tl.float32)
+            for start in range(0, SHARE, DEPTH):
+                k = split * SHARE + start + tl.arange(0, DEPTH)
+                inputs = tl.load(x + k[None, :], (pick >= 0) & (k < INPUTS)[None, :], 0.0)
+                factor = tl.load(
+                    a + r * INPUTS + k[:, None], (r < rank) & (k < INPUTS)[:, None], 0.0
+                )
+                total = tl.dot(inputs, factor, total, input_precision="ieee")
+            tl.store(out + r, total, pick >= 0)
+
+
+@triton.jit(do_not_specialize=["first_site"])
+def _expand(
+    shrunk, y, tiles, entries, members, picks, first_site, num_shrunk, stride,
+    WIDTHS: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    DTYPE: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    part, start, offset, width = 0, tl.program_id(0) * COLUMNS, 0, WIDTHS[0]
+    for later in tl.static_range(1, PARTS):
+        past = start >= width
+        start -= tl.where(past, (width + COLUMNS - 1) // COLUMNS * COLUMNS, 0)
+        offset += tl.where(past, width, 0)
+        part, width = tl.where(past, later, part), tl.where(past, WIDTHS[later], width)
+    expert, tile = tl.program_id(1), tiles + tl.program_id(2) * TILE_FIELDS
+    row, pick, end = _rows(tile, entries, picks, expert, EXPERTS, ROWS)
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    y += (row * TOP_K + pick) * stride + offset + column
+    inside = (pick >= 0) & (column < width)
+    plane = num_shrunk.to(tl.int64) * TOP_K
+    place, site = tl.arange(0, ROWS)[:, None] * TOP_K + pick, first_site + expert * PARTS + part
+    for index in range(tl.load(tile + 2), end):
+        member = members + index * MEMBER_FIELDS
+        address = tl.load(member.to(tl.pointer_type(tl.int64)))
+        strength = tl.load(member + 2).to(tl.float32, bitcast=True)
+        own = tl.load(member + 3) * TOP_K + place * tl.load(member + 4)
+        own = tl.multiple_of(own, (16, 16))
+        header = address.to(tl.pointer_type(tl.int32)) + site * HEADER_FIELDS
+        rank, scale = tl.load(header), tl.load(header + 1).to(tl.float32, bitcast=True)
+        b = _array(address, tl.load(header + 3), DTYPE)
+        gain, bias = tl.load(header + 4), tl.load(header + 5)
+        if (rank | gain | bias) != 0:
+            before = tl.load(y, inside, 0.0)
+            total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+            for first in range(0, rank, RANK_BLOCK):
+                r = first + tl.arange(0, RANK_BLOCK)
+                factor = tl.load(
+                    b + r[:, None] * width + column, (r < rank)[:, None] & (column < width), 0.0
+                )
+                low = tl.full((ROWS, RANK_BLOCK), 0, tl.float32)
+                for split in tl.static_range(SPLITS):
+                    partial = shrunk + (split * PARTS + part) * plane + own + r[None, :]
+                    low += tl.load(partial, pick >= 0, 0.0)
+                total = tl.dot(low.to(DTYPE), factor, total, input_precision="ieee")
+            total = before.to(tl.float32) + total * (scale * strength)
+            if gain != 0:
+                total *= tl.load(_array(address, gain, tl.float32) + column, column < width)
+            if bias != 0:
+                added = tl.load(_array(address, bias, tl.float32) + column, column < width)
+                total += strength * added
+            tl.store(y, total, inside)
+            tl.debug_barrier()  # the next member reads what this one wrote

@@ -1,0 +1,191 @@
+"""Sampling with every parameter. Nothing is sorted: a cut is found by bisecting the logits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# A draw is: row of the logits, vocabulary size, offset of its mask (-1 for none), top_k, and as
+# floats temperature, log(min_p), top_p and the uniform.
+DRAW_FIELDS = tl.constexpr(8)
+# An edit is: draw, vocabulary size, offset of its lists, numbers of biases, of tokens in the
+# history, in the prompt and banned, and as floats the repetition, frequency and presence
+# penalties. Its lists are the biased tokens, their biases, the history and the banned tokens.
+EDIT_FIELDS = tl.constexpr(10)
+NOT_FINITE = tl.constexpr(-2)  # in place of a token, beside NO_TOKEN's -1
+_LARGEST = tl.constexpr(3.4028234663852886e38)
+_TILE_VALUES = 8192
+
+
+def edit(x: Tensor, edits: Tensor, lists: Tensor) -> None:
+    """Apply biases, penalties and bans to the draws' logits, in place."""
+    count = len(edits) // EDIT_FIELDS.value
+    counts = x.new_empty((count, x.shape[1]), dtype=torch.int32)
+    _edit[(count,)](x, counts, edits, lists, x.shape[1], 1024)
+
+
+@triton.jit
+def _edit(x, counts, edits, lists, width, BLOCK: tl.constexpr):
+    own = edits + tl.program_id(0) * EDIT_FIELDS
+    floats = own.to(tl.pointer_type(tl.float32))
+    x += tl.load(own).to(tl.int64) * width
+    counts += tl.program_id(0).to(tl.int64) * width
+    size, lists, lane = tl.load(own + 1), lists + tl.load(own + 2), tl.arange(0, BLOCK)
+    num_biases, num_seen, num_prompt = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
+    for start in range(0, num_biases, BLOCK):
+        token = tl.load(lists + start + lane, start + lane < num_biases, size)
+        bias = tl.load(lists + num_biases + start + lane, token < size, 0)
+        logit = tl.load(x + token, token < size) + bias.to(tl.float32, bitcast=True)
+        tl.store(x + token, logit, token < size)
+    lists += 2 * num_biases
+
+    # Only the counts of tokens in the history are set: to 1, and 1 more for each in the output.
+    for start in range(0, num_seen, BLOCK):
+        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        tl.store(counts + token, 1, token < size)
+    tl.debug_barrier()
+    for start in range(num_prompt, num_seen, BLOCK):
+        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        tl.atomic_add(counts + token, 1, token < size)
+    tl.debug_barrier()
+    for start in range(0, num_seen, BLOCK):
+        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        times = tl.atomic_xchg(counts + token, 0 * token, token < size) - 1
+        first = (token < size) & (times >= 0)
+        logit, repetition = tl.load(x + token, first, 0.0), tl.load(floats + 7)
+        logit = tl.where(logit > 0, logit / repetition, logit * repetition)
+        logit -= tl.load(floats + 8) * times + tl.where(times > 0, tl.load(floats + 9), 0.0)
+        tl.store(x + token, tl.minimum(tl.maximum(logit, -_LARGEST), _LARGEST), first)
+    tl.debug_barrier()
+
+    num_banned = tl.load(own + 6)
+    for start in range(0, num_banned, BLOCK):
+        token = tl.load(lists + num_seen + start + lane, start + lane < num_banned, size)
+        tl.store(x + token, -float("inf"), token < size)
+
+
+def sample(logits: Tensor, x: Tensor, draws: Tensor, masks: Tensor) -> Tensor:
+    """The draws' tokens. `x` holds their edited logits, and is left with the processed ones."""
+    count, width = x.shape
+    tokens = x.new_empty(count, dtype=torch.int32)
+    block = min(triton.next_power_of_2(width), _TILE_VALUES)
+    rows = min(_TILE_VALUES // block, 32)
+    _sample[(triton.cdiv(count, rows),)](
+        logits, x, draws, masks, tokens, count, width, rows, block, num_warps=16
+    )
+    return tokens
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sample(logits, x, draws, masks, tokens, count, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    draw = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live, own = draw < count, draws + draw * DRAW_FIELDS
+    floats = own.to(tl.pointer_type(tl.float32))
+    logits += tl.load(own, live, 0).to(tl.int64)[:, None] * width
+    x += draw.to(tl.int64)[:, None] * width
+    size, mask = tl.load(own + 1, live, 0), tl.load(own + 2, live, -1)
+    temperature = tl.load(floats + 4, live, 0.0)
+    finite, top, token, least = _restrict(
+        logits, x, masks, mask, size, temperature, live, width, ROWS, BLOCK
+    )
+    random = finite & (temperature > 0) & (top > -float("inf"))
+    if tl.max(random.to(tl.int32)) > 0:
+        tl.debug_barrier()
+        top_k, top_p = tl.load(own + 3, random, 0), tl.load(floats + 6, random, 1.0)
+        cut = tl.maximum(least, top + tl.load(floats + 5, random, 0.0))
+        goal = top_k.to(tl.float32)
+        cut = _highest_cut(x, random & (top_k > 0), cut, top, goal, width, False, ROWS, BLOCK)
+        total, _, _ = _weigh(x, random, cut, top, width, True, ROWS, BLOCK)
+        if tl.min(top_p) < 1:
+            goal = top_p * total
+            cut = _highest_cut(x, random & (top_p < 1), cut, top, goal, width, True, ROWS, BLOCK)
+            total, _, _ = _weigh(x, random, cut, top, width, True, ROWS, BLOCK)
+        goal = tl.load(floats + 7, random, 0.0) * total
+        token = tl.where(random, _pass_goal(x, random, cut, top, goal, width, ROWS, BLOCK), token)
+    token = tl.where(finite, tl.where(top > -float("inf"), token, -1), NOT_FINITE)
+    tl.store(tokens + draw, token, live)
+
+
+@triton.jit
+def _restrict(
+    logits, x, masks, mask, size, temperature, live, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Mask and divide. Gives: all is finite, the largest, its first token, the least one kept."""
+    divisor = tl.where(temperature > 0, temperature, 1.0)[:, None]
+    top = tl.full((ROWS, BLOCK), -float("inf"), tl.float32)
+    best = tl.full((ROWS, BLOCK), 0, tl.int32)
+    least = tl.full((ROWS, BLOCK), _LARGEST, tl.float32)
+    faults = tl.full((ROWS, BLOCK), 0, tl.int32)
+    masked = tl.max(mask) >= 0
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)[None, :]
+        inside, kept = live[:, None] & (token < width), token < size[:, None]
+        raw = tl.load(logits + token, inside, 0.0)
+        faults |= tl.where(tl.abs(raw) <= _LARGEST, 0, kept.to(tl.int32))
+        value = tl.load(x + token, inside, 0.0)
+        if masked:
+            bits = tl.load(masks + mask[:, None] + token // 32, kept & (mask >= 0)[:, None], -1)
+            kept &= (bits >> (token % 32) & 1) != 0
+        kept &= value > -float("inf")
+        value = tl.minimum(tl.maximum(value / divisor, -_LARGEST), _LARGEST)
+        least = tl.where(kept, tl.minimum(least, value), least)
+        value = tl.where(kept, value, -float("inf"))
+        tl.store(x + token, value, inside)
+        best, top = tl.where(value > top, token, best), tl.maximum(top, value)
+    largest = tl.max(top, 1)
+    first = tl.min(tl.where(top == largest[:, None], best, width), 1)
+    return tl.max(faults, 1) == 0, largest, first, tl.min(least, 1)
+
+
+@triton.jit
+def _weigh(
+    x, live, cut, top, width, WEIGHED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The weight or number of logits from `cut` up, the least of them, and the largest other."""
+    total = tl.full((ROWS, BLOCK), 0, tl.float32)
+    above = tl.full((ROWS, BLOCK), float("inf"), tl.float32)
+    below = tl.full((ROWS, BLOCK), -float("inf"), tl.float32)
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)[None, :]
+        value = tl.load(x + token, live[:, None] & (token < width), -float("inf"))
+        kept = value >= cut[:, None]
+        total += tl.where(kept, tl.exp(value - top[:, None]) if WEIGHED else 1.0, 0.0)
+        above = tl.where(kept, tl.minimum(above, value), above)
+        below = tl.where(kept, below, tl.maximum(below, value))
+    return tl.sum(total, 1), tl.min(above, 1), tl.max(below, 1)
+
+
+@triton.jit
+def _highest_cut(
+    x, live, low, top, goal, width, WEIGHED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The highest cut from `low` up that keeps `goal`. Each pass moves a bound onto a logit."""
+    high, live = top, live & (low < top)
+    while tl.max(live.to(tl.int32)) > 0:
+        middle = low / 2 + high / 2
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        total, above, below = _weigh(x, live, middle, top, width, WEIGHED, ROWS, BLOCK)
+        low = tl.where(live & (total >= goal), above, low)
+        high = tl.where(total >= goal, high, below)
+        live &= low < high
+    return low
+
+
+@triton.jit
+def _pass_goal(x, live, cut, top, goal, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Drop what is below the cut, and find the token at which the running weight passes `goal`."""
+    before = tl.full((ROWS,), 0, tl.float32)
+    first = tl.full((ROWS, BLOCK), 2**31 - 1, tl.int32)
+    last = tl.full((ROWS, BLOCK), 0, tl.int32)  # the answer if rounding leaves the goal unpassed
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)[None, :]
+        inside = live[:, None] & (token < width)
+        value = tl.load(x + token, inside, -float("inf"))
+        value = tl.where(value >= cut[:, None], value, -float("inf"))
+        tl.store(x + token, value, inside)
+        weight = tl.exp(value - top[:, None])
+        passed = before[:, None] + tl.cumsum(weight, 1) > goal[:, None]
+        first = tl.where(passed & (weight > 0), tl.minimum(first, token), first)
+        last = tl.where(weight > 0, token, last)
+        before += tl.sum(weight, 1)
+    return tl.minimum(tl.min(first, 1), tl.max(last, 1))

@@ -1,0 +1,157 @@
+"""Binds each op of the list to its weights and kernels, once, and walks the result."""
+
+from collections.abc import Callable, Set
+from functools import partial
+from typing import assert_never
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multigraft.backends.cuda import products, rare
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.frame import Frame
+from multigraft.backends.cuda.kernels import attention, rows
+from multigraft.backends.cuda.layout import Tables
+from multigraft.backends.cuda.weights import Read, Weights
+from multigraft.model import ops
+
+Bound = Callable[[Frame], None]
+
+
+class Model:
+    """The ops whose indices are in `partial_ops` give one rank's share of a sum."""
+
+    def __init__(
+        self,
+        program: ops.Program,
+        read: Read,
+        device: Device,
+        partial_ops: Set[int],
+        reduce: products.Reduce,
+    ) -> None:
+        weights = Weights(device, read)
+        self._device, self._logits = device, program[-1]
+        self._attends = [op for op in program if isinstance(op, ops.Attend)]
+        self._bound = [
+            (op, _bind(program, index, weights, reduce if index in partial_ops else None))
+            for index, op in enumerate(program)
+        ]
+        self.sites = weights.sites
+
+    def new_cache(self, num_blocks: int, block_size: int) -> list[Tensor]:
+        return [
+            self._device.empty(num_blocks, 2 * op.num_kv_heads, block_size, op.head_size)
+            for op in self._attends
+        ]
+
+    def forward(
+        self, tables: Tables, cache: list[Tensor], out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The selected rows' logits, and whether each row is finite if any were left out."""
+        frame = Frame(tables, cache, out)
+        for op, run in self._bound:
+            run(frame)
+            if isinstance(op, ops.Select) and not len(frame[op.buffers[0]]):
+                return self._device.empty(0, tables.vocab_size, dtype=torch.float32), frame.finite
+        assert isinstance(self._logits, ops.Linear)
+        return frame[self._logits.dst], frame.finite
+
+
+def _bind(
+    program: ops.Program, index: int, weights: Weights, reduce: products.Reduce | None
+) -> Bound:
+    device = weights.device
+    match op := program[index]:
+        case ops.Embed():
+            positions = weights.matrix((op.positions,)) if op.positions else None
+            return partial(_embed, op, weights.matrix((op.tokens,)), positions)
+        case ops.Angles():
+            return partial(
+                _angles, op, device.tensor(np.array(op.rotary.frequencies), torch.float32)
+            )
+        case ops.Norm() | ops.NormHeads():
+            bias = weights.vector(op.bias) if op.bias else None
+            return partial(_norm, op, device, weights.vector(op.weight), bias)
+        case ops.Linear():
+            last = index == len(program) - 1
+            routes = any(isinstance(o, ops.Experts) and o.router == op.dst for o in program)
+            return products.Linear(op, weights, last or routes, last, reduce)
+        case ops.Rope():
+            if _fused_rope(program, index + 1):
+                return lambda _: None
+            return lambda frame: rows.rotate(op, frame[op.qkv], frame[op.angles])
+        case ops.Attend():
+            layer = sum(isinstance(earlier, ops.Attend) for earlier in program[:index])
+            slopes = device.tensor(np.array(op.slopes), torch.float32) if op.slopes else None
+            return partial(_attend, op, _fused_rope(program, index), layer, slopes)
+        case ops.Activate():
+            return partial(_activate, op, device.dtype)
+        case ops.Experts():
+            return products.Experts(op, weights, reduce)
+        case ops.Select():
+            return lambda frame: frame.select(op.buffers)
+        case _:
+            assert_never(op)
+
+
+def _fused_rope(program: ops.Program, index: int) -> ops.Rope | None:
+    """The rope just before the op at `index`, if that op's cache write can do it."""
+    match program[index - 1 : index + 1]:
+        case ops.Rope() as rope, ops.Attend() as op:
+            turned = op.qkv, op.num_heads + op.num_kv_heads, op.head_size
+            return rope if (rope.qkv, rope.num_heads, rope.head_size) == turned else None
+    return None
+
+
+def _embed(op: ops.Embed, tokens: Tensor, positions: Tensor | None, frame: Frame) -> None:
+    def look_up(weight: ops.Weight, table: Tensor, ids: Tensor) -> Tensor:
+        if frame.mixes.tiles or frame.mixes.rare:
+            return rare.embed(frame.mixes.rare, weight.module, table, ids)
+        return table.index_select(0, ids).float()
+
+    x = look_up(op.tokens, tokens, frame.tables.tokens)
+    if op.scale != 1:
+        x *= op.scale
+    if op.positions and positions is not None:
+        x += look_up(op.positions, positions, frame.tables.positions)
+    frame[op.dst] = x
+
+
+def _angles(op: ops.Angles, frequencies: Tensor, frame: Frame) -> None:
+    angles = frame.tables.positions[:, None] * frequencies
+    both = torch.cat([angles.cos(), angles.sin()], 1)
+    frame[op.dst] = both if op.rotary.magnitude == 1 else both * op.rotary.magnitude
+
+
+def _norm(
+    op: ops.Norm | ops.NormHeads, device: Device, weight: Tensor, bias: Tensor | None, frame: Frame
+) -> None:
+    changed = list(rare.norm_vectors(frame.mixes.rare, op.weight.module, weight, bias))
+    if isinstance(op, ops.NormHeads):
+        src = dst = frame[op.qkv][:, op.column : op.column + op.num_heads * len(weight)]
+        addend = None
+    else:
+        src, addend = (frame[op.src], None) if changed else frame.take_sum(op.src)
+        dst = device.empty(*src.shape, dtype=None if op.dst.narrow else torch.float32)
+    originals = [src[own] for own, _, _ in changed]
+    rows.norm(op, src, dst, weight, bias, addend)
+    for x, (own, own_weight, own_bias) in zip(originals, changed, strict=True):
+        rows.norm(op, x, y := torch.empty_like(x, dtype=dst.dtype), own_weight, own_bias)
+        dst[own] = y
+    if isinstance(op, ops.Norm):
+        frame.put(op.dst, dst, op.accumulate)
+
+
+def _attend(
+    op: ops.Attend, rope: ops.Rope | None, layer: int, slopes: Tensor | None, frame: Frame
+) -> None:
+    qkv, cache, tables = frame[op.qkv], frame.cache[layer], frame.tables
+    rows.rotate_and_store(op, qkv, frame[rope.angles] if rope else None, cache, tables.slots)
+    frame[op.dst] = dst = cache.new_empty((len(qkv), op.dst.width))
+    for tiles in tables.attention:
+        attention.attend(op, qkv, dst, cache, tables.blocks, slopes, tiles)
+
+
+def _activate(op: ops.Activate, dtype: torch.dtype, frame: Frame) -> None:
+    frame[op.dst] = rows.activate(op.function, frame[op.src], op.dst.width, dtype)

@@ -1,0 +1,103 @@
+"""The rarer things that adapters do, in plain PyTorch. A step that needs them runs ungraphed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from multigraft.backends.cuda.adapters import DeviceAdapter, RareChange
+
+Blend = tuple[tuple[DeviceAdapter, float], ...]
+
+
+class Group(NamedTuple):
+    """The rows that have one blend of adapters."""
+
+    blend: Blend
+    rows: Tensor
+
+    def changes(self, module: str) -> list[tuple[RareChange, float]]:
+        return [(each.rare[module], s) for each, s in self.blend if module in each.rare]
+
+
+class Use(NamedTuple):
+    """One change, and where it meets a product."""
+
+    change: RareChange
+    strength: float
+    inputs: Tensor  # rows of x
+    outputs: Tensor  # rows of y
+    columns: slice
+
+
+def uses(groups: Iterable[Group], modules: Sequence[str], widths: Sequence[int]) -> Iterator[Use]:
+    for group in groups:
+        for part, module in enumerate(modules):
+            # The last part takes the columns of any added tokens.
+            end = sum(widths[: part + 1]) if part + 1 < len(widths) else None
+            for change, strength in group.changes(module):
+                yield Use(change, strength, group.rows, group.rows, slice(sum(widths[:part]), end))
+
+
+def scale_inputs(x: Tensor, found: Iterable[Use]) -> Tensor:
+    for use in found:
+        if use.change.input_gain is not None:
+            x = x.index_put((use.inputs,), (x[use.inputs] * use.change.input_gain).to(x.dtype))
+    return x
+
+
+def change_outputs(x: Tensor, y: Tensor, found: Iterable[Use]) -> None:
+    for change, strength, inputs, outputs, columns in found:
+        own, out = x[inputs], y[outputs, columns].float()
+        width = out.shape[1]
+        if change.a is not None and change.b is not None:
+            out += strength * change.scale * _sized(own @ change.a.T @ change.b, width).float()
+        if change.indices is not None and change.values is not None:
+            added = strength * (own @ change.values.T).float() * (change.indices < width)
+            out.index_add_(1, change.indices.clamp(max=width - 1), added)
+        if change.gain is not None:
+            out *= _sized(change.gain, width)
+        if change.bias is not None:
+            out += strength * _sized(change.bias, width)
+        y[outputs, columns] = out.to(y.dtype)
+
+
+def embed(groups: Sequence[Group], module: str, table: Tensor, ids: Tensor) -> Tensor:
+    """In float32, with zeros for the ids past the table that no adapter gives a meaning."""
+    x = _lookup(table, ids)
+    for group in groups:
+        for change, strength in group.changes(module):
+            own, out = ids[group.rows], x[group.rows]
+            if change.a is not None and change.b is not None:
+                out += strength * change.scale * _lookup(change.a.T, own) @ change.b.float()
+            if change.indices is not None and change.values is not None and len(change.indices):
+                place = torch.searchsorted(change.indices, own).clamp(max=len(change.indices) - 1)
+                found = (change.indices[place] == own)[:, None]
+                out += strength * torch.where(found, change.values[place].float(), 0)
+            x[group.rows] = out if change.gain is None else out * change.gain
+    return x
+
+
+def norm_vectors(
+    groups: Iterable[Group], module: str, weight: Tensor, bias: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """The rows whose norm is changed, with their weight and bias."""
+    for group in groups:
+        own_weight, own_bias = weight, bias
+        for change, strength in (changes := group.changes(module)):
+            own_weight = own_weight if change.gain is None else change.gain
+            if change.bias is not None:
+                own_bias = strength * change.bias + (0 if own_bias is None else own_bias)
+        if changes:
+            yield group.rows, own_weight, own_bias
+
+
+def _lookup(table: Tensor, ids: Tensor) -> Tensor:
+    rows = table[ids.clamp(max=len(table) - 1)].float()
+    return torch.where((ids < len(table))[:, None], rows, 0)
+
+
+def _sized(values: Tensor, width: int) -> Tensor:
+    return functional.pad(values, (0, width - values.shape[-1]))

@@ -1,0 +1,110 @@
+"""Runs steps. While the host takes in one decode step, the device already computes the next."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from multigraft.backends.cuda.device import Device, Staging
+from multigraft.backends.cuda.draws import Draws
+from multigraft.backends.cuda.graphs import Graphs
+from multigraft.backends.cuda.layout import Geometry, Layout, blend_of, num_logits
+from multigraft.backends.cuda.model import Model
+from multigraft.batch import Batch, Outcome, Work
+
+_STAGING_SPARE = 2**22  # integers, for draws and prompts
+# A step launched ahead is lost when a prompt joins, so that waits until prompts have paused.
+_STEADY_STEPS = 3
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        model: Model,
+        geometry: Geometry,
+        num_blocks: int,
+        graph_sizes: Sequence[int],
+        logprobs_mode: str,
+        agree: Callable[[Tensor], object],
+    ) -> None:
+        """`agree` makes a tensor the same on all ranks."""
+        self._device, self._model, self._geometry = device, model, geometry
+        self._num_blocks, self._graph_sizes = num_blocks, graph_sizes
+        self._logprobs_mode, self._agree = logprobs_mode, agree
+        most = max(graph_sizes, default=0)
+        self._cache = model.new_cache(num_blocks, geometry.block_size)
+        logits = device.empty(most, geometry.vocab_size, dtype=torch.float32)
+        self._graphs = Graphs(device, model, self._cache, logits)
+        most_blocks = most * (geometry.max_length // geometry.block_size + 1)
+        self._staging = Staging(device, most_blocks + _STAGING_SPARE)
+        self._ahead: dict[Hashable, int] = {}  # the works launched ahead, and their logits' rows
+        self._num_steady = 0
+
+    def run(self, batch: Batch) -> list[Outcome]:
+        ahead, self._ahead = self._ahead, {}
+        size = self._geometry.vocab_size
+        decodes = all(len(w.tokens) == 1 and w.draw and w.draw.vocab_size <= size for w in batch)
+        self._num_steady = self._num_steady + 1 if decodes else 0
+        rows = [ahead.get(self._key(work), -1) for work in batch] if ahead and decodes else [-1]
+        is_launched = min(rows) >= 0
+        if not is_launched:
+            rows = [0, *itertools.accumulate(map(num_logits, batch[:-1]))]
+        draws = Draws(batch, rows, size, self._logprobs_mode)
+        following = self._following(batch) if self._num_steady >= _STEADY_STEPS else None
+
+        if is_launched:
+            views = self._staging.upload((following.sections if following else {}) | draws.sections)
+            logits, finite = self._graphs.logits, None
+        else:
+            layout = self._layout(batch)
+            views = self._staging.upload(layout.sections | draws.sections)
+            logits, finite = self._forward(layout, views)
+        tokens, processed = draws.sample(logits, views)
+        self._agree(tokens)
+        results = self._device.fetch(
+            draws.results(logits, processed, tokens, finite, views["scored"])
+        )
+        if following:
+            views = views if is_launched else self._staging.upload(following.sections)
+            last = self._geometry.num_embeddings - 1
+            torch.clamp(tokens, 0, last, out=views["tokens"][: len(batch)])
+            self._graphs.run(following, views)
+
+        outcomes = draws.outcomes(results(), finite is not None)
+        if following:
+            self._ahead = {
+                self._key(_after(work, outcome.token)): row
+                for row, (work, outcome) in enumerate(zip(batch, outcomes, strict=True))
+                if 0 <= outcome.token <= last
+            }
+        return outcomes
+
+    def _layout(self, batch: Batch) -> Layout:
+        return Layout(batch, self._geometry, self._num_blocks, self._graph_sizes)
+
+    def _forward(self, layout: Layout, views: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        if layout.graph_size:
+            return self._graphs.run(layout, views), None
+        return self._model.forward(layout.tables(views), self._cache)
+
+    def _following(self, batch: Batch) -> Layout | None:
+        """The step after this one but for its tokens, if it has room and a graph."""
+        geometry = self._geometry
+        if not self._graph_sizes or any(
+            work.start + 2 > min(geometry.max_length, len(work.blocks) * geometry.block_size)
+            for work in batch
+        ):
+            return None
+        layout = self._layout([_after(work, 0) for work in batch])
+        return layout if layout.graph_size else None
+
+    def _key(self, work: Work) -> Hashable:
+        """All that a decoding work's logits depend on."""
+        blend = tuple((adapter.number, strength) for adapter, strength in blend_of(work))
+        return work.tokens[0], work.start, tuple(self._geometry.visible_blocks(work)), blend
+
+
+def _after(work: Work, token: int) -> Work:
+    return Work((token,), work.start + 1, work.blocks, work.adapters, work.draw)
