@@ -57,7 +57,7 @@ struct Tile {
 #else
       multiply(x, stride, [&](int v) { return (Floats)(bits(v) << 16); });
       asm("" ::: "memory");  // Load the words again: keeping them would spill the sums.
-      multiply(x + 1, stride, [&](int v) { return (Floats)(bits(v) & 0xffff0000); });
+      multiply(x + 1, stride, [&](int v) { return high_halves(bits(v)); });
 #endif
     }
   }
@@ -68,7 +68,7 @@ struct Tile {
     UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = column(v);
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats value = splat(x[r * stride]);
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(columns[v], value, sums[r][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], columns[v], value);
     }
   }
 };

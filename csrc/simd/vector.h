@@ -51,6 +51,11 @@ INLINE void store_as(T* dst, Vector vector, int count = kLanes) {
 
 INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
 
+#ifndef PINNED_REGISTERS
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
+#endif
+
 #ifndef NATIVE_BFLOAT16
 INLINE Halves to_bfloat16(Floats values) {
   const Words bits = (Words)values;
