@@ -104,7 +104,7 @@ def _attend(
         k = tl.load(keys, written, 0.0)
         v = tl.load(keys + KV_HEADS * BLOCK_SIZE * SIZE, written, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAP:
+        if CAP > 0:
             scores = CAP * LOG2_E * (2 / (1 + tl.exp(scores * (-2 * scale / CAP))) - 1)
         else:
             scores *= scale * LOG2_E
@@ -125,15 +125,15 @@ def _attend(
         tl.store(dst, out / total[:, None], inside)
     else:
         STEP: tl.constexpr = KV_HEADS * QUERIES * (PADDED + 4)
-        partials += ((place * KV_HEADS + kv_head) * QUERIES + query) * (PADDED + 4)
-        tl.store(partials[:, None] + split * STEP + column, out, inside)
-        tl.store(partials + split * STEP + PADDED, top, live)
-        tl.store(partials + split * STEP + PADDED + 1, total, live)
+        own = partials + ((place * KV_HEADS + kv_head) * QUERIES + query) * (PADDED + 4)
+        tl.store(own[:, None] + split * STEP + column, out, inside)
+        tl.store(own + split * STEP + PADDED, top, live)
+        tl.store(own + split * STEP + PADDED + 1, total, live)
         tl.debug_barrier()
         arrivals += place * KV_HEADS + kv_head
         if tl.atomic_add(arrivals, 1) == num_splits - 1:
             tl.store(arrivals, 0)
-            tl.store(dst, _join(partials, num_splits, live, STEP, QUERIES, PADDED, SIZE), inside)
+            tl.store(dst, _join(own, num_splits, live, STEP, QUERIES, PADDED, SIZE), inside)
 
 
 @triton.jit

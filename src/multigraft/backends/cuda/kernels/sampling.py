@@ -175,7 +175,7 @@ def _highest_cut(
 def _pass_goal(x, live, cut, top, goal, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """Drop what is below the cut, and find the token at which the running weight passes `goal`."""
     before = tl.full((ROWS,), 0, tl.float32)
-    first = tl.full((ROWS, BLOCK), 2**31 - 1, tl.int32)
+    first = tl.full((ROWS,), width, tl.int32)
     last = tl.full((ROWS, BLOCK), 0, tl.int32)  # the answer if rounding leaves the goal unpassed
     for start in range(0, width, BLOCK):
         token = start + tl.arange(0, BLOCK)[None, :]
@@ -184,8 +184,10 @@ def _pass_goal(x, live, cut, top, goal, width, ROWS: tl.constexpr, BLOCK: tl.con
         value = tl.where(value >= cut[:, None], value, -float("inf"))
         tl.store(x + token, value, inside)
         weight = tl.exp(value - top[:, None])
-        passed = before[:, None] + tl.cumsum(weight, 1) > goal[:, None]
-        first = tl.where(passed & (weight > 0), tl.minimum(first, token), first)
         last = tl.where(weight > 0, token, last)
-        before += tl.sum(weight, 1)
-    return tl.minimum(tl.min(first, 1), tl.max(last, 1))
+        after = before + tl.sum(weight, 1)
+        if tl.max((live & (after > goal) & (first == width)).to(tl.int32)) > 0:
+            passed = before[:, None] + tl.cumsum(weight.to(tl.float64), 1) > goal[:, None]
+            first = tl.minimum(first, tl.min(tl.where(passed & (weight > 0), token, width), 1))
+        before = after
+    return tl.minimum(first, tl.max(last, 1))

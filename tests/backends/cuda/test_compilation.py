@@ -1,0 +1,27 @@
+"""Every kernel compiles in bfloat16 for each kind of card, and fits its shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from multigraft.backends.cuda import kernels
+
+SHARED_KIB = {"80": 163, "89": 99, "90": 227}
+
+
+def test_kernels_compile_ahead_of_time(pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.backends.cuda.compile_kernels", *SHARED_KIB],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"^    (_\w+)\[", sources, re.MULTILINE))
+    for capability, sizes in json.loads(done.stdout).items():
+        assert sizes.keys() == launched
+        assert max(sizes.values()) <= SHARED_KIB[capability] * 1024, sizes

@@ -1,0 +1,170 @@
+"""What only the CUDA back end does: steps launched ahead, split contexts, and failures."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from multigraft.backends.cuda.backend import CudaBackend
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.graphs import Graphs
+from multigraft.backends.cuda.model import Model
+from multigraft.batch import Change, DeviceLostError, Draw, Sampling
+from multigraft.config import EngineConfig
+from multigraft.errors import EngineClosedError, ModelError
+from multigraft.model.program import build_program
+from multigraft.model.spec import Layer
+from tests.backends import programs
+from tests.backends.cuda.targets import DTYPES, HAS_GPU, PLACE, cuda_target
+from tests.backends.programs import (
+    LLAMA,
+    MIXTURE,
+    VOCAB_SIZE,
+    random_adapter,
+    random_weight,
+    rotary,
+)
+from tests.backends.rig import Rig, assert_close
+
+EXACT, TOLERANCE = cuda_target("float32"), 5e-5
+ONE_LAYER = build_program(replace(programs._LLAMA, layers=programs._LLAMA.layers[:1]))
+SCORED = Draw(Sampling(), VOCAB_SIZE, num_logprobs=VOCAB_SIZE)
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+def started(rig, length, *adapters):
+    """A sequence with blocks to grow into, and all but its last token in the cache."""
+    sequence = rig.sequence(length + 16, *adapters)[:length]
+    rig.backend.run([rig.work(sequence[:-1])])
+    return sequence[length - 1 :]
+
+
+def decode(rig, sequences):
+    """Check one step, and return the sequences with the tokens that it drew."""
+    outcomes = rig.backend.run([rig.work(each, draw=SCORED) for each in sequences])
+    for sequence, outcome in zip(sequences, outcomes, strict=True):
+        assert_close(rig.logits_of(outcome), rig.expected(sequence), TOLERANCE)
+    return [
+        replace(each, tokens=[*each.tokens, outcome.token], start=each.start + 1)
+        for each, outcome in zip(sequences, outcomes, strict=True)
+    ]
+
+
+def test_step_launched_ahead_is_used_only_by_the_batch_that_it_guessed(monkeypatch):
+    launches, run = [], Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda *args: launches.append(1) or run(*args))
+    rig = Rig(EXACT, ONE_LAYER)
+    first, second = (random_adapter(ONE_LAYER, {"v": 3, "down": 20}, seed) for seed in (1, 2))
+    sequences = [started(rig, 13, first), started(rig, 5), started(rig, 30)]
+
+    def step(sequences, num_launches):
+        launches.clear()
+        sequences = decode(rig, sequences)
+        assert len(launches) == num_launches
+        return sequences
+
+    for num_launches in (1, 1, 2, 1):  # the third step starts to launch ahead
+        sequences = step(sequences, num_launches)
+    a, b, _ = sequences
+    b, a = step([b, a], 1)  # fewer, and in another order
+    b, a = step([replace(b, tokens=[*b.tokens[:-1], b.tokens[-1] ^ 1]), a], 2)
+    step([replace(a, adapters=((first | {"0.down": second["0.down"]}, 1.0),))], 2)
+
+
+def test_enforce_eager_uses_no_graph(monkeypatch):
+    monkeypatch.delattr(Graphs, "run")
+    rig = Rig(EXACT, ONE_LAYER, enforce_eager=True)
+    sequences = [started(rig, 3)]
+    for _ in range(4):
+        sequences = decode(rig, sequences)
+    assert not rig.backend.runs_ahead
+
+
+def test_long_contexts_are_split(monkeypatch):
+    monkeypatch.setattr("multigraft.backends.cuda.layout._LEAST_SPLIT", 8)
+    monkeypatch.setattr("multigraft.backends.cuda.backend._PROGRAMS_A_CORE", 8)
+    layers = (Layer(0.3, rotary(10)), Layer(0.3, window=70))
+    rig = Rig(EXACT, build_program(replace(programs._LLAMA, layers=layers)))
+    long, short = rig.sequence(150), rig.sequence(3)
+    rig.check(long[:140], short[:1], tolerance=TOLERANCE)
+    rig.check(long[140:149], short[1:2], tolerance=TOLERANCE)
+    rig.check(long[149:], short[2:], tolerance=TOLERANCE)
+
+
+def test_input_gain_of_an_expert():
+    rig, gain = Rig(EXACT, MIXTURE), np.linspace(-1, 2, 43, dtype=np.float32)
+    adapter = {f"0.{expert}.down": Change(input_gain=gain) for expert in range(4)}
+    rig.check(rig.sequence(6, adapter), rig.sequence(2), tolerance=TOLERANCE)
+
+
+def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
+    rig, forward = Rig(EXACT, ONE_LAYER), Model.forward
+
+    def cramped(model, tables, *rest):
+        if len(tables.tokens) > 8:
+            raise torch.OutOfMemoryError
+        return forward(model, tables, *rest)
+
+    monkeypatch.setattr(Model, "forward", cramped)
+    long, short = rig.sequence(27), rig.sequence(3)
+    batch = [rig.scoring(long, 15)._replace(draw=SCORED), rig.scoring(short)]
+    for outcome, sequence in zip(rig.backend.run(batch), (long, short), strict=True):
+        assert_close(rig.logits_of(outcome), rig.expected(sequence)[-16:], TOLERANCE)
+
+
+def test_failed_step_means_a_lost_device_only_if_the_device_stays_broken(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    rig = Rig(EXACT, ONE_LAYER)
+    monkeypatch.setattr(Model, "forward", fail)
+    with pytest.raises(RuntimeError):
+        rig.logits(rig.sequence(2))
+    monkeypatch.setattr(Device, "check", fail)
+    with pytest.raises(DeviceLostError, match="illegal memory access"):
+        rig.logits(rig.sequence(2))
+
+
+def test_cache_takes_what_the_trial_step_and_the_adapters_leave(monkeypatch):
+    monkeypatch.setattr(Device, "memory", lambda _: (90_000_000, 100_000_000))
+    monkeypatch.setattr(Device, "peak_bytes", lambda *_: 7_000_000)
+
+    def build(share):
+        options = {"dtype": "float16", "adapter_memory_bytes": 3_000_000, "enforce_eager": True}
+        config = EngineConfig(gpu_memory_utilization=share, **options)
+        return CudaBackend(LLAMA, random_weight, config, 64, PLACE)
+
+    block_bytes = 16 * 2 * 2 * 40 * 2
+    assert build(0.5).num_blocks == 40_000_000 // block_bytes
+    assert build(1.0).num_blocks == 80_000_000 // block_bytes  # no more than is free
+    with pytest.raises(ModelError, match="gpu_memory_utilization"):
+        build(0.1)
+
+
+@needs_gpu
+def test_forked_child_is_told_what_to_do(monkeypatch):
+    rig = Rig(EXACT, ONE_LAYER)
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(EngineClosedError, match="spawn"):
+        rig.backend.after_fork()
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mixed", [False, True], ids=["dense", "experts"])
+def test_shapes_that_fill_the_kernels_tiles(dtype, mixed):
+    mixture = replace(programs._MIXTURE.mixture, top_k=5, inner_size=320) if mixed else None
+    sizes = {"hidden_size": 1024, "inner_size": 2816, "num_heads": 8, "head_size": 128}
+    layers = (Layer(0.1, rotary(64)),) * 2
+    program = build_program(replace(programs._LLAMA, layers=layers, mixture=mixture, **sizes))
+    rig = Rig(cuda_target(dtype), program)
+    tolerance = {"float32": 2e-4, "float16": 0.02, "bfloat16": 0.1}[dtype]
+    adapters = [[random_adapter(program, rank, rank)] for rank in (16, 72)] + [[]]
+    sequences = [rig.sequence(n, *own) for n, own in zip((500, 12, 90), adapters, strict=True)]
+    expected = [rig.expected(sequence) for sequence in sequences]
+    for start, stop in ((0, -2), (-2, -1), (-1, None)):
+        spans = [slice(start % len(each.tokens), stop) for each in sequences]
+        found = rig.logits(*(each[span] for each, span in zip(sequences, spans, strict=True)))
+        for logits, wanted, span in zip(found, expected, spans, strict=True):
+            assert_close(logits, wanted[span], tolerance)
