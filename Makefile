@@ -1,11 +1,14 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test
+.PHONY: demo serve test
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
+
+serve: .venv-demo/installed
+	.venv-demo/bin/multigraft serve --adapter-dir examples/adapters
 
 test: .venv/installed
 	.venv/bin/ruff check .

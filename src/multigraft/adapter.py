@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 from multigraft.batch import Change
 from multigraft.errors import AdapterError
@@ -36,8 +37,15 @@ class LoRARequest:
         return self.lora_path
 
 
-AdapterName = LoRARequest | str | os.PathLike[str]
-AdapterChoice = AdapterName | Mapping[str, float] | None
+@runtime_checkable
+class Changing(Protocol):
+    """An adapter that has its own rule for which of its versions to serve."""
+
+    def current(self) -> "AdapterRef": ...
+
+
+AdapterName = LoRARequest | str | os.PathLike[str] | Changing
+AdapterChoice = AdapterName | Mapping[Any, float] | None
 
 
 @dataclass(frozen=True)

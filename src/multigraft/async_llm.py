@@ -53,7 +53,7 @@ class AsyncLLMEngine:
                 async for _, delta in letters:
                     if delta.finished:
                         self._forget(request_id, call)  # The caller need not ask for more.
-                    whole = whole.followed_by(delta) if whole and cumulative else delta
+                    whole = delta.joined([whole, delta]) if whole and cumulative else delta
                     yield whole
         finally:
             self._forget(request_id, call)

@@ -1,6 +1,9 @@
 """What callers get back, with vLLM's names."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Self
 
 from multigraft.adapter import AdapterChoice
@@ -30,12 +33,14 @@ class CompletionOutput:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
-    def followed_by(self, delta: Self) -> Self:
+    @classmethod
+    def joined(cls, deltas: Sequence[Self]) -> Self:
+        logprobs = list(chain.from_iterable(delta.logprobs or () for delta in deltas))
         return replace(
-            delta,
-            text=self.text + delta.text,
-            token_ids=self.token_ids + delta.token_ids,
-            logprobs=None if self.logprobs is None else self.logprobs + (delta.logprobs or []),
+            deltas[-1],
+            text="".join(delta.text for delta in deltas),
+            token_ids=list(chain.from_iterable(delta.token_ids for delta in deltas)),
+            logprobs=None if deltas[0].logprobs is None else logprobs,
         )
 
 
@@ -63,16 +68,16 @@ class RequestOutput:
     adapter_digest: str | None = None
     error: MultigraftError | None = None
 
-    def followed_by(self, delta: Self) -> Self:
-        samples = {sample.index: sample for sample in self.outputs}
-        for new in delta.outputs:
-            samples[new.index] = (
-                samples[new.index].followed_by(new) if new.index in samples else new
-            )
+    @classmethod
+    def joined(cls, deltas: Sequence[Self]) -> Self:
+        samples = defaultdict(list)
+        for delta in deltas:
+            for sample in delta.outputs:
+                samples[sample.index].append(sample)
         return replace(
-            delta,
-            prompt_logprobs=self.prompt_logprobs or delta.prompt_logprobs,
-            outputs=[samples[index] for index in sorted(samples)],
+            deltas[-1],
+            prompt_logprobs=next(filter(None, (delta.prompt_logprobs for delta in deltas)), None),
+            outputs=[CompletionOutput.joined(samples[index]) for index in sorted(samples)],
         )
 
 

@@ -5,7 +5,6 @@ import json
 import shutil
 from collections import Counter
 from dataclasses import fields
-from functools import reduce
 
 import numpy as np
 import pytest
@@ -41,7 +40,7 @@ def streamed(llm, prompt, **values):
     """The deltas' texts and their sum, which must be what a blocking call gives."""
     deltas = list(llm.stream(prompt, SamplingParams(**{"temperature": 0} | values)))
     assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
-    whole = reduce(lambda a, b: a.followed_by(b), deltas)
+    whole = deltas[0].joined(deltas)
     assert whole.outputs == ask(llm, prompt, **values).outputs
     return [sample.text for delta in deltas for sample in delta.outputs], whole.outputs[0]
 

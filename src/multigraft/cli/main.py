@@ -8,7 +8,9 @@ from typing import cast
 import typer
 
 from multigraft.cli.generate import chat, generate
+from multigraft.cli.serve import serve
 from multigraft.cli.terminal import LogFormatter, error_line
+from multigraft.cli.vllm_flags import normalize
 from multigraft.errors import MultigraftError
 
 
@@ -19,13 +21,13 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (generate, chat):
+    for command in (generate, chat, serve):
         app.command()(command)
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler])
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # as standard input is read
     try:
-        app(prog_name="multigraft")
+        app([*normalize(sys.argv[1:])], prog_name="multigraft")
     except MultigraftError as error:
         sys.exit(error_line(error))

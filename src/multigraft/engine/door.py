@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from multigraft import checks
 from multigraft.adapter import AdapterChoice, AdapterRef
@@ -32,6 +32,14 @@ class Chat:
 Prompt = str | Mapping[str, Any] | Sequence[int] | Chat
 
 
+class Encoding(NamedTuple):
+    """How a prompt becomes tokens."""
+
+    add_special_tokens: bool | None = None  # by default to a text, and not to a chat
+    keep_last: int | None = None  # -1 for as many as fit
+    cache_salt: str | None = None
+
+
 @dataclass(frozen=True)
 class Order:
     """One prompt as the caller gave it. Nothing in it has been checked."""
@@ -40,6 +48,7 @@ class Order:
     prompt: Prompt
     params: SamplingParams | None
     adapter: AdapterChoice
+    encoding: Encoding = field(default_factory=Encoding)
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,8 @@ class Door:
         return params, rules
 
     def _ticket(self, order: Order, params: SamplingParams, rules: Rules, blend: Blend) -> Ticket:
-        text, tokens, salt = self._read_prompt(order.prompt)
+        text, given, salt = self._read_prompt(order.prompt)
+        tokens = self._tokens(order, text, given)
         if not tokens:
             raise InvalidRequestError("the prompt is empty; it needs at least one token")
         room = self.max_model_len - len(tokens)
@@ -122,15 +132,14 @@ class Door:
             max_tokens=max_tokens,
             seed=self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             adapters=blend,
-            cache_salt=salt,
+            cache_salt=salt or order.encoding.cache_salt,
         )
         return Ticket(order, request, params, self.tokenizer, text, tokens, time.time())
 
-    def _read_prompt(self, prompt: object) -> tuple[str | None, list[int], str | None]:
-        """Its text, its tokens and its cache salt."""
+    def _read_prompt(self, prompt: object) -> tuple[str | None, object, str | None]:
+        """Its text, the tokens that came with it, and its cache salt."""
         if isinstance(prompt, Chat):
-            rendered = self.tokenizer.render_chat(prompt.messages, **prompt.options)
-            return rendered, self._encode(rendered, add_special_tokens=False), None
+            return self.tokenizer.render_chat(prompt.messages, **prompt.options), None, None
         if isinstance(prompt, str | list | tuple):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
@@ -147,21 +156,23 @@ class Door:
             raise checks.refuse("cache_salt", salt, "a string")
         if not isinstance(text, str) and (text is not None or tokens is None):
             raise checks.refuse("prompt", text, "a string")
-        if tokens is None:
-            return text, self._encode(text or "", add_special_tokens=True), salt
-        return text, self._check_tokens("prompt_token_ids", tokens), salt
+        return text, tokens, salt
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        limit = self.max_model_len
-        if len(text) > limit and len(text) > limit * self.tokenizer.max_token_chars:
-            raise self._too_long(f"{len(text):,} characters")
-        return self._check_tokens("prompt", self.tokenizer.encode(text, add_special_tokens))
-
-    def _check_tokens(self, name: str, tokens: object) -> list[int]:
-        listed = checks.items(name, tokens)
-        if len(listed) >= self.max_model_len:
-            raise self._too_long(f"{len(listed):,} tokens")
-        return checks.token_ids(name, listed, self.model.spec.vocab_size)
+    def _tokens(self, order: Order, text: str | None, given: object) -> list[int]:
+        limit, (special, keep_last, _) = self.max_model_len, order.encoding
+        name = "prompt" if given is None else "prompt_token_ids"
+        if given is None and text is not None:
+            is_long = len(text) > limit and not keep_last
+            if is_long and len(text) > limit * self.tokenizer.max_token_chars:
+                raise self._too_long(f"{len(text):,} characters")
+            usual = not isinstance(order.prompt, Chat)  # whose template has added them
+            given = self.tokenizer.encode(text, usual if special is None else special)
+        tokens = checks.items(name, given)
+        if keep_last:
+            tokens = tokens[-(limit - 1 if keep_last < 0 else keep_last) :]
+        if len(tokens) >= limit:
+            raise self._too_long(f"{len(tokens):,} tokens")
+        return checks.token_ids(name, tokens, self.model.spec.vocab_size)
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(

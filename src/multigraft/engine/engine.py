@@ -43,7 +43,7 @@ class Engine:
         backend = make_backend(model.program, model.read, config, length)
         max_adapter_values = backend.adapter_budget_bytes // backend.bytes_per_value
 
-        self.config = config
+        self.config, self.block_size = config, backend.block_size
         self.backend: Backend | None = backend
         self.door = Door(
             config,

@@ -9,12 +9,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from multigraft.adapter import AdapterChoice, AdapterRef, LoRARequest
+from multigraft.adapter import AdapterChoice, AdapterRef, Changing, LoRARequest
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.lora.folder import CONFIG_FILE, WEIGHTS_FILE, Checked, check_folder, read_config
 from multigraft.lora.options import FLOAT32_MAX
 from multigraft.lora.peft import Reader
 from multigraft.lora.tensors import copy_adapter
+from multigraft.lora.watched import Watched
 from multigraft.model.hub import Hub, is_hub_id
 from multigraft.model.load import Model
 
@@ -80,6 +81,9 @@ class Catalog:
             )
         return label.ref
 
+    def watch(self, source: str | Path) -> Watched:
+        return Watched(self._locate(source), self._check)
+
     def names(self) -> list[str]:
         with self._lock:
             return sorted(self._labels)
@@ -90,6 +94,8 @@ class Catalog:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _find(self, source: object) -> AdapterRef:
+        if isinstance(source, Changing):
+            return source.current()
         if not isinstance(source, str) or (label := self._labels.get(source)) is None:
             return self._check(self._locate(source))
         if label.folder is None:

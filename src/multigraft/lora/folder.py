@@ -46,15 +46,23 @@ class Checked(NamedTuple):
 def check_folder(reader: Reader, folder: Path, known: Checked | None) -> Checked:
     """The folder's present version, which is `known` if nothing has changed."""
     before = known.ref.version if known else None
-    if known and _version(folder) == before:
+    if known and present_version(folder) == before:
         return known
     for _ in range(_MAX_ATTEMPTS):
-        version = _settled_version(folder, before)
+        version = _settled_version(folder, partial(_may_be_half_saved, before=before))
         try:
             return _unless_changed(folder, version, partial(_check, reader, folder, version))
         except StaleAdapterError:
             continue
     raise AdapterError(f"{folder} keeps changing; save to a new folder, or try again after saving")
+
+
+def is_still(version: Version) -> bool:
+    return _age_ns(version) >= _STILL_NS
+
+
+def wait_until_still(folder: Path) -> None:
+    _settled_version(folder, lambda _: True)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -86,7 +94,7 @@ def _options(folder: Path) -> Options:
 def _unless_changed(folder: Path, version: Version, work: Callable[[], Result]) -> Result:
     def confirm() -> None:
         try:
-            is_same = _version(folder) == version
+            is_same = present_version(folder) == version
         except AdapterError:
             is_same = False
         if not is_same:
@@ -99,17 +107,20 @@ def _unless_changed(folder: Path, version: Version, work: Callable[[], Result]) 
         confirm()  # after an error too, which may only be a write in progress
 
 
-def _settled_version(folder: Path, before: object) -> Version:
+def _settled_version(folder: Path, is_suspect: Callable[[Version], bool]) -> Version:
     """Wait while it looks as if a save is under way."""
     deadline = time.monotonic_ns() + _MAX_WAIT_NS
     while True:
-        config, weights = version = _version(folder)
-        # A file server's clock may be ahead of this one.
-        age_ns = abs(time.time_ns() - max(config.ctime_ns, weights.ctime_ns))
-        wait_ns = (_STILL_NS if _may_be_half_saved(version, before) else _TICK_NS) - age_ns
+        version = present_version(folder)
+        wait_ns = (_STILL_NS if is_suspect(version) else _TICK_NS) - _age_ns(version)
         if wait_ns <= 0 or time.monotonic_ns() > deadline:
             return version
         time.sleep(min(wait_ns, _TICK_NS) / 1e9)
+
+
+def _age_ns(version: Version) -> int:
+    # A file server's clock may be ahead of this one.
+    return abs(time.time_ns() - max(stamp.ctime_ns for stamp in version))
 
 
 def _may_be_half_saved(now: Version, before: object) -> bool:
@@ -120,7 +131,7 @@ def _may_be_half_saved(now: Version, before: object) -> bool:
     return lead_ns > 0 or now.config == before.config or now.weights == before.weights
 
 
-def _version(folder: Path) -> Version:
+def present_version(folder: Path) -> Version:
     return Version(_stamp(folder / CONFIG_FILE), _stamp(folder / WEIGHTS_FILE))
 
 

@@ -101,6 +101,13 @@ class Tokenizer:
             ) from error
         return str(prompt)
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def token_name(self, token_id: int) -> str | None:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token_id)
+
     def token_text(self, token_id: int) -> str:
         """A token as it reads inside a text, with U+FFFD for a part of a character."""
         return self.token_bytes.within_text(token_id).decode(errors="replace")

@@ -1,0 +1,125 @@
+"""The routes. Those that are plain functions run on a worker thread."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from multigraft import checks
+from multigraft.errors import MultigraftError
+from multigraft.server import bodies
+from multigraft.server.errors import Json, error_response
+from multigraft.server.guard import Guard
+from multigraft.server.log import RequestLog
+from multigraft.server.reply import Reply
+from multigraft.server.service import Service
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
+
+
+def build_app(service: Service) -> FastAPI:
+    # FastAPI's own pages load their scripts from elsewhere.
+    app = FastAPI(title="multigraft", docs_url=None, redoc_url=None)
+    for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle)
+    for routes in (_generation_routes, _text_routes, _operation_routes):
+        app.include_router(routes(service))
+    if service.settings.allows_updates:
+        app.include_router(_update_routes(service))
+    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.add_middleware(Guard, service.settings.api_keys)
+    app.add_middleware(RequestLog)
+    return app
+
+
+async def _handle(_: object, error: Exception) -> Response:
+    return error_response(error)
+
+
+def _generation_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/completions")
+    async def completions(body: bodies.CompletionBody) -> Response:
+        return Reply(service, service.answer(body))
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: bodies.ChatBody) -> Response:
+        return Reply(service, service.answer(body))
+
+    @router.get("/v1/models")
+    def models() -> Response:
+        return Json({"object": "list", "data": service.models.cards()})
+
+    return router
+
+
+def _text_routes(service: Service) -> APIRouter:
+    router, door = APIRouter(), service.engine.door
+
+    @router.post("/tokenize")
+    def tokenize(body: bodies.TokenizeText | bodies.TokenizeChat) -> Response:
+        service.models.choose(body.model)
+        tokenizer, special = door.tokenizer, body.add_special_tokens
+        if isinstance(body, bodies.TokenizeText):
+            tokens = tokenizer.encode(body.prompt, special is not False)
+        else:
+            chat = body.chat(service.settings.chat_template)
+            text = tokenizer.render_chat(chat.messages, **chat.options)
+            tokens = tokenizer.encode(text, bool(special))
+        names = [*map(tokenizer.token_name, tokens)] if body.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": door.max_model_len}
+        return Json(counts | {"tokens": tokens, "token_strs": names})
+
+    @router.post("/detokenize")
+    def detokenize(body: bodies.DetokenizeBody) -> Response:
+        service.models.choose(body.model)
+        tokens = checks.token_ids("tokens", body.tokens, door.model.spec.vocab_size)
+        return Json({"prompt": door.tokenizer.decode(tokens)})
+
+    return router
+
+
+def _operation_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        service.check_health()
+        return Response()
+
+    @router.get("/version")
+    def package_version() -> Response:
+        return Json({"version": version("multigraft")})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return FileResponse(_PAGE / "index.html", headers=_PAGE_HEADERS)
+
+    return router
+
+
+def _update_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/load_lora_adapter")
+    def load_lora_adapter(body: bodies.LoadBody) -> Response:
+        service.models.load(body.lora_name, body.lora_path, body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
+
+    @router.post("/v1/unload_lora_adapter")
+    def unload_lora_adapter(body: bodies.UnloadBody) -> Response:
+        service.models.unload(body.lora_name)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed successfully.")
+
+    return router

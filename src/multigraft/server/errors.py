@@ -1,0 +1,79 @@
+"""Errors in OpenAI's envelope."""
+
+import json
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from multigraft.errors import (
+    EngineClosedError,
+    InvalidRequestError,
+    MultigraftError,
+    OverloadedError,
+)
+
+logger = logging.getLogger("multigraft")
+
+_MAX_PROBLEMS = 4
+
+
+class UnknownModelError(InvalidRequestError):
+    """No base or adapter has that name."""
+
+
+class Json(JSONResponse):
+    """In ASCII, so that a lone surrogate in a name or a message cannot fail the response."""
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content)
+
+
+def to_json(content: Any) -> bytes:
+    return json.dumps(content, separators=(",", ":")).encode()
+
+
+def envelope(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body."""
+    param, message = None, str(error)
+    match error:
+        case RequestValidationError() | ValidationError():
+            problems = [_problem(each) for each in error.errors()[:_MAX_PROBLEMS]]
+            status, param = 400, problems[0][0]
+            message = "; ".join(f"{field}: {text}" for field, text in problems)
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case UnknownModelError():
+            status, param = 404, "model"
+        case InvalidRequestError():
+            status = 400
+        case OverloadedError() | EngineClosedError():
+            status = 503
+        case MultigraftError():
+            status = 500
+        case _:
+            logger.error("A request failed.", exc_info=error)
+            status, message = 500, f"the request failed with {type(error).__name__}"
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def error_response(error: Exception) -> Json:
+    status, body = envelope(error)
+    headers = {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None)
+    return Json(body, status, headers)
+
+
+def _problem(problem: Mapping[str, Any]) -> tuple[str, str]:
+    """Without the input, which may be huge, and is not for a log."""
+    if problem["type"] == "json_invalid":
+        return "body", f"not valid JSON ({problem['ctx']['error']})"
+    if isinstance(problem.get("input"), bytes):
+        return "body", "expected JSON, with the header Content-Type: application/json"
+    field = ".".join(str(part)[:40] for part in problem["loc"] if part != "body")
+    return field or "body", problem["msg"]

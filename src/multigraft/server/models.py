@@ -1,0 +1,107 @@
+"""The names that a `model` field may hold. Every method may read the disk."""
+
+import os
+import re
+import reprlib
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from multigraft.adapter import AdapterChoice
+from multigraft.engine.engine import Engine
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.watched import Watched
+from multigraft.server.errors import UnknownModelError
+from multigraft.server.settings import Settings
+
+MAX_BLEND = 16
+_SUBFOLDER = re.compile(r"[^./\\\x00][^/\\\x00]{0,254}")  # one part of a path, and not hidden
+
+
+class Models:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.base_names = list(settings.names or [engine.config.model])
+        self._engine, self._folder = engine, settings.adapter_dir
+        self._named: dict[str, Watched] = {}
+        self._found: dict[str, Watched] = {}  # in the folder
+        self._lock = threading.Lock()
+        self._created = int(time.time())
+        for name, source in settings.adapters.items():
+            self.load(name, source, replaces=False)
+
+    def choose(self, name: str | None, blend: Mapping[str, float] | None = None) -> AdapterChoice:
+        adapter = None if not name or name in self.base_names else self._find(name)
+        if not blend:
+            return adapter
+        if adapter or len(blend) > MAX_BLEND:
+            raise InvalidRequestError(
+                f"lora_weights takes up to {MAX_BLEND} adapters, and model must name the base"
+            )
+        return {self._find(each): strength for each, strength in blend.items()}
+
+    def load(self, name: str, source: str, replaces: bool) -> None:
+        watched = self._engine.door.catalog.watch(source)
+        self._engine.door.resolve(watched)[0][0].read()
+        with self._lock:
+            if name in self.base_names:
+                raise AdapterError(f"{name!r} names the base model; choose another name")
+            if (previous := self._named.get(name)) and not replaces:
+                raise AdapterError(f"{name!r} is already loaded; set load_inplace to replace it")
+            self._named[name] = watched
+        if previous and previous.good != watched.good:
+            self._retire(previous)
+
+    def unload(self, name: str) -> None:
+        """An adapter in the folder keeps its name, and gives up its memory."""
+        watched = self._named.pop(name, None)
+        self._retire(watched or self._find(name))
+
+    def cards(self) -> list[dict[str, Any]]:
+        names = self._subfolders()
+        for name in self._found.keys() - names:
+            self._forget(name)
+        adapters = {name: self._found.get(name) for name in sorted(names)} | self._named
+        door = self._engine.door
+        cards = [
+            self._card(name, door.config.model, None) | {"max_model_len": door.max_model_len}
+            for name in self.base_names
+        ]
+        for name, watched in adapters.items():
+            if name in self.base_names:
+                continue
+            root = watched.folder if watched else Path(self._folder or "", name)
+            error = watched.refreshed_error() if watched else None
+            cards.append(self._card(name, str(root), self.base_names[0]) | {"error": error})
+        return cards
+
+    def _card(self, name: str, root: str, parent: str | None) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "multigraft"}
+        return card | {"root": root, "parent": parent}
+
+    def _subfolders(self) -> set[str]:
+        if self._folder is None or not self._folder.is_dir():
+            return set()
+        with os.scandir(self._folder) as entries:
+            return {e.name for e in entries if _SUBFOLDER.fullmatch(e.name) and e.is_dir()}
+
+    def _find(self, name: str) -> Watched:
+        watched = self._named.get(name) or self._found.get(name)
+        folder = watched.folder if watched else None
+        if folder is None and self._folder and _SUBFOLDER.fullmatch(name):
+            folder = self._folder / name
+        if folder is None or not os.path.isdir(folder):  # noqa: PTH112 (Path's may raise)
+            self._forget(name)
+            raise UnknownModelError(
+                f"the model {reprlib.repr(name)} does not exist; /v1/models lists those that do"
+            )
+        return watched or self._found.setdefault(name, self._engine.door.catalog.watch(folder))
+
+    def _forget(self, name: str) -> None:
+        if watched := self._found.pop(name, None):
+            self._retire(watched)
+
+    def _retire(self, watched: Watched) -> None:
+        if ref := watched.good:
+            self._engine.inbox.retire(ref)

@@ -1,0 +1,65 @@
+"""The response to a completion or a chat. It starts with the first token, and ends if the client
+leaves."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from multigraft.server.answer import Answer, Object
+from multigraft.server.errors import Json, envelope, error_response, to_json
+from multigraft.server.service import Service
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class Reply(Response):
+    def __init__(self, service: Service, answer: Answer) -> None:
+        super().__init__()
+        self._service, self._answer = service, answer
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["answer"] = self._answer  # for the log
+        async with asyncio.TaskGroup() as group:
+            work = group.create_task(self._respond(scope, receive, send))
+            leaving = group.create_task(_disconnect(receive))
+            work.add_done_callback(lambda _: leaving.cancel())
+            leaving.add_done_callback(lambda _: work.cancel())
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if not self._answer.body.stream:
+                return await Json(await self._service.whole(self._answer))(scope, receive, send)
+            await self._stream(send)
+            last = _events(self._answer.last_chunks())
+        except Exception as error:
+            if not self._is_streaming:
+                return await error_response(error)(scope, receive, send)
+            scope["failure"], body = envelope(error)
+            last = _events([body])
+        return await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _stream(self, send: Send) -> None:
+        async with aclosing(self._service.deltas(self._answer)) as letters:
+            async for prompt, delta in letters:
+                events = _events(self._answer.chunks(prompt, delta))
+                if not self._is_streaming:
+                    self._is_streaming = True
+                    start = {"status": 200, "headers": _STREAM_HEADERS}
+                    await send({"type": "http.response.start", **start})
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+def _events(chunks: Iterable[Object]) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,16 @@
+"""What an operator chooses for a server, beyond the engine's options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: Sequence[str] = ()  # of the base; by default the model's own
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    chat_template: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
+    adapter_dir: Path | None = None
+    allows_updates: bool = False
+    max_num_queued_reqs: int = 4096
