@@ -92,10 +92,10 @@ def test_longrope_takes_its_factors_from_the_length(
 
 
 def test_rope_as_older_configs_spell_it(folder, edit):
-    before = open_model(str(folder), Hub(), None, None).spec.rotary
+    before = open_model(str(folder), Hub(), None, None).spec.layers[0].rotary
     scaling = {"type": "linear", "factor": 2.0}
     edit(folder / "config.json", rope_parameters=None, rope_theta=100.0, rope_scaling=scaling)
-    after = assert_equals_transformers(folder).spec.rotary
+    after = assert_equals_transformers(folder).spec.layers[0].rotary
     assert (before.frequencies[2], after.frequencies[2]) == pytest.approx((0.01, 0.05))
 
 

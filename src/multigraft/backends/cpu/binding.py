@@ -13,6 +13,7 @@ from multigraft.batch import Change
 from multigraft.model import ops
 
 _MIN_CENTRED_ROWS = 1024
+_MIN_MEAN_SHARE = 0.02  # of the rows' squared length; by chance it is one over their number
 
 
 class Binding:
@@ -114,8 +115,13 @@ class Binding:
         values = self._read(weight)
         if values.dtype != ml_dtypes.bfloat16 and len(values) >= _MIN_CENTRED_ROWS:
             mean = values.mean(0, np.float32, keepdims=True).astype(ml_dtypes.bfloat16)
-            self._centres[weight] = self.model.pack(_exported(mean))
-            values = values - mean.astype(np.float32)
+            exact = mean.astype(np.float32)
+            if (
+                np.square(exact).mean()
+                > _MIN_MEAN_SHARE * np.square(values[::64], dtype="f").mean()
+            ):
+                self._centres[weight] = self.model.pack(_exported(mean))
+                values = values - exact
         self._matrices[weight] = self.model.pack(_exported(values))
 
     def _buffer(self, buffer: ops.Buffer) -> _native.Buffer:
