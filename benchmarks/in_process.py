@@ -1,16 +1,10 @@
-"""Run workloads through `LLM`, without HTTP, and print each one's share of the machine's limit."""
+"""Run a workload through `LLM`, without HTTP."""
 
-import argparse
 import asyncio
-import json
-import statistics
 import time
 from pathlib import Path
 
-import ceiling
 import load
-from load import MODEL, WORKLOADS
-from make_adapters import ensure_adapters
 
 from multigraft import LLM, SamplingParams
 
@@ -31,28 +25,10 @@ async def run_clients(llm: LLM, bodies: list[dict], clients: int, adapters: Path
     return time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/multigraft-yardstick")
-    parser.add_argument("--options", type=json.loads, default={}, help="of LLM, as JSON")
-    parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
-    args = parser.parse_args()
-    bandwidth, peak = ceiling.probe()
-    print(json.dumps({"GB_s": round(bandwidth / 1e9, 1), "GFLOP_s": round(peak / 1e9)}))
-    for name in args.workloads:
-        work, adapters = WORKLOADS[name], args.folder / "adapters"
-        ensure_adapters(adapters, work)
-        with LLM(MODEL, **args.options) as llm:
-            asyncio.run(run_clients(llm, load.warm_up_bodies(work), work.clients, adapters))
-            seconds = statistics.median(
-                asyncio.run(run_clients(llm, load.make_bodies(work), work.clients, adapters))
-                for _ in range(args.repeat)
-            )
-        share = ceiling.least_seconds(work, bandwidth, peak) / seconds
-        tok_s = load.counted_tokens(work) / seconds
-        print(json.dumps({"workload": name, "tok_s": round(tok_s, 1), "share": round(share, 2)}))
-
-
-if __name__ == "__main__":
-    main()
+def run(model: str, options: dict, work: load.Workload, adapters: Path, repeat: int) -> list[float]:
+    with LLM(model, **options) as llm:
+        asyncio.run(run_clients(llm, load.warm_up_bodies(work), work.clients, adapters))
+        return [
+            asyncio.run(run_clients(llm, load.make_bodies(work), work.clients, adapters))
+            for _ in range(repeat)
+        ]

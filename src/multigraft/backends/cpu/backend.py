@@ -19,7 +19,7 @@ from multigraft.model.ops import Program, Weight
 from multigraft.model.program import kv_values_per_token, weights
 
 # Products are at full speed well below this, and a larger step would make streams stutter.
-_MAX_ROWS = 384
+_MAX_ROWS = 256
 _INTERPRETER_BYTES = 300 << 20
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
 _AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS = 4 << 30, 4  # the default cache stops growing with both

@@ -1,0 +1,51 @@
+"""Start a server for the length of a benchmark."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+from make_adapters import FOLDER
+
+SERVE = (sys.executable, "-m", "multigraft", "serve")
+
+
+@contextlib.contextmanager
+def server(command: list, env: dict[str, str] | None = None) -> Iterator[tuple[int, int]]:
+    """Gives its port and its process id, once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port), "--served-model-name", "base"]
+    log = FOLDER / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, env=env, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 900
+        while True:
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5)
+                break
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit(f"the server did not start: see {log}")
+            time.sleep(0.05)
+        yield port, process.pid
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def resident_mb(pid: int | str, kind: str = "VmRSS") -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return round(int(status.partition(f"{kind}:")[2].split()[0]) * 1024 / 1e6)
