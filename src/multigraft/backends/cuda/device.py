@@ -15,7 +15,7 @@ _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
 
 
 def host_tensor(array: NDArray[Any]) -> Tensor:
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=("C", "W"))
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
