@@ -1,7 +1,8 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: demo serve test
+.PHONY: chromium demo serve test
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -10,12 +11,16 @@ demo: .venv-demo/installed
 serve: .venv-demo/installed
 	.venv-demo/bin/multigraft serve --adapter-dir examples/adapters
 
-test: .venv/installed
+test: .venv/installed chromium
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/pytest
+
+# The page's tests drive it. Without apt, install it yourself and put it on PATH.
+chromium:
+	@command -v chromium >/dev/null || { $(APT) update && $(APT) install --no-install-recommends chromium; }
 
 .venv-demo/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-demo
