@@ -1,0 +1,26 @@
+// The API key. It stays in memory, and goes with the tab.
+
+const dialog = document.getElementById("key-dialog");
+const input = document.getElementById("key");
+let key = "";
+let asking = null; // Requests that are refused together share one question.
+
+export const currentKey = () => key;
+
+// Resolves to whether there is a key to try after the refused one.
+export async function newKey(refused) {
+  if (refused !== key) return true;
+  asking ??= ask().finally(() => (asking = null));
+  return asking;
+}
+
+async function ask() {
+  document.getElementById("key-refused").hidden = !key;
+  dialog.returnValue = input.value = "";
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  if (!dialog.returnValue) return false;
+  // A header holds bytes, and the server compares them as UTF-8.
+  key = String.fromCharCode(...new TextEncoder().encode(input.value.trim()));
+  return true;
+}
