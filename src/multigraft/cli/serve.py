@@ -3,6 +3,9 @@
 import json
 import logging
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +13,16 @@ import typer
 
 from multigraft import checks
 from multigraft.cli.options import Options, open_llm, with_engine_flags
-from multigraft.errors import InvalidRequestError
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.folder import read_config
 from multigraft.server.settings import Settings
+from multigraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("multigraft")
 
 Names = list[str] | None
+
+_JINJA = re.compile(r"\{[{%]")
 
 
 @with_engine_flags
@@ -27,7 +34,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        Names, typer.Option(envvar="VLLM_API_KEY", help="Keys, of which a client must send one.")
+        Names, typer.Option(help="Keys, of which a client must send one; or set VLLM_API_KEY.")
     ] = None,
     served_model_name: Annotated[Names, typer.Option(help="Names for the base model.")] = None,
     chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or its text.")] = None,
@@ -45,7 +52,7 @@ def serve(
         ),
     ] = False,
     max_num_queued_reqs: Annotated[
-        int, typer.Option(min=1, help="The most prompts that wait or run.")
+        int, typer.Option(min=1, help="The most samples that wait or run.")
     ] = Settings.max_num_queued_reqs,
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
@@ -59,17 +66,19 @@ def serve(
 
     settings = Settings(
         names=checks.texts("--served-model-name", served_model_name or []),
-        api_keys=checks.texts("--api-key", api_key or []),
-        chat_template=chat_template and read_template(chat_template),
+        api_keys=read_keys(api_key or []),
+        chat_template=None if chat_template is None else read_template(chat_template),
         adapters=parse_modules(lora_modules or []),
         adapter_dir=adapter_dir and adapter_dir.absolute(),
         allows_updates=allow_adapter_updates,
         max_num_queued_reqs=max_num_queued_reqs,
     )
     options |= {"model": model_tag} if model_tag else {}
-    with listen(host, port) as listener, open_llm(options, example_adapters(settings)) as llm:
+    with listen(host, port) as listener, open_llm(options, [*example_adapters(settings)]) as llm:
+        if settings.chat_template:
+            check_syntax(settings.chat_template, llm.engine.door.tokenizer)
         service = Service(llm.engine, settings)
-        server = Server(build_app(service), shutdown_timeout, service.refuse_more, llm.close)
+        server = Server(build_app(service), service.drain, shutdown_timeout)
         logger.setLevel(logging.INFO)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
@@ -77,11 +86,20 @@ def serve(
         server.run_until_signal(listener)
 
 
-def example_adapters(settings: Settings) -> list[str]:
+def example_adapters(settings: Settings) -> Iterator[str]:
     """Those whose recorded base is the model, if none is given."""
-    configs = settings.adapter_dir.glob("[!.]*/adapter_config.json") if settings.adapter_dir else []
-    first = min(configs, default=None)
-    return [*settings.adapters.values(), *([str(first.parent)] if first else [])]
+    yield from settings.adapters.values()
+    for folder in sorted(settings.adapter_dir.glob("[!.]*") if settings.adapter_dir else []):
+        with suppress(AdapterError):  # A bad one fails only its own requests.
+            if read_config(folder).get("base_model_name_or_path"):
+                yield str(folder)
+                return
+
+
+def read_keys(given: list[str]) -> list[str]:
+    # Not typer's `envvar`, which would make a key of each word.
+    keys = given or [*filter(None, [os.environ.get("VLLM_API_KEY")])]
+    return checks.texts("--api-key", [key.strip() for key in keys])  # as a header's value is
 
 
 def parse_modules(modules: list[str]) -> dict[str, str]:
@@ -101,9 +119,33 @@ def parse_modules(modules: list[str]) -> dict[str, str]:
 
 
 def read_template(given: str) -> str:
-    if "{" in given and not os.path.exists(given):  # noqa: PTH110 (Path's raises for long text)
+    if _JINJA.search(given):
         return given
     try:
-        return Path(given).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InvalidRequestError(f"--chat-template {given} cannot be read: {error}") from error
+        text = Path(given).read_text("utf-8-sig")
+    except OSError as error:
+        raise InvalidRequestError(
+            f"--chat-template {given!r} cannot be read ({error.strerror}); "
+            "expected a Jinja file, or its text"
+        ) from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:  # UTF-16 without a mark shows only by its zeros.
+        raise InvalidRequestError(f"--chat-template {given!r} is not UTF-8; save it as UTF-8")
+    if not _JINJA.search(text):
+        raise InvalidRequestError(
+            f"--chat-template {given!r} has no Jinja tag; expected a template"
+        )
+    return text
+
+
+def check_syntax(template: str, tokenizer: Tokenizer) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        tokenizer.render_chat([{"role": "user", "content": "Hi"}], chat_template=template)
+    except InvalidRequestError as error:  # A sound template may still refuse this chat.
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise InvalidRequestError(
+                f"--chat-template is not valid Jinja, at line {cause.lineno}: {cause.message}"
+            ) from error

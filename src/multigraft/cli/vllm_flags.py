@@ -18,14 +18,15 @@ _SWITCHES = ("async_", "disable_", "enable_", "engine_use_", "fully_", "trust_",
 
 def normalize(arguments: Sequence[str]) -> Iterator[str]:
     """Repeat a flag for each of its values, and drop flags that cannot change an answer."""
-    flag, num_values, num_to_drop = "", 0, 0
+    flag, takes_list, num_values, num_to_drop = "", False, 0, 0
     for position, argument in enumerate(arguments):
         if argument == "--":
             yield from arguments[position:]
             return
         if argument.startswith("--") or argument in _ALIASES:
             name, equals, value = argument.partition("=")
-            flag, num_values = _ALIASES.get(name, name).replace("_", "-"), len(equals)
+            flag, num_values = _ALIASES.get(name, name).replace("_", "-"), 0
+            takes_list = flag in _LISTS and not equals
             option = flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
             is_ignored = option in _IGNORED
             num_to_drop = int(is_ignored and not equals and not option.startswith(_SWITCHES))
@@ -34,5 +35,5 @@ def normalize(arguments: Sequence[str]) -> Iterator[str]:
         elif num_to_drop:
             num_to_drop = 0
         else:
-            yield from (flag, argument) if flag in _LISTS and num_values else (argument,)
+            yield from (flag, argument) if takes_list and num_values else (argument,)
             num_values += 1

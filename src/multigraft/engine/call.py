@@ -8,7 +8,7 @@ from itertools import islice
 from multigraft.adapter import StaleAdapterError
 from multigraft.engine.door import Order, Ticket
 from multigraft.engine.engine import Engine
-from multigraft.engine.mailbox import Letter, Mailbox
+from multigraft.engine.mailbox import Letter, Mailbox, wake
 from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.outputs import CompletionOutput, RequestOutput
 
@@ -70,6 +70,11 @@ class Call:
         self._aborted = True
         if self._num_unanswered:
             self._inbox.abort(self._mailbox)
+
+    def fail(self, error: MultigraftError) -> None:
+        """Have a call that raises do so now, whatever the engine does. For its reader's thread."""
+        self._answer(0, error)
+        wake([self._mailbox])
 
     def _has_more(self) -> bool:
         return bool(self._unchecked or self._checked or self._num_unanswered)

@@ -4,7 +4,7 @@ import logging
 import os
 import reprlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -81,8 +81,8 @@ class Catalog:
             )
         return label.ref
 
-    def watch(self, source: str | Path) -> Watched:
-        return Watched(self._locate(source), self._check)
+    def watch(self, source: str | Path, retire: Callable[[AdapterRef], None]) -> Watched:
+        return Watched(self._locate(source), self._check, retire)
 
     def names(self) -> list[str]:
         with self._lock:

@@ -1,76 +1,105 @@
 """A folder as a server sees it: a rewrite takes over only once it is still and has been read."""
 
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from multigraft.adapter import Adapter, AdapterRef, StaleAdapterError
 from multigraft.errors import AdapterError
-from multigraft.lora.folder import is_still, present_version, wait_until_still
+from multigraft.lora.folder import Version, is_still, present_version, wait_until_still
+
+_RETRY_SECONDS = 10.0  # Files that failed are tried again, since the fault may be the disk's.
+
+
+class _Failure(NamedTuple):
+    version: object  # None if a file is missing
+    message: str
+    time: float
 
 
 class Watched:
     """Safe from any thread. The old version serves for as long as the engine still holds it."""
 
-    def __init__(self, folder: Path, check: Callable[[Path], AdapterRef]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        check: Callable[[Path], AdapterRef],
+        retire: Callable[[AdapterRef], None],
+    ) -> None:
         self.folder = folder
-        self.error: str | None = None  # why the folder's present contents are not served
-        self.good: AdapterRef | None = None  # the latest version that was read whole
-        self._check = check
-        self._was_read = False
-        self._bad_version: object = None
-        self._trying = threading.Lock()
+        self._check, self._retire = check, retire
+        self._served: AdapterRef | None = None  # what requests get, until reading it fails
+        self._sound: AdapterRef | None = None  # the latest that was read whole
+        self._failure: _Failure | None = None
+        self._proving = threading.Lock()
 
     def current(self) -> AdapterRef:
-        if good := self.good:
-            return self._newer_than(good) or good
-        try:
-            if self._was_read:
-                wait_until_still(self.folder)
-            return self._checked()
-        except AdapterError as error:
-            self.error = str(error)
-            raise
+        if served := self._served:
+            if (ref := self._successor(served)) is None:
+                return served
+            self._retire(served)
+        else:
+            if self._sound:
+                with suppress(AdapterError):  # The check will say so.
+                    wait_until_still(self.folder)
+            ref = self._checked(self._version(), reads=False)
+        self._served = ref
+        return ref
 
-    def refreshed_error(self) -> str | None:
-        """It looks at the folder again if that is served."""
-        if good := self.good:
-            self._newer_than(good)
-        return self.error
+    def error(self) -> str | None:
+        """Why the folder's present contents are not served, as far as they have been tried."""
+        if served := self._served:
+            self._successor(served)
+        failure = self._failure
+        return failure.message if failure and failure.version == self._version() else None
 
-    def _newer_than(self, good: AdapterRef) -> AdapterRef | None:
-        if not self._trying.acquire(blocking=False):
-            return None
-        version = None
-        try:
-            version = present_version(self.folder)
-            if version == good.version:
-                self.error = None
-            elif version != self._bad_version and is_still(version):
-                ref = self._checked()
-                ref.read()
-                return ref
-        except AdapterError as error:
-            self.error, self._bad_version = str(error), version
-        finally:
-            self._trying.release()
+    def release(self) -> None:
+        """Give up its memory, once the requests that use it have ended."""
+        served, self._served = self._served, None
+        if served:
+            self._retire(served)
+
+    def _version(self) -> Version | None:
+        with suppress(AdapterError):
+            return present_version(self.folder)
         return None
 
-    def _checked(self) -> AdapterRef:
-        ref = self._check(self.folder)
+    def _successor(self, served: AdapterRef) -> AdapterRef | None:
+        version = self._version()
+        if version == served.version or (version and not is_still(version)):
+            return None
+        # Other requests wait for the verdict, so that none gets the old weights after the second.
+        with self._proving, suppress(AdapterError):
+            return self._checked(version, reads=True)
+        return None
+
+    def _checked(self, version: Version | None, reads: bool) -> AdapterRef:
+        known = self._failure
+        is_known = known and version and known.version == version
+        if known and is_known and time.monotonic() < known.time + _RETRY_SECONDS:
+            raise AdapterError(known.message)  # before it can push a good adapter out of memory
+        try:
+            ref = self._check(self.folder)
+        except AdapterError as error:
+            self._failure = _Failure(version, str(error), time.monotonic())
+            raise
+        if reads and ref != self._sound:
+            self._read(ref)
         return replace(ref, read=partial(self._read, ref))
 
     def _read(self, ref: AdapterRef) -> Adapter:
         try:
             adapter = ref.read()
         except AdapterError as error:
-            if ref == self.good:  # It was evicted, and its files are gone.
-                self.good = None
+            if ref == self._served:
+                self._served = None
             if not isinstance(error, StaleAdapterError):
-                self.error = str(error)
+                self._failure = _Failure(ref.version, str(error), time.monotonic())
             raise
-        self.good = replace(ref, read=partial(self._read, ref))
-        self.error, self._was_read = None, True
+        self._sound, self._failure = ref, None
         return adapter

@@ -1,5 +1,8 @@
 """The routes. Those that are plain functions run on a worker thread."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,8 +27,14 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors
 
 
 def build_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        patrol = asyncio.create_task(service.patrol())
+        yield
+        patrol.cancel()
+
     # FastAPI's own pages load their scripts from elsewhere.
-    app = FastAPI(title="multigraft", docs_url=None, redoc_url=None)
+    app = FastAPI(title="multigraft", docs_url=None, redoc_url=None, lifespan=lifespan)
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
     for routes in (_generation_routes, _text_routes, _operation_routes):

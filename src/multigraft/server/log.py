@@ -23,11 +23,14 @@ class RequestLog:
         async def watch(message: Message) -> None:
             nonlocal status, is_complete
             status = message.get("status", status)
-            is_complete = message["type"] == "http.response.body" and not message.get("more_body")
+            is_complete = "status" not in message and not message.get("more_body")
             await send(message)
 
         try:
             return await self._app(scope, receive, watch)
+        except Exception:
+            status, is_complete = 500, True  # An outer layer answers.
+            raise
         finally:
             details = ""
             if answer := scope.get("answer"):

@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -11,10 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from multigraft.engine.engine import Engine
 from multigraft.outputs import RequestOutput
+from multigraft.sampling_params import SamplingParams
 
 MAX_ADAPTER_LABELS = 256
 _SECONDS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5, 7.5)]
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
+_SIZES = ("prompt_tokens", "generation_tokens", "max_num_generation_tokens")
+_PARAMS = ("n", "max_tokens")
 _TIMES = {
     "time_to_first_token": ("arrival_time", "first_token_time"),
     "e2e_request_latency": ("arrival_time", "finished_time"),
@@ -30,7 +35,7 @@ class Metrics:
 
     def __init__(self, engine: Engine, model: str) -> None:
         self.registry = CollectorRegistry()
-        self._engine, self._labels = engine, {"model_name": model, "engine": "0"}
+        self._engine, self._labels = engine, {"model_name": _encodable(model), "engine": "0"}
         self._waiting: Tally[str] = Tally()  # requests, by adapter
         self._running: Tally[str] = Tally()
         self._labelled: set[str] = set()
@@ -50,23 +55,32 @@ class Metrics:
         self._output_tokens = total("generation_tokens", "Generated tokens.")
         self._cache_queries = total("prefix_cache_queries", "Tokens looked up in the cache.")
         self._cache_hits = total("prefix_cache_hits", "Tokens found in the cache.")
-        self._finished = counter("vllm:request_success", "Finished samples.", "finished_reason")
+        finished = counter("vllm:request_success", "Finished samples.", "finished_reason")
+        self._finished = {
+            reason: finished.labels(**self._labels, finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
         self._by_adapter = counter("multigraft:adapter_requests", "Served requests.", "adapter")
         self._times = {name: histogram(f"{name}_seconds", _SECONDS) for name in _TIMES}
         self._gaps = histogram("inter_token_latency_seconds", _SECONDS)
-        self._prompt_sizes = histogram("request_prompt_tokens", _TOKENS)
-        self._output_sizes = histogram("request_generation_tokens", _TOKENS)
+        self._pace = histogram("request_time_per_output_token_seconds", _SECONDS)
+        self._sizes = {name: histogram(f"request_{name}", _TOKENS) for name in _SIZES}
+        self._params = {name: histogram(f"request_params_{name}", _TOKENS) for name in _PARAMS}
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     @contextmanager
-    def watching(self, adapters: list[str]) -> Iterator[Callable[[int, RequestOutput], None]]:
+    def watching(
+        self, adapters: list[str], num_prompts: int, params: SamplingParams
+    ) -> Iterator[Callable[[int, RequestOutput], None]]:
         """Gives a function to show each of one request's outputs to."""
         last_times: dict[int, float] = {}  # by prompt
-        num_tokens: Tally[int] = Tally()
+        lengths: defaultdict[int, Tally[int]] = defaultdict(Tally)  # by prompt and sample
+        num_unfinished, ending = num_prompts * params.n, "abort"
 
         def observe(prompt: int, delta: RequestOutput) -> None:
-            now, count = time.monotonic(), sum(len(each.token_ids) for each in delta.outputs)
+            nonlocal num_unfinished
+            now = time.monotonic()
             if not last_times:
                 self._start(adapters)
             if prompt in last_times:
@@ -76,17 +90,23 @@ class Metrics:
                 self._cache_queries.inc(len(delta.prompt_token_ids))
                 self._cache_hits.inc(delta.num_cached_tokens)
             last_times[prompt] = now
-            num_tokens[prompt] += count
-            self._output_tokens.inc(count)
-            for reason in filter(None, (sample.finish_reason for sample in delta.outputs)):
-                self._finished.labels(**self._labels, finished_reason=reason).inc()
+            for sample in delta.outputs:
+                lengths[prompt][sample.index] += len(sample.token_ids)
+                self._output_tokens.inc(len(sample.token_ids))
+                if sample.finish_reason:
+                    self._finished[sample.finish_reason].inc()
+                    num_unfinished -= 1
             if delta.finished:
-                self._finish(delta, num_tokens[prompt])
+                self._finish(delta, params, [*lengths.pop(prompt).values()])
 
-        self._waiting += Tally(adapters)
+        self._waiting.update(adapters)
         try:
             yield observe
+        except Exception:
+            ending = "error"
+            raise
         finally:
+            self._finished[ending].inc(num_unfinished)
             tally = self._running if last_times else self._waiting
             tally -= Tally(adapters)
 
@@ -106,12 +126,17 @@ class Metrics:
         )
         preemptions.add_metric([*self._labels.values()], stats.num_preemptions)
         yield preemptions
-        cache = {"block_size": self._engine.block_size, "num_gpu_blocks": stats.kv_blocks_total}
+        cache = {
+            "block_size": self._engine.block_size,
+            "num_gpu_blocks": stats.kv_blocks_total,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "engine": self._labels["engine"],
+        }
         yield _gauge("vllm:cache_config_info", "The cache's shape.", cache, 1)
         adapters = {
             "max_lora": config.max_loras or config.max_num_seqs,
-            "running_lora_adapters": ",".join(sorted(self._running)),
-            "waiting_lora_adapters": ",".join(sorted(self._waiting)),
+            "running_lora_adapters": _listed(self._running),
+            "waiting_lora_adapters": _listed(self._waiting),
         }
         yield _gauge("vllm:lora_requests_info", "Adapters in use.", adapters, time.time())
 
@@ -121,16 +146,35 @@ class Metrics:
         for name in adapters:
             if len(self._labelled) < MAX_ADAPTER_LABELS:
                 self._labelled.add(name)
-            label = name if name in self._labelled else "(other)"
+            label = _encodable(name) if name in self._labelled else "(other)"
             self._by_adapter.labels(**self._labels, adapter=label).inc()
 
-    def _finish(self, output: RequestOutput, num_tokens: int) -> None:
-        self._prompt_sizes.observe(len(output.prompt_token_ids))
-        self._output_sizes.observe(num_tokens)
+    def _finish(self, output: RequestOutput, params: SamplingParams, lengths: list[int]) -> None:
+        longest = max(lengths)
+        self._sizes["prompt_tokens"].observe(len(output.prompt_token_ids))
+        self._sizes["max_num_generation_tokens"].observe(longest)
+        for length in lengths:
+            self._sizes["generation_tokens"].observe(length)
+        for name, histogram in self._params.items():
+            if value := getattr(params, name):
+                histogram.observe(value)
         for name, ends in _TIMES.items():
             start, end = (getattr(output.metrics, each, None) for each in ends)
             if start and end:
                 self._times[name].observe(end - start)
+                if name == "request_decode_time" and longest > 1:
+                    self._pace.observe((end - start) / (longest - 1))
+
+
+def _encodable(name: str) -> str:
+    """A folder's name need not be UTF-8, and one such label would fail every scrape."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Routers split it at commas."""
+    first = sorted(islice(names, MAX_ADAPTER_LABELS))
+    return ",".join(_encodable(name).replace(",", "%2C") for name in first)
 
 
 def _gauge(name: str, text: str, labels: dict[str, Any], value: float) -> Metric:

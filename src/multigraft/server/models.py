@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from multigraft import checks
 from multigraft.adapter import AdapterChoice
 from multigraft.engine.engine import Engine
 from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.options import FLOAT32_MAX
 from multigraft.lora.watched import Watched
 from multigraft.server.errors import UnknownModelError
 from multigraft.server.settings import Settings
@@ -29,7 +31,10 @@ class Models:
         self._lock = threading.Lock()
         self._created = int(time.time())
         for name, source in settings.adapters.items():
-            self.load(name, source, replaces=False)
+            try:
+                self.load(name, source, replaces=False)
+            except AdapterError as error:
+                raise AdapterError(f"--lora-modules {name}: {error}") from error
 
     def choose(self, name: str | None, blend: Mapping[str, float] | None = None) -> AdapterChoice:
         adapter = None if not name or name in self.base_names else self._find(name)
@@ -39,40 +44,44 @@ class Models:
             raise InvalidRequestError(
                 f"lora_weights takes up to {MAX_BLEND} adapters, and model must name the base"
             )
+        for each, strength in blend.items():
+            if not abs(strength) < FLOAT32_MAX:
+                field = f"lora_weights[{reprlib.repr(each)}]"
+                raise checks.refuse(field, strength, "a finite number")
         return {self._find(each): strength for each, strength in blend.items()}
 
     def load(self, name: str, source: str, replaces: bool) -> None:
-        watched = self._engine.door.catalog.watch(source)
-        self._engine.door.resolve(watched)[0][0].read()
+        """A failure changes nothing."""
+        if name in self.base_names:
+            raise AdapterError(f"{name!r} names the base model; choose another name")
+        watched = self._watch(source)
+        watched.current().read()
         with self._lock:
-            if name in self.base_names:
-                raise AdapterError(f"{name!r} names the base model; choose another name")
             if (previous := self._named.get(name)) and not replaces:
                 raise AdapterError(f"{name!r} is already loaded; set load_inplace to replace it")
             self._named[name] = watched
-        if previous and previous.good != watched.good:
-            self._retire(previous)
+        if previous:
+            previous.release()
 
     def unload(self, name: str) -> None:
         """An adapter in the folder keeps its name, and gives up its memory."""
-        watched = self._named.pop(name, None)
-        self._retire(watched or self._find(name))
+        (self._named.pop(name, None) or self._find(name)).release()
 
     def cards(self) -> list[dict[str, Any]]:
-        names = self._subfolders()
-        for name in self._found.keys() - names:
+        names, named = self._subfolders(), self._named.copy()
+        for name in self._found.copy().keys() - names:
             self._forget(name)
-        adapters = {name: self._found.get(name) for name in sorted(names)} | self._named
+        adapters = {name: self._found.get(name) for name in sorted(names)} | named
         door = self._engine.door
         cards = [
             self._card(name, door.config.model, None) | {"max_model_len": door.max_model_len}
             for name in self.base_names
         ]
         for name, watched in adapters.items():
-            if name in self.base_names:
+            if name in self.base_names or (name in named and not _exists(named[name].folder)):
                 continue
             root = watched.folder if watched else Path(self._folder or "", name)
-            error = watched.refreshed_error() if watched else None
+            error = watched.error() if watched else None
             cards.append(self._card(name, str(root), self.base_names[0]) | {"error": error})
         return cards
 
@@ -81,27 +90,31 @@ class Models:
         return card | {"root": root, "parent": parent}
 
     def _subfolders(self) -> set[str]:
-        if self._folder is None or not self._folder.is_dir():
+        if self._folder is None or not _exists(self._folder):
             return set()
-        with os.scandir(self._folder) as entries:
-            return {e.name for e in entries if _SUBFOLDER.fullmatch(e.name) and e.is_dir()}
+        names = filter(_SUBFOLDER.fullmatch, (path.name for path in self._folder.iterdir()))
+        return {name for name in names if _exists(self._folder / name)}
 
     def _find(self, name: str) -> Watched:
-        watched = self._named.get(name) or self._found.get(name)
-        folder = watched.folder if watched else None
-        if folder is None and self._folder and _SUBFOLDER.fullmatch(name):
-            folder = self._folder / name
-        if folder is None or not os.path.isdir(folder):  # noqa: PTH112 (Path's may raise)
-            self._forget(name)
-            raise UnknownModelError(
-                f"the model {reprlib.repr(name)} does not exist; /v1/models lists those that do"
-            )
-        return watched or self._found.setdefault(name, self._engine.door.catalog.watch(folder))
+        if watched := self._named.get(name):
+            if _exists(watched.folder):
+                return watched
+            watched.release()
+            raise UnknownModelError(f"the folder of the model {name!r} is gone; put it back")
+        if self._folder and _SUBFOLDER.fullmatch(name) and _exists(folder := self._folder / name):
+            return self._found.get(name) or self._found.setdefault(name, self._watch(folder))
+        self._forget(name)
+        raise UnknownModelError(
+            f"the model {reprlib.repr(name)} does not exist; /v1/models lists those that do"
+        )
+
+    def _watch(self, source: str | Path) -> Watched:
+        return self._engine.door.catalog.watch(source, self._engine.inbox.retire)
 
     def _forget(self, name: str) -> None:
         if watched := self._found.pop(name, None):
-            self._retire(watched)
+            watched.release()
 
-    def _retire(self, watched: Watched) -> None:
-        if ref := watched.good:
-            self._engine.inbox.retire(ref)
+
+def _exists(folder: Path) -> bool:
+    return os.path.isdir(folder)  # noqa: PTH112 (Path's raises for a long name or a closed link)

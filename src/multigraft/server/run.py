@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import logging
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +15,13 @@ from starlette.types import ASGIApp
 
 from multigraft.errors import InvalidRequestError
 
+logger = logging.getLogger("multigraft")
+
 # They mostly wait, for a folder that is being saved or for a long text's tokens.
 _NUM_WORKERS = 64
-_GRACE_SECONDS = 5  # for the errors of ended requests to reach their clients
+# Both count from the end of the drain.
+_GRACE_SECONDS = 2  # for the errors of ended requests to reach their clients
+_EXIT_SECONDS = 4
 _BACKLOG = 4096
 
 
@@ -31,13 +38,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(
-        self,
-        app: ASGIApp,
-        drain_seconds: int,
-        refuse_more: Callable[[], None],
-        end_requests: Callable[[], None],
-    ) -> None:
+    def __init__(self, app: ASGIApp, drain: Callable[[float], None], drain_seconds: int) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -47,8 +48,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
         )
         super().__init__(config)
-        self._drain_seconds = drain_seconds
-        self._refuse_more, self._end_requests = refuse_more, end_requests
+        self._drain, self._drain_seconds = drain, drain_seconds
 
     def run_until_signal(self, listener: socket.socket) -> None:
         # uvicorn sends itself the signal again once it has drained, and that is no failure.
@@ -61,7 +61,14 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._refuse_more()
-        loop = asyncio.get_running_loop()
-        loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._end_requests)
+        self._drain(self._drain_seconds)
+        timer = threading.Timer(self._drain_seconds + _EXIT_SECONDS, _exit_now)
+        timer.daemon = True
+        timer.start()
         await super().shutdown(sockets)
+
+
+def _exit_now() -> None:
+    """A thread that is stuck in a step or in a file cannot be stopped in any other way."""
+    logger.error("A step or a read has not returned; exiting without it.")
+    os._exit(1)

@@ -1,6 +1,8 @@
 """Takes an answer through the engine, within the bound on the queue."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -8,7 +10,7 @@ from multigraft.engine.call import Call
 from multigraft.engine.door import Order
 from multigraft.engine.engine import Engine
 from multigraft.engine.mailbox import Letter
-from multigraft.errors import OverloadedError
+from multigraft.errors import MultigraftError, OverloadedError
 from multigraft.outputs import RequestOutput
 from multigraft.server.answer import Answer, Object
 from multigraft.server.bodies import ChatBody, CompletionBody
@@ -18,6 +20,8 @@ from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
 from multigraft.server.settings import Settings
 
+_PATROL_SECONDS = 0.25
+
 
 class Service:
     """It belongs to one event loop."""
@@ -26,16 +30,30 @@ class Service:
         self.engine, self.settings = engine, settings
         self.models = Models(engine, settings)
         self.metrics = Metrics(engine, self.models.base_names[0])
-        self._is_closing = False
-        self._num_prompts = 0  # waiting or running
+        self._deadline = math.inf  # for requests to finish, once the server is closing
+        self._num_samples = 0  # waiting or running
+        self._calls: set[Call] = set()
 
     def check_health(self) -> None:
         self.engine.check_health()
-        if self._is_closing:
+        if self._deadline < math.inf:
             raise OverloadedError("the server is closing")
 
-    def refuse_more(self) -> None:
-        self._is_closing = True
+    def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give the others this long."""
+        self._deadline = time.monotonic() + seconds
+
+    async def patrol(self) -> None:
+        """End the requests that cannot finish, which a stalled engine could not do."""
+        while True:
+            await asyncio.sleep(_PATROL_SECONDS)
+            try:
+                self.engine.check_health()
+                if time.monotonic() > self._deadline:
+                    raise OverloadedError("the server closed before the request had finished")
+            except MultigraftError as error:
+                while self._calls:
+                    self._calls.pop().fail(type(error)(*error.args))
 
     def answer(self, body: CompletionBody | ChatBody) -> Answer:
         model = body.model or self.models.base_names[0]
@@ -52,23 +70,27 @@ class Service:
 
     async def deltas(self, answer: Answer) -> AsyncGenerator[Letter, None]:
         self.check_health()
-        count, limit = len(answer.prompts), self.settings.max_num_queued_reqs
-        if self._num_prompts and self._num_prompts + count > limit:
+        count, limit = len(answer.prompts) * answer.params.n, self.settings.max_num_queued_reqs
+        # A request that is past the limit by itself runs alone, or it could never run.
+        if self._num_samples and self._num_samples + count > limit:
             raise OverloadedError(
-                f"{self._num_prompts:,} prompts are waiting or running, and "
-                f"--max-num-queued-reqs is {limit:,}; try again later"
+                f"{self._num_samples:,} samples are waiting or running, this request adds "
+                f"{count:,}, and --max-num-queued-reqs is {limit:,}; try again later"
             )
-        self._num_prompts += count
+        self._num_samples += count
+        call = None
         try:
             call = await asyncio.to_thread(self._checked_call, answer)
+            self._calls.add(call)
             adapters = [*(answer.body.lora_weights or {answer.model} - {*self.models.base_names})]
-            with self.metrics.watching(adapters) as observe:
+            with self.metrics.watching(adapters, len(answer.prompts), answer.params) as observe:
                 async with aclosing(call.aletters()) as letters:
                     async for letter in letters:
                         observe(*letter)
                         yield letter
         finally:
-            self._num_prompts -= count
+            self._num_samples -= count
+            self._calls.discard(call)
 
     def _checked_call(self, answer: Answer) -> Call:
         body = answer.body

@@ -13,4 +13,4 @@ class Settings:
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
     adapter_dir: Path | None = None
     allows_updates: bool = False
-    max_num_queued_reqs: int = 4096
+    max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others

@@ -1,0 +1,161 @@
+"""The flags of `multigraft serve`."""
+
+import json
+import shutil
+import socket
+import sys
+
+import openai
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from multigraft.cli.main import main
+from multigraft.cli.serve import read_keys, read_template
+from multigraft.cli.vllm_flags import normalize
+from multigraft.server.run import Server
+from tests.server.rig import LEVERS
+from tests.server.running import serving
+
+TEMPLATE = "{% for message in messages %}\né {{ message.content }}\n{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, make_adapter, tmp_path_factory):
+    """With a command line written for vLLM, and the model left to the folder's adapters."""
+    folder = tmp_path_factory.mktemp("serve")
+    (folder / "chat.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
+    (folder / "adapters/a-broken").mkdir(parents=True)
+    (folder / "adapters/a-broken/adapter_config.json").write_text("{")
+    make_adapter(tiny_model, path=folder / "adapters/found")
+    one, two = (make_adapter(tiny_model, seed=n, base_model_name_or_path=None) for n in (1, 2))
+    module = json.dumps({"name": "two", "path": str(two), "base_model_name": "tiny"})
+    flags = ("--enable-lora", "--lora-modules", f"one={one}", module, "--swap-space", 4, "-tp", 1)
+    flags += ("--served_model_name", "tiny", "alias", "--api-key", "first", "second")
+    flags += ("--chat-template", folder / "chat.jinja", "--adapter-dir", folder / "adapters")
+    env = {"LEVERS": str(folder), "VLLM_API_KEY": "third"}
+    env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
+    with serving(*flags, command=LEVERS, env=env) as server:
+        yield server
+
+
+@pytest.fixture
+def failure(monkeypatch, tiny_model):
+    """Gives the line with which start-up stops."""
+
+    def run(*flags):
+        monkeypatch.setattr(Server, "run_until_signal", lambda *_: pytest.fail("it started"))
+        arguments = map(str, ("serve", tiny_model, "--port", 0, *flags))
+        monkeypatch.setattr(sys, "argv", ["multigraft", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code
+
+    return run
+
+
+def test_each_name_is_served(server):
+    client = server.client(key="first")
+    names = [model.id for model in client.models.list()]
+    assert names == ["tiny", "alias", "a-broken", "found", "one", "two"]
+    answers = {
+        name: client.completions.create(model=name, prompt="Hi", temperature=0).choices[0].text
+        for name in {*names} - {"a-broken"}
+    }
+    assert answers["tiny"] == answers["alias"]
+    assert len({*answers.values()}) == 4
+
+
+def test_keys_guard_all_but_health_metrics_and_the_page(server):
+    assert server.client(key="second").models.list().data
+    for key in ("third", "firs", "first second", "FIRST"):
+        with pytest.raises(openai.AuthenticationError):
+            server.client(key=key).models.list()
+    for path in ("/health", "/metrics", "/"):
+        assert server.http.get(path).status_code == 200
+    for path in ("/v1/models", "/version", "/openapi.json", "/health/", "/unknown"):
+        assert server.http.get(path).status_code == 401
+    for path in ("/v1/completions", "/tokenize", "/v1/load_lora_adapter"):
+        assert server.http.post(path, json={}).status_code == 401
+    assert "second" not in server.log.read_text()
+
+
+def test_the_template_and_the_environment_take_effect(server):
+    def post(path, **fields):
+        return server.http.post(path, json=fields, headers={"Authorization": "Bearer first"})
+
+    tokens = post("/tokenize", messages=[{"role": "user", "content": "Hi"}]).json()["tokens"]
+    assert post("/detokenize", tokens=tokens).json()["prompt"] == "é Hi\n"
+    assert "lora_name" in post("/v1/unload_lora_adapter").json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("value", "keys"), [("two words", ["two words"]), ("k\r\n", ["k"]), ("", [])]
+)
+def test_the_environment_holds_one_key(monkeypatch, value, keys):
+    monkeypatch.setenv("VLLM_API_KEY", value)
+    assert read_keys([]) == keys
+
+
+def test_a_bad_module_stops_start_up_with_the_reason(failure, tiny_model, make_adapter, tmp_path):
+    good = make_adapter(tiny_model, 32)
+    line = failure("--lora-modules", f"big={good}", "--max-lora-rank", 16)
+    assert line.startswith("error: --lora-modules big:")
+    assert "max_lora_rank" in line
+    weights = shutil.copytree(good, tmp_path / "nan") / "adapter_model.safetensors"
+    tensors = load_file(weights)
+    name = max(tensors)
+    save_file(tensors | {name: tensors[name] * torch.nan}, weights)
+    module = json.dumps({"name": "nan", "path": str(weights.parent)})
+    assert f"{name} holds NaN" in failure("--lora-modules", f"good={good}", module)
+    assert "not a folder" in failure("--lora-modules", f"x={tmp_path}/missing")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--lora-modules", "/only/a/path"], "NAME=PATH"),
+        (["--lora-modules", '{"name": "x"}'], "NAME=PATH"),
+        (["--lora-modules", '{"name": 1, "path": "/a"}'], "NAME=PATH"),
+        (["--lora-modules", "x=/a", "x=/b"], "'x' twice"),
+        (["--api-key", " "], "--api-key"),
+        (["--chat-template", "/missing/${NAME}.jinja"], "No such file"),
+        (["--chat-template", ""], "cannot be read"),
+        (["--chat-template", "ok\n{% for %}"], "not valid Jinja, at line 2"),
+    ],
+)
+def test_a_bad_flag_stops_start_up(failure, flags, reason):
+    assert reason in failure(*flags)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(TEMPLATE.encode(each), "not UTF-8") for each in ("utf-16", "cp1252")]
+    + [("{{ 1 }}".encode("utf-16-le"), "not UTF-8"), (b"", "no Jinja tag")],
+)
+def test_a_template_that_would_be_misread_is_refused(failure, tmp_path, content, reason):
+    (tmp_path / "chat.jinja").write_bytes(content)
+    assert reason in failure("--chat-template", tmp_path / "chat.jinja")
+
+
+def test_a_template_may_be_its_own_text():
+    assert read_template(TEMPLATE * 100) == TEMPLATE * 100
+
+
+def test_a_port_in_use_stops_start_up(failure):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "change --host or --port" in failure("--port", taken.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ("--api-key=a model", "--api-key=a model"),
+        ("--api-key a b --port 1 model", "--api-key a --api-key b --port 1 model"),
+        ("--trust-remote-code model --swap_space=4", "model"),
+        ("--swap-space 4 model --no-enable-lora", "model"),
+        ("--max_model_len 9 -- --enable-lora", "--max-model-len 9 -- --enable-lora"),
+    ],
+)
+def test_vllms_spelling_of_flags(given, wanted):
+    assert [*normalize(given.split())] == wanted.split()

@@ -1,0 +1,46 @@
+"""`multigraft serve` without PyTorch, whose steps and reads obey the files in the folder LEVERS."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def is_pulled(name):
+    return Path(os.environ["LEVERS"], name).exists()
+
+
+def wait_at(name):
+    if is_pulled(name):
+        Path(os.environ["LEVERS"], f"{name}.reached").touch()
+    while is_pulled(name):
+        time.sleep(0.005)
+
+
+def main():
+    sys.modules["torch"] = None
+    from multigraft.cli.main import main as command
+    from multigraft.engine import engine, owner
+    from multigraft.lora import folder
+
+    real_step, real_read = owner.run_step, folder._read
+
+    def step(*arguments):
+        wait_at("stall")
+        if is_pulled("die"):
+            raise RuntimeError("the device fell out")
+        if is_pulled("slow"):
+            time.sleep(0.03)
+        return real_step(*arguments)
+
+    def read(reader, path):
+        wait_at(f"read-{path.name}")
+        return real_read(reader, path)
+
+    owner.run_step, folder._read = step, read
+    engine.STALL_SECONDS = float(os.environ.get("STALL_SECONDS", engine.STALL_SECONDS))
+    command()
+
+
+if __name__ == "__main__":
+    main()
