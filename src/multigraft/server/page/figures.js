@@ -33,11 +33,12 @@ function describe(now, last) {
   const grown = (name) => Math.max(now[name] - last[name], 0); // A restart resets the counters.
   const whole = (value) => Math.round(value).toLocaleString("en");
   const queries = now["vllm:prefix_cache_queries_total"];
+  const usage = 100 * now["vllm:kv_cache_usage_perc"];
   return {
     rate: last && whole(grown("vllm:generation_tokens_total") / grown("seconds")),
     running: whole(now["vllm:num_requests_running"]),
     waiting: whole(now["vllm:num_requests_waiting"]),
-    cache: `${(100 * now["vllm:kv_cache_usage_perc"]).toFixed(1)}%`,
+    cache: usage > 0 && usage < 0.1 ? "<0.1%" : `${usage.toFixed(1)}%`,
     hits: queries ? `${whole((100 * now["vllm:prefix_cache_hits_total"]) / queries)}%` : null,
     memory: `${whole(now["multigraft:adapter_memory_bytes"] / 1e6)} MB`,
   };
