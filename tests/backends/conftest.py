@@ -1,6 +1,6 @@
 import pytest
 
-from multigraft.backends.cpu.backend import CpuBackend, instruction_sets
+from tests.backends.cuda.targets import DTYPES, cuda_target
 from tests.backends.rig import Target
 
 CPUS = [
@@ -11,6 +11,9 @@ CPUS = [
 
 
 def cpu_target(label, monkeypatch):
+    # Imported late, so that the CUDA back end can be tested where the native module is not built.
+    from multigraft.backends.cpu.backend import CpuBackend, instruction_sets
+
     name, dtype = label.split("-")
     if name not in instruction_sets():
         pytest.skip(f"this processor does not run {name}")
@@ -24,7 +27,9 @@ def cpu(request, monkeypatch):
     return cpu_target(request.param, monkeypatch)
 
 
-@pytest.fixture(params=CPUS)
+@pytest.fixture(params=[*CPUS, *(f"cuda-{dtype}" for dtype in DTYPES)])
 def target(request, monkeypatch):
     """Every back end. One that is added here has to pass the conformance tests."""
-    return cpu_target(request.param, monkeypatch)
+    if request.param in CPUS:
+        return cpu_target(request.param, monkeypatch)
+    return cuda_target(request.param.removeprefix("cuda-"))

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -44,7 +45,7 @@ def make_backend(
 
 def _uses_cuda(config: EngineConfig) -> bool:
     # The driver is looked for first, since importing PyTorch takes seconds.
-    if config.device == "cpu" or (config.device == "auto" and not _has_driver()):
+    if config.device == "cpu" or (config.device == "auto" and not _may_have_gpu()):
         return False
     if obstacle := _obstacle():
         if config.device == "cuda":
@@ -56,7 +57,9 @@ def _uses_cuda(config: EngineConfig) -> bool:
     return True
 
 
-def _has_driver() -> bool:
+def _may_have_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,8 +1,11 @@
 """The CUDA back end as a target: on a GPU if there is one, else with its kernels interpreted."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
+import pytest
 import torch
+from triton.runtime import interpreter
 
 from multigraft.backends.cuda.backend import CudaBackend
 from tests.backends.rig import Target
@@ -10,6 +13,20 @@ from tests.backends.rig import Target
 HAS_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda:0" if HAS_GPU else "cpu")
 DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]  # the interpreter gets bfloat16 wrong
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+@cache
+def _called_in_kernel(function):
+    interpreter._patch_lang(function.fn)
+    return function.rewrite()
+
+
+# The interpreter spends half its time on two things that have no effect. It works out overflow
+# checks that only its debug mode reads, and it patches the language again at every inner call.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=False)
+interpreter.InterpretedFunction.__call__ = lambda f, *a, **k: _called_in_kernel(f)(*a, **k)
 
 
 def cuda_target(dtype):

@@ -1,5 +1,6 @@
 """The CUDA back end behind `LLM`, and how a device is chosen."""
 
+import json
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ from multigraft.backends.cuda.graphs import Graphs
 from multigraft.backends.cuda.model import Model
 from multigraft.config import EngineConfig
 from multigraft.errors import EngineClosedError, InvalidRequestError
-from tests.backends.cuda.targets import HAS_GPU
+from tests.backends.cuda.targets import HAS_GPU, needs_gpu
 
 OPTIONS = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
 OPTIONS |= {"gpu_memory_utilization": 0.02} if HAS_GPU else {"kv_cache_memory_bytes": 2**20}
@@ -68,10 +69,62 @@ def test_lost_device_ends_every_call(model, monkeypatch):
                 llm.generate(PROMPTS)
 
 
+def run_script(path, code, *arguments):
+    """Its output. That ends only when every process that it started has ended too."""
+    path.write_text(code)
+    command = [sys.executable, path, *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=240)
+    return done.returncode, done.stdout.splitlines()
+
+
+REAL_FAULT = """
+import json, sys, torch
+from multigraft import LLM, SamplingParams, errors
+
+with LLM(sys.argv[1], **json.loads(sys.argv[2])) as llm:
+    llm.generate([[1, 2]], SamplingParams(max_tokens=8))
+    torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")]  # ends this process's context
+    for _ in range(2):
+        try:
+            llm.generate([[1, 2], [3]])
+        except errors.EngineClosedError as error:
+            print(error, flush=True)
+"""
+
+
+@needs_gpu
+def test_real_fault_ends_every_call_and_not_the_program(model, tmp_path):
+    status, lines = run_script(tmp_path / "fault.py", REAL_FAULT, model[0], json.dumps(OPTIONS))
+    assert (status, sum("the GPU is lost" in line for line in lines)) == (0, 2)
+
+
+NO_MAIN_GUARD = """
+import json, os, sys
+from multigraft import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], tensor_parallel_size=2, **json.loads(sys.argv[2]))
+[output] = llm.generate([[7, 8, 9]], SamplingParams(temperature=0, max_tokens=6))
+print(list(output.outputs[0].token_ids), flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_ranks_need_no_main_guard_and_end_with_a_killed_program(model, tmp_path, monkeypatch):
+    folder, oracle = model
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    status, lines = run_script(tmp_path / "ranks.py", NO_MAIN_GUARD, folder, json.dumps(OPTIONS))
+    [expected] = oracle.generate(torch.tensor([[7, 8, 9]]), do_sample=False, max_new_tokens=6)
+    assert status == -9
+    assert [line for line in lines if line.startswith("[") and line.endswith("]")] == [
+        str(expected[3:].tolist())
+    ]
+
+
 @pytest.fixture
 def old_gpu(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setattr(choose, "_has_driver", lambda: True)
+    monkeypatch.setattr(choose, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
@@ -96,12 +149,16 @@ def test_several_ranks_on_the_cpu_are_refused(model):
         LLM(model[0], device="cpu", tensor_parallel_size=2)
 
 
-@pytest.mark.skipif(choose._has_driver(), reason="needs a machine without the driver")
-def test_auto_without_a_driver_does_not_import_pytorch():
-    code = (
-        "import sys; sys.modules['torch'] = None\n"
-        "from multigraft.backends.choose import EngineConfig, _uses_cuda\n"
-        "assert not _uses_cuda(EngineConfig())"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
-    assert b"Using the CPU" not in done.stderr
+@pytest.mark.parametrize(
+    ("driver", "visible", "found"),
+    [(True, "0", True), (True, "", False), (True, "-1", False), (False, "0", False)],
+)
+def test_auto_takes_a_gpu_only_if_one_may_be_there(monkeypatch, caplog, driver, visible, found):
+    def load(name):
+        if not driver:
+            raise OSError(name)
+
+    monkeypatch.setattr(choose.ctypes, "CDLL", load)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert choose._uses_cuda(EngineConfig()) == found
+    assert not caplog.text

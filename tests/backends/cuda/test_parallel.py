@@ -14,7 +14,7 @@ from multigraft.batch import DeviceLostError, Rows
 from multigraft.model.program import build_program, kv_values_per_token, projections
 from multigraft.model.spec import Layer
 from tests.backends import programs
-from tests.backends.cuda.targets import PLACE, cuda_target
+from tests.backends.cuda.targets import PLACE, cuda_target, needs_gpu
 from tests.backends.programs import LLAMA, MPT, random_weight, rotary
 from tests.backends.rig import Rig, assert_close
 from tests.backends.test_conformance_features import biases, dora, ia3, noise
@@ -65,6 +65,20 @@ def test_two_ranks_answer_as_one_and_a_dead_rank_ends_both():
     with pytest.raises(DeviceLostError):
         two.logits(sequences[2][19:])
     assert [process.returncode for process in two.backend.processes] == [-signal.SIGKILL] * 2
+
+
+@needs_gpu
+def test_collectives_are_captured_in_graphs():
+    """One rank is enough for that, so one GPU is too."""
+
+    def one_rank(program, _, config, max_model_len):
+        return ParallelBackend(program, random_weight, config, max_model_len, [PLACE])
+
+    rig = Rig(cuda_target("float32")._replace(build=one_rank), LLAMA, max_num_seqs=2)
+    sequence = rig.sequence(9, programs.random_adapter(LLAMA, 4))
+    rig.check(sequence[:8], tolerance=5e-5)
+    rig.check(sequence[8:], tolerance=5e-5)
+    assert rig.backend.runs_ahead
 
 
 def test_more_ranks_than_key_heads_share_them():

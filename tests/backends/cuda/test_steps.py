@@ -16,7 +16,7 @@ from multigraft.errors import EngineClosedError, ModelError
 from multigraft.model.program import build_program
 from multigraft.model.spec import Layer
 from tests.backends import programs
-from tests.backends.cuda.targets import DTYPES, HAS_GPU, PLACE, cuda_target
+from tests.backends.cuda.targets import DTYPES, PLACE, cuda_target, needs_gpu
 from tests.backends.programs import (
     LLAMA,
     MIXTURE,
@@ -30,7 +30,6 @@ from tests.backends.rig import Rig, assert_close
 EXACT, TOLERANCE = cuda_target("float32"), 5e-5
 ONE_LAYER = build_program(replace(programs._LLAMA, layers=programs._LLAMA.layers[:1]))
 SCORED = Draw(Sampling(), VOCAB_SIZE, num_logprobs=VOCAB_SIZE)
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 
 def started(rig, length, *adapters):
@@ -111,6 +110,23 @@ def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
     batch = [rig.scoring(long, 15)._replace(draw=SCORED), rig.scoring(short)]
     for outcome, sequence in zip(rig.backend.run(batch), (long, short), strict=True):
         assert_close(rig.logits_of(outcome), rig.expected(sequence)[-16:], TOLERANCE)
+
+
+@needs_gpu
+def test_step_is_shrunk_when_the_allocator_really_refuses():
+    wide = replace(programs._LLAMA, layers=programs._LLAMA.layers[:1], inner_size=2**16)
+    rig = Rig(EXACT, build_program(wide))
+    sequence = rig.sequence(512)  # whose MLP takes 384 MiB
+    rig.logits(sequence[:2])
+    torch.cuda.empty_cache()
+    room, total = torch.cuda.memory_reserved() + (256 << 20), torch.cuda.mem_get_info()[1]
+    refusals = torch.cuda.memory_stats()["num_ooms"]
+    torch.cuda.set_per_process_memory_fraction(room / total)
+    try:
+        rig.check(sequence, tolerance=TOLERANCE)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > refusals
 
 
 def test_failed_step_means_a_lost_device_only_if_the_device_stays_broken(monkeypatch):

@@ -62,7 +62,7 @@ class _Array(NamedTuple):
 
 
 class AdapterPool:
-    """Its memory is set aside at start-up, and the engine's store keeps within that budget."""
+    """The cache leaves room for it, and the engine's store keeps within that budget."""
 
     def __init__(self, device: Device, sites: Mapping[str, Site]) -> None:
         self._device, self._sites, self._numbers = device, sites, itertools.count()
