@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from multigraft.engine.door import Prompt
@@ -17,22 +18,33 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Answer(ABC):
-    """One request: what it asks of the engine, and how outputs become its response."""
+    """One request: what it asks of the engine, and how outputs become its response.
+
+    Logprobs can run to millions, so a response holds them as functions for `to_json` to call.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, body: Generation, model: str, prompts: Sequence[Prompt], params: SamplingParams
-    ) -> None:
-        self.body, self.model, self.prompts, self.params = body, model, prompts, params
+    def __init__(self, body: Generation, model: str, prompts: Sequence[Prompt]) -> None:
+        self.body, self.model, self.prompts = body, model, prompts
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+        self._params: SamplingParams | None = None
         self._created = int(time.time())
         self._digest: str | None = None
         self._begun_prompts: set[int] = set()
         self._begun_choices: set[int] = set()
+
+    @property
+    def params(self) -> SamplingParams:
+        return self._params or self.check()
+
+    def check(self) -> SamplingParams:
+        """Best called by a worker thread: checking a long list would hold the event loop."""
+        self._params = self.checked_params()
+        return self._params
 
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
         options = self.body.stream_options
@@ -52,6 +64,9 @@ class Answer(ABC):
         return frame | pairs[0][0] | {"usage": self._usage()}
 
     @abstractmethod
+    def checked_params(self) -> SamplingParams: ...
+
+    @abstractmethod
     def choices(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
     ) -> Iterator[Object]:
@@ -63,7 +78,9 @@ class Answer(ABC):
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if self.body.prompt_logprobs is not None and output.prompt_logprobs:
-            fields["prompt_logprobs"] = [each and _entries(each) for each in output.prompt_logprobs]
+            fields["prompt_logprobs"] = [
+                each and partial(_entries, each) for each in output.prompt_logprobs
+            ]
         return fields
 
     def top_fields(self, output: RequestOutput) -> Object:

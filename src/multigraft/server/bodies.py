@@ -1,9 +1,10 @@
 """Request bodies: OpenAI's fields and vLLM's. An unknown field is ignored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from multigraft import checks
 from multigraft.engine.door import Chat, Encoding
@@ -12,8 +13,11 @@ from multigraft.sampling_params import SamplingParams
 MAX_PROMPTS = 2048
 MAX_CHOICES = 4096  # prompts times n
 MAX_LOGPROBS = 256
+MAX_DETOKENIZED = 2**20
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+# A report of every bad item of a long list would take seconds.
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Weights = Annotated[dict[str, float], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -21,16 +25,30 @@ NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 # Ignoring one of these would change the answer.
 _UNSUPPORTED = (
     "audio",
+    "functions",
     "guided_choice",
     "guided_grammar",
     "guided_json",
     "guided_regex",
     "logits_processors",
     "prompt_embeds",
+    "structural_tag",
     "structured_outputs",
     "suffix",
     "use_beam_search",
 )
+
+
+def _one_of(kinds: str) -> WrapValidator:
+    """One problem for a union, in place of one for each of its members."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("union", f"Input should be {kinds}") from None
+
+    return WrapValidator(validate)
 
 
 class StreamOptions(BaseModel):
@@ -42,7 +60,7 @@ class Generation(BaseModel, extra="allow"):
     """What completions and chats share. None takes the model's default."""
 
     model: str | None = None
-    lora_weights: dict[str, float] | None = None
+    lora_weights: Weights | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
@@ -51,6 +69,7 @@ class Generation(BaseModel, extra="allow"):
     return_tokens_as_token_ids: bool | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left"] | None = None
     cache_salt: str | None = None
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
@@ -63,10 +82,10 @@ class Generation(BaseModel, extra="allow"):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Weights | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Texts | None = None
-    stop: str | Texts | None = None
+    stop: Annotated[str | Texts, _one_of("a string or a list of strings")] | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
@@ -79,7 +98,7 @@ class Generation(BaseModel, extra="allow"):
 
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         for name in _UNSUPPORTED:
-            if value := (self.model_extra or {}).get(name):
+            if (value := (self.model_extra or {}).get(name)) not in (None, False, "", []):
                 raise checks.refuse(name, value, "null, because it is not supported")
         if (kind := (self.response_format or {}).get("type", "text")) != "text":
             raise checks.refuse("response_format.type", kind, "text")
@@ -90,7 +109,10 @@ class Generation(BaseModel, extra="allow"):
 
 
 class CompletionBody(Generation):
-    prompt: str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)]
+    prompt: Annotated[
+        str | TokenIds | Texts | Annotated[list[TokenIds], Field(fail_fast=True)],
+        _one_of("a string, a list of token ids, or a list of either kind"),
+    ]
     max_tokens: int | None = 16
     logprobs: NumLogprobs | None = None
 
@@ -98,6 +120,8 @@ class CompletionBody(Generation):
 class Conversation(BaseModel):
     messages: Objects
     tools: Objects | None = None
+    documents: Objects | None = None
+    reasoning_effort: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
@@ -107,10 +131,12 @@ class Conversation(BaseModel):
         if self.chat_template or "chat_template" in (self.chat_template_kwargs or {}):
             # A template is a program, and could keep the server busy for ever.
             raise checks.refuse("chat_template", "set", "null; start the server with the flag")
+        given = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
+        variables = {name: value for name, value in given.items() if value is not None}
         options = {
             "tools": self.tools,
             "chat_template": template,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": (self.chat_template_kwargs or {}) | variables,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
@@ -119,10 +145,13 @@ class Conversation(BaseModel):
 
 class ChatBody(Generation, Conversation):
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**63)] | None = None
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | dict[str, Any] | None,
+        _one_of("none, auto, required or an object"),
+    ] = None
 
 
 class Tokenizing(BaseModel):
@@ -141,7 +170,7 @@ class TokenizeChat(Tokenizing, Conversation):
 
 class DetokenizeBody(BaseModel):
     model: str | None = None
-    tokens: TokenIds
+    tokens: Annotated[TokenIds, Field(max_length=MAX_DETOKENIZED)]
 
 
 class UnloadBody(BaseModel):

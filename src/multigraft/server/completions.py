@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from multigraft.engine.door import Door
+from multigraft.engine.door import MAX_LOGPROB_ENTRIES, Door
 from multigraft.errors import InvalidRequestError
 from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from multigraft.sampling_params import SamplingParams
 from multigraft.server.answer import Answer, Object, finite
 from multigraft.server.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
 
@@ -15,6 +16,7 @@ from multigraft.server.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
 class Completion(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    body: CompletionBody
 
     def __init__(self, body: CompletionBody, model: str, door: Door) -> None:
         given: Any = body.prompt
@@ -26,49 +28,68 @@ class Completion(Answer):
                 f"prompt holds {len(prompts):,} prompts with n={body.n or 1}; a request may have "
                 f"{MAX_PROMPTS:,} prompts and {MAX_CHOICES:,} choices"
             )
+        super().__init__(body, model, prompts)
+        self._door = door
         self._only_echoes = bool(body.echo) and body.max_tokens == 0
+        self._firsts: dict[str, RequestOutput] = {}  # Only the first delta scores the prompt.
+        self._offsets: Counter[int] = Counter()
+
+    def checked_params(self) -> SamplingParams:
+        body = self.body
         scores_prompt = body.echo and body.prompt_logprobs is None
         params = body.params(
-            door.model.generation_defaults,
+            self._door.model.generation_defaults,
             max_tokens=1 if self._only_echoes else body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
         )
-        super().__init__(body, model, prompts, params)
-        self._door = door
-        self._prompt_logprobs: dict[str, list[Logprobs | None]] = {}  # for a later sample's echo
-        self._offsets: Counter[int] = Counter()
+        if (size := self._size(params)) > MAX_LOGPROB_ENTRIES:
+            raise InvalidRequestError(
+                f"logprobs, prompt_logprobs and echo ask for up to {size:,} values, and a request "
+                f"may have {MAX_LOGPROB_ENTRIES:,}; lower them, n or max_tokens, or split prompt"
+            )
+        return params
 
     def counted(self, sample: CompletionOutput) -> CompletionOutput:
         if not self._only_echoes:
             return sample
         nothing: list[Logprobs] | None = None if sample.logprobs is None else []
-        return replace(sample, text="", token_ids=[], logprobs=nothing, finish_reason="length")
+        return CompletionOutput(sample.index, logprobs=nothing, finish_reason="length")
 
     def choices(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
     ) -> Iterator[Object]:
         text, tokens = sample.text, sample.token_ids
         positions: list[Logprobs | None] = [*(sample.logprobs or ())]
-        if output.prompt_logprobs:
-            self._prompt_logprobs[output.request_id] = output.prompt_logprobs
+        output = self._firsts.setdefault(output.request_id, output)
         if is_first and self.body.echo:
             prompt = output.prompt_token_ids
             whole = output.prompt is not None and self.body.truncate_prompt_tokens is None
             text = (output.prompt or "" if whole else self._door.tokenizer.decode(prompt)) + text
             tokens = prompt + tokens
-            positions = self._prompt_logprobs.get(output.request_id, []) + positions
+            positions = (output.prompt_logprobs or []) + positions
         scored = sample.logprobs is not None
         choice = {
             "index": index,
             "text": text,
-            "logprobs": self._logprobs(index, tokens, positions) if scored else None,
+            "logprobs": partial(self._logprobs, index, tokens, positions) if scored else None,
             "finish_reason": sample.finish_reason,
             "stop_reason": sample.stop_reason,
         }
         if self.body.return_token_ids:
             choice["token_ids"] = sample.token_ids
         yield choice | self.prompt_fields(output) if is_first else choice
+
+    def _size(self, params: SamplingParams) -> int:
+        """Of the whole response; the door bounds one prompt's. A character counts as a token."""
+        context = self._door.max_model_len
+        prompts: Any = self.prompts
+        is_returned = bool(self.body.echo or self.body.return_token_ids)
+        per_input = is_returned if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        per_output = 0 if params.logprobs is None else params.logprobs + 1
+        num_inputs = sum(min(len(prompt), context) for prompt in prompts)
+        num_outputs = len(prompts) * min(params.max_tokens or context, context)
+        return params.n * (num_inputs * per_input + num_outputs * per_output)
 
     def _logprobs(
         self, index: int, tokens: Sequence[int], positions: Sequence[Logprobs | None]
@@ -79,7 +100,7 @@ class Completion(Answer):
             entry = position[token] if position else unscored
             names.append(self.token_name(token, entry))
             values.append(finite(entry) if position else None)
-            tops.append(position and self._top(position))
+            tops.append(position and partial(self._top, position))
             offsets.append(self._offsets[index])
             self._offsets[index] += len(entry.decoded_token or "")
         return {
@@ -90,8 +111,9 @@ class Completion(Answer):
         }
 
     def _top(self, position: Logprobs) -> dict[str, float]:
+        """Of tokens that read alike, the likeliest: harnesses compare with the highest value."""
         top: dict[str, float] = {}
-        for token, entry in position.items():
+        for token, entry in sorted(position.items(), key=lambda item: -item[1].logprob):
             top.setdefault(self.token_name(token, entry), finite(entry))
         return top
 

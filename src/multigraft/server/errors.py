@@ -2,6 +2,8 @@
 
 import json
 import logging
+import operator
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -21,6 +23,7 @@ from multigraft.errors import (
 logger = logging.getLogger("multigraft")
 
 _MAX_PROBLEMS = 4
+_BEFORE_FIELD = re.compile(r"^(body\.?)?([A-Z]\w+\.?)?")  # the second is the class of a body's form
 
 
 class UnknownModelError(InvalidRequestError):
@@ -35,7 +38,8 @@ class Json(JSONResponse):
 
 
 def to_json(content: Any) -> bytes:
-    return json.dumps(content, separators=(",", ":")).encode()
+    """A function in `content` stands for its result, and other threads can run during the call."""
+    return json.dumps(content, separators=(",", ":"), default=operator.call).encode()
 
 
 def envelope(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -43,9 +47,13 @@ def envelope(error: Exception) -> tuple[int, dict[str, Any]]:
     param, message = None, str(error)
     match error:
         case RequestValidationError() | ValidationError():
-            problems = [_problem(each) for each in error.errors()[:_MAX_PROBLEMS]]
+            # Where a body has two forms, what is missing may be the other form's field.
+            found = sorted(error.errors(), key=lambda each: each["type"] == "missing")
+            problems = [*dict.fromkeys(map(_problem, found))][:_MAX_PROBLEMS]
             status, param = 400, problems[0][0]
             message = "; ".join(f"{field}: {text}" for field, text in problems)
+        case HTTPException(status_code=400, __cause__=ValueError() as cause):
+            status, param, message = 400, "body", f"body: not valid JSON ({cause})"
         case HTTPException():
             status, message = error.status_code, error.detail
         case UnknownModelError():
@@ -72,8 +80,11 @@ def error_response(error: Exception) -> Json:
 def _problem(problem: Mapping[str, Any]) -> tuple[str, str]:
     """Without the input, which may be huge, and is not for a log."""
     if problem["type"] == "json_invalid":
-        return "body", f"not valid JSON ({problem['ctx']['error']})"
+        return (
+            "body",
+            f"not valid JSON ({problem['ctx']['error']}, at character {problem['loc'][-1]})",
+        )
     if isinstance(problem.get("input"), bytes):
         return "body", "expected JSON, with the header Content-Type: application/json"
-    field = ".".join(str(part)[:40] for part in problem["loc"] if part != "body")
-    return field or "body", problem["msg"]
+    path = ".".join(str(part)[:40] for part in problem["loc"])
+    return _BEFORE_FIELD.sub("", path) or "body", problem["msg"]

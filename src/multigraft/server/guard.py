@@ -1,7 +1,8 @@
-"""What every request passes before a route sees it: the key, the body's size and its nesting."""
+"""What every request passes before a route sees it: the key, and the body's size and shape."""
 
 import hashlib
 import hmac
+import json
 import re
 from collections.abc import Sequence
 
@@ -15,10 +16,12 @@ from multigraft.server.errors import error_response
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 128
+MAX_VALUES = 2**21
+MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a number does
 
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _BEARER = re.compile(r"bearer +(.*)", re.IGNORECASE)
 
 
@@ -57,14 +60,26 @@ class Guard:
             )
 
 
-def nesting(text: bytes) -> int:
-    """The depth of JSON's arrays and objects, found without parsing it."""
+def _check_shape(text: bytes) -> None:
+    """Parsing holds the GIL, and so every stream. This bounds its work, without parsing."""
+    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
+        raise HTTPException(400, f"the body is in {encoding}; send UTF-8")
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(2 * opens.astype(np.int8) - 1, dtype=np.int32).max(initial=0))
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    closes = (marks == ord("]")) | (marks == ord("}"))
+    num_opens = np.count_nonzero(opens)
+    for count, limit, unit in (
+        (num_opens + np.count_nonzero(marks == ord(",")), MAX_VALUES, "values"),
+        (num_opens + np.count_nonzero(marks == ord(":")), MAX_PARTS, "arrays, objects and keys"),
+    ):
+        if count > limit:
+            raise HTTPException(413, f"the body's JSON is over the limit of {limit:,} {unit}")
+    steps = np.where(opens[opens | closes], np.int8(1), np.int8(-1))
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise HTTPException(400, f"the body's JSON nests past the limit of {MAX_NESTING} levels")
 
 
 async def _body(request: Request) -> bytes:
@@ -76,9 +91,9 @@ async def _body(request: Request) -> bytes:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(bytes(body)) > MAX_NESTING:
-        raise HTTPException(400, f"the body's JSON nests past the limit of {MAX_NESTING} levels")
-    return bytes(body)
+    if text := bytes(body):
+        _check_shape(text)
+    return text
 
 
 def _digest(key: bytes) -> bytes:

@@ -34,8 +34,10 @@ class Reply(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            await asyncio.to_thread(self._answer.check)
             if not self._answer.body.stream:
-                return await Json(await self._service.whole(self._answer))(scope, receive, send)
+                response = await asyncio.to_thread(Json, await self._service.whole(self._answer))
+                return await response(scope, receive, send)
             await self._stream(send)
             last = _events(self._answer.last_chunks())
         except Exception as error:
@@ -48,7 +50,11 @@ class Reply(Response):
     async def _stream(self, send: Send) -> None:
         async with aclosing(self._service.deltas(self._answer)) as letters:
             async for prompt, delta in letters:
-                events = _events(self._answer.chunks(prompt, delta))
+                chunks = self._answer.chunks(prompt, delta)
+                if self._answer.params.prompt_logprobs is None:
+                    events = _events(chunks)
+                else:  # A prompt's logprobs come all at once.
+                    events = await asyncio.to_thread(_events, chunks)
                 if not self._is_streaming:
                     self._is_streaming = True
                     start = {"status": 200, "headers": _STREAM_HEADERS}
