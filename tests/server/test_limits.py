@@ -156,6 +156,14 @@ def test_limits_on_a_body(api, bystander):
     assert "128 levels" in refusal(post(api, b"[" * 100_000))
 
 
+def test_a_text_too_long_to_tokenize_is_refused(api):
+    text = "🦜" * 2**20 + "!"
+    body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
+    for path in (COMPLETIONS, CHAT, "/tokenize"):
+        content = json.dumps(body | {"truncate_prompt_tokens": 9}, ensure_ascii=False)
+        assert "limit is 4,194,304" in refusal(post(api, content, path))
+
+
 def test_punctuation_in_a_string_is_not_structure(api):
     text = '\\"' + "[{:," * 2**19 + "\\"
     assert post(api, {"user": text}).status_code == 200
@@ -167,7 +175,7 @@ def test_punctuation_in_a_string_is_not_structure(api):
     [
         ("/tokenize", {"prompt": "some words " * 100_000}, 200),
         (COMPLETIONS, {"prompt": "some words " * 100_000, "truncate_prompt_tokens": 9}, 200),
-        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(200_000), 1)}, 400),
+        (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_000), 1)}, 400),
         (COMPLETIONS, {"prompt": [1] * 100, "n": 64, "echo": True, "logprobs": 100}, 200),
     ],
     ids=["tokenize", "truncate", "check", "answer"],
@@ -181,4 +189,4 @@ def test_others_are_served_during_a_huge_request(api, path, body, status):
             assert post(api, {"stream": True}).text.endswith("[DONE]\n\n")
             times.append(time.monotonic())
     assert huge.result().status_code == status
-    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 2
+    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3

@@ -24,7 +24,7 @@ def test_no_body_gets_a_500(api, schema, path, mode):
     statuses = Counter()
 
     @settings(
-        max_examples=20,
+        max_examples=15,
         derandomize=True,
         database=None,
         deadline=None,

@@ -1,5 +1,6 @@
 """What every request passes before a route sees it: the key, and the body's size and shape."""
 
+import asyncio
 import hashlib
 import hmac
 import json
@@ -19,6 +20,7 @@ MAX_NESTING = 128
 MAX_VALUES = 2**21
 MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a number does
 
+_LONG_BODY_BYTES = 1 << 16  # A shorter one takes less time to check than to hand to a thread.
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -91,7 +93,9 @@ async def _body(request: Request) -> bytes:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    if text := bytes(body):
+    if len(text := bytes(body)) > _LONG_BODY_BYTES:
+        await asyncio.to_thread(_check_shape, text)
+    elif text:
         _check_shape(text)
     return text
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Encoding this much takes about as long as getting the GIL back from a busy thread.
 _LONG_TEXT_CHARS = 4096
+# About a million tokens of prose. Encoding takes up to 400 bytes of memory for each byte.
+MAX_TEXT_BYTES = 4 << 20
 _TOKENIZER_ADVICE = (
     "It needs a tokenizer.json or a tokenizer.model; or pass `tokenizer` to name another folder."
 )
@@ -49,12 +51,17 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise InvalidRequestError(
                 f"{name} has a lone surrogate, {text[error.start]!r}, at character "
                 f"{error.start}. Send valid Unicode."
             ) from None
+        if size > MAX_TEXT_BYTES:
+            raise InvalidRequestError(
+                f"{name} has {size:,} bytes of text, and the limit is {MAX_TEXT_BYTES:,}. "
+                "Shorten it, or send token ids."
+            )
         if len(text) < _LONG_TEXT_CHARS:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:
