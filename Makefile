@@ -2,7 +2,7 @@ PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: chromium demo serve test
+.PHONY: bench-gpu chromium demo serve test test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -16,7 +16,15 @@ test: .venv/installed chromium
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest
+	CUDA_VISIBLE_DEVICES= .venv/bin/pytest
+
+# Without a GPU the same tests would pass by interpretation, so that is an error here.
+test-gpu: .venv/installed
+	.venv/bin/python -c 'import torch; torch.cuda.init()'
+	.venv/bin/pytest tests/backends -k cuda
+
+bench-gpu: .venv/installed
+	.venv/bin/python benchmarks/gpu.py
 
 # The page's tests drive it. Without apt, install it yourself and put it on PATH.
 chromium:
