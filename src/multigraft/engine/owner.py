@@ -25,6 +25,9 @@ logger = logging.getLogger("multigraft")
 
 _SETTLE_SECONDS = 10.0
 _JOIN_SECONDS = 60.0
+# Each piece of a stream costs its reader time on the cores that compute. So the more streams there
+# are, the more of their tokens go out together. A first or a last token never waits.
+_HOLD_SECONDS_EACH, _MAX_HOLD_SECONDS = 0.002, 0.1
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Owner:
         self._entries: dict[Reporter, Entry] = {}
         self._with_news: dict[Reporter, None] = {}
         self._num_steps = 0
+        self._delivered_at = 0.0
         self._publish()
 
     def run(self) -> None:
@@ -184,12 +188,15 @@ class Owner:
         self._deliver()
 
     def _deliver(self) -> None:
-        mailboxes = set()
-        for reporter in self._with_news:
+        mailboxes, now = set(), time.monotonic()
+        hold = min(_HOLD_SECONDS_EACH * (len(self._with_news) - 1), _MAX_HOLD_SECONDS)
+        if is_due := bool(self._with_news) and now - self._delivered_at >= hold:
+            self._delivered_at = now
+        for reporter in [each for each in self._with_news if is_due or each.is_urgent]:
+            del self._with_news[reporter]
             entry = self._entries.pop(reporter) if reporter.ended else self._entries[reporter]
             entry.mailbox.letters.put((entry.index, reporter.take_news()))
             mailboxes.add(entry.mailbox)
-        self._with_news.clear()
         wake(mailboxes)
         while self.to_settle:
             self.to_settle.pop().set()

@@ -24,6 +24,7 @@ class Reporter:
 
     def __init__(self, ticket: Ticket, streaming: bool, on_news: Callable[["Reporter"], None]):
         self.ended = False
+        self.is_urgent = True  # whether its news holds a first token, or an end
         self._ticket, self._params = ticket, ticket.params
         self._streaming, self._on_news = streaming, on_news
         self._samples: dict[int, _Sample] = {}
@@ -69,7 +70,7 @@ class Reporter:
         return state.finished
 
     def on_end(self, error: MultigraftError | None) -> None:
-        self.ended, self._error = True, error
+        self.ended, self.is_urgent, self._error = True, True, error
         self._metrics = replace(self._metrics, finished_time=time.time())
         for sample in range(self._params.n):
             if sample not in self._samples or not self._samples[sample].finished:
@@ -78,7 +79,7 @@ class Reporter:
 
     def take_news(self) -> RequestOutput:
         """All that has happened since the last call."""
-        news, self._news = self._news, {}
+        news, self._news, self.is_urgent = self._news, {}, False
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         order = self._ticket.order
         return RequestOutput(

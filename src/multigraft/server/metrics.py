@@ -84,7 +84,9 @@ class Metrics:
             if not last_times:
                 self._start(adapters)
             if prompt in last_times:
-                self._gaps.observe(now - last_times[prompt])
+                count = max((len(sample.token_ids) for sample in delta.outputs), default=0)
+                for _ in range(count):
+                    self._gaps.observe((now - last_times[prompt]) / count)
             else:
                 self._prompt_tokens.inc(len(delta.prompt_token_ids))
                 self._cache_queries.inc(len(delta.prompt_token_ids))
