@@ -127,3 +127,12 @@ def test_a_failed_chunk_ends_one_request_and_stays_out_of_the_cache(poison):
     world.drain()
     assert jobs[-1].listener.num_cached == 0
     assert all(job.listener.answer == alone(job.request) for job in jobs)
+
+
+def test_blocks_behind_the_window_are_freed_so_that_long_answers_share_a_small_cache():
+    world = World(window=8, num_blocks=30)
+    jobs = [world.add(request([first] * 5, max_tokens=100)) for first in range(8)]
+    while world.turn():
+        assert world.scheduler.blocks.num_used <= 3 * len(jobs)
+    assert world.scheduler.num_preemptions == 0
+    assert [job.listener.answer for job in jobs] == [alone(job.request, 8) for job in jobs]

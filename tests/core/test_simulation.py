@@ -22,6 +22,7 @@ def random_world(rng):
         max_num_seqs=rng.choice([1, 2, 5, 64]),
         max_loras=rng.choice([None, 2]),
         shares_cache=rng.random() < 0.8,
+        window=rng.choice([0, 0, 3, 9]),
     )
 
 
@@ -44,7 +45,11 @@ def check_limits(world, plan):
     scheduler, limits = world.scheduler, world.limits
     assert sum(count for _, count in plan) <= limits.max_rows
     assert len(scheduler.running) <= limits.max_num_seqs
-    held = {block for sequence in scheduler.running for block in sequence.blocks}
+    held = {
+        block
+        for sequence in scheduler.running
+        for block in sequence.blocks[sequence.num_released :]
+    }
     assert len(held) == scheduler.blocks.num_used
     assert all(0 <= block < limits.num_blocks for block in held)
     in_use = refs_of(scheduler.started_jobs())
@@ -82,7 +87,7 @@ def simulate(seed):
             seen["failed"] += 1
         else:
             assert error is None
-            assert job.listener.answer == alone(job.request)
+            assert job.listener.answer == alone(job.request, world.limits.window)
             seen["cached"] += bool(job.listener.num_cached)
     return seen
 

@@ -32,8 +32,8 @@ def request(prompt, max_tokens=4, adapters=(), seed=0, salt=None, **rules):
 class Checksums:
     """Each slot sums its token, its adapters and every slot before it, as attention would."""
 
-    def __init__(self, block_size):
-        self.block_size, self.cache, self.batches = block_size, {}, []
+    def __init__(self, block_size, window):
+        self.block_size, self.window, self.cache, self.batches = block_size, window, {}, []
 
     def run(self, batch):
         self.batches.append(batch)
@@ -47,7 +47,8 @@ class Checksums:
         slots = [work.blocks[position // size] * size + position % size for position in range(end)]
         values = array("I", [self.cache[slot] for slot in slots[: work.start]])
         for slot, token in zip(slots[work.start :], work.tokens, strict=True):
-            self.cache[slot] = zlib.crc32(repr((token, work.adapters)).encode() + values.tobytes())
+            seen = values[max(len(values) + 1 - self.window, 0) :] if self.window else values
+            self.cache[slot] = zlib.crc32(repr((token, work.adapters)).encode() + seen.tobytes())
             values.append(self.cache[slot])
         rows = values[end - len(work.targets) - bool(work.draw) :]
         scores = [
@@ -89,7 +90,7 @@ class World:
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
         self.scheduler = Scheduler(self.limits, self.store)
-        self.backend = Checksums(self.limits.block_size)
+        self.backend = Checksums(self.limits.block_size, self.limits.window)
 
     def add(self, request):
         return self.scheduler.add(request, Record())
@@ -116,8 +117,8 @@ class World:
         assert scheduler.blocks.num_used == 0
 
 
-def alone(request):
-    world = World()
+def alone(request, window=0):
+    world = World(window=window, block_size=1000)
     job = world.add(request)
     world.drain()
     return job.listener.answer

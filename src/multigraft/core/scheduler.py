@@ -27,6 +27,7 @@ class Limits:
     max_loras: int | None = None
     shares_cache: bool = True
     runs_ahead: bool = False
+    window: int = 0  # how far back any layer looks; 0 for all the way
 
 
 class Scheduler:
@@ -64,6 +65,10 @@ class Scheduler:
         sequence.num_computed += num_tokens
         for index in range(start // size, sequence.num_computed // size):
             self.blocks.publish(sequence.blocks[index], sequence.hashes()[index])
+        if window := self._limits.window:
+            num_unseen = max(sequence.num_computed + 1 - window, 0) // size
+            self.blocks.release(sequence.blocks[sequence.num_released : num_unseen])
+            sequence.num_released = num_unseen
 
     def finish(self, sequence: Sequence) -> None:
         job = sequence.job
@@ -86,8 +91,8 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.num_computed = [], 0
+        self.blocks.release(sequence.blocks[sequence.num_released :])
+        sequence.blocks, sequence.num_computed, sequence.num_released = [], 0, 0
 
     def _grow(self) -> bool:
         """Give each sequence a place for its newest token, at the cost of the youngest."""

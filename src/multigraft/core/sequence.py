@@ -64,6 +64,7 @@ class Sequence:
         self.tokens = array("i", job.request.prompt)
         self.num_computed = 0
         self.blocks: list[int] = []
+        self.num_released = 0  # of its first blocks, which lie behind the window
         self._block_size = block_size
         self._adapters = [(resident.weights, strength) for resident, strength in job.adapters]
         # Without a shared cache, a request's samples still share their prompt.

@@ -21,7 +21,7 @@ from multigraft.errors import EngineClosedError, InvalidRequestError, Overloaded
 from multigraft.lora.catalog import Catalog
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
-from multigraft.model.program import break_even_context
+from multigraft.model.program import break_even_context, widest_window
 from multigraft.sampling_params import SamplingParams
 from multigraft.text.tokenizer import Tokenizer
 
@@ -63,6 +63,7 @@ class Engine:
             max_loras=config.max_loras,
             shares_cache=config.enable_prefix_caching,
             runs_ahead=backend.runs_ahead,
+            window=widest_window(model.program),
         )
         self._request_ids = itertools.count()
         # By process id: a forked child has neither its parent's threads nor usable locks.
