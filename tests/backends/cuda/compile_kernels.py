@@ -1,6 +1,6 @@
-"""Compile, without a GPU, every kernel that a few steps launch: python -m ... CAPABILITY...
+"""Compile, without a GPU, every kernel that a few steps launch: python -m ... CAPABILITY
 
-Prints, as JSON, each kernel's greatest use of shared memory for each compute capability.
+Prints, as JSON, each kernel's greatest use of shared memory.
 """
 
 import json
@@ -44,22 +44,19 @@ def run_steps(spec):
         backend.run([Work([0] * length, 0, range(8), [(adapter, 1.0)], draw)])
 
 
-def main(capabilities):
-    shared = {capability: {} for capability in capabilities}
-    compile_only = triton.JITFunction.run
-    current = SimpleNamespace(capability=0)
+def main(capability):
+    shared, compile_only = {}, triton.JITFunction.run
     driver = SimpleNamespace(
-        get_current_device=lambda: current.capability,
+        get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", current.capability, 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
 
     def run(function, *args, grid, warmup, **kwargs):
-        for current.capability, sizes in shared.items():
-            kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
-            assert kernel.asm["cubin"]
-            sizes[kernel.name] = max(sizes.get(kernel.name, 0), kernel.metadata.shared)
+        kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
+        assert kernel.asm["cubin"]
+        shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     triton.JITFunction.run = run
     run_steps(SPEC)
@@ -67,4 +64,4 @@ def main(capabilities):
 
 
 if __name__ == "__main__":
-    main([int(each) for each in sys.argv[1:]])
+    main(int(sys.argv[1]))
