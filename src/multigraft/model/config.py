@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.families import FAMILIES
+from multigraft.model.families import FAMILIES, READ_DIRECTLY
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.spec import Spec
@@ -18,15 +18,19 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
     settings = read_json(path, ModelError)
     try:
         _refuse_unsupported(settings)
+        family = FAMILIES[settings["model_type"]]
+        if settings["model_type"] in READ_DIRECTLY:
+            return family(settings, max_model_len), settings.get("eos_token_id")
         # Unlike from_pretrained, this knows only transformers' own classes: no remote code.
         config = import_transformers().AutoConfig.for_model(**settings)
-        spec = FAMILIES[settings["model_type"]](config, max_model_len)
+        spec, text = family(config, max_model_len), config.get_text_config()
         window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
-        if window and window < min(spec.max_positions, max_model_len or spec.max_positions):
-            raise ModelError(f"sliding_window is not supported; set max_model_len={window}")
+        length = min(spec.max_positions, max_model_len or spec.max_positions)
+        if window and window < length and not hasattr(type(text), "sliding_window"):
+            raise ModelError(f"this family has no sliding_window; set max_model_len={window}")
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
-    return spec, config.eos_token_id
+    return spec, settings.get("eos_token_id", text.eos_token_id)
 
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
+    "qwen.tiktoken",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",

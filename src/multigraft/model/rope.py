@@ -23,10 +23,14 @@ def rotary(
     kind, magnitude = rope["rope_type"], 1.0
     if kind not in _KINDS:
         raise ModelError(f"rope_type {kind!r} is not supported; these are: {', '.join(_KINDS)}")
-    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
-        raise ModelError(f"partial_rotary_factor is {share!r}; only 1 is supported")
+    share = rope.get("partial_rotary_factor") or 1
+    if not 0 < (size := int(head_size * share)) <= head_size or size % 2:
+        raise ModelError(
+            f"partial_rotary_factor or rotary_pct is {share!r}; it must leave an even part of a "
+            f"head's {head_size} values"
+        )
     original = rope.get("original_max_position_embeddings") or length
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
     periods = (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
 
     with np.errstate(all="ignore"):
@@ -40,7 +44,7 @@ def rotary(
             frequencies = _slow_down(frequencies, rope["factor"], (high - turns) / (high - low))
         elif kind == "yarn":
             factor = rope["factor"] or length / original
-            frequencies = _slow_down(frequencies, factor, _yarn_ramp(rope, head_size, original))
+            frequencies = _slow_down(frequencies, factor, _yarn_ramp(rope, size, original))
             magnitude, length = _yarn_magnitude(rope, factor), max(length, int(original * factor))
         elif kind == "longrope":
             if (factor := rope.get("factor") or length / original) > 1:

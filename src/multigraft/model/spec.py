@@ -31,6 +31,7 @@ class Names:
     output_norms: tuple[str, str] | None = None  # after attention, and after the MLP
     head: str = "lm_head"
     trunk: str = "model."  # a prefix that checkpoints of the bare trunk leave out
+    respellings: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and its form here
 
 
 @dataclass(frozen=True)

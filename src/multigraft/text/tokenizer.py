@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.errors import InvalidRequestError, ModelError
 from multigraft.model.library import import_transformers
+from multigraft.text import qwen1
 from multigraft.text.messages import template_messages
 from multigraft.text.token_bytes import TokenBytes
 
@@ -137,6 +138,8 @@ def _load(folder: Path) -> "TokenizersBackend":
     transformers = import_transformers()
     problem = f"{folder} has no usable tokenizer"
     try:
+        if (folder / qwen1.VOCABULARY).exists() and not (folder / "tokenizer.json").exists():
+            return cast("TokenizersBackend", qwen1.load_qwen1(folder))
         with _in_plain_utf8(folder) as source:
             hf = transformers.AutoTokenizer.from_pretrained(
                 source, local_files_only=True, trust_remote_code=False, mistral_format=False

@@ -1,0 +1,92 @@
+"""Read one field of a config, and name it if it is wrong."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from multigraft.errors import ModelError
+from multigraft.model.spec import Activation
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python": "gelu",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def size(config: Any, name: str) -> int:
+    value = getattr(config, name, None)
+    if type(value) is not int or value < 1:
+        raise ModelError(f"{name} is {value!r}; expected a positive integer")
+    return value
+
+
+def positive(config: Any, name: str, absent: float | None = None) -> float:
+    value = getattr(config, name, None)
+    if value is None and absent is not None:
+        return absent
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ModelError(f"{name} is {value!r}; expected a positive number")
+    return float(value)
+
+
+def epsilon(config: Any, name: str) -> float:
+    value = getattr(config, name)
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ModelError(f"{name} is {value!r}; expected a small positive number")
+    return float(value)
+
+
+def flag(config: Any, name: str) -> bool:
+    return bool(one_of(config, name, False, True))
+
+
+def one_of(config: Any, name: str, *choices: Any) -> Any:
+    """The first choice is also what an absent or null field means."""
+    if (value := getattr(config, name, None)) is None:
+        return choices[0]
+    if value not in choices:
+        supported = " or ".join(map(repr, choices))
+        raise ModelError(f"{name} is {value!r}; only {supported} is supported")
+    return value
+
+
+def activation(config: Any, name: str) -> Activation:
+    if (value := getattr(config, name)) not in _ACTIVATIONS:
+        raise ModelError(f"{name} {value!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[value]
+
+
+def head_size(config: Any, hidden: str, heads: str, given: str = "head_dim") -> int:
+    if getattr(config, given, None) is not None:
+        name, value = given, size(config, given)
+    else:
+        name, value = f"{hidden} / {heads}", size(config, hidden) // divisor(config, heads, hidden)
+    if value % 2:
+        raise ModelError(f"{name} is {value}; only even head sizes are supported")
+    return value
+
+
+def divisor(config: Any, name: str, of: str) -> int:
+    if (whole := size(config, of)) % (value := size(config, name)):
+        raise ModelError(f"{name} is {value}; it must divide {of}, which is {whole}")
+    return value
+
+
+def windows(config: Any) -> list[int]:
+    """Each layer's sliding window, or 0."""
+    layers = size(config, "num_hidden_layers")
+    usual = "full_attention" if config.sliding_window is None else "sliding_attention"
+    kinds = getattr(config, "layer_types", None) or [usual] * layers
+    if len(kinds) != layers or not {*kinds} <= {"full_attention", "sliding_attention"}:
+        raise ModelError(
+            f"layer_types is {kinds}; expected full_attention or sliding_attention {layers} times"
+        )
+    return [size(config, "sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]

@@ -1,0 +1,115 @@
+"""MPT, with its options as MosaicML's own code reads them. transformers ignores most of them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from multigraft.errors import ModelError
+from multigraft.model.families import fields
+from multigraft.model.spec import Layer, Names, Spec
+
+_LAYER = "transformer.blocks.{}."
+_NAMES = Names(
+    embed="transformer.wte",
+    attention_norm=_LAYER + "norm_1",
+    qkv=(_LAYER + "attn.Wqkv",),
+    attention_out=_LAYER + "attn.out_proj",
+    mlp_norm=_LAYER + "norm_2",
+    mlp_in=(_LAYER + "ffn.up_proj",),
+    mlp_out=_LAYER + "ffn.down_proj",
+    final_norm="transformer.norm_f",
+    trunk="transformer.",
+)
+# Those of transformers, which leaves defaults out of the file. MosaicML's code writes them all.
+_DEFAULTS = {
+    "alibi": True,
+    "layer_norm_epsilon": 1e-5,
+    "learned_pos_emb": True,
+    "no_bias": True,
+    "tie_word_embeddings": True,
+}
+_FIXED = {
+    "attention_bias": None,
+    "attn_logit_softcapping": None,
+    "attn_temperature_tuning": None,
+    "block_overrides": None,
+    "ffn_act_fn": None,
+    "ffn_hidden_size": None,
+    "ffn_type": "mptmlp",
+    "final_logit_softcapping": None,
+    "fuse_norm_attn_norm": False,
+    "fused_qkv": True,
+    "kv_dim": None,
+    "prefix_lm": False,
+    "qk_gn": False,
+    "rope": False,
+    "sliding_window_size": -1,
+}
+_NORMS = "low_precision_layernorm", "layernorm", "low_precision_rmsnorm", "rmsnorm"
+
+
+def mpt(settings: Mapping[str, Any], max_model_len: int | None) -> Spec:
+    config = _flattened(settings)
+    hidden, heads = fields.size(config, "d_model"), fields.size(config, "n_heads")
+    size = fields.head_size(config, "d_model", "n_heads")
+    alibi, biased = fields.flag(config, "alibi"), not fields.flag(config, "no_bias")
+    layer_norm = fields.one_of(config, "norm_type", *_NORMS).endswith("layernorm")
+    names = _NAMES
+    if fields.flag(config, "learned_pos_emb") and not alibi:
+        names = replace(names, positions="transformer.wpe")
+    if fields.flag(config, "qk_ln"):
+        names = replace(names, query_key_norms=(_LAYER + "attn.q_ln", _LAYER + "attn.k_ln"))
+    scale = fields.positive(config, "softmax_scale", absent=size**-0.5)
+    epsilon = "norm_eps" if "norm_eps" in settings else "layer_norm_epsilon"
+    by_width = getattr(config, "logit_scale", None) == "inv_sqrt_d_model"
+    return Spec(
+        names=names,
+        vocab_size=fields.size(config, "vocab_size"),
+        max_positions=fields.size(config, "max_seq_len"),
+        layers=(Layer(scale),) * fields.size(config, "n_layers"),
+        hidden_size=hidden,
+        inner_size=int(hidden * fields.positive(config, "expansion_ratio", absent=4)),
+        num_heads=heads,
+        num_kv_heads=_kv_heads(config),
+        head_size=size,
+        activation="gelu",
+        norm_eps=fields.epsilon(config, epsilon),
+        tied_head=fields.flag(config, "tie_word_embeddings"),
+        gated=False,
+        layer_norm=layer_norm,
+        norm_bias=biased and layer_norm,
+        whole_query_key_norms=True,
+        slopes=_slopes(heads, fields.positive(config, "alibi_bias_max", absent=8)) if alibi else (),
+        logit_scale=hidden**-0.5 if by_width else fields.positive(config, "logit_scale", absent=1),
+        qkv_clip=fields.positive(config, "clip_qkv") if getattr(config, "clip_qkv", 0) else 0.0,
+        qkv_bias=biased,
+        attention_out_bias=biased,
+        mlp_bias=biased,
+    )
+
+
+def _flattened(settings: Mapping[str, Any]) -> SimpleNamespace:
+    merged = _DEFAULTS | dict(settings)
+    for name in ("attn_config", "ffn_config"):
+        if not isinstance(group := settings.get(name) or {}, dict):
+            raise ModelError(f"{name} is {group!r}; expected an object")
+        merged |= group
+    config = SimpleNamespace(**merged)
+    for name, value in _FIXED.items():
+        fields.one_of(config, name, value)
+    return config
+
+
+def _kv_heads(config: Any) -> int:
+    kinds = "multihead_attention", "multiquery_attention", "grouped_query_attention"
+    if (kind := fields.one_of(config, "attn_type", *kinds)) == "grouped_query_attention":
+        return fields.divisor(config, "kv_n_heads", "n_heads")
+    return 1 if kind == "multiquery_attention" else fields.size(config, "n_heads")
+
+
+def _slopes(heads: int, bias_max: float) -> tuple[float, ...]:
+    """Those of the next power of two. With fewer heads than that, every second one comes first."""
+    count = 1 << (heads - 1).bit_length()
+    slopes = tuple(2 ** (-bias_max * (i + 1) / count) for i in range(count))
+    return slopes if count == heads else (slopes[1::2] + slopes[::2])[:heads]

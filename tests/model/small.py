@@ -1,0 +1,206 @@
+"""Small random checkpoints of every family, built by transformers, with a working tokenizer.
+
+Every feature of a family is on, and no weight has a value that would hide its being lost.
+"""
+
+import base64
+import copy
+import json
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_WORDS = " the and of to in is that it for you with was on as are what hello world story user"
+_PREFIXES = [word[:end] for word in re.findall(r" \w+", _WORDS) for end in range(2, len(word) + 1)]
+PIECES = [bytes([byte]) for byte in range(256)] + [p.encode() for p in dict.fromkeys(_PREFIXES)]
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+WINDOW = 20
+_TOKENS = {
+    "vocab_size": len(PIECES) + len(SPECIAL),
+    "bos_token_id": None,
+    "eos_token_id": len(PIECES),
+    "pad_token_id": None,
+}
+_LLAMA = _TOKENS | {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 0.05,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+}
+_BIASED = _LLAMA | {"attention_bias": True, "head_dim": 16}
+_WINDOWED = {"sliding_window": WINDOW}
+_QWEN_WINDOWS = _WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}
+_GEMMA2 = _BIASED | _WINDOWED | {"query_pre_attn_scalar": 9}
+_GEMMA3 = _GEMMA2 | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+    },
+}
+_SCALED = {"rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_YARN = {"rope_parameters": _SCALED | {"rope_type": "yarn"}, "max_position_embeddings": 256}
+_LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 300.0,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.5, 2.0, 3.0],
+    "long_factor": [2.0, 5.0, 9.0],
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+
+SETTINGS = {
+    "gemma": _BIASED | {"num_key_value_heads": 1},
+    "gemma2": _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0},
+    "gemma3": _GEMMA3 | {"model_type": "gemma3_text", "final_logit_softcapping": 6.0},
+    "gemma3_multimodal": {
+        "model_type": "gemma3",
+        "text_config": _GEMMA3,
+        "vision_config": _VISION | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "granite": _BIASED
+    | {
+        "mlp_bias": True,
+        "attention_multiplier": 0.15,
+        "embedding_multiplier": 3.0,
+        "logits_scaling": 1.5,
+        "residual_multiplier": 0.6,
+    },
+    "llama3": _BIASED | {"model_type": "llama", "mlp_bias": True, "rope_parameters": _LLAMA3},
+    "ministral": _LLAMA
+    | _WINDOWED
+    | {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    "mistral": _LLAMA | _WINDOWED | {"head_dim": 16, "max_position_embeddings": 32768},
+    "mixtral": _LLAMA | _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mpt": _TOKENS
+    | {
+        "d_model": 48,
+        "n_heads": 6,
+        "n_layers": 2,
+        "layer_norm_epsilon": 0.05,
+        "attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.6},
+    },
+    "phi3": _LLAMA | _WINDOWED | {"rope_parameters": _LONGROPE},
+    # The Qwen 2 model from which the checkpoint is made. Qwen 1 has 208 special tokens.
+    "qwen1": _LLAMA
+    | {"model_type": "qwen2", "num_key_value_heads": 4, "vocab_size": len(PIECES) + 208},
+    "qwen2": _LLAMA | _QWEN_WINDOWS | _YARN | {"tie_word_embeddings": True},
+    "qwen3": _BIASED | _QWEN_WINDOWS | _YARN,
+    "qwen3_moe": _BIASED
+    | _QWEN_WINDOWS
+    | {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "moe_intermediate_size": 24,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+    },
+    "smollm3": _BIASED
+    | _WINDOWED
+    | {"mlp_bias": True, "use_sliding_window": True, "no_rope_layer_interval": 2},
+}
+
+
+def small_model(family: str, folder: Path) -> Path:
+    """Writes a checkpoint of one of `SETTINGS` and its tokenizer into `folder`, and returns it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random_module(family).save_pretrained(folder)
+    if family == "qwen1":
+        _rewrite_as_qwen1(folder)
+    else:
+        save_tokenizer(folder)
+    return folder
+
+
+def random_module(family, **changes):
+    """The same weights on every call. For Qwen 1, this is the equal Qwen 2 model."""
+    settings = copy.deepcopy({"model_type": family} | SETTINGS[family] | changes)
+    module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in module.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith(("model.norm.weight", "norm_f.weight")):
+            parameter.data += noise - 1  # of both signs, or a tied head would repeat its input
+        elif parameter.ndim == 1:  # a norm starts at 1 or 0, and a bias at 0
+            parameter.data += 0.3 * noise
+        else:
+            is_table = re.search("embed_tokens|wte|lm_head", name)
+            parameter.data = noise * (1.5 if is_table else 1.2) / parameter.shape[-1] ** 0.5
+    return module
+
+
+def save_tokenizer(folder):
+    letters = bytes_to_unicode()
+    pieces = ["".join(letters[byte] for byte in piece) for piece in PIECES]
+    merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    options = {"eos_token": SPECIAL[0], "chat_template": _TEMPLATE}
+    TokenizersBackend(tokenizer_object=backend, **options).save_pretrained(folder)
+
+
+def qwen1_name(name):
+    for old, new in {
+        "model.embed_tokens": "transformer.wte",
+        "model.layers": "transformer.h",
+        "model.norm": "transformer.ln_f",
+        "input_layernorm": "ln_1",
+        "post_attention_layernorm": "ln_2",
+        "self_attn.q_proj": "attn.c_attn",
+        "self_attn.o_proj": "attn.c_proj",
+        "up_proj": "w1",
+        "gate_proj": "w2",
+        "down_proj": "c_proj",
+    }.items():
+        name = name.replace(old, new)
+    return name
+
+
+def _rewrite_as_qwen1(folder):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if "q_proj" in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name] = torch.cat(parts)
+    save_file({qwen1_name(name): t for name, t in tensors.items()}, folder / "model.safetensors")
+
+    equal = SETTINGS["qwen1"]
+    same = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
+    config = {key: equal[key] for key in same} | {
+        "model_type": "qwen",
+        "architectures": ["QWenLMHeadModel"],
+        "auto_map": {"AutoConfig": "configuration_qwen.QWenConfig"},
+        "intermediate_size": 2 * equal["intermediate_size"],
+        "kv_channels": equal["hidden_size"] // equal["num_attention_heads"],
+        "layer_norm_epsilon": equal["rms_norm_eps"],
+        "max_position_embeddings": 8192,
+        "no_bias": True,
+        "rotary_emb_base": equal["rope_parameters"]["rope_theta"],
+        "rotary_pct": 1.0,
+        "seq_length": 2048,
+        "use_dynamic_ntk": True,
+        "use_logn_attn": True,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "QWenTokenizer"}')
+    lines = (f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(PIECES))
+    (folder / "qwen.tiktoken").write_text("".join(lines))
