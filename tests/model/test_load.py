@@ -139,8 +139,8 @@ def test_index_without_a_weight_map(folder, edit):
 
 def test_weights_in_another_format(folder):
     (folder / INDEX).unlink()
-    (folder / "pytorch_model.bin").touch()
-    assert_refused(folder, "no model.safetensors", ".bin")
+    (folder / "model.gguf").touch()
+    assert_refused(folder, "no model.safetensors", "no pytorch_model.bin", "GGUF")
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(torch.int8, "I8"), (torch.float8_e4m3fn, "F8_E4M3")])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from multigraft.lora.options import Options
 from multigraft.lora.targets import Targets
 from multigraft.model.load import Model
 from multigraft.model.ops import Embed
-from multigraft.model.program import projections
+from multigraft.model.program import mixture_modules, projections
 
 _PREFIX = "base_model.model."
+_MIXTURE = re.compile(r"\.(experts|gate)\.")
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,11 @@ class Reader:
     def __init__(self, model: Model, max_rank: int | None, max_values: int | None) -> None:
         self._model, self._max_rank, self._max_values = model, max_rank, max_values
         self._weights = {name: part.weight for name, part in projections(model.program).items()}
+        mixed = mixture_modules(model.program)
         self._factor_names = {
             name: (f"{_PREFIX}{name}.lora_A.weight", f"{_PREFIX}{name}.lora_B.weight")
             for name in self._weights
+            if name not in mixed
         }
         # PEFT saves the head, and at times the embeddings, beside the factors, trained or not.
         names = model.spec.names
@@ -123,6 +127,11 @@ class Reader:
             raise AdapterError(
                 f"{embedding} is LoRA on an embedding, which is not supported; "
                 "train with only linear layers in target_modules"
+            )
+        if expert := min(filter(_MIXTURE.search, unknown), default=None):
+            raise AdapterError(
+                f"{expert} is LoRA on an expert or a router, which is not supported; "
+                "train with only the attention's projections in target_modules"
             )
         if unknown:
             example, _ = next(iter(self._factor_names.values()))

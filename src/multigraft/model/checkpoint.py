@@ -1,87 +1,103 @@
-"""Read a model's tensors from its safetensors files."""
+"""Find a model's weights among the tensors of its files."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from multigraft.errors import ModelError
 from multigraft.model.json_file import read_json
 from multigraft.model.ops import Weight
-from multigraft.model.spec import Spec
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+from multigraft.model.spec import Mixture, Spec
+from multigraft.model.stored import DTYPES, Stored, list_pickled, list_safetensors
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights, whether or not they are there."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    shards = read_json(folder / INDEX_FILE, ModelError).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise ModelError(f"{folder / INDEX_FILE} needs a weight_map from tensors to file names")
-    return sorted(set(shards.values()))
+@dataclass(frozen=True)
+class Format:
+    single: str
+    index: str
+    list_tensors: Callable[[Path], Iterator[Stored]]
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.single).exists() or (folder / self.index).exists()
+
+    def files(self, folder: Path) -> list[str]:
+        """The names of the files that hold the weights, whether or not they are there."""
+        if (folder / self.single).exists() or not (folder / self.index).exists():
+            return [self.single]
+        shards = read_json(folder / self.index, ModelError).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+            raise ModelError(f"{folder / self.index} needs a weight_map from tensors to file names")
+        return sorted(set(shards.values()))
+
+
+SAFETENSORS = Format("model.safetensors", "model.safetensors.index.json", list_safetensors)
+PICKLED = Format("pytorch_model.bin", "pytorch_model.bin.index.json", list_pickled)
 
 
 class Checkpoint:
     """Keeps no file open, so any thread or forked process can read from it."""
 
-    def __init__(self, folder: Path, spec: Spec) -> None:
+    def __init__(self, folder: Path, form: Format, spec: Spec) -> None:
         self._folder, self._spec = folder, spec
-        self._tensors: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        for path in (folder / name for name in weight_files(folder)):
-            if path.name == SINGLE_FILE and not path.exists():
-                raise ModelError(
-                    f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}; weights in .bin or other "
-                    "files are not read, so save them again with transformers' save_pretrained"
-                )
-            with _open(path) as file:
-                for name in file.offset_keys():
-                    tensor = file.get_slice(name)
-                    self._tensors[name] = path, tensor.get_dtype(), tuple(tensor.get_shape())
+        self._tensors: dict[str, Stored] = {}
+        for file in form.files(folder):
+            for tensor in form.list_tensors(folder / file):
+                name = tensor.name
+                for stored, known in spec.names.respellings:
+                    name = name.replace(stored, known)
+                self._tensors[name] = tensor
+        if spec.mixture:
+            for layer in range(len(spec.layers)):
+                self._unstack_experts(layer, spec.mixture)
 
     def holds(self, name: str) -> bool:
-        return name in self._tensors or name.removeprefix(self._spec.names.trunk) in self._tensors
+        return self._find(name) is not None
 
-    def locate(self, weight: Weight) -> tuple[Path, str]:
-        """The file and the name under which `weight` is stored, checked from the header alone."""
-        names = self._spec.names
-        spellings = [weight.name, weight.name.removeprefix(names.trunk)]
-        if self._spec.tied_head and weight.name == f"{names.embed}.weight":
-            spellings.append(f"{names.head}.weight")  # a writer may keep either of a tied pair
-        name = next((name for name in spellings if name in self._tensors), None)
-        if name is None:
+    def locate(self, weight: Weight) -> Stored:
+        """Where `weight` is stored, checked from the header alone."""
+        names, tensor = self._spec.names, self._find(weight.name)
+        if not tensor and self._spec.tied_head and weight.name == f"{names.embed}.weight":
+            tensor = self._find(f"{names.head}.weight")  # a writer may keep either of a tied pair
+        if not tensor:
             raise ModelError(f"{self._folder} lacks {weight.name}, which config.json calls for")
-        path, dtype, shape = self._tensors[name]
-        if dtype not in ("F32", "F16", "BF16"):
-            raise ModelError(f"{path}: {name} is {dtype}; only F32, F16 and BF16 are supported")
-        if shape != (wanted := weight.shape[::-1] if weight.transposed else weight.shape):
-            raise ModelError(f"{path}: {name} has shape {shape}; config.json calls for {wanted}")
-        return path, name
+        return _checked(tensor, weight.shape[::-1] if weight.transposed else weight.shape)
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """A C-contiguous array of `weight.shape`, in the stored dtype."""
-        path, name = self.locate(weight)
-        with _open(path) as file:
-            tensor = file.get_tensor(name)
+        tensor = self.locate(weight).read()
         if weight.offset:
             return np.asarray(tensor.astype(np.float32) + np.float32(weight.offset))
         return np.ascontiguousarray(tensor.T if weight.transposed else tensor)
 
+    def _find(self, name: str) -> Stored | None:
+        bare = name.removeprefix(self._spec.names.trunk)
+        return self._tensors.get(name) or self._tensors.get(bare)
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        # A mapped file would count as resident beside the packed copy.
-        with safe_open(path, "numpy", backend="pread") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(
-            f"{path} is missing, cut short or damaged ({error}); copy or download it again"
-        ) from error
+    def _unstack_experts(self, layer: int, mixture: Mixture) -> None:
+        """transformers 5 can save all of a layer's experts in two tensors."""
+        stem = mixture.mlp_out.rpartition("{}")[0].format(layer)
+        stacks = ("gate_up_proj", mixture.mlp_in), ("down_proj", (mixture.mlp_out,))
+        sizes = mixture.inner_size, self._spec.hidden_size
+        for (name, modules), (outputs, inputs) in zip(stacks, (sizes, sizes[::-1]), strict=True):
+            if stack := self._find(stem + name):
+                _checked(stack, (mixture.num_experts, len(modules) * outputs, inputs))
+                self._tensors |= {
+                    f"{module.format(layer, expert)}.weight": stack.rows(
+                        expert, i * outputs, outputs
+                    )
+                    for expert in range(mixture.num_experts)
+                    for i, module in enumerate(modules)
+                }
+
+
+def _checked(tensor: Stored, shape: tuple[int, ...]) -> Stored:
+    where = f"{tensor.path}: {tensor.name}"
+    if tensor.dtype not in DTYPES:
+        raise ModelError(f"{where} is {tensor.dtype}; only F32, F16 and BF16 are supported")
+    if tensor.shape != shape:
+        raise ModelError(f"{where} has shape {tensor.shape}; config.json calls for {shape}")
+    return tensor

@@ -10,11 +10,17 @@ from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.spec import Spec
 
+# Some quantizers leave config.json as it was, and write one of these.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
+_UNQUANTIZED = "which is not supported; use the model's float32, float16 or bfloat16 release"
+
 
 def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
     """The model's spec, and its `eos_token_id` as written."""
     if not path.exists() and path.with_name("adapter_config.json").exists():
         raise ModelError(f"{path.parent} is an adapter; pass its base model as the model")
+    for marker in filter(Path.exists, map(path.with_name, QUANTIZATION_FILES)):
+        raise ModelError(f"{marker} marks a quantized checkpoint, {_UNQUANTIZED}")
     settings = read_json(path, ModelError)
     try:
         _refuse_unsupported(settings)
@@ -36,14 +42,14 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise ModelError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
+        raise ModelError(
+            f"model_type {kind!r} (architectures {settings.get('architectures')}) is not "
+            f"supported; these are: {', '.join(FAMILIES)}"
+        )
     for key in ("quantization_config", "quantization", "compression_config"):
         if value := settings.get(key):
             method = value.get("quant_method", "unnamed") if isinstance(value, dict) else value
-            raise ModelError(
-                f"{key} marks a quantized checkpoint ({method}), which is not supported; "
-                "use the model's float32, float16 or bfloat16 release"
-            )
+            raise ModelError(f"{key} marks a quantized checkpoint ({method}), {_UNQUANTIZED}")
     for name in settings.get("architectures") or ():
         if name.endswith(("Classification", "QuestionAnswering")):
             raise ModelError(f"architectures names {name}; only causal language models are served")

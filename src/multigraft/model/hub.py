@@ -46,6 +46,11 @@ class Hub:
             raise ModelError(f"{source!r} is a file; pass the folder that holds it")
         if not is_hub_id(source):
             raise ModelError(f"{source!r} is not a folder; pass a folder or a hub id (owner/name)")
+        if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
+            raise ModelError(
+                f"VLLM_USE_MODELSCOPE is set, and ModelScope is not supported; download {source!r} "
+                "and pass its folder, or unset the variable to use the Hugging Face hub"
+            )
         return self._download(source, revision, list(patterns))
 
     def tokenizer_folder(self, source: str, revision: str | None) -> Path:

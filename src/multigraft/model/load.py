@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.checkpoint import INDEX_FILE, Checkpoint, weight_files
-from multigraft.model.config import read_config
+from multigraft.model.checkpoint import PICKLED, SAFETENSORS, Checkpoint, Format
+from multigraft.model.config import QUANTIZATION_FILES, read_config
 from multigraft.model.hub import Hub
 from multigraft.model.json_file import read_json
 from multigraft.model.ops import Program, Weight
@@ -41,16 +42,15 @@ class Model:
 
 def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
     """Check the config, then fetch the weights and check their headers."""
-    folder = hub.folder(source, revision, [_CONFIG, _GENERATION, INDEX_FILE])
+    small_files = _CONFIG, _GENERATION, SAFETENSORS.index, PICKLED.index, *QUANTIZATION_FILES
+    folder = hub.folder(source, revision, small_files)
     spec, eos = read_config(folder / _CONFIG, max_model_len)
     path = folder / _GENERATION
     generation = read_json(path, ModelError) if path.exists() else {}
     ends = _token_ids(eos, folder / _CONFIG) | _token_ids(generation.get("eos_token_id"), path)
     defaults = _generation_defaults(generation, path)
 
-    # A snapshot's folder is named for its commit, so the weights are those of this config.
-    folder = hub.folder(source, folder.name, [_CONFIG, *weight_files(folder)])
-    checkpoint = Checkpoint(folder, spec)
+    checkpoint = Checkpoint(folder, _fetch_weights(source, hub, folder), spec)
     if all(checkpoint.holds(f"{name}.weight") for name in (spec.names.embed, spec.names.head)):
         spec = replace(spec, tied_head=False)  # as in transformers, a stored head wins
     program = build_program(spec)
@@ -58,6 +58,23 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
         checkpoint.locate(weight)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     return Model(source, spec, program, checkpoint.read, ends, defaults)
+
+
+def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:
+    problem = f"{source} has no {SAFETENSORS.single} or {SAFETENSORS.index}"
+    for form in (SAFETENSORS, PICKLED):
+        if form is PICKLED and not find_spec("torch"):
+            raise ModelError(
+                f"{problem}, and .bin files need PyTorch; run pip install 'multigraft[torch]'"
+            )
+        # A snapshot's folder is named for its commit, so the weights are those of this config.
+        hub.folder(source, folder.name, [_CONFIG, *form.files(folder)])
+        if form.is_in(folder):
+            return form
+    raise ModelError(
+        f"{problem}, and no {PICKLED.single} or {PICKLED.index}; GGUF and other formats are not "
+        "read, so use a release saved by transformers' save_pretrained"
+    )
 
 
 def _token_ids(value: Any, path: Path) -> frozenset[int]:

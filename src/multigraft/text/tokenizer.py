@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.model.families import READ_DIRECTLY
+from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.text import qwen1
 from multigraft.text.messages import template_messages
@@ -142,7 +144,11 @@ def _load(folder: Path) -> "TokenizersBackend":
             return cast("TokenizersBackend", qwen1.load_qwen1(folder))
         with _in_plain_utf8(folder) as source:
             hf = transformers.AutoTokenizer.from_pretrained(
-                source, local_files_only=True, trust_remote_code=False, mistral_format=False
+                source,
+                config=transformers.PreTrainedConfig() if _is_read_directly(folder) else None,
+                local_files_only=True,
+                trust_remote_code=False,
+                mistral_format=False,
             )
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
         raise ModelError(f"{problem} ({error}). {_TOKENIZER_ADVICE}") from error
@@ -152,6 +158,12 @@ def _load(folder: Path) -> "TokenizersBackend":
     if hf.vocab_size <= 1 + sum(index < hf.vocab_size for index in hf.added_tokens_decoder):
         raise ModelError(f"{problem}: no vocabulary was found. {_TOKENIZER_ADVICE}")
     return cast("TokenizersBackend", hf)
+
+
+def _is_read_directly(folder: Path) -> bool:
+    """transformers would check such a model's config.json, and refuse options that are served."""
+    path = folder / "config.json"
+    return path.exists() and read_json(path, ModelError).get("model_type") in READ_DIRECTLY
 
 
 @contextmanager
