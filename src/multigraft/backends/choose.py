@@ -47,7 +47,7 @@ def _uses_cuda(config: EngineConfig) -> bool:
     # The driver is looked for first, since importing PyTorch takes seconds.
     if config.device == "cpu" or (config.device == "auto" and not _may_have_gpu()):
         return False
-    if obstacle := _obstacle():
+    if obstacle := _obstacle(config.tensor_parallel_size):
         if config.device == "cuda":
             raise InvalidRequestError(f"device is 'cuda', but {obstacle}; or use device='cpu'")
         logger.warning("Using the CPU, because %s.", obstacle)
@@ -67,9 +67,9 @@ def _may_have_gpu() -> bool:
     return True
 
 
-def _obstacle() -> str | None:
+def _obstacle(num_gpus: int) -> str | None:
     if not (find_spec("torch") and find_spec("triton")):
         return "PyTorch or Triton is missing; install them with: pip install 'multigraft[cuda]'"
     from multigraft.backends.cuda.start import obstacle
 
-    return obstacle()
+    return obstacle(num_gpus)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from multigraft.adapter import AdapterRef, Resident
-from multigraft.batch import Backend
+from multigraft.batch import Backend, DeviceLostError
 from multigraft.errors import AdapterError
 
 _NUM_THREADS = 2  # More would compete with the steps, and each holds a file's bytes.
@@ -15,13 +15,13 @@ _MAX_THREADS = 16  # with those that stand in while every other is stuck on a sl
 _PATIENCE_SECONDS = 0.5
 _JOIN_SECONDS = 2.0
 
+Loaded = Resident | AdapterError | DeviceLostError
+
 
 class Loader:
     """Not a ThreadPoolExecutor, which refuses work once a program's main thread has returned."""
 
-    def __init__(
-        self, backend: Backend, on_done: Callable[[AdapterRef, Resident | AdapterError], None]
-    ) -> None:
+    def __init__(self, backend: Backend, on_done: Callable[[AdapterRef, Loaded], None]) -> None:
         self._backend, self._on_done = backend, on_done
         self._queue: SimpleQueue[AdapterRef | None] = SimpleQueue()
         self._closed, self._asked = threading.Event(), threading.Event()
@@ -65,11 +65,11 @@ class Loader:
             elif self._closed.is_set():  # Its call to wake this thread was just cleared.
                 return
 
-    def _load(self, ref: AdapterRef) -> Resident | AdapterError:
+    def _load(self, ref: AdapterRef) -> Loaded:
         try:
             adapter = ref.read()
             return Resident(adapter.digest, self._backend.prepare_adapter(adapter.modules))
-        except AdapterError as error:
+        except (AdapterError, DeviceLostError) as error:
             return type(error)(*error.args)  # without the frames, which hold the file's bytes
         except Exception as error:
             return AdapterError(f"{ref.source} could not be loaded: {error!r}")

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
 from multigraft.adapter import AdapterRef, Resident
-from multigraft.batch import Backend
+from multigraft.batch import Backend, DeviceLostError
 from multigraft.core.scheduler import Limits, Scheduler
 from multigraft.core.sequence import Job
 from multigraft.core.step import run_step
 from multigraft.core.waiting import refs_of
 from multigraft.engine.door import Ticket
-from multigraft.engine.loader import Loader
+from multigraft.engine.loader import Loaded, Loader
 from multigraft.engine.mailbox import Mailbox, wake
 from multigraft.engine.reporter import Reporter
 from multigraft.errors import AdapterError, EngineClosedError
@@ -95,8 +95,11 @@ class Owner:
     def __init__(
         self, inbox: Inbox, backend: Backend, limits: Limits, max_cpu_loras: int | None
     ) -> None:
-        def on_loaded(ref: AdapterRef, result: Resident | AdapterError) -> None:
-            if not inbox.closed:
+        def on_loaded(ref: AdapterRef, result: Loaded) -> None:
+            if isinstance(result, DeviceLostError):
+                inbox.closed = inbox.closed or f"the engine has stopped: {result}"
+                inbox.commands.put(lambda _: None)
+            elif not inbox.closed:
                 inbox.commands.put(lambda owner: owner.loaded(ref, result))
 
         self._inbox, self._backend = inbox, backend

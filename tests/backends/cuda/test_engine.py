@@ -57,16 +57,19 @@ def test_streams_equal_transformers_and_run_ahead_across_blocks(model, monkeypat
     assert sizes == [2] * 8 + [1] * 4
 
 
-def test_lost_device_ends_every_call(model, monkeypatch):
+@pytest.mark.parametrize("in_a_load", [False, True])
+def test_lost_device_ends_every_call(model, monkeypatch, make_adapter, in_a_load):
     def fail(*_):
         raise RuntimeError("unspecified launch failure")
 
+    adapter = make_adapter(model[0]) if in_a_load else None
     with LLM(model[0], **OPTIONS) as llm:
         monkeypatch.setattr(Model, "forward", fail)
+        monkeypatch.setattr(Device, "load", fail)
         monkeypatch.setattr(Device, "check", fail)
         for _ in range(2):
             with pytest.raises(EngineClosedError, match="the GPU is lost"):
-                llm.generate(PROMPTS)
+                llm.generate(PROMPTS, lora_request=adapter)
 
 
 def run_script(path, code, *arguments):
@@ -127,8 +130,9 @@ def old_gpu(monkeypatch):
     monkeypatch.setattr(choose, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
 
 
 def test_old_gpu_is_passed_over_by_auto_and_refused_by_cuda(old_gpu, caplog):
@@ -142,6 +146,16 @@ def test_cuda_without_a_gpu_is_refused(old_gpu, monkeypatch, model):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InvalidRequestError, match="finds no GPU"):
         LLM(model[0], device="cuda")
+
+
+def test_every_gpu_that_is_asked_for_must_be_there_and_new_enough(old_gpu, monkeypatch, model):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8 - index, 0))
+    with pytest.raises(InvalidRequestError, match=r"capability 7\.0"):
+        LLM(model[0], device="cuda", tensor_parallel_size=2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    with pytest.raises(InvalidRequestError, match="at most 2, the number of GPUs"):
+        LLM(model[0], device="cuda", tensor_parallel_size=3)
 
 
 def test_several_ranks_on_the_cpu_are_refused(model):

@@ -86,7 +86,11 @@ class CudaBackend:
             self.run([self._trial_work(length, adapters, draw)])
 
     def prepare_adapter(self, modules: Mapping[str, Change]) -> DeviceAdapter:
-        return self._pool.prepare(modules)
+        try:
+            return self._pool.prepare(modules)
+        except Exception:
+            self._check_device()
+            raise
 
     def run(self, batch: Batch) -> list[Outcome]:
         num_rows = sum(len(work.tokens) for work in batch)

@@ -1,5 +1,7 @@
 """Find the GPUs, and start a back end on them."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 
@@ -14,20 +16,29 @@ from multigraft.model.ops import Program
 _LEAST_CAPABILITY = 8, 0
 
 
-def obstacle() -> str | None:
-    """Why no GPU can be used, if that is so."""
+def obstacle(count: int) -> str | None:
+    """Why `count` GPUs cannot be used, if that is so."""
     if triton.knobs.runtime.interpret:
         return None
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was built without CUDA; install a build that has it"
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES"
-    if (capability := torch.cuda.get_device_capability()) < _LEAST_CAPABILITY:
-        return (
-            f"the {torch.cuda.get_device_name()} has compute capability "
-            f"{capability[0]}.{capability[1]}; use a GPU of 8.0 or later"
-        )
+    for index in _indices(count):
+        if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+            return (
+                f"the {torch.cuda.get_device_name(index)} has compute capability "
+                f"{capability[0]}.{capability[1]}; use a GPU of 8.0 or later"
+            )
     return None
+
+
+def _indices(count: int) -> Sequence[int]:
+    if count <= 1:
+        return [torch.cuda.current_device()]
+    if count > (found := torch.cuda.device_count()):
+        raise checks.refuse("tensor_parallel_size", count, f"at most {found}, the number of GPUs")
+    return range(count)
 
 
 def start(program: Program, read: Read, config: EngineConfig, max_model_len: int) -> Backend:
@@ -35,12 +46,8 @@ def start(program: Program, read: Read, config: EngineConfig, max_model_len: int
     if triton.knobs.runtime.interpret:
         checks.choice("dtype under TRITON_INTERPRET", config.dtype, ("float32", "float16"))
         places = [torch.device("cpu")] * count
-    elif count == 1:
-        places = [torch.device("cuda", torch.cuda.current_device())]
-    elif count <= (found := torch.cuda.device_count()):
-        places = [torch.device("cuda", index) for index in range(count)]
     else:
-        raise checks.refuse("tensor_parallel_size", count, f"at most {found}, the number of GPUs")
+        places = [torch.device("cuda", index) for index in _indices(count)]
     if count > 1:
         return ParallelBackend(program, read, config, max_model_len, places)
     with explained_memory_errors(config):
