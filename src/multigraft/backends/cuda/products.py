@@ -123,7 +123,7 @@ def _adapted(
 
     def shrink() -> None:
         for each, shrunk in pairs:
-            lora.shrink(x, shrunk, sites, each, routes)
+            lora.shrink(x, shrunk, sites, each, routes, device.num_cores)
 
     with device.beside(shrink):
         y = product(x)

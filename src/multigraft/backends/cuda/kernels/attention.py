@@ -33,7 +33,8 @@ def shapes(group: int, head_size: int, dtype: torch.dtype) -> tuple[Shape, Shape
     if dtype.itemsize == 2 and head_size <= 128:
         return Shape(least, 64, 4, 3), Shape(max(least, 128), 64, 8, 3)
     keys = 32 if dtype.itemsize * head_size <= 512 else 16
-    return Shape(least, keys, 4, 2), Shape(max(least, 2 * keys), keys, 4, 2)
+    queries, warps = (64, 4) if head_size <= 64 else (128 // dtype.itemsize, 8)  # or they spill
+    return Shape(least, keys, warps, 2), Shape(max(least, queries), keys, warps, 2)
 
 
 class Tiles(NamedTuple):

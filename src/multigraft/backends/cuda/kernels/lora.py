@@ -58,11 +58,14 @@ class Routes(NamedTuple):
     top_k: int
 
 
-def shrink(x: Tensor, shrunk: Tensor, sites: Sites, tiles: Tiles, routes: Routes | None) -> None:
+def shrink(
+    x: Tensor, shrunk: Tensor, sites: Sites, tiles: Tiles, routes: Routes | None, num_cores: int
+) -> None:
     shape, count = tiles.shape, len(tiles.table) // TILE_FIELDS.value
     picks, top_k, experts = _routing(routes)
     splits, depth = len(shrunk), shape.depth * 2 // x.itemsize
-    lanes = 4 if count * experts <= 16 else 1  # share out a high rank when programs are few
+    # When programs are too few to fill the device, more of them share out a high rank.
+    lanes = min(triton.cdiv(2 * num_cores, splits * experts * len(sites.widths) * count), 4)
     _shrink[splits * lanes, experts * len(sites.widths), count](
         x, shrunk, tiles.table, tiles.entries, tiles.members, picks, sites.first,
         tiles.num_shrunk, x.shape[1], len(sites.widths), experts, top_k,
@@ -111,6 +114,12 @@ def _rows(tile, entries, picks, expert, EXPERTS: tl.constexpr, ROWS: tl.constexp
 
 
 @triton.jit
+def _shrunk_offsets(member, place, TOP_K: tl.constexpr):
+    offset, width = tl.load(member + 3), tl.load(member + 4)
+    return tl.multiple_of(offset, RANK_BLOCK) * TOP_K + place * tl.multiple_of(width, RANK_BLOCK)
+
+
+@triton.jit
 def _array(address, offset, DTYPE: tl.constexpr):
     pointer = (address + offset.to(tl.int64) * ALIGNMENT).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(pointer, 16)
@@ -132,7 +141,7 @@ def _shrink(
     for index in range(tl.load(tile + 2), end):
         member = members + index * MEMBER_FIELDS
         address = tl.load(member.to(tl.pointer_type(tl.int64)))
-        out = shrunk + tl.load(member + 3) * TOP_K + place * tl.load(member + 4)
+        out = shrunk + _shrunk_offsets(member, place, TOP_K)
         header = address.to(tl.pointer_type(tl.int32)) + (first_site + site) * HEADER_FIELDS
         rank, a = tl.load(header), _array(address, tl.load(header + 2), x.dtype.element_ty)
         for first in range(lane * RANK_BLOCK, rank, tl.num_programs(0) // SPLITS * RANK_BLOCK):
@@ -171,8 +180,7 @@ def _expand(
         member = members + index * MEMBER_FIELDS
         address = tl.load(member.to(tl.pointer_type(tl.int64)))
         strength = tl.load(member + 2).to(tl.float32, bitcast=True)
-        own = tl.load(member + 3) * TOP_K + place * tl.load(member + 4)
-        own = tl.multiple_of(own, (16, 16))
+        own = _shrunk_offsets(member, place, TOP_K)
         header = address.to(tl.pointer_type(tl.int32)) + site * HEADER_FIELDS
         rank, scale = tl.load(header), tl.load(header + 1).to(tl.float32, bitcast=True)
         b = _array(address, tl.load(header + 3), DTYPE)
