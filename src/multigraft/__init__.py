@@ -1,6 +1,6 @@
 """One language model with any number of LoRA adapters, all in one batch."""
 
-from multigraft import errors
+from multigraft import compat, errors
 from multigraft.adapter import LoRARequest
 from multigraft.async_llm import AsyncEngineArgs, AsyncLLMEngine
 from multigraft.llm import LLM
@@ -19,5 +19,6 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "Stats",
+    "compat",
     "errors",
 ]

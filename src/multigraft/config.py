@@ -9,38 +9,10 @@ from typing import Any, Self
 
 from multigraft import checks
 from multigraft.errors import InvalidRequestError
+from multigraft.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, refuse_unsupported
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# vLLM's options that cannot change an answer here.
-IGNORED_OPTIONS = frozenset(
-    {
-        "async_scheduling",
-        "compilation_config",
-        "cpu_offload_gb",
-        "disable_custom_all_reduce",
-        "disable_log_requests",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "enable_log_requests",
-        "enable_lora",
-        "engine_use_ray",
-        "fully_sharded_loras",
-        "lora_dtype",
-        "lora_extra_vocab_size",
-        "max_context_len_to_capture",
-        "max_parallel_loading_workers",
-        "max_seq_len_to_capture",
-        "num_scheduler_steps",
-        "swap_space",
-        "tokenizer_mode",
-        "trust_remote_code",
-        "use_tqdm_on_load",
-        "use_v2_block_manager",
-        "worker_use_ray",
-    }
-)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
@@ -65,6 +37,10 @@ def _dtype(name: str, value: object) -> str:
     choices = ("auto", "bfloat16", "float16", "float32", *_DTYPE_ALIASES)
     dtype = checks.choice(name, str(value).removeprefix("torch."), choices)
     return _DTYPE_ALIASES.get(dtype, dtype)
+
+
+def _length(name: str, value: object) -> int | None:
+    return None if value in (-1, "auto") else checks.integer(name, value, 2)
 
 
 def _unsupported(name: str, value: object) -> None:
@@ -97,8 +73,11 @@ class EngineConfig:
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
     )
+    generation_config: str = _option(
+        "auto", _one_of("auto", "vllm"), "auto takes the model's sampling defaults; vllm does not."
+    )
     max_model_len: int | None = _option(
-        None, _count(2), "The most tokens in a prompt and its output."
+        None, _length, "The most tokens in a prompt and its output."
     )
     max_num_seqs: int = _option(256, _count(), "The most sequences in one step.")
     max_num_batched_tokens: int | None = _option(
@@ -133,7 +112,9 @@ class EngineConfig:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         known = {option.name for option in fields(cls)}
-        for name in sorted(options.keys() - known - IGNORED_OPTIONS):
+        refuse_unsupported(options, UNSUPPORTED_OPTIONS)
+        unused = {*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS, "served_model_name"}
+        for name in sorted(options.keys() - known - unused):
             [nearest] = difflib.get_close_matches(name, known | IGNORED_OPTIONS, n=1, cutoff=0)
             raise InvalidRequestError(f"{name!r} is not an option; the nearest is {nearest!r}")
         return cls(**{name: value for name, value in options.items() if name in known})

@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from multigraft.cli.main import main
-from multigraft.cli.serve import read_keys, read_template
+from multigraft.cli.serve import read_keys
 from multigraft.cli.vllm_flags import normalize
 from multigraft.server.run import Server
+from multigraft.text.template import read_template
 from tests.server.rig import LEVERS
 from tests.server.running import serving
 
@@ -139,7 +140,7 @@ def test_a_template_that_would_be_misread_is_refused(failure, tmp_path, content,
 
 
 def test_a_template_may_be_its_own_text():
-    assert read_template(TEMPLATE * 100) == TEMPLATE * 100
+    assert read_template("--chat-template", TEMPLATE * 100) == TEMPLATE * 100
 
 
 def test_a_port_in_use_stops_start_up(failure):

@@ -7,6 +7,7 @@ from typing import cast
 
 import typer
 
+from multigraft.cli import run
 from multigraft.cli.generate import chat, generate
 from multigraft.cli.serve import serve
 from multigraft.cli.terminal import LogFormatter, error_line
@@ -23,11 +24,16 @@ def main() -> None:
     )
     for command in (generate, chat, serve):
         app.command()(command)
+    app.command(context_settings=run.SETTINGS)(run.run)
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler])
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # as standard input is read
     try:
-        app([*normalize(sys.argv[1:])], prog_name="multigraft")
+        arguments = sys.argv[1:]
+        app(
+            arguments if arguments[:1] == ["run"] else [*normalize(arguments)],
+            prog_name="multigraft",
+        )
     except MultigraftError as error:
         sys.exit(error_line(error))

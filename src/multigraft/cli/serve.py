@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +15,12 @@ from multigraft.cli.options import Options, open_llm, with_engine_flags
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.folder import read_config
 from multigraft.server.settings import Settings
+from multigraft.text.template import read_template
 from multigraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("multigraft")
 
 Names = list[str] | None
-
-_JINJA = re.compile(r"\{[{%]")
 
 
 @with_engine_flags
@@ -51,6 +49,9 @@ def serve(
             help="Let clients load any folder or hub id, and unload.",
         ),
     ] = False,
+    generate_route: Annotated[
+        bool, typer.Option("--generate-route", help="Also serve vLLM's old /generate.")
+    ] = False,
     max_num_queued_reqs: Annotated[
         int, typer.Option(min=1, help="The most samples that wait or run.")
     ] = Settings.max_num_queued_reqs,
@@ -67,10 +68,13 @@ def serve(
     settings = Settings(
         names=checks.texts("--served-model-name", served_model_name or []),
         api_keys=read_keys(api_key or []),
-        chat_template=None if chat_template is None else read_template(chat_template),
+        chat_template=None
+        if chat_template is None
+        else read_template("--chat-template", chat_template),
         adapters=parse_modules(lora_modules or []),
         adapter_dir=adapter_dir and adapter_dir.absolute(),
         allows_updates=allow_adapter_updates,
+        has_generate_route=generate_route,
         max_num_queued_reqs=max_num_queued_reqs,
     )
     options |= {"model": model_tag} if model_tag else {}
@@ -116,27 +120,6 @@ def parse_modules(modules: list[str]) -> dict[str, str]:
         if sources.setdefault(name, source) != source:
             raise InvalidRequestError(f"--lora-modules gives the name {name!r} twice")
     return sources
-
-
-def read_template(given: str) -> str:
-    if _JINJA.search(given):
-        return given
-    try:
-        text = Path(given).read_text("utf-8-sig")
-    except OSError as error:
-        raise InvalidRequestError(
-            f"--chat-template {given!r} cannot be read ({error.strerror}); "
-            "expected a Jinja file, or its text"
-        ) from error
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:  # UTF-16 without a mark shows only by its zeros.
-        raise InvalidRequestError(f"--chat-template {given!r} is not UTF-8; save it as UTF-8")
-    if not _JINJA.search(text):
-        raise InvalidRequestError(
-            f"--chat-template {given!r} has no Jinja tag; expected a template"
-        )
-    return text
 
 
 def check_syntax(template: str, tokenizer: Tokenizer) -> None:

@@ -2,9 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from multigraft.config import IGNORED_OPTIONS
+from multigraft.vllm_options import (
+    IGNORED_OPTIONS,
+    SWITCHES,
+    UNSUPPORTED_OPTIONS,
+    refuse_unsupported,
+)
 
-_ALIASES = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
+_ALIASES = {
+    "-tp": "--tensor-parallel-size",
+    "-q": "--quantization",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+}
 _LISTS = ("--api-key", "--lora-modules", "--served-model-name")
 _IGNORED = IGNORED_OPTIONS | {
     "disable_frontend_multiprocessing",
@@ -12,8 +22,6 @@ _IGNORED = IGNORED_OPTIONS | {
     "enable_prompt_tokens_details",
     "uvicorn_log_level",
 }
-# How the names of those that take no value start.
-_SWITCHES = ("async_", "disable_", "enable_", "engine_use_", "fully_", "trust_", "use_", "worker_")
 
 
 def normalize(arguments: Sequence[str]) -> Iterator[str]:
@@ -28,11 +36,14 @@ def normalize(arguments: Sequence[str]) -> Iterator[str]:
             flag, num_values = _ALIASES.get(name, name).replace("_", "-"), 0
             takes_list = flag in _LISTS and not equals
             option = flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
-            is_ignored = option in _IGNORED
-            num_to_drop = int(is_ignored and not equals and not option.startswith(_SWITCHES))
+            is_ignored = option in _IGNORED or option in UNSUPPORTED_OPTIONS
+            num_to_drop = int(is_ignored and not equals and not option.startswith(SWITCHES))
+            given = value or (option.startswith(SWITCHES) and not flag.startswith("--no-"))
+            refuse_unsupported({option: given}, UNSUPPORTED_OPTIONS)
             if not is_ignored:
                 yield flag + equals + value
         elif num_to_drop:
+            refuse_unsupported({option: argument}, UNSUPPORTED_OPTIONS)
             num_to_drop = 0
         else:
             yield from (flag, argument) if takes_list and num_values else (argument,)

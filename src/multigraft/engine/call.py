@@ -19,11 +19,17 @@ class Call:
     """Read it with `letters` or `aletters`. Leaving either one aborts what is left."""
 
     def __init__(
-        self, engine: Engine, orders: Sequence[Order], *, streaming: bool, raises: bool = True
+        self,
+        engine: Engine,
+        orders: Sequence[Order],
+        *,
+        streaming: bool,
+        raises: bool = True,
+        mailbox: Mailbox | None = None,
     ) -> None:
         self._engine, self._orders = engine, orders
         self._streaming, self._raises = streaming, raises
-        self._inbox, self._mailbox = engine.inbox, Mailbox()
+        self._inbox, self._mailbox = engine.inbox, mailbox or Mailbox()
         self._unchecked = list(range(len(orders)))
         self._checked: OrderedDict[int, Ticket] = OrderedDict()
         self._num_checks: Counter[int] = Counter()
@@ -64,6 +70,17 @@ class Call:
                     yield letter
         finally:
             self.abort()
+
+    def poll(self) -> list[Letter]:
+        """Start what can start, and return the letters that have come, without waiting."""
+        letters: list[Letter] = []
+        while True:
+            if self._unchecked:
+                self.check()
+            self._feed()
+            if self._mailbox.letters.empty():
+                return letters
+            letters += self._open(self._mailbox.take())
 
     def abort(self) -> None:
         """Safe from any thread. A reader then gets each unfinished output, marked as aborted."""

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 
 from multigraft import checks
 from multigraft.adapter import AdapterChoice
@@ -36,6 +37,8 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         hub = Hub(config.download_dir, config.hf_token)
         model = open_model(config.model, hub, config.revision, config.max_model_len)
+        if config.generation_config == "vllm":
+            model = replace(model, generation_defaults={})
         revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
         tokenizer = Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
         length = config.max_model_len or model.spec.max_positions

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -14,7 +14,8 @@ Letter = tuple[int, RequestOutput]  # with the prompt's index in its call
 class Mailbox:
     """It has one reader, and belongs to no event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_letters: Callable[[], None] | None = None) -> None:
+        self.on_letters = on_letters  # for a reader of many mailboxes; it must not block
         self.letters: SimpleQueue[Letter] = SimpleQueue()
         self.waiter: asyncio.Future[None] | None = None
 
@@ -38,6 +39,8 @@ def wake(mailboxes: Iterable[Mailbox]) -> None:
     """Wake each event loop once: every wake-up costs the engine thread the GIL."""
     waiters = defaultdict(list)
     for mailbox in mailboxes:
+        if mailbox.on_letters:
+            mailbox.on_letters()
         if waiter := mailbox.waiter:
             waiters[waiter.get_loop()].append(waiter)
     for loop, futures in waiters.items():

@@ -17,6 +17,7 @@ from multigraft import checks
 from multigraft.errors import MultigraftError
 from multigraft.server import bodies
 from multigraft.server.errors import Json, error_response
+from multigraft.server.generate import GenerateBody, LinesReply, Texts
 from multigraft.server.guard import Guard
 from multigraft.server.log import RequestLog
 from multigraft.server.reply import Reply
@@ -61,6 +62,12 @@ def _generation_routes(service: Service) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat_completions(body: bodies.ChatBody) -> Response:
         return Reply(service, service.answer(body))
+
+    if service.settings.has_generate_route:
+
+        @router.post("/generate")
+        async def generate(body: GenerateBody) -> Response:
+            return LinesReply(service, Texts(body, body.model or service.models.base_names[0]))
 
     @router.get("/v1/models")
     def models() -> Response:

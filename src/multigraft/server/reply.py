@@ -12,13 +12,10 @@ from multigraft.server.answer import Answer, Object
 from multigraft.server.errors import Json, envelope, error_response, to_json
 from multigraft.server.service import Service
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
-
 
 class Reply(Response):
+    stream_type, stream_end = b"text/event-stream; charset=utf-8", b"data: [DONE]\n\n"
+
     def __init__(self, service: Service, answer: Answer) -> None:
         super().__init__()
         self._service, self._answer = service, answer
@@ -32,6 +29,9 @@ class Reply(Response):
             work.add_done_callback(lambda _: leaving.cancel())
             leaving.add_done_callback(lambda _: work.cancel())
 
+    def events(self, chunks: Iterable[Object]) -> bytes:
+        return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await asyncio.to_thread(self._answer.check)
@@ -39,31 +39,28 @@ class Reply(Response):
                 response = await asyncio.to_thread(Json, await self._service.whole(self._answer))
                 return await response(scope, receive, send)
             await self._stream(send)
-            last = _events(self._answer.last_chunks())
+            last = self.events(self._answer.last_chunks())
         except Exception as error:
             if not self._is_streaming:
                 return await error_response(error)(scope, receive, send)
             scope["failure"], body = envelope(error)
-            last = _events([body])
-        return await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+            last = self.events([body])
+        return await send({"type": "http.response.body", "body": last + self.stream_end})
 
     async def _stream(self, send: Send) -> None:
         async with aclosing(self._service.deltas(self._answer)) as letters:
             async for prompt, delta in letters:
                 chunks = self._answer.chunks(prompt, delta)
                 if self._answer.params.prompt_logprobs is None:
-                    events = _events(chunks)
+                    events = self.events(chunks)
                 else:  # A prompt's logprobs come all at once.
-                    events = await asyncio.to_thread(_events, chunks)
+                    events = await asyncio.to_thread(self.events, chunks)
                 if not self._is_streaming:
                     self._is_streaming = True
-                    start = {"status": 200, "headers": _STREAM_HEADERS}
+                    headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
+                    start = {"status": 200, "headers": headers}
                     await send({"type": "http.response.start", **start})
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-
-
-def _events(chunks: Iterable[Object]) -> bytes:
-    return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -13,4 +13,5 @@ class Settings:
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
     adapter_dir: Path | None = None
     allows_updates: bool = False
+    has_generate_route: bool = False
     max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others

@@ -1,0 +1,132 @@
+"""The ways in which programs hand vLLM its options, parameters and prompts."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Any, Self, get_args
+
+from multigraft import sampling_params
+from multigraft.async_llm import AsyncEngineArgs
+from multigraft.compat.refusals import Refusing
+from multigraft.config import EngineConfig
+from multigraft.errors import InvalidRequestError
+from multigraft.vllm_options import (
+    IGNORED_OPTIONS,
+    NO_GRAMMAR,
+    SWITCHES,
+    UNSUPPORTED_OPTIONS,
+    Unsupported,
+    refuse_unsupported,
+)
+
+_NO_BEAMS = Unsupported("sample with n and logprobs=0, and take the highest cumulative_logprob")
+_TOKENIZE = Unsupported("tokenize the prompt yourself, and give its prompt_token_ids")
+_NO_MEDIA = Unsupported("only text is read, so use transformers for images and audio")
+_UNSUPPORTED_PARAMS = {
+    "early_stopping": _NO_BEAMS,
+    "extra_args": NO_GRAMMAR,
+    "flat_logprobs": Unsupported("logprobs come as a list of dicts"),
+    "guided_decoding": NO_GRAMMAR,
+    "length_penalty": _NO_BEAMS._replace(harmless=(1,)),
+    "logits_processors": NO_GRAMMAR,
+    "logprob_token_ids": Unsupported("logprobs=-1 gives every token's"),
+    "repetition_detection": Unsupported("set repetition_penalty or max_tokens"),
+    "thinking_token_budget": Unsupported("set max_tokens"),
+    "truncate_prompt_tokens": _TOKENIZE,
+    "use_beam_search": _NO_BEAMS,
+}
+_IGNORED_PARAMS = ("skip_clone", "spaces_between_special_tokens", "stream_interval")
+_UNSUPPORTED_KEYWORDS = {
+    "chat_template_content_format": Unsupported("parts become one string", ("auto", "string")),
+    "data_parallel_rank": UNSUPPORTED_OPTIONS["data_parallel_size"]._replace(harmless=()),
+    "guided_options_request": NO_GRAMMAR,
+    "mm_processor_kwargs": _NO_MEDIA,
+    "multi_modal_data": _NO_MEDIA,
+    "prompt_adapter_request": Unsupported("use a LoRA adapter, as lora_request"),
+    "tokenization_kwargs": _TOKENIZE,
+}
+_IGNORED_KEYWORDS = ("arrival_time", "priority", "prompt_text", "session_id", "trace_headers")
+# A program's own flags may have these names, since vLLM's do not.
+_NOT_FLAGS = ("adapter_memory_bytes", "num_threads")
+_OTHER_FLAGS = sorted({*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS})
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+
+
+class SamplingParams(sampling_params.SamplingParams):
+    # LangChain passes on only what is listed here, and would drop a request for beams silently.
+    __annotations__ = sampling_params.SamplingParams.__annotations__ | dict.fromkeys(
+        _UNSUPPORTED_PARAMS, Any
+    )
+
+    def __init__(self, *positional: Any, **values: Any) -> None:
+        own = {each.name: values.pop(each.name) for each in fields(self) if each.name in values}
+        _check_rest(values, _UNSUPPORTED_PARAMS, _IGNORED_PARAMS, [*self.__annotations__])
+        super().__init__(*positional, **own)
+        vars(self).update(dict.fromkeys(_UNSUPPORTED_PARAMS) | values)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_unsupported({name: value}, _UNSUPPORTED_PARAMS)
+        super().__setattr__(name, value)
+
+
+@dataclass(init=False, repr=False, eq=False)  # for `LLM(**asdict(engine_args))`
+class EngineArgs(AsyncEngineArgs, Refusing):
+    __annotations__ = dict(EngineConfig.__annotations__)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        for option in fields(EngineConfig):
+            if option.name not in _NOT_FLAGS:
+                kind = (get_args(option.type) or [option.type])[0]
+                text = option.metadata["help"]
+                _add_flag(parser, option.name, kind, default=option.default, help=text)
+        for name in _OTHER_FLAGS:
+            kind = bool if name.startswith(SWITCHES) else str
+            _add_flag(parser, name, kind, help=argparse.SUPPRESS)
+        _add_flag(parser, "served_model_name", str, nargs="+", help=argparse.SUPPRESS)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        names = {*EngineConfig.__annotations__, *_OTHER_FLAGS, "served_model_name"} - {*_NOT_FLAGS}
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """It takes `--max_model_len` for `--max-model-len`, and the other way round."""
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        twins = [re.sub(r"(?<=\w)[-_]", mark, name) for name in names for mark in "-_"]
+        flags = dict.fromkeys([*names, *(twin for twin in twins if twin.startswith("--"))])
+        return super().add_argument(*flags, **options)
+
+
+def check_keywords(keywords: Mapping[str, Any], own: Sequence[str]) -> None:
+    """Those of a call that are left once the method has taken its `own`."""
+    _check_rest(keywords, _UNSUPPORTED_KEYWORDS, _IGNORED_KEYWORDS, own)
+
+
+def with_tokens(prompt: Any, token_ids: Any) -> Any:
+    """Old releases took a prompt's token ids beside its text."""
+    return prompt if token_ids is None else {"prompt": prompt, "prompt_token_ids": token_ids}
+
+
+def _check_rest(
+    given: Mapping[str, Any],
+    unsupported: Mapping[str, Unsupported],
+    ignored: Sequence[str],
+    own: Sequence[str],
+) -> None:
+    refuse_unsupported(given, unsupported)
+    for name in sorted(given.keys() - {*unsupported, *ignored}):
+        [nearest] = difflib.get_close_matches(name, own, n=1, cutoff=0)
+        raise InvalidRequestError(f"{name!r} is not supported; the nearest is {nearest!r}")
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, kind: Any, **options: Any) -> None:
+    options |= {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+    with suppress(argparse.ArgumentError):  # The program has defined it already.
+        parser.add_argument(f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, []), **options)

@@ -1,0 +1,98 @@
+"""`vllm.AsyncLLMEngine`, which new releases also call `AsyncLLM`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+from multigraft import async_llm
+from multigraft.adapter import LoRARequest
+from multigraft.compat.refusals import Refusing
+from multigraft.compat.shared import Loras, ModelConfig, keep_prefix_cache, read_request
+from multigraft.config import EngineConfig
+from multigraft.outputs import RequestOutput
+from multigraft.sampling_params import SamplingParams
+
+
+class _AwaitableTokenizer:
+    """Old releases await `get_tokenizer()`, and new ones use what it returns."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return asyncio.sleep(0, self._tokenizer).__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_tokenizer"), name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._tokenizer(*arguments, **options)
+
+    def __len__(self) -> int:
+        return len(self._tokenizer)
+
+
+class AsyncLLMEngine(async_llm.AsyncLLMEngine, Refusing):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
+        self.model_config = ModelConfig.of(self.engine)
+        self._loras = Loras(self.engine)
+
+    def generate(  # type: ignore[override]
+        self,
+        prompt: Any = None,
+        sampling_params: SamplingParams | None = None,
+        request_id: Any = None,
+        fourth: Any = None,
+        **keywords: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        prompt, adapter = read_request(prompt, fourth, keywords)
+        return super().generate(prompt, sampling_params, request_id, adapter)
+
+    async def add_request(
+        self, request_id: str, prompt: Any = None, params: Any = None, **keywords: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        params = keywords.pop("sampling_params", params)
+        return self.generate(prompt, params, request_id, **keywords)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.engine.door.tokenizer.hf
+
+    @property
+    def errored(self) -> bool:
+        return self.engine.inbox.closed is not None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.errored
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._calls)
+
+    def get_tokenizer(self, lora_request: object = None) -> Any:
+        return _AwaitableTokenizer(self.tokenizer)
+
+    async def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await asyncio.to_thread(self._loras.add, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self._loras.remove(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return set(self._loras.names)
+
+    async def reset_prefix_cache(self, *_: object, **__: object) -> bool:
+        return keep_prefix_cache()
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        super().shutdown()
+
+    shutdown_background_loop = shutdown

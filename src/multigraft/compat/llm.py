@@ -1,0 +1,89 @@
+"""`vllm.LLM`, as any release is called."""
+
+import os
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Self
+
+from multigraft import checks, llm
+from multigraft.async_llm import AsyncEngineArgs
+from multigraft.compat.arguments import check_keywords, with_tokens
+from multigraft.compat.llm_engine import LLMEngine
+from multigraft.compat.refusals import Refusing
+from multigraft.outputs import RequestOutput
+from multigraft.text.template import read_template
+
+_CHAT_KEYWORDS = (
+    *("add_generation_prompt", "chat_template", "chat_template_kwargs"),
+    *("continue_final_message", "on_error", "tools"),
+)
+
+
+class LLM(llm.LLM, Refusing):
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tokenizer: str | None = None,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._chat_template = None
+        if chat_template:
+            self._chat_template = read_template("chat_template", os.fspath(chat_template))
+        super().__init__(model, tokenizer, **options)
+        self.llm_engine = LLMEngine(self.engine)
+        self.model_config = self.llm_engine.model_config
+
+    @classmethod
+    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    def generate(
+        self,
+        prompts: Any = None,
+        sampling_params: llm.Params = None,
+        prompt_token_ids: Any = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: llm.Adapters = None,
+        *,
+        on_error: str = "raise",
+        **keywords: Any,
+    ) -> list[RequestOutput]:
+        check_keywords(keywords, ("prompts", "sampling_params", "use_tqdm", "lora_request"))
+        if prompt_token_ids is not None:
+            prompts = _paired(prompts, prompt_token_ids)
+        return super().generate(
+            prompts,
+            sampling_params,
+            lora_request=lora_request,
+            use_tqdm=use_tqdm,
+            on_error=on_error,
+        )
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: llm.Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: llm.Adapters = None,
+        **keywords: Any,
+    ) -> list[RequestOutput]:
+        own = {name: keywords.pop(name) for name in _CHAT_KEYWORDS if name in keywords}
+        check_keywords(keywords, _CHAT_KEYWORDS)
+        own["chat_template"] = own.get("chat_template") or self._chat_template
+        return super().chat(
+            messages, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm, **own
+        )
+
+    def reset_prefix_cache(self, *_: object, **__: object) -> bool:
+        return self.llm_engine.reset_prefix_cache()
+
+
+def _paired(prompts: Any, token_ids: Any) -> list[Any]:
+    rows = checks.items("prompt_token_ids", token_ids)
+    rows = [rows] if rows and isinstance(rows[0], Integral) else rows
+    texts: Any = [None] * len(rows) if prompts is None else checks.texts("prompts", prompts)
+    if len(texts) != len(rows):
+        raise checks.refuse("prompt_token_ids", rows, f"a list for each of {len(texts)} prompts")
+    return [*map(with_tokens, texts, rows)]

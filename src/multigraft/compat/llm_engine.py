@@ -1,0 +1,131 @@
+"""`vllm.LLMEngine`. The engine steps by itself, so `step` only collects what it has made."""
+
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+from multigraft import checks
+from multigraft.adapter import LoRARequest
+from multigraft.async_llm import AsyncEngineArgs
+from multigraft.compat.refusals import Refusing
+from multigraft.compat.shared import Loras, ModelConfig, keep_prefix_cache, read_request
+from multigraft.config import EngineConfig
+from multigraft.engine.call import Call
+from multigraft.engine.door import Order
+from multigraft.engine.engine import Engine
+from multigraft.engine.mailbox import Mailbox
+from multigraft.errors import MultigraftError
+from multigraft.outputs import CompletionOutput, RequestOutput
+from multigraft.sampling_params import RequestOutputKind, SamplingParams
+
+
+@dataclass
+class _Unfinished:
+    call: Call
+    is_cumulative: bool
+    last: RequestOutput
+
+    def news(self) -> RequestOutput | None:
+        try:
+            deltas = [delta for _, delta in self.call.poll()]
+        except MultigraftError as error:  # Raising it would lose the step's other outputs.
+            failed = [CompletionOutput(0, finish_reason="error")]
+            return replace(self.last, outputs=failed, finished=True, error=error)
+        if not deltas:
+            return None
+        earlier = [self.last] if self.is_cumulative and self.last.outputs else []
+        self.last = RequestOutput.joined(earlier + deltas)
+        return self.last
+
+
+class LLMEngine(Refusing):
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.model_config = engine, ModelConfig.of(engine)
+        self._loras = Loras(engine)
+        self._requests: dict[str, _Unfinished] = {}
+        self._to_poll: SimpleQueue[str] = SimpleQueue()
+        self._stepping = threading.Lock()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: AsyncEngineArgs, **_: Any) -> Self:
+        return cls(Engine(EngineConfig.from_options(vars(engine_args))))
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Any = None,
+        params: SamplingParams | None = None,
+        fourth: Any = None,
+        lora_request: Any = None,
+        **keywords: Any,
+    ) -> str:
+        if not isinstance(request_id, str):
+            raise checks.refuse("request_id", request_id, "a string")
+        params = keywords.pop("sampling_params", params)
+        prompt, adapter = read_request(prompt, fourth, keywords | {"lora_request": lora_request})
+        kind = getattr(params, "output_kind", RequestOutputKind.CUMULATIVE)
+        call = Call(
+            self.engine,
+            [Order(request_id, prompt, params, adapter)],
+            streaming=kind is not RequestOutputKind.FINAL_ONLY,
+            mailbox=Mailbox(on_letters=partial(self._to_poll.put, request_id)),
+        )
+        call.check()
+        nothing = RequestOutput(request_id, None, [], lora_request=adapter)
+        request = _Unfinished(call, kind is not RequestOutputKind.DELTA, nothing)
+        if self._requests.setdefault(request_id, request) is not request:
+            raise checks.refuse("request_id", request_id, "one that no unfinished request has")
+        self._to_poll.put(request_id)  # which starts it
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for news, and give an output for each request that has some."""
+        outputs: list[RequestOutput] = []
+        with self._stepping:
+            while self._requests and not outputs:
+                ids = [self._to_poll.get() for _ in range(max(self._to_poll.qsize(), 1))]
+                for request_id in dict.fromkeys(ids):
+                    if (request := self._requests.get(request_id)) and (output := request.news()):
+                        outputs.append(output)
+                        if output.finished:
+                            self._requests.pop(request_id, None)
+        return outputs
+
+    def abort_request(self, request_ids: str | list[str]) -> None:
+        for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
+            if request := self._requests.pop(request_id, None):
+                request.call.abort()
+                self._to_poll.put(request_id)  # A step on another thread may wait for it.
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.engine.door.tokenizer.hf
+
+    def get_tokenizer(self) -> Any:
+        return self.tokenizer
+
+    def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self._loras.add(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._loras.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return set(self._loras.names)
+
+    def reset_prefix_cache(self, *_: object, **__: object) -> bool:
+        return keep_prefix_cache()
+
+    def shutdown(self) -> None:
+        self.engine.close()

@@ -1,0 +1,82 @@
+"""What each of vLLM's import paths holds, in its old releases and its new ones."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from multigraft.adapter import LoRARequest
+from multigraft.compat import small_parts
+from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser, SamplingParams
+from multigraft.compat.async_llm import AsyncLLMEngine
+from multigraft.compat.llm import LLM
+from multigraft.compat.llm_engine import LLMEngine
+from multigraft.engine.door import Prompt
+from multigraft.errors import EngineClosedError
+from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
+from multigraft.sampling_params import RequestOutputKind
+
+# Programs choose their calls by it. The metadata in `shim` says the same.
+_VERSION = {"__version__": "0.32.0", "__version_tuple__": (0, 32, 0)}
+
+
+def _named(*things: Any) -> dict[str, object]:
+    return {thing.__name__: thing for thing in things}
+
+
+_ARGS = {"EngineArgs": EngineArgs, "AsyncEngineArgs": EngineArgs}
+_OUTPUTS = _named(RequestOutput, CompletionOutput)
+_PROMPTS = _named(small_parts.TextPrompt, small_parts.TokensPrompt) | {"PromptType": Prompt}
+_LOGPROBS = {
+    "Logprob": Logprob,
+    "SampleLogprobs": list[Logprobs],
+    "PromptLogprobs": list[Logprobs | None],
+}
+_TEARDOWN = dict.fromkeys(
+    ("destroy_model_parallel", "destroy_distributed_environment", "cleanup_dist_env_and_memory"),
+    small_parts.collect_engines,
+)
+
+PATHS: dict[str, Mapping[str, object]] = {
+    "vllm": {
+        **_named(LLM, LLMEngine, AsyncLLMEngine, SamplingParams),
+        **_ARGS,
+        **_OUTPUTS,
+        **_PROMPTS,
+        **_VERSION,
+    },
+    "vllm.distributed": _TEARDOWN,
+    "vllm.distributed.parallel_state": _TEARDOWN,
+    "vllm.engine.arg_utils": _ARGS,
+    "vllm.engine.async_llm_engine": {
+        **_named(AsyncLLMEngine),
+        **_ARGS,
+        "AsyncEngineDeadError": EngineClosedError,
+    },
+    "vllm.engine.llm_engine": _named(LLMEngine),
+    "vllm.entrypoints.llm": _named(LLM),
+    "vllm.inputs": _PROMPTS,
+    "vllm.inputs.data": _PROMPTS,
+    "vllm.inputs.llm": _PROMPTS,
+    "vllm.logger": {"init_logger": logging.getLogger},
+    "vllm.logprobs": _LOGPROBS,
+    "vllm.lora.request": _named(LoRARequest),
+    "vllm.model_executor.parallel_utils.parallel_state": _TEARDOWN,
+    "vllm.outputs": _OUTPUTS,
+    "vllm.sampling_params": _named(SamplingParams, RequestOutputKind),
+    "vllm.sequence": _LOGPROBS | _named(RequestMetrics),
+    "vllm.tokenizers": _named(small_parts.get_tokenizer),
+    "vllm.transformers_utils.tokenizer": _named(small_parts.get_tokenizer),
+    "vllm.usage.usage_lib": _named(small_parts.UsageContext),
+    "vllm.utils": _named(small_parts.random_uuid, FlexibleArgumentParser),
+    "vllm.utils.argparse_utils": _named(FlexibleArgumentParser),
+    "vllm.v1.engine.async_llm": {"AsyncLLM": AsyncLLMEngine},
+    "vllm.v1.engine.exceptions": {"EngineDeadError": EngineClosedError},
+    "vllm.v1.engine.llm_engine": _named(LLMEngine),
+    "vllm.version": _VERSION,
+}
+
+# With the flags that each adds to `multigraft serve`.
+SERVERS = {
+    "vllm.entrypoints.api_server": ["--generate-route"],
+    "vllm.entrypoints.openai.api_server": [],
+}

@@ -1,0 +1,8 @@
+"""multigraft under vLLM's name. Only `multigraft.compat.install` puts this on the path."""
+
+import sys
+
+from multigraft.compat.finder import Finder
+
+sys.meta_path.insert(0, Finder())
+Finder().exec_module(sys.modules[__name__])

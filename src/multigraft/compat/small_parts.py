@@ -1,0 +1,49 @@
+"""The small things that programs import from vLLM."""
+
+import gc
+import os
+import uuid
+from enum import StrEnum
+from typing import Any, NotRequired, TypedDict
+
+from multigraft.model.hub import Hub
+from multigraft.text.tokenizer import Tokenizer
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+UsageContext = StrEnum(
+    "UsageContext", "UNKNOWN_CONTEXT LLM_CLASS API_SERVER OPENAI_API_SERVER ENGINE_CONTEXT"
+)
+
+
+def random_uuid() -> str:
+    return uuid.uuid4().hex
+
+
+def get_tokenizer(
+    tokenizer_name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    tokenizer_revision: str | None = None,
+    download_dir: str | None = None,
+    tokenizer_mode: object = None,
+    trust_remote_code: object = None,
+) -> Any:
+    hub = Hub(download_dir, None)
+    folder = hub.tokenizer_folder(os.fspath(tokenizer_name), revision or tokenizer_revision)
+    return Tokenizer(folder).hf
+
+
+def collect_engines(shutdown_ray: bool = False) -> None:
+    """There is no global state to destroy: an engine closes when it is collected."""
+    gc.collect()
