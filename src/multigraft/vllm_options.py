@@ -113,6 +113,6 @@ def refuse_unsupported(given: Mapping[str, object], table: Mapping[str, Unsuppor
         if name in table and value:
             instead, harmless = table[name]
             # A flag's value is text.
-            if value not in harmless and value not in map(str, harmless):
+            if value not in (*harmless, *map(str, harmless)):
                 expected = " or ".join(map(repr, harmless or [None]))
                 raise checks.refuse(name, value, f"{expected}, as no other is supported: {instead}")

@@ -4,16 +4,22 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+from multigraft import LLM
+
 RUN = (sys.executable, "-m", "multigraft", "run")
+WITHOUT_TORCH = {"PYTHONPATH": str(Path(__file__).with_name("without_torch"))}
 CASES = Path(__file__).with_name("cases")
 
+cpu_llm = partial(LLM, device="cpu")
 
-def run(*arguments, command=RUN, env=None, **options):
+
+def run(*arguments, command=RUN, env=WITHOUT_TORCH, **options):
     return subprocess.run(
         [*command, *map(str, arguments)],
-        env=os.environ | (env or {}),
+        env=os.environ | env,
         capture_output=True,
         text=True,
         timeout=240,

@@ -13,8 +13,8 @@ import pytest
 from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
-from multigraft import LLM, SamplingParams
-from tests.compat.programs import CASES, RUN, printed, run
+from multigraft import SamplingParams
+from tests.compat.programs import CASES, RUN, WITHOUT_TORCH, cpu_llm, printed, run
 from tests.engine.rig import PATIENCE_SECONDS, greedy, tokens, until
 
 BLOCK_BYTES = 16 * 2 * 2 * 16 * 2  # Gemma's: tokens, layers, keys and values, their width, bytes
@@ -44,7 +44,7 @@ def test_adapter_released_twice(small, make_adapter):
     model = small("gemma")
     first, second = make_adapter(model, seed=1), make_adapter(model, seed=2)
     results = printed(CASES / "adapter_released_twice.py", model, first, second, BLOCK_BYTES)
-    with LLM(model) as llm:
+    with cpu_llm(model) as llm:
         wanted = {
             "runner": tokens(alone(llm, [65] * 14, greedy(12), first)),
             "one": tokens(alone(llm, [66] * 14, greedy(12), first)),
@@ -68,9 +68,10 @@ def test_adapter_released_twice(small, make_adapter):
 
 
 def test_langchain(mistral, adapters):
-    result = printed(CASES / "through_langchain.py", mistral, mistral, adapters / "usual")
+    script, no_gpu = CASES / "through_langchain.py", {"CUDA_VISIBLE_DEVICES": ""}
+    result = printed(script, mistral, mistral, adapters / "usual", env=no_gpu)
     options = {"top_k": 10, "top_p": 0.95, "temperature": 0.2, "max_tokens": 15000}
-    with LLM(mistral) as llm:
+    with cpu_llm(mistral) as llm:
         wanted = [
             alone(llm, f"{seed} is the story", SamplingParams(seed=seed, **options), adapter)
             for seed, adapter in enumerate([None, adapters / "usual"] * 4)
@@ -82,14 +83,14 @@ def test_langchain(mistral, adapters):
 @pytest.fixture(scope="module")
 def shared_env(small):
     models = {"MPT": str(small("mpt")), "QWEN1": str(small("qwen1"))}
-    return os.environ | models
+    return os.environ | WITHOUT_TORCH | models
 
 
 @pytest.fixture(scope="module")
 def lone_answers(small):
     answers = {}
     for family, dtype in (("mpt", "float16"), ("qwen1", "auto")):
-        with LLM(small(family), dtype=dtype) as llm:
+        with cpu_llm(small(family), dtype=dtype) as llm:
             answers[family] = [tokens(alone(llm, prompt, greedy(24))) for prompt in PROMPTS]
         assert len(set(map(tuple, answers[family]))) == len(PROMPTS)
     return answers
@@ -157,7 +158,7 @@ def test_unloadable_adapter_in_a_script(mistral, adapters):
     error, text = printed(CASES / "unloadable_adapter.py", mistral, adapters / "large")
     assert "256" in error
     assert "max_lora_rank" in error
-    with LLM(mistral) as llm:
+    with cpu_llm(mistral) as llm:
         assert text == alone(llm, "hello", greedy(12, ignore_eos=False)).outputs[0].text
 
 
@@ -172,7 +173,7 @@ def test_unloadable_adapter_at_start_up(mistral, adapters):
 
 
 def test_unloadable_adapter_while_others_stream(openai_server, mistral, adapters):
-    with LLM(mistral) as llm:
+    with cpu_llm(mistral) as llm:
         wanted = [alone(llm, "hello", greedy(200), each) for each in (None, adapters / "usual")]
     endless = {"max_tokens": 30000, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
     with openai_server.client() as client:
@@ -198,7 +199,7 @@ def test_unloadable_adapter_while_others_stream(openai_server, mistral, adapters
 
 
 def test_the_same_adapter_works_with_no_limit(old_server, mistral, adapters):
-    with LLM(mistral) as llm:
+    with cpu_llm(mistral) as llm:
         base, large = (alone(llm, "hello", greedy(), each) for each in (None, adapters / "large"))
     body = {"model": "large", "prompt": "hello", "temperature": 0, "max_tokens": 8}
     answer = old_server.http.post("/v1/completions", json=body | {"ignore_eos": True}).json()

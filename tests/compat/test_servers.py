@@ -8,7 +8,8 @@ import pytest
 from langchain_community.llms import VLLMOpenAI
 from langchain_openai import ChatOpenAI
 
-from multigraft import LLM, SamplingParams
+from multigraft import SamplingParams
+from tests.compat.programs import cpu_llm
 from tests.engine.rig import until
 
 PROMPTS = [f"{number} is the story" for number in range(4)]
@@ -17,7 +18,7 @@ GREEDY = {"temperature": 0, "max_tokens": 24}
 
 @pytest.fixture(scope="module")
 def twin(mistral):
-    with LLM(mistral) as llm:
+    with cpu_llm(mistral) as llm:
         yield llm
 
 
