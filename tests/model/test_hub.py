@@ -6,12 +6,17 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from multigraft import LLM
 from multigraft.errors import ModelError
 from multigraft.model.hub import Hub, is_hub_id
 from multigraft.model.load import open_model
+from tests.model.small import small_model
 
 REFUSALS = {
     "absent": (404, "RepoNotFound", "was not found"),
@@ -82,3 +87,63 @@ for name in sys.argv[1:]:
     assert result.returncode == 0, result.stderr
     for line, (name, refusal) in zip(result.stdout.splitlines(), REFUSALS.items(), strict=True):
         assert f"'owner/{name}'" in line and refusal[2] in line
+
+
+class Shelf(Hub):
+    """Stands in for the download alone: copies what is asked for from the folder `download_dir`."""
+
+    def _download(self, source, revision, patterns):
+        remote = Path(self.download_dir)
+        (local := remote.with_name("fetched")).mkdir(exist_ok=True)
+        for path in (path for pattern in patterns for path in remote.glob(pattern)):
+            shutil.copy(path, local)
+        return local
+
+
+def fetched_weights(folder):
+    names = (path.name for path in folder.with_name("fetched").iterdir())
+    return {name for name in names if not name.endswith(".json")}
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("config.json", {"model_type": "mamba"}, "'mamba'.*these are: gemma"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quantized.*bfloat16"),
+        ("quantize_config.json", {"bits": 4}, "quantize_config.json marks a quantized"),
+    ],
+)
+def test_refusal_comes_before_the_weights(folder, edit, file, changes, cause):
+    if not (folder / file).exists():
+        (folder / file).write_text("{}")
+    edit(folder / file, **changes)
+    with pytest.raises(ModelError, match=cause):
+        open_model("owner/tiny", Shelf(str(folder)), None, None)
+    assert not fetched_weights(folder)
+
+
+def test_bin_file_is_fetched_only_if_it_is_needed_and_can_be_read(folder, monkeypatch):
+    shards, hub = list(folder.glob("*.safetensors")), Shelf(str(folder))
+    state = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+    torch.save(state, folder / "pytorch_model.bin")
+    open_model("owner/tiny", hub, None, None)
+    assert fetched_weights(folder) == {shard.name for shard in shards}
+
+    shutil.rmtree(folder.with_name("fetched"))
+    (folder / "model.safetensors.index.json").unlink()
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"multigraft\[torch\]"):
+        patch.setattr("multigraft.model.load.find_spec", lambda name: None)
+        open_model("owner/tiny", hub, None, None)
+    assert not fetched_weights(folder)
+    open_model("owner/tiny", hub, None, None)
+    assert fetched_weights(folder) == {"pytorch_model.bin"}
+
+
+def test_modelscope_is_refused_and_a_folder_ignores_it_and_the_revision(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    with pytest.raises(
+        ModelError, match=r"VLLM_USE_MODELSCOPE.*'qwen/Qwen-7B' and pass its folder"
+    ):
+        LLM("qwen/Qwen-7B", revision="v1.1.8")
+    with LLM(small_model("qwen1", tmp_path), revision="v1.1.8") as llm:
+        assert llm.generate("hello", use_tqdm=False)[0].outputs[0].token_ids

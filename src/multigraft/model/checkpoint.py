@@ -54,8 +54,11 @@ class Checkpoint:
             for layer in range(len(spec.layers)):
                 self._unstack_experts(layer, spec.mixture)
 
-    def holds(self, name: str) -> bool:
-        return self._find(name) is not None
+    def has_own_head(self) -> bool:
+        """A .bin file lists a tied pair under both names."""
+        names = self._spec.names
+        embed, head = (self._find(f"{name}.weight") for name in (names.embed, names.head))
+        return bool(embed and head and embed.place != head.place)
 
     def locate(self, weight: Weight) -> Stored:
         """Where `weight` is stored, checked from the header alone."""

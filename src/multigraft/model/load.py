@@ -51,7 +51,7 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
     defaults = _generation_defaults(generation, path)
 
     checkpoint = Checkpoint(folder, _fetch_weights(source, hub, folder), spec)
-    if all(checkpoint.holds(f"{name}.weight") for name in (spec.names.embed, spec.names.head)):
+    if checkpoint.has_own_head():
         spec = replace(spec, tied_head=False)  # as in transformers, a stored head wins
     program = build_program(spec)
     for weight in sorted(weights(program), key=lambda weight: weight.name):

@@ -37,6 +37,11 @@ class Stored:
     start: int  # in bytes
     held: NDArray[np.uint8] | None = None  # read in place of the file
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for two names of one tensor."""
+        return self.path, self.start, self.strides, self.held is not None and self.held.ctypes.data
+
     def rows(self, index: int, first: int, count: int) -> Self:
         """`tensor[index, first : first + count]`"""
         values = index * self.strides[0] + first * self.strides[1]

@@ -49,6 +49,10 @@ def load_qwen1(folder: Path) -> Any:
     path, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
     saved = read_json(path, ModelError) if path.exists() else {}
     options = {key: saved.get(key) or value for key, value in _DEFAULTS.items()}
+    # transformers 4 saves some tokens as objects.
+    options |= {
+        k: v["content"] for k, v in options.items() if isinstance(v, dict) and "content" in v
+    }
     if template.exists():
         options["chat_template"] = template.read_text("utf-8-sig")
     return transformers.TokenizersBackend(tokenizer_object=backend, **options)

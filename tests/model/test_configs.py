@@ -1,0 +1,117 @@
+"""Configs as the releases spell them, and options that a family refuses."""
+
+import json
+import math
+
+import pytest
+
+from multigraft.errors import ModelError
+from multigraft.model.config import read_config
+from multigraft.model.program import build_program, weights
+from tests.model.small import SETTINGS
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
+
+
+def release(kind, *sizes, **settings):
+    return {"model_type": kind, **dict(zip(_SIZES, sizes, strict=True)), **settings}
+
+
+GEMMA = release("gemma", 256000, 2048, 16384, 18, 8, 1, 8192, hidden_act="gelu")
+GEMMA3 = {
+    "model_type": "gemma3",
+    "eos_token_id": [1, 106],
+    "text_config": release("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 131072)
+    | {"head_dim": 128, "sliding_window": 1024}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+MPT = {"model_type": "mpt", "d_model": 4096, "n_heads": 32, "n_layers": 32, "max_seq_len": 2048}
+QWEN1 = release("qwen", 151936, 4096, 22016, 32, 32, None, 32768, kv_channels=128, seq_length=8192)
+FIRST_QWEN1 = {"model_type": "qwen", "vocab_size": 151936, "ffn_hidden_size": 22016} | {
+    "n_embd": 4096,
+    "n_head": 32,
+    "n_layer": 32,
+    "n_positions": 8192,
+    "seq_length": 2048,
+}
+QWEN2 = release("qwen2", 151936, 896, 4864, 24, 14, 2, 32768, tie_word_embeddings=True)
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+PHI3 = release("phi3", 32064, 3072, 8192, 32, 32, 32, 131072, rope_scaling=LONGROPE)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_settings(settings, max_model_len=None):
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return read_config(tmp_path / "config.json", max_model_len)[0]
+
+    return read_settings
+
+
+@pytest.mark.parametrize(
+    ("settings", "parameters", "length", "windows"),
+    [
+        (GEMMA, 2_506_172_416, 8192, {0}),
+        (GEMMA3, 27_009_346_304, 131072, {0, 1024}),
+        (MPT | {"vocab_size": 50432}, 6_649_286_656, 2048, {0}),
+        (QWEN1, 7_721_324_544, 8192, {0}),
+        (QWEN1 | {"use_dynamic_ntk": False, "use_logn_attn": False}, 7_721_324_544, 32768, {0}),
+        (FIRST_QWEN1, 7_721_324_544, 2048, {0}),
+        (QWEN2 | {"sliding_window": 32768, "use_sliding_window": False}, 494_032_768, 32768, {0}),
+        (QWEN2 | {"rope_scaling": YARN}, 494_032_768, 131072, {0}),
+        (PHI3 | {"sliding_window": 262144}, 3_821_079_552, 4096, {262144}),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_release(read, settings, parameters, length, windows):
+    spec = read(settings)
+    assert sum(math.prod(weight.shape) for weight in weights(build_program(spec))) == parameters
+    assert (spec.max_positions, {layer.window for layer in spec.layers}) == (length, windows)
+
+
+def test_gelu_of_the_first_gemma_is_its_tanh_form(read):
+    assert read(GEMMA | {"hidden_activation": None}).activation == "gelu_tanh"
+    assert read(GEMMA | {"hidden_activation": "gelu"}).activation == "gelu"
+
+
+def test_phi3_has_its_long_factors_when_they_are_asked_for(read):
+    short, long = (read(PHI3, length) for length in (4096, 4097))
+    assert [spec.layers[0].rotary.frequencies[0] for spec in (short, long)] == [1.0, 0.5]
+    assert long.max_positions == 131072
+
+
+def small(family, **changes):
+    return {"model_type": family} | SETTINGS[family] | changes
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "falcon", "architectures": ["FalconForCausalLM"]}, "FalconFor.*gemma2"),
+        (small("gemma2", use_bidirectional_attention=True), "use_bidirectional_attention"),
+        (small("gemma2", attn_logit_softcapping=-1.0), "attn_logit_softcapping is -1.0"),
+        (small("gemma3", attn_logit_softcapping=5.0), "attn_logit_softcapping is 5.0"),
+        (small("granite", logits_scaling=0), "logits_scaling is 0"),
+        (small("mistral", sliding_window=0), "sliding_window is 0"),
+        (small("mistral", layer_types=["linear_attention"] * 2), "layer_types"),
+        (small("mixtral", num_experts_per_tok=5), "num_experts_per_tok is 5"),
+        (small("smollm3", no_rope_layers=[1], layer_types=["full_attention"] * 2), "no_rope_lay"),
+        (QWEN1 | {"visual": {"layers": 1}}, "visual"),
+        (QWEN1 | {"rotary_pct": 1.5}, "rotary_pct is 1.5"),
+        (QWEN1 | {"seq_length": None}, "seq_length is None"),
+        (QWEN1 | {"quantization_config": {"quant_method": "gptq"}}, r"quantized .*gptq"),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_refused_by_name(read, settings, cause):
+    with pytest.raises(ModelError, match=cause):
+        read(settings)
