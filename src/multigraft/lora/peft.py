@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedIOBase
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,20 @@ class Plan:
     entries: Sequence[Entry]
     scales: Mapping[str, float]  # by module
     num_values: int
+    vocab_size: int  # the base's, unless the adapter's embeddings or head have another size
+    features: frozenset[str]  # what it uses beyond plain LoRA, such as "dora"
+    ranks: Mapping[str, int]  # by module
+    blends: bool  # whether a strength or a blend has a meaning
+
+
+class Contents(NamedTuple):
+    digest: str  # the same as `Reader.read` gives
+    zero_factors: Sequence[str]  # the modules whose A or B is all zero
 
 
 class Reader:
+    """Only `read` touches the base's weights."""
+
     def __init__(self, model: Model, max_rank: int | None, max_values: int | None) -> None:
         self._model, self._max_rank, self._max_values = model, max_rank, max_values
         self._weights = {name: part.weight for name, part in projections(model.program).items()}
@@ -87,10 +98,21 @@ class Reader:
                 f"it has {num_values} values, and adapter_memory_bytes has room for "
                 f"{self._max_values}; raise that, or use a lower rank"
             )
-        return Plan(entries, scales, num_values)
+        ranks = {module: shapes[self._factor_names[module][0]][0] for module in scales}
+        vocab_size = self._weights[self._model.spec.names.head].shape[0]
+        return Plan(entries, scales, num_values, vocab_size, frozenset(), ranks, True)
+
+    def inspect(self, plan: Plan, file: BufferedIOBase) -> Contents:
+        adapter = self._read(plan, file, compares=False)
+        factors = {module: change[:2] for module, change in adapter.modules.items()}
+        zero = [module for module, pair in factors.items() if not all(map(np.any, pair))]
+        return Contents(adapter.digest, zero)
 
     def read(self, plan: Plan, file: BufferedIOBase) -> Adapter:
         """Take the tensors' values from `file`, where they lie end to end."""
+        return self._read(plan, file, compares=True)
+
+    def _read(self, plan: Plan, file: BufferedIOBase, compares: bool) -> Adapter:
         # Not the config's text, which holds a path and lists the targets in no fixed order.
         layout = [(e.name, e.dtype.char, e.shape) for e in plan.entries if self._is_factor(e)]
         digest = hashlib.sha256(json.dumps([plan.scales, layout]).encode())
@@ -101,7 +123,9 @@ class Reader:
         ):
             if not is_factor:
                 for entry in run:
-                    self._check_copy(entry, _read_values(file, dtype, entry.size))
+                    values = _read_values(file, dtype, entry.size)
+                    if compares:
+                        self._check_copy(entry, values)
                 continue
             entries, start = list(run), 0
             values = _read_values(file, dtype, sum(entry.size for entry in entries))
