@@ -1,5 +1,6 @@
 """`multigraft serve`"""
 
+import gc
 import json
 import logging
 import os
@@ -60,6 +61,7 @@ def serve(
     ] = 20,
 ) -> None:
     """Serve OpenAI's API."""
+    gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # Here, so that the other commands do not wait for FastAPI.
     from multigraft.server.app import build_app
     from multigraft.server.run import Server, listen

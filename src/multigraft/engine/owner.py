@@ -47,6 +47,7 @@ class Inbox:
         self.commands: SimpleQueue[Callable[[Owner], None]] = SimpleQueue()
         self.closed: str | None = None  # the reason
         self.step_started: float | None = None  # on the monotonic clock
+        self.min_hold_seconds = 0.0  # between two pieces of a stream
         self.stats: Stats
         self._settled: threading.Event | None = None
         self._thread: threading.Thread
@@ -193,6 +194,7 @@ class Owner:
     def _deliver(self) -> None:
         mailboxes, now = set(), time.monotonic()
         hold = min(_HOLD_SECONDS_EACH * (len(self._with_news) - 1), _MAX_HOLD_SECONDS)
+        hold = max(hold, self._inbox.min_hold_seconds)
         if is_due := bool(self._with_news) and now - self._delivered_at >= hold:
             self._delivered_at = now
         for reporter in [each for each in self._with_news if is_due or each.is_urgent]:

@@ -54,6 +54,7 @@ class Server(uvicorn.Server):
         # uvicorn sends itself the signal again once it has drained, and that is no failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
         gc.freeze()  # A full collection of all that was imported would pause every stream.
+        gc.enable()
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

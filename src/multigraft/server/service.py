@@ -21,6 +21,7 @@ from multigraft.server.models import Models
 from multigraft.server.settings import Settings
 
 _PATROL_SECONDS = 0.25
+_FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
 
 
 class Service:
@@ -28,6 +29,7 @@ class Service:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.engine, self.settings = engine, settings
+        engine.inbox.min_hold_seconds = _FRAME_SECONDS
         self.models = Models(engine, settings)
         self.metrics = Metrics(engine, self.models.base_names[0])
         self._deadline = math.inf  # for requests to finish, once the server is closing
