@@ -81,6 +81,9 @@ Graft pack_linear(const Model& model, Arena& arena, std::span<const Change> join
     part = pack_part(model, arena, op, change);
     if (change.a) graft.a.fill(model.kernels, *change.a, part.first_rank = first_rank);
     first_rank += padded_rank(change);
+    graft.has_extras |= !part.rows.empty() || !part.bias.empty() ||
+                        (!part.gain.empty() &&
+                         std::ssize(part.gain) != part.b.num_panels() * kPanelColumns);
     if (change.input_gain.empty()) continue;
     require(op.parts.size() == 1 && std::ssize(change.input_gain) == op.src.width,
             "an adapter's input gain does not fit its module");

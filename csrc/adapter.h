@@ -32,6 +32,7 @@ struct Graft {
   std::vector<float> scales;  // one for each output of `a`
   std::vector<Part> parts;    // none if the adapter leaves this op alone
   std::vector<float> input_gain;
+  bool has_extras = false;  // rows, a bias, or a gain that reaches past its factors
 };
 
 struct TableGraft {

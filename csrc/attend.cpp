@@ -6,8 +6,10 @@ namespace multigraft {
 void Runner::apply(const Attend& op, Step& step) {
   const int size = op.head_size, group = op.num_heads / op.num_kv_heads;
   const auto cache_of = [&](const Stretch& stretch, int head) {
-    return CacheView{cache_.data<Word>() + op.page_offset_words + head * model_.head_words(op),
-                     model_.page_words, stretch.sequence->pages.data(), size};
+    const int words = model_.head_words(op);
+    return CacheView{
+        cache_.data<Word>() + kSlabPages * (op.page_offset_words + size_t(head) * words),
+        kSlabPages * model_.page_words, stretch.sequence->pages.data(), size, words};
   };
   const int num_stretches = step.stretches.size(), num_tasks = num_stretches * op.num_kv_heads;
 
@@ -22,16 +24,25 @@ void Runner::apply(const Attend& op, Step& step) {
     }
   });
 
+  // With too few tasks for the threads, the heads that share keys are divided too.
+  int parts = std::min<int>(group, ceil_div(pool_->num_threads(), num_tasks));
+  while (group % parts) ++parts;
+  const int count = group / parts;
+
   // By head first, so that a thread's next task reads the keys that its last one did.
-  pool_->run(num_tasks, [&](int task, int thread) {
+  pool_->run(num_tasks * parts, [&](int task, int thread) {
     const Stretch& stretch = step.stretches[task % num_stretches];
-    const int head = task / num_stretches, column = head * group * size;
-    kernels_.attend({cache_of(stretch, head),
+    const Stretch& next = step.stretches[(task + 1) % num_stretches];
+    const int head = task / num_stretches * count, column = head * size;
+    const int next_head = (task + 1) / num_stretches * count % op.num_heads;
+    const bool is_warm = next.sequence == stretch.sequence && next_head / group == head / group;
+    kernels_.attend({cache_of(stretch, head / group),
                      rows(op.qkv).from(stretch.first_row(), sizeof(float) * column),
                      rows(op.dst).from(stretch.first_row(), kernels_.narrow_bytes * column),
-                     stretch.position(), stretch.num_tokens, group, op.scale, op.window, op.soft_cap,
-                     op.slopes.empty() ? nullptr : &op.slopes[head * group],
-                     scratch_[thread].attention.data<float>()});
+                     stretch.position(), stretch.num_tokens, count, op.scale, op.window,
+                     op.soft_cap, op.slopes.empty() ? nullptr : &op.slopes[head],
+                     scratch_[thread].attention.data<float>(), cache_of(next, next_head / group),
+                     is_warm ? 0 : next.position()});
   });
 }
 

@@ -94,7 +94,8 @@ nb::list run(Runner& runner, const std::vector<nb::tuple>& source) {
 template <class T>
 std::vector<T> to_vector(nb::handle value) {
   if (value.is_none()) return {};
-  const auto array = nb::cast<nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>>(value);
+  const auto array =
+      nb::cast<nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>>(value);
   return {array.data(), array.data() + array.size()};
 }
 
@@ -145,18 +146,25 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu);
+  nb::enum_<Format>(module, "Format")
+      .value("plain", Format::kPlain)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<Site>(module, "Site");
   nb::class_<Ending>(module, "Ending").def(nb::init<bool, float, float, float>());
   nb::class_<Experts::Expert>(module, "Expert").def(nb::new_(&make_expert));
   nb::class_<Projection>(module, "Projection")
-      .def(nb::init<Matrix, Vector, std::optional<Matrix>>(), nb::arg(), nb::arg(), nb::arg().none());
+      .def(nb::init<Matrix, Vector, std::optional<Matrix>>(), nb::arg(), nb::arg(),
+           nb::arg().none());
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<std::string, bool>())
+      .def(nb::init<std::string, bool, int>())
       .def("buffer", &Model::add_buffer)
-      .def("pack", [](Model& model, const Array& array) { return model.pack(to_tensor(array)); })
+      .def("pack", [](Model& model, const Array& array, Format format) {
+        return model.pack(to_tensor(array), format);
+      })
       .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>>,
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("angles", add<Angles, Buffer, Vector, float>)

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ using Word = uint32_t;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPageTokens = 16;
+inline constexpr int kSlabPages = 16;
 inline constexpr int kTileRows = 6;
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
@@ -23,6 +25,25 @@ constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
 enum class Dtype { kFloat32, kFloat16, kBfloat16 };
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+
+// Quantized weights come in groups of 32 inputs. A panel's group is words[steps][kPanelColumns],
+// each with four inputs' levels as bytes, and then a bfloat16 scale for each column. In kInt4, the
+// last 16 inputs are the high halves of the first 16's bytes.
+enum class Format { kPlain, kInt8, kInt4 };
+
+inline constexpr int kGroupValues = 32;
+
+constexpr int group_steps(Format format) { return format == Format::kInt4 ? 4 : 8; }
+constexpr int group_words(Format format) {
+  return (2 * group_steps(format) + 1) * kPanelColumns / 2;
+}
+
+// Activations as quantized weights take them. A scale belongs to one row, so no other changes it.
+struct QuantizedGroup {
+  int8_t levels[kGroupValues];
+  float scale;
+  int32_t correction;  // undoes the offset with which the weights' levels are stored
+};
 
 struct Span {
   const char* data = nullptr;
@@ -44,22 +65,40 @@ struct Rows {
 // Some columns of a matrix, as words[depth][columns]. Kernels may read a line past the end.
 struct Panel {
   const Word* words;
-  int depth;
+  int depth;  // in groups, if quantized
   int columns;
+  Format format = Format::kPlain;
 
   Span span() const {
-    return {reinterpret_cast<const char*>(words), sizeof(Word) * depth * columns};
+    const int width = format == Format::kPlain ? columns : group_words(format);
+    return {reinterpret_cast<const char*>(words), sizeof(Word) * depth * width};
   }
 };
 
 // sums[num_rows][kPanelColumns] = or += x * panel. Each sum runs over the depth in order.
 struct Product {
-  Rows x;  // narrow
+  Rows x;  // narrow, or quantized like the panel
   int num_rows;
   Panel panel;
   float* sums;
-  bool resume = false;
-  Span ahead = {};  // memory to prefetch meanwhile
+  bool resume = false;               // never if quantized
+  std::span<const Span> ahead = {};  // memory to prefetch meanwhile
+};
+
+// One adapter's B factor for one module, and the rows that take it.
+struct Expansion {
+  int begin, end;
+  Rows shrunk;  // narrow, from row `begin` on
+  const Word* words;
+  int depth, outputs;
+  const float* gain;  // or null; for whole panels
+
+  Panel panel(int index) const {
+    const int left = outputs - index * kPanelColumns;
+    if (left <= 0) return {nullptr, 0, 0};
+    return {words + size_t(index) * kPanelColumns * depth, depth,
+            left < kPanelColumns ? left : kPanelColumns};
+  }
 };
 
 // How a product's sums, with their bias, become a result. A zero turns a limit off.
@@ -79,12 +118,14 @@ struct Normalizing {
 
 // One layer's cache for one key head and one sequence. A page holds keys as
 // words[head_size][kPageTokens], then values as words[kPageTokens][head_size], with the first
-// axis halved in bfloat16.
+// axis halved in bfloat16. A head's pages lie side by side in runs of kSlabPages: at the stride of
+// a whole model's page they would fall into the same few sets of the processor's cache.
 struct CacheView {
   Word* first_page;
-  size_t page_stride_words;
+  size_t slab_stride_words;
   const uint32_t* pages;
   int head_size;
+  int page_words;
 };
 
 struct Attention {
@@ -99,6 +140,8 @@ struct Attention {
   float soft_cap;
   const float* slopes;  // one for each of the group, or null
   float* scratch;
+  CacheView next_cache;  // whose keys to prefetch
+  int next_context;
 };
 
 constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
@@ -108,9 +151,14 @@ constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
 struct Kernels {
   int values_per_word;
   int narrow_bytes;
+  int int8_offset;
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
+  void (*quantize_panel)(Panel bfloat16, Format format, Word* dst);
+  void (*quantize_row)(const void* narrow, int width, Format format, QuantizedGroup* dst);
   void (*product)(const Product&);
+  // sums = (sums + shrunk * one panel) * gain, for each in turn, on the rows from `begin` to `end`
+  void (*expand)(std::span<const Expansion>, int panel, int begin, int end, float* sums);
   // sums = sums * gain + strength * extra, over whole panels. Either may be null.
   void (*adjust)(float* sums, int num_rows, const float* gain, Rows extra, float strength);
   void (*finish)(const float* sums, int num_rows, int columns, const float* bias, Ending ending,
@@ -122,7 +170,8 @@ struct Kernels {
   void (*norm)(const Normalizing&);
   void (*scale_narrow)(void* row, int width, const float* gain);
   void (*rope)(float* heads, int num_heads, int head_size, const float* angles, int num_pairs);
-  void (*activate)(const float* src, int width, Activation function, bool gated, void* narrow_dst);
+  void (*activate)(Rows src, int num_rows, int width, Activation function, bool gated,
+                   Rows narrow_dst);
   bool (*is_finite)(const void* row, int width, bool narrow);
 
   void (*write_cache)(const CacheView&, int position, const float* key, const float* value);
@@ -138,6 +187,8 @@ struct Kernels {
   float (*weight_from)(const float* values, const float* weights, int count, float cut);
   // The first index with a weight at which the running sum passes `goal`, else the last.
   int (*pass_goal)(const float* weights, int count, double goal);
+  // Lists the indices of the values from `cut` up, and returns their number.
+  int (*list_from)(const float* values, int count, float cut, int* indices);
   void (*drop_below)(float* values, int count, float cut);
 };
 

@@ -1,5 +1,6 @@
-// Divides a linear op into tasks. A row's sum is the base product, then each of its adapters'
-// in the blend's order, then the bias, however the rows and columns are divided.
+// Divides a linear op into tasks. A row's sum is the base product, then its adapters'
+// factors in the blend's order, then their extras, then the bias, however the rows and columns are
+// divided.
 #include "runner.h"
 
 namespace multigraft {
@@ -23,6 +24,15 @@ struct Grid {
   int num_bands, band_rows, num_tasks;
 };
 
+// How far ahead of its use a panel is prefetched, when one pass reads it.
+constexpr size_t kLeadBytes = 192 << 10;
+
+Span floats(const float* data, size_t count) {
+  return {reinterpret_cast<const char*>(data), sizeof(float) * count};
+}
+
+Span start_of(Span whole, size_t bytes) { return {whole.data, std::min(whole.bytes, bytes)}; }
+
 Span piece(Span whole, int index, int count) {
   const size_t begin = whole.bytes * index / count, end = whole.bytes * (index + 1) / count;
   return {whole.data + begin, end - begin};
@@ -33,48 +43,122 @@ Span piece(Span whole, int index, int count) {
 void Runner::multiply(const Linear& op, int num_slices, const Lineup& lineup, int begin, int end,
                       Rows dst) {
   shrink(op, lineup, begin, end);
+  list_expansions(op, lineup);
+  const Rows x = base_input(op, begin, end);
+  const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
+  const Grid grid(num_slices / per_task, end - begin, kTaskRows, num_threads);
+  const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
+  const int next_per_task = next_op.slices_per_task();
+  const Grid next_grid(ceil_div(next_op.dst.width, kPanelColumns * next_per_task), end - begin,
+                       kTaskRows, num_threads);
+
+  // The panels that a thread will need, if it keeps to its own tasks.
+  const auto in_next_op = [&](int thread, int offset) {
+    const int first = pool_->first_task(thread, next_grid.num_tasks) / next_grid.num_bands;
+    const size_t place = first * next_per_task + offset;
+    return place < next_op.slices.size() ? next_op.panel(next_op.slices[place]).span() : Span{};
+  };
+  const auto panel_at = [&](int index, int thread) {
+    const bool own =
+        index / per_task * grid.num_bands < pool_->first_task(thread + 1, grid.num_tasks);
+    return own ? op.panel(op.slices[index]).span() : in_next_op(thread, index % per_task);
+  };
+
+  pool_->run(grid.num_tasks, [&](int task, int thread) {
+    const int place = task / grid.num_bands * per_task, band = task % grid.num_bands;
+    const int first = begin + band * grid.band_rows, count = std::min(grid.band_rows, end - first);
+    Scratch& scratch = scratch_[thread];
+    if (task == pool_->first_task(thread, grid.num_tasks)) {
+      // A matrix's panels lie end to end, so this reaches on into the following ones.
+      const Span second = in_next_op(thread, 1);
+      pool_->when_idle(thread, {second.data, second.data ? kLeadBytes : 0});
+    }
+    const Rows inner = {reinterpret_cast<char*>(scratch.inner), 2 * sizeof(float) * kPanelColumns};
+    for (int index = place; index < place + per_task; ++index) {
+      const Linear::Slice& slice = op.slices[index];
+      prefetch_expansions(slice, first, first + count, scratch.ahead);
+      const Span own = op.panel(slice).span();
+      if (grid.num_bands > 1) {
+        const Span next = panel_at(index + per_task, thread);
+        scratch.ahead.add(piece(start_of(next, own.bytes), band, grid.num_bands));
+      } else {
+        const size_t lead = std::min(own.bytes, kLeadBytes);
+        scratch.ahead.add({own.data + lead, own.bytes - lead});
+        scratch.ahead.add(start_of(panel_at(index + 1, thread), lead));
+      }
+      sum_slice(op, slice, x, first, first + count, scratch);
+      const std::vector<float>& bias = op.parts[slice.part].bias;
+      kernels_.finish(scratch.sums, count, slice.num_columns,
+                      bias.empty() ? nullptr : &bias[slice.panel * kPanelColumns], op.ending,
+                      op.activate
+                          ? inner.from(0, sizeof(float) * (index - place) * slice.num_columns)
+                          : dst.from(first - begin, sizeof(float) * slice.column));
+    }
+    if (!op.activate) return;
+    const Linear::Slice& slice = op.slices[place];
+    kernels_.activate(inner, count, slice.num_columns, op.activate->function, per_task == 2,
+                      rows(op.activate->dst).from(first, kernels_.narrow_bytes * slice.column));
+  });
+}
+
+Rows Runner::base_input(const Linear& op, int begin, int end) {
   const std::optional<Matrix>& centre = op.parts[0].centre;
   for (int row = begin; centre && row < end; ++row) {
     kernels_.product({rows(op.src).from(row), 1, centre->panel(0), scratch_[0].sums});
     shifts_[row] = scratch_[0].sums[0];
   }
-  const int num_threads = pool_->num_threads();
-  const Grid grid(num_slices, end - begin, kTaskRows, num_threads);
-  const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
-  const Grid next_grid(ceil_div(next_op.dst.width, kPanelColumns), end - begin, kTaskRows, num_threads);
-
-  // The panel that a thread will need after this one, if it keeps to its own tasks.
-  const auto next_panel = [&](int slice, int thread) {
-    const int task = (slice + 1) * grid.num_bands;
-    if (task < pool_->first_task(thread + 1, grid.num_tasks)) return op.panel(op.slices[slice + 1]);
-    const int first = pool_->first_task(thread, next_grid.num_tasks) / next_grid.num_bands;
-    return next_op.panel(next_op.slices[first % next_op.slices.size()]);
-  };
-
-  pool_->run(grid.num_tasks, [&](int task, int thread) {
-    const int index = task / grid.num_bands, band = task % grid.num_bands;
-    const int first = begin + band * grid.band_rows, count = std::min(grid.band_rows, end - first);
-    const Linear::Slice& slice = op.slices[index];
-    const Panel panel = op.panel(slice);
-    Span ahead = next_panel(index, thread).span();
-    ahead.bytes = std::min(ahead.bytes, panel.span().bytes);
-    float* sums = scratch_[thread].sums;
-    if (panel.columns) {
-      kernels_.product({rows(op.src).from(first), count, panel, sums, false,
-                        piece(ahead, band, grid.num_bands)});
-    }
-    for (int r = 0; centre && r < count; ++r) {
-      for (int c = 0; c < kPanelColumns; ++c) sums[r * kPanelColumns + c] += shifts_[first + r];
-    }
-    for (int r = 0; panel.columns < slice.num_columns && r < count; ++r) {  // for added tokens
-      std::fill(sums + r * kPanelColumns + panel.columns, sums + (r + 1) * kPanelColumns, 0.f);
-    }
-    expand(op, slice, lineup, first, first + count, scratch_[thread]);
-    const std::vector<float>& bias = op.parts[slice.part].bias;
-    kernels_.finish(sums, count, slice.num_columns,
-                    bias.empty() ? nullptr : &bias[slice.panel * kPanelColumns], op.ending,
-                    dst.from(first - begin, sizeof(float) * slice.column));
+  if (op.format() == Format::kPlain) return rows(op.src);
+  for_each(end - begin, op.src.width, [&](int i, int) {
+    kernels_.quantize_row(rows(op.src).row(begin + i), op.src.width, op.format(),
+                          quantized_.row<QuantizedGroup>(begin + i));
   });
+  return quantized_;
+}
+
+// A table, because finding each adapter's factors again for each panel costs more than using them.
+void Runner::list_expansions(const Linear& op, const Lineup& lineup) {
+  expansions_.resize(std::max(expansions_.size(), op.parts.size()));
+  for (std::vector<Expansion>& each : expansions_) each.clear();
+  with_extras_.clear();
+  for (const Group& group : lineup.groups) {
+    const Graft& graft = group.adapter->grafts[op.index];
+    for (size_t index = 0; index < graft.parts.size(); ++index) {
+      const Graft::Part& part = graft.parts[index];
+      if (!part.b.outputs()) continue;
+      const Panel first = part.b.panel(0);
+      expansions_[index].push_back(
+          {group.begin, group.end, group.shrunk.from(0, part.first_rank * kernels_.narrow_bytes),
+           first.words, first.depth, part.b.outputs(),
+           graft.has_extras || part.gain.empty() ? nullptr : part.gain.data()});
+    }
+    if (graft.has_extras) with_extras_.push_back(&group);
+  }
+}
+
+void Runner::prefetch_expansions(const Linear::Slice& slice, int begin, int end,
+                                 Ahead& ahead) const {
+  for (const Expansion& each : expansions_[slice.part]) {
+    if (each.end <= begin || each.begin >= end) continue;
+    ahead.add(each.panel(slice.panel).span());
+    if (each.gain) ahead.add(floats(each.gain + slice.panel * kPanelColumns, kPanelColumns));
+  }
+}
+
+void Runner::sum_slice(const Linear& op, const Linear::Slice& slice, Rows x, int begin, int end,
+                       Scratch& scratch) const {
+  const Panel panel = op.panel(slice);
+  const std::span<const Span> ahead = scratch.ahead.take();
+  if (panel.columns)
+    kernels_.product({x.from(begin), end - begin, panel, scratch.sums, false, ahead});
+  const bool is_centred = op.parts[0].centre.has_value(),
+             is_past_end = panel.columns < slice.num_columns;
+  for (int row = begin; (is_centred || is_past_end) && row < end; ++row) {
+    float* sums = scratch.sums + (row - begin) * kPanelColumns;
+    for (int c = 0; is_centred && c < kPanelColumns; ++c) sums[c] += shifts_[row];
+    std::fill(sums + panel.columns, sums + kPanelColumns, 0.f);  // for added tokens
+  }
+  kernels_.expand(expansions_[slice.part], slice.panel, begin, end, scratch.sums);
+  add_extras(op, slice, begin, end, scratch);
 }
 
 void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) {
@@ -104,29 +188,27 @@ void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) 
     const Panel panel = panel_of(tasks[index]);
     const int column = number * kPanelColumns;
     float* sums = scratch_[thread].sums;
-    kernels_.product({rows(op.src).from(first), count, panel, sums, false,
-                      index + 1 < tasks.size() ? panel_of(tasks[index + 1]).span() : Span{}});
-    kernels_.finish_narrow(sums, count, panel.columns,
-                           &group->adapter->grafts[op.index].scales[column], group->strength,
-                           group->shrunk.from(first - group->begin, column * kernels_.narrow_bytes));
+    const Graft& graft = group->adapter->grafts[op.index];
+    const Span ahead[] = {floats(&graft.scales[column], panel.columns),
+                          {reinterpret_cast<const char*>(graft.parts.data()),
+                           sizeof(Graft::Part) * graft.parts.size()},
+                          index + 1 < tasks.size() ? panel_of(tasks[index + 1]).span() : Span{}};
+    kernels_.product({rows(op.src).from(first), count, panel, sums, false, ahead});
+    kernels_.finish_narrow(
+        sums, count, panel.columns, &graft.scales[column], group->strength,
+        group->shrunk.from(first - group->begin, column * kernels_.narrow_bytes));
   });
 }
 
-void Runner::expand(const Linear& op, const Linear::Slice& slice, const Lineup& lineup, int begin,
-                    int end, Scratch& scratch) const {
+void Runner::add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end,
+                        Scratch& scratch) const {
   const size_t column = slice.panel * kPanelColumns;
-  for (const Group& group : lineup.groups) {
+  for (const Group* each : with_extras_) {
+    const Group& group = *each;
     const int first = std::max(begin, group.begin), count = std::min(end, group.end) - first;
     if (count <= 0) continue;
-    const Graft& graft = group.adapter->grafts[op.index];
-    if (graft.parts.empty()) continue;
-    const auto& [b, first_rank, patches, gain, bias] = graft.parts[slice.part];
+    const auto& [b, _, patches, gain, bias] = group.adapter->grafts[op.index].parts[slice.part];
     float* sums = scratch.sums + (first - begin) * kPanelColumns;
-    if (const Panel panel = b.panel(slice.panel); panel.columns) {
-      const Span ahead = {panel.span().data + panel.span().bytes, panel.span().bytes};
-      kernels_.product({group.shrunk.from(first - group.begin, first_rank * kernels_.narrow_bytes),
-                        count, panel, sums, true, ahead});
-    }
     if (slice.panel < std::ssize(patches) && patches[slice.panel].outputs()) {
       kernels_.product(
           {rows(op.src).from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});

@@ -4,11 +4,27 @@
 
 namespace multigraft {
 
-Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs)
-    : words_(reinterpret_cast<Word*>(arena.take(bytes(kernels, outputs, inputs)))),
-      outputs_(outputs),
-      inputs_(inputs),
-      depth_(ceil_div(inputs, kernels.values_per_word)) {}
+Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs, Format format)
+    : outputs_(outputs), inputs_(inputs), format_(format) {
+  const bool plain = format == Format::kPlain;
+  depth_ = ceil_div(inputs, plain ? kernels.values_per_word : kGroupValues);
+  words_ = reinterpret_cast<Word*>(arena.take(
+      plain ? bytes(kernels, outputs, inputs) : num_panels() * panel(0).span().bytes));
+}
+
+void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index) {
+  const Panel target = panel(index);
+  const Tensor part = tensor.slice(index * kPanelColumns, target.columns);
+  if (format_ == Format::kPlain) return fill(kernels, part, index * kPanelColumns);
+  Matrix plain;
+  plain.outputs_ = target.columns;
+  plain.inputs_ = inputs_;
+  plain.depth_ = ceil_div(inputs_, kernels.values_per_word);
+  std::vector<Word> words(size_t(plain.depth_) * target.columns);
+  plain.words_ = words.data();
+  plain.fill(kernels, part);
+  kernels.quantize_panel(plain.panel(0), format_, words_ + (target.words - words_));
+}
 
 void Matrix::fill(const Kernels& kernels, const Tensor& tensor, int first_output) {
   constexpr int kBatch = kLineBytes / sizeof(Word);  // columns that fill a line together
@@ -23,13 +39,27 @@ void Matrix::fill(const Kernels& kernels, const Tensor& tensor, int first_output
     const Panel target = panel(output / kPanelColumns);
     Word* dst = words_ + (target.words - words_) + output % kPanelColumns;
     for (int k = 0; k < target.depth; ++k, dst += target.columns) {
-      for (int r = 0; r < count; ++r) dst[r] = rows[r * stride + k];
+      if (count == kBatch) {  // which the compiler unrolls
+        for (int r = 0; r < kBatch; ++r) dst[r] = rows[r * stride + k];
+      } else {
+        for (int r = 0; r < count; ++r) dst[r] = rows[r * stride + k];
+      }
     }
   }
 }
 
 float Matrix::at(const Kernels& kernels, int output, int input) const {
   const Panel source = panel(output / kPanelColumns);
+  if (format_ != Format::kPlain) {
+    const int steps = group_steps(format_), quad = input % kGroupValues / 4;
+    const Word* group = source.words + size_t(input / kGroupValues) * group_words(format_);
+    const int column = output % kPanelColumns;
+    const uint8_t byte = group[quad % steps * kPanelColumns + column] >> input % 4 * 8;
+    const int level = format_ == Format::kInt4 ? (byte >> quad / steps * 4 & 15) - 8
+                                               : int8_t(byte - kernels.int8_offset);
+    const Word scale = reinterpret_cast<const uint16_t*>(group + steps * kPanelColumns)[column];
+    return level * std::bit_cast<float>(scale << 16);
+  }
   const bool paired = kernels.values_per_word == 2;
   const Word word =
       source.words[size_t(paired ? input / 2 : input) * source.columns + output % kPanelColumns];

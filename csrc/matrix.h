@@ -25,7 +25,8 @@ struct Tensor {
 class Matrix {
  public:
   Matrix() = default;
-  Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs);
+  Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs,
+         Format format = Format::kPlain);
 
   static size_t bytes(const Kernels& kernels, size_t outputs, size_t inputs) {
     return round_up(sizeof(Word) * outputs * ceil_div(inputs, kernels.values_per_word), kLineBytes);
@@ -33,14 +34,18 @@ class Matrix {
 
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
+  Format format() const { return format_; }
   int num_panels() const { return ceil_div(outputs_, kPanelColumns); }
   Panel panel(int index) const {
     if (index >= num_panels()) return {nullptr, 0, 0};
-    return {words_ + size_t(index) * kPanelColumns * depth_, depth_,
-            std::min(kPanelColumns, outputs_ - index * kPanelColumns)};
+    const size_t width = format_ == Format::kPlain ? kPanelColumns : group_words(format_);
+    return {words_ + index * width * depth_, depth_,
+            std::min(kPanelColumns, outputs_ - index * kPanelColumns), format_};
   }
 
-  // Copies the tensor into the columns from `first_output` on.
+  // Copies or quantizes one panel of a tensor of the same shape.
+  void fill_panel(const Kernels& kernels, const Tensor& tensor, int index);
+  // Copies the tensor into a plain matrix's columns from `first_output` on.
   void fill(const Kernels& kernels, const Tensor& tensor, int first_output = 0);
   float at(const Kernels& kernels, int output, int input) const;
   // dst += factor * the weights of one output, which lets a tied head serve as the embedding.
@@ -49,6 +54,7 @@ class Matrix {
  private:
   Word* words_ = nullptr;
   int outputs_ = 0, inputs_ = 0, depth_ = 0;
+  Format format_ = Format::kPlain;
 };
 
 }  // namespace multigraft

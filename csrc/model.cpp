@@ -6,20 +6,37 @@
 
 namespace multigraft {
 
+Model::Model(const std::string& isa, bool bfloat16, int num_threads)
+    : kernels(find_kernels(isa, bfloat16)) {
+  require(num_threads > 0, "num_threads must be positive");
+  packers_.emplace(num_threads);
+}
+
 Buffer Model::add_buffer(int width, bool narrow) {
   require(!sealed_ && width > 0 && width < 1 << 24, "bad buffer");
   return buffers.emplace_back(Buffer{static_cast<int>(buffers.size()), width, narrow});
 }
 
-Matrix Model::pack(const Tensor& tensor) {
-  Matrix matrix(kernels, arena_, tensor.outputs, tensor.inputs);
-  matrix.fill(kernels, tensor);
+Matrix Model::pack(const Tensor& tensor, Format format) {
+  require(format == Format::kPlain || kernels.values_per_word == 2, "float32 is never quantized");
+  require(!sealed_, "the model is in use");
+  Matrix matrix(kernels, arena_, tensor.outputs, tensor.inputs, format);
+  std::atomic<bool> failed = false;
+  packers_->run(matrix.num_panels(), [&](int index, int) {
+    try {
+      matrix.fill_panel(kernels, tensor, index);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
+  });
+  if (failed) throw std::bad_alloc();
   return matrix;
 }
 
 std::vector<Site> Model::add(Op op) {
   require(!sealed_ && !broken_, "the model is in use, or holds a bad op");
   broken_ = true;
+  if (!std::holds_alternative<Activate>(op)) just_bound_ = nullptr;
   std::visit([&](auto& each) { bind(each); }, ops.emplace_back(std::move(op)));
   broken_ = false;
   return std::exchange(new_sites_, {});
@@ -38,6 +55,7 @@ const Model& Model::seal() {
     std::vector<float>& bias = last->parts[0].bias;
     if (!bias.empty()) bias.resize(last->slices.size() * kPanelColumns);
   }
+  packers_.reset();
   sealed_ = true;
   return *this;
 }
@@ -84,11 +102,12 @@ void Model::bind(Norm& op) {
 
 void Model::bind(Linear& op) {
   op.index = linears.size();
-  linears.push_back(&op);
+  linears.push_back(just_bound_ = &op);
   int64_t width = 0;
   for (int part = 0; part < std::ssize(op.parts); ++part) {
     const auto& [weight, bias, centre] = op.parts[part];
     require(!centre || (op.parts.size() == 1 && centre->inputs() == weight.inputs()), "bad centre");
+    require(weight.format() == op.format(), "the parts' formats differ");
     expect(op.src, true, weight.inputs());
     require(bias.empty() || std::ssize(bias) == weight.outputs(), "a bias has the wrong size");
     for (int panel = 0; panel < weight.num_panels(); ++panel) {
@@ -126,6 +145,23 @@ void Model::bind(Attend& op) {
 void Model::bind(Activate& op) {
   expect(op.dst, true, op.dst.width);
   expect(op.src, false, op.src.width == op.dst.width ? op.dst.width : 2 * op.dst.width);
+  Linear* before = std::exchange(just_bound_, nullptr);
+  if (!before || before->dst.index != op.src.index || before->src.index == op.dst.index ||
+      before->ending.accumulate) {
+    return;
+  }
+  if (op.src.width != op.dst.width) {
+    const std::vector<Linear::Slice>& slices = before->slices;
+    std::vector<Linear::Slice> paired;
+    for (size_t i = 0, half = slices.size() / 2; i < half; ++i) {
+      if (slices.size() % 2 || slices[i].column + op.dst.width != slices[half + i].column) return;
+      paired.insert(paired.end(), {slices[i], slices[half + i]});
+    }
+    if (paired.empty()) return;
+    before->slices = paired;
+  }
+  before->activate = &op;
+  op.fused = true;
 }
 
 void Model::bind(Experts& op) {
@@ -140,6 +176,7 @@ void Model::bind(Experts& op) {
     expect(in.src, true, op.src.width);
     expect(out.dst, false, op.dst.width);
   }
+  just_bound_ = nullptr;
 }
 
 void Model::bind(Select& op) {

@@ -10,6 +10,7 @@
 #include "kernels.h"
 #include "matrix.h"
 #include "memory.h"
+#include "pool.h"
 
 namespace multigraft {
 
@@ -61,6 +62,12 @@ struct Norm {
   int index = 0;  // among the norms
 };
 
+struct Activate {
+  Buffer src, dst;
+  Activation function;
+  bool fused = false;  // into the Linear before it
+};
+
 struct Linear {
   // A panel of one part, and where its columns go in dst.
   struct Slice {
@@ -73,7 +80,10 @@ struct Linear {
   int index = 0;  // among the linear ops
   std::vector<Slice> slices = {};
   bool grows = false;  // then its slices go on past its weights, for added tokens
+  const Activate* activate = nullptr;  // if that is gated, slices alternate between its halves
 
+  Format format() const { return parts[0].weight.format(); }
+  int slices_per_task() const { return activate ? dst.width / activate->dst.width : 1; }
   Panel panel(const Slice& slice) const { return parts[slice.part].weight.panel(slice.panel); }
 };
 
@@ -90,11 +100,6 @@ struct Attend {
   float soft_cap;
   std::vector<float> slopes;
   size_t page_offset_words = 0;
-};
-
-struct Activate {
-  Buffer src, dst;
-  Activation function;
 };
 
 struct Experts {
@@ -120,10 +125,10 @@ using Op = std::variant<Embed, Angles, Norm, Linear, Rope, Attend, Activate, Exp
 // Built op by op, each checked as it is added, and constant from the first `seal` on.
 class Model {
  public:
-  Model(const std::string& isa, bool bfloat16) : kernels(find_kernels(isa, bfloat16)) {}
+  Model(const std::string& isa, bool bfloat16, int num_threads);
 
   Buffer add_buffer(int width, bool narrow);
-  Matrix pack(const Tensor& tensor);
+  Matrix pack(const Tensor& tensor, Format format);
   // Returns the op's sites, in the order of its fields.
   std::vector<Site> add(Op op);
   const Model& seal();
@@ -155,6 +160,8 @@ class Model {
   void bind(Experts& op);
   void bind(Select& op);
 
+  std::optional<Pool> packers_;
+  Linear* just_bound_ = nullptr;
   Arena arena_{64 << 20};
   std::vector<Site> new_sites_;
   bool selected_ = false, sealed_ = false, broken_ = false;

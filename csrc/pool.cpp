@@ -8,6 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr int kIdleBytes = 8 * kLineBytes;  // prefetched between two looks
 constexpr auto kSpinTime = 20us;
 constexpr auto kYieldTime = 300us;  // long enough to bridge the gap between two steps
 
@@ -34,14 +35,19 @@ int claim(std::atomic<uint64_t>& range, bool first) {
 }  // namespace
 
 template <class Ready>
-void Pool::Signal::wait(const Ready& ready) {
+void Pool::Signal::wait(const Ready& ready, Span& ahead) {
   if (ready()) return;
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   for (auto waited = 0ns; waited < kYieldTime; waited = Clock::now() - start) {
     if (waited > kSpinTime) std::this_thread::yield();
-    for (int spin = 0; spin < 32; ++spin, relax()) {
+    for (int spin = 0; spin < 32; ++spin) {
       if (ready()) return;
+      if (ahead.bytes < kIdleBytes) relax();
+      for (int at = 0; at < kIdleBytes && ahead.bytes >= kLineBytes; at += kLineBytes) {
+        __builtin_prefetch(ahead.data, 0, 2);
+        ahead = {ahead.data + kLineBytes, ahead.bytes - kLineBytes};
+      }
     }
   }
   std::unique_lock lock(mutex_);
@@ -88,7 +94,7 @@ void Pool::run_erased(int num_tasks, const void* body, Call call) {
   ++num_jobs_;
   started_.notify();
   work(0);
-  finished_.wait([&] { return num_unfinished_ == 0; });
+  finished_.wait([&] { return num_unfinished_ == 0; }, shares_[0].ahead);
 }
 
 // A claimed task keeps its job open, so the body is read only after a claim.
@@ -103,7 +109,7 @@ void Pool::work(int thread) {
 
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_; work(thread)) {
-    started_.wait([&] { return num_jobs_ != seen || stopping_; });
+    started_.wait([&] { return num_jobs_ != seen || stopping_; }, shares_[thread].ahead);
     seen = num_jobs_;
   }
 }

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "kernels.h"
+
 namespace multigraft {
 
 // Each thread starts on its own run of tasks, so that it can prefetch for the next, and then takes
@@ -24,6 +26,9 @@ class Pool {
     return (int64_t{num_tasks} * thread + num_threads() - 1) / num_threads();
   }
 
+  // Memory for a thread to prefetch whenever it has to wait. Only that thread may call this.
+  void when_idle(int thread, Span ahead) { shares_[thread].ahead = ahead; }
+
   // Calls body(task, thread) for every task. The body must not throw.
   template <class Body>
   void run(int num_tasks, const Body& body) {
@@ -37,13 +42,14 @@ class Pool {
 
   struct alignas(128) Share {
     std::atomic<uint64_t> range = 0;  // the first task in the low half, the end in the high
+    alignas(128) Span ahead;
   };
 
   // A condition to wait for: by spinning briefly, then asleep.
   class Signal {
    public:
     template <class Ready>
-    void wait(const Ready& ready);
+    void wait(const Ready& ready, Span& ahead);
     void notify();
 
    private:

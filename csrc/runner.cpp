@@ -18,7 +18,7 @@ size_t cache_bytes(const Model& model, const Limits& limits) {
           "a limit is out of range");
   const size_t num_pages = size_t(limits.num_blocks) * (limits.block_size / kPageTokens);
   require(num_pages <= INT32_MAX && model.page_words <= INT32_MAX, "the cache is too large");
-  return num_pages * model.page_words * sizeof(Word);
+  return round_up(num_pages, kSlabPages) * model.page_words * sizeof(Word);
 }
 
 // An odd number of lines keeps a tile's rows in different sets of the cache.
@@ -56,6 +56,10 @@ Runner::Runner(const Model& model, const Limits& limits, int num_threads, ScoreM
     const size_t stride = stride_of(buffer.width * (buffer.narrow ? kernels_.narrow_bytes : 4));
     buffers_.push_back({arena_.take(stride * limits.max_rows), stride});
   }
+  int widest = 0;
+  for (const Linear* op : model.linears) widest = std::max(widest, op->src.width);
+  quantized_.stride = stride_of(sizeof(QuantizedGroup) * ceil_div(widest, kGroupValues));
+  quantized_.data = arena_.take(quantized_.stride * limits.max_rows);
   for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, limits, mode);
   pool_ = std::make_unique<Pool>(num_threads);
 }
@@ -127,7 +131,8 @@ void Runner::apply(const Norm& op, const Lineup& lineup) {
     }
     for (int i = 0, column = op.column; i < op.count; ++i, column += width) {
       kernels_.norm({rows(op.src).row(row) + column, width, weight, bias, op.eps, op.centred,
-                     op.dst.narrow, op.accumulate, rows(op.dst).from(row, column * value_bytes).data});
+                     op.dst.narrow, op.accumulate,
+                     rows(op.dst).from(row, column * value_bytes).data});
     }
   });
 }
@@ -144,9 +149,10 @@ void Runner::apply(const Rope& op, const Lineup& lineup) {
 }
 
 void Runner::apply(const Activate& op, const Lineup& lineup) {
+  if (op.fused) return;
   for_each(lineup.rows.size(), op.src.width, [&](int row, int) {
-    kernels_.activate(rows(op.src).row(row), op.dst.width, op.function,
-                      op.src.width != op.dst.width, rows(op.dst).row(row));
+    kernels_.activate(rows(op.src).from(row), 1, op.dst.width, op.function,
+                      op.src.width != op.dst.width, rows(op.dst).from(row));
   });
 }
 
@@ -169,7 +175,8 @@ void Runner::apply(const Select& op, Step& step) {
 
 void Runner::finish(const Linear& head, Step& step) {
   const int num_slices = head.grows ? ceil_div(step.vocab_size, kPanelColumns) : head.slices.size();
-  const Rows all_logits = {logits_.data(), logits_stride(std::max(step.vocab_size, head.dst.width))};
+  const Rows all_logits = {logits_.data(),
+                           logits_stride(std::max(step.vocab_size, head.dst.width))};
   for (int begin = 0, end; begin < std::ssize(step.lineup.rows); begin = end) {
     const int rows_left = step.lineup.rows.size() - begin;
     end = begin + ceil_div(rows_left, ceil_div(rows_left, kLogitRows));

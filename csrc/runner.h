@@ -6,6 +6,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "model.h"
@@ -26,11 +27,26 @@ class Runner {
   static constexpr int kTaskRows = 96;    // the most in one task of a product
   static constexpr int kLogitRows = 96;  // the most whose logits exist at once
 
+  // The memory for one product to prefetch. What does not fit is left out.
+  class Ahead {
+   public:
+    void add(Span span) {
+      if (count_ < std::size(spans_)) spans_[count_++] = span;
+    }
+    std::span<const Span> take() { return {spans_, std::exchange(count_, 0)}; }
+
+   private:
+    Span spans_[4 * kTaskRows];
+    size_t count_ = 0;
+  };
+
   struct Scratch {
     Scratch(const Model& model, const Limits& limits, ScoreMode mode);
 
     alignas(kLineBytes) float sums[kTaskRows * kPanelColumns];
     alignas(kLineBytes) float extra_sums[kTaskRows * kPanelColumns];
+    alignas(kLineBytes) float inner[kTaskRows * 2 * kPanelColumns];  // before a fused activation
+    Ahead ahead;
     std::vector<float> row;  // as wide as any embedding or norm
     Mapping attention;
     Sampler sampler;
@@ -52,8 +68,13 @@ class Runner {
   void multiply(const Linear& op, int num_slices, const Lineup& lineup, int begin, int end,
                 Rows dst);
   void shrink(const Linear& op, const Lineup& lineup, int begin, int end);
-  void expand(const Linear& op, const Linear::Slice& slice, const Lineup& lineup, int begin,
-              int end, Scratch& scratch) const;
+  Rows base_input(const Linear& op, int begin, int end);
+  void list_expansions(const Linear& op, const Lineup& lineup);
+  void prefetch_expansions(const Linear::Slice& slice, int begin, int end, Ahead& ahead) const;
+  void sum_slice(const Linear& op, const Linear::Slice& slice, Rows x, int begin, int end,
+                 Scratch& scratch) const;
+  void add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end,
+                  Scratch& scratch) const;
 
   // Calls body(i, thread) for each i below `count`, on other threads only where that pays.
   template <class Body>
@@ -75,7 +96,11 @@ class Runner {
   Arena arena_{16 << 20};
   std::vector<Rows> buffers_;
   Mapping logits_;
-  std::vector<float> shifts_;  // each row times the centre of the op under way
+  // Of the linear op under way:
+  Rows quantized_;
+  std::vector<float> shifts_;                       // each row times its centre
+  std::vector<std::vector<Expansion>> expansions_;  // by part
+  std::vector<const Group*> with_extras_;           // that need more than an expansion
   std::deque<Scratch> scratch_;  // one for each thread
   std::unique_ptr<Pool> pool_;
   std::mutex running_;

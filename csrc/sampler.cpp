@@ -23,6 +23,8 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size, ScoreMode mode)
       mode_(mode),
       copy_(sizeof(float) * vocab_size, false),
       weights_(sizeof(float) * vocab_size, false),
+      values_(sizeof(float) * vocab_size, false),
+      tokens_(sizeof(int) * vocab_size, false),
       counts_(sizeof(int) * vocab_size, false) {}
 
 void Sampler::score(const float* logits, int count, int token, Scores& scores) {
@@ -99,26 +101,51 @@ void Sampler::penalize(float* logits, const Draw& draw) {
 }
 
 int Sampler::sample(float* logits, const Draw& draw) {
-  const int count = draw.vocab_size;
-  float* weights = weights_.data<float>();
-  if (draw.temperature != 1) kernels_.divide(logits, count, draw.temperature);
-  const float max = kernels_.max(logits, count);
-  if (draw.min_p > 0) kernels_.drop_below(logits, count, max + std::log(draw.min_p));
-  if (draw.top_k > 0 && draw.top_k < count) {
-    kernels_.drop_below(logits, count, highest_cut(logits, nullptr, count, draw.top_k));
+  const int size = draw.vocab_size;
+  float *weights = weights_.data<float>(), *values = values_.data<float>();
+  if (draw.temperature != 1) kernels_.divide(logits, size, draw.temperature);
+  const float max = kernels_.max(logits, size);
+  const bool has_top_k = draw.top_k > 0 && draw.top_k < size;
+  float cut = draw.min_p > 0 ? max + std::log(draw.min_p) : kLowest, total = 0;
+  if (has_top_k) cut = std::max(cut, bound_on_top(logits, size, draw.top_k));
+  if (cut == kLowest && !has_top_k) {
+    total = kernels_.weigh(logits, size, max, weights);
+    if (draw.top_p >= 1) return kernels_.pass_goal(weights, size, draw.uniform * total);
+    // All the tokens below this together weigh half of what top_p drops.
+    cut = max + std::log((1 - draw.top_p) * total / size / 2);
   }
-  float total = kernels_.weigh(logits, count, max, weights);
+
+  // The exact cuts take many passes, so they are made among the few that are left.
+  int* tokens = tokens_.data<int>();
+  const int count = kernels_.list_from(logits, size, cut, tokens);
+  for (int i = 0; i < count; ++i) values[i] = logits[tokens[i]];
+  if (has_top_k && draw.top_k < count) {
+    kernels_.drop_below(values, count, cut = highest_cut(values, nullptr, count, cut, draw.top_k));
+  }
+  float kept = kernels_.weigh(values, count, max, weights);
   if (draw.top_p < 1) {
-    kernels_.drop_below(logits, count, highest_cut(logits, weights, count, draw.top_p * total));
-    total = kernels_.weigh(logits, count, max, weights);
+    const float goal = draw.top_p * (total ? total : kept);
+    kernels_.drop_below(values, count, cut = highest_cut(values, weights, count, cut, goal));
+    kept = kernels_.weigh(values, count, max, weights);
   }
-  return kernels_.pass_goal(weights, count, draw.uniform * total);
+  if (mode_.processed) kernels_.drop_below(logits, size, cut);
+  return tokens[kernels_.pass_goal(weights, count, draw.uniform * kept)];
+}
+
+// A value that at least `top_k` logits reach: the least of the largest of that many stretches.
+float Sampler::bound_on_top(const float* logits, int count, int top_k) const {
+  float bound = kLargest;
+  for (int i = 0, length = count / top_k; i < top_k; ++i) {
+    bound = std::min(bound, kernels_.max(logits + i * length, length));
+  }
+  return bound;
 }
 
 // The highest cut that keeps a weight of `goal`. Bisecting its bits takes 32 passes and no sort.
-float Sampler::highest_cut(const float* logits, const float* weights, int count, float goal) const {
+float Sampler::highest_cut(const float* logits, const float* weights, int count, float lowest,
+                           float goal) const {
   const auto to_float = [](int64_t key) { return std::bit_cast<float>(reorder(key)); };
-  int64_t low = reorder(std::bit_cast<int32_t>(kLowest));
+  int64_t low = reorder(std::bit_cast<int32_t>(lowest));
   int64_t high = reorder(std::bit_cast<int32_t>(kernels_.max(logits, count)));
   while (low < high) {
     const int64_t middle = low + (high - low + 1) / 2;

@@ -25,11 +25,13 @@ class Sampler {
   void restrict(float* logits, const Draw& draw) const;
   void penalize(float* logits, const Draw& draw);
   int sample(float* logits, const Draw& draw);
-  float highest_cut(const float* logits, const float* weights, int count, float goal) const;
+  float bound_on_top(const float* logits, int count, int top_k) const;
+  float highest_cut(const float* logits, const float* weights, int count, float lowest,
+                    float goal) const;
 
   const Kernels& kernels_;
   ScoreMode mode_;
-  Mapping copy_, weights_, counts_;
+  Mapping copy_, weights_, values_, tokens_, counts_;
 };
 
 }  // namespace multigraft

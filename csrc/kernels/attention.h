@@ -2,13 +2,16 @@
 // pairs, and every sum runs by absolute position, so chunking cannot change a result.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/softmax.h"
 #include "kernels/tile.h"
 
 namespace multigraft::ISA {
 
 INLINE Word* keys_of(const CacheView& cache, int position) {
-  return cache.first_page + cache.pages[position / kPageTokens] * cache.page_stride_words;
+  const size_t page = cache.pages[unsigned(position) / kPageTokens];
+  return cache.first_page + page / kSlabPages * cache.slab_stride_words +
+         page % kSlabPages * cache.page_words;
 }
 
 template <class Precision>
@@ -56,8 +59,8 @@ __attribute__((noinline)) void score_tile(const Attention& job, Rows queries, in
   for (size_t at = 0; at < num_words; at += kPageTokens, x += Precision::kPerWord) {
     if (cold) {
       UNROLL for (int v = 0; v < kVectors; v += kPageTokens / kLanes) {
-        __builtin_prefetch(next_keys[v] + at, 0, 2);
-        __builtin_prefetch(keys[v] + num_words + at, 0, 2);
+        prefetch(next_keys[v] + at);
+        prefetch(keys[v] + num_words + at);
       }
     }
     tile.step(x, queries.stride / sizeof(Narrow), [&](int v) { return keys[v] + at; });
@@ -68,20 +71,28 @@ __attribute__((noinline)) void score_tile(const Attention& job, Rows queries, in
   });
 }
 
-// dst[row][first...] = weights * values / totals[row]
+// dst[row][first...] = weights * values / totals[row]. With `last`, it prefetches the next keys.
 template <class Precision, int kRows, int kVectors>
-__attribute__((noinline)) void mix_tile(const CacheView& cache, Rows weights, const float* totals,
-                                        int first, int begin, int context,
+__attribute__((noinline)) void mix_tile(const Attention& job, Rows weights, const float* totals,
+                                        int first, int begin, int context, bool last,
                                         typename Precision::Narrow* const* dst) {
   using Narrow = Precision::Narrow;
+  const CacheView& cache = job.cache;
   Tile<Precision, kRows, kVectors> tile;
   tile.clear();
   const Narrow* x = weights.row<Narrow>(0);
   for (int page = begin; page < context; page += kPageTokens) {
     const Word* values = keys_of(cache, page) + key_words<Precision>(cache) + first;
     const int end = smaller(page + kPageTokens, context);
+    const bool fetches = last && page < job.next_context;
+    const Word* ahead = fetches ? keys_of(job.next_cache, page) + first : nullptr;
     for (int at = page; at < end; at += Precision::kPerWord, values += cache.head_size) {
-      tile.step(x + at, weights.stride / sizeof(Narrow), [&](int v) { return values + v * kLanes; });
+      if (fetches) {
+        UNROLL for (int c = 0; c < kVectors * kLanes; c += 16) prefetch(ahead + c);
+        ahead += cache.head_size;
+      }
+      tile.step(x + at, weights.stride / sizeof(Narrow),
+                [&](int v) { return values + v * kLanes; });
     }
   }
   Floats means[kRows][kVectors];
@@ -130,7 +141,8 @@ void attend(const Attention& job) {
     const int unseen = job.window && lengths[0] > job.window ? lengths[0] - job.window : 0;
     const int begin = unseen / kPageTokens * kPageTokens;
     across_columns(rows, context - begin, [&]<int kRows, int kVectors>(int first) {
-      score_tile<Precision, kRows, kVectors>(job, queries, begin + first, context, row == 0, scores);
+      score_tile<Precision, kRows, kVectors>(job, queries, begin + first, context, row == 0,
+                                             scores);
     });
     float totals[kTileRows];
     for (int r = 0; r < rows; ++r) {
@@ -141,7 +153,8 @@ void attend(const Attention& job) {
       for (int i = round_up(lengths[r], kLanes); i < context; i += kLanes) store(out + i, Floats{});
     }
     across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
-      mix_tile<Precision, kRows, kVectors>(job.cache, weights, totals, first, begin, context, dst);
+      mix_tile<Precision, kRows, kVectors>(job, weights, totals, first, begin, context,
+                                           row + rows == num_rows, dst);
     });
   }
 }

@@ -1,28 +1,15 @@
 // Matrix products: the base weights, and both factors of an adapter.
 #pragma once
 
+#include "kernels/prefetch.h"
+#include "kernels/quantized.h"
 #include "kernels/tile.h"
 
 namespace multigraft::ISA {
 
 // This much of a panel stays in the second-level cache while all rows pass over it.
 inline constexpr int kBlockDepth = 768;
-
-// Spreads prefetches evenly over a product's steps.
-struct Prefetcher {
-  uintptr_t next, goal, bytes_per_step;
-
-  Prefetcher(Span span, size_t num_steps)
-      : next(reinterpret_cast<uintptr_t>(span.data)),
-        goal(next),
-        bytes_per_step(span.bytes ? ceil_div(span.bytes, num_steps) : 0) {}
-
-  INLINE void step() {
-    for (goal += bytes_per_step; next < goal; next += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-    }
-  }
-};
+inline constexpr int kPrefetchDepth = 4;  // between prefetches
 
 template <class Precision, int kRows, int kVectors>
 __attribute__((noinline)) void product_tile(Rows x, Panel panel, float* sums, bool resume,
@@ -36,11 +23,13 @@ __attribute__((noinline)) void product_tile(Rows x, Panel panel, float* sums, bo
   const Narrow* values = x.row<Narrow>(0);
   const size_t stride = x.stride / sizeof(Narrow);
   const Word* words = panel.words;
-  for (int left = panel.depth; left > 0; --left) {
+  for (int left = panel.depth; left > 0; left -= kPrefetchDepth) {
     ahead.step();
-    tile.step(values, stride, [&](int v) { return words + v * kLanes; });
-    values += Precision::kPerWord;
-    words += panel.columns;
+    _Pragma("GCC unroll 1") for (int k = smaller(left, kPrefetchDepth); k > 0; --k) {
+      tile.step(values, stride, [&](int v) { return words + v * kLanes; });
+      values += Precision::kPerWord;
+      words += panel.columns;
+    }
   }
   shared = ahead;
   tile.each([&](Floats& sum, int r, int v) { store(sums + r * kPanelColumns + v * kLanes, sum); });
@@ -48,10 +37,12 @@ __attribute__((noinline)) void product_tile(Rows x, Panel panel, float* sums, bo
 
 template <class Precision>
 void product(const Product& job) {
-  const auto [words, depth, columns] = job.panel;
+  const auto [words, depth, columns, format] = job.panel;
+  if (format == Format::kInt8) return quantized_product<Format::kInt8>(job);
+  if (format == Format::kInt4) return quantized_product<Format::kInt4>(job);
   const size_t num_tiles = ceil_div(job.num_rows, kTileRows) *
                            ceil_div(columns, kLanes * tile_vectors(next_tile_rows(job.num_rows)));
-  Prefetcher ahead(job.ahead, num_tiles * depth);
+  Prefetcher ahead(job.ahead, num_tiles * ceil_div(depth, kPrefetchDepth));
   for (int k = 0; k < depth; k += kBlockDepth) {
     const size_t offset = k * Precision::kPerWord * sizeof(typename Precision::Narrow);
     for (int row = 0, rows; row < job.num_rows; row += rows) {
@@ -74,6 +65,35 @@ inline void adjust(float* sums, int num_rows, const float* gain, Rows extra, flo
       if (extra.data) values += load(extra.row(r) + c) * strength;
       store(sums + c, values);
     }
+  }
+}
+
+template <class Precision>
+void expand(std::span<const Expansion> all, int index, int begin, int end, float* sums) {
+  constexpr int kVectors = tile_vectors(1);
+  for (const Expansion& each : all) {
+    const int first = each.begin > begin ? each.begin : begin;
+    const int count = smaller(each.end, end) - first;
+    if (count <= 0) continue;
+    const Panel panel = each.panel(index);
+    if (!panel.columns) continue;
+    const Rows x = each.shrunk.from(first - each.begin);
+    float* own = sums + (first - begin) * kPanelColumns;
+    if (count > 1 || panel.columns < kPanelColumns) {
+      product<Precision>({x, count, panel, own, true});
+    } else {  // The common case is too little work to pay for a product's set-up.
+      for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {
+        Tile<Precision, 1, kVectors> tile;
+        tile.each([&](Floats& sum, int, int v) { sum = load(own + column + v * kLanes); });
+        for (int k = 0; k < panel.depth; ++k) {
+          const Word* words = panel.words + k * kPanelColumns + column;
+          tile.step(x.row<typename Precision::Narrow>(0) + k * Precision::kPerWord, 0,
+                    [&](int v) { return words + v * kLanes; });
+        }
+        tile.each([&](Floats& sum, int, int v) { store(own + column + v * kLanes, sum); });
+      }
+    }
+    if (each.gain) adjust(own, count, each.gain + index * kPanelColumns, {}, 0);
   }
 }
 

@@ -57,18 +57,21 @@ INLINE Floats times_sigmoid(Floats x, Floats of) {
 INLINE Floats gelu(Floats x) {
   const Floats z = (Floats)((Words)x & 0x7fffffff) * 0.70710678f;
   const Floats t = 1.f / fma(z, splat(0.3275911f), splat(1));
-  const Floats tail = 0.5f * t * exp(-z * z) * polynomial(t, 1.061405429f, -1.453152027f,
-                                                          1.421413741f, -0.284496736f, 0.254829592f);
+  const Floats tail =
+      0.5f * t * exp(-z * z) *
+      polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
 template <class Precision>
-void activate(const float* src, int width, Activation function, bool gated, void* dst) {
+void activate(Rows src, int num_rows, int width, Activation function, bool gated, Rows dst) {
   const auto apply = [&](auto f) {
-    for (int i = 0; i < width; i += kLanes) {
-      Floats x = f(load(src + i, width - i));
-      if (gated) x *= load(src + width + i, width - i);
-      store(static_cast<Precision::Narrow*>(dst) + i, x, width - i);
+    for (int r = 0; r < num_rows; ++r) {
+      for (int i = 0; i < width; i += kLanes) {
+        Floats x = f(load(src.row(r) + i, width - i));
+        if (gated) x *= load(src.row(r) + width + i, width - i);
+        store(dst.row<typename Precision::Narrow>(r) + i, x, width - i);
+      }
     }
   };
   switch (function) {

@@ -11,9 +11,14 @@ INLINE Floats load_scores(const float* src, int count) {
 }
 
 inline float max(const float* values, int count) {
-  Floats best = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) best = larger(load_scores(values + i, count - i), best);
-  return max_lane(best);
+  Floats best = splat(-kInfinity), other = best;
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    best = larger(load(values + i), best);
+    other = larger(load(values + i + kLanes), other);
+  }
+  for (; i < count; i += kLanes) best = larger(load_scores(values + i, count - i), best);
+  return max_lane(larger(best, other));
 }
 
 // Writes whole vectors.
@@ -73,6 +78,18 @@ inline int pass_goal(const float* weights, int count, double goal) {
   }
   while (--i > 0 && weights[i] == 0) continue;
   return i;
+}
+
+inline int list_from(const float* values, int count, float cut, int* indices) {
+  int found = 0;
+  for (int first = 0; first < count; first += kLanes) {
+    if (max_lane(load_scores(values + first, count - first)) < cut) continue;
+    for (int i = first; i < smaller(count, first + kLanes); ++i) {
+      indices[found] = i;
+      found += values[i] >= cut;
+    }
+  }
+  return found;
 }
 
 inline void drop_below(float* values, int count, float cut) {

@@ -10,8 +10,12 @@ template <class Precision>
 constexpr Kernels kTable = {
     .values_per_word = Precision::kPerWord,
     .narrow_bytes = sizeof(typename Precision::Narrow),
+    .int8_offset = kInt8Offset,
     .to_words = to_words<Precision>,
+    .quantize_panel = quantize_panel,
+    .quantize_row = quantize_row<Precision>,
     .product = product<Precision>,
+    .expand = expand<Precision>,
     .adjust = adjust,
     .finish = finish,
     .finish_narrow = finish_narrow<Precision>,
@@ -28,6 +32,7 @@ constexpr Kernels kTable = {
     .weigh = weigh<float>,
     .weight_from = weight_from,
     .pass_goal = pass_goal,
+    .list_from = list_from,
     .drop_below = drop_below,
 };
 

@@ -83,8 +83,9 @@ INLINE void with_constant(int count, auto&& body) {
 }
 
 // Covers `columns` with tiles of `rows` rows: calls body<rows, vectors>(first column) for each.
+template <int kMostRows = kTileRows>
 INLINE void across_columns(int rows, int columns, auto&& body) {
-  with_constant<kTileRows>(rows, [&]<int kRows>() {
+  with_constant<kMostRows>(rows, [&]<int kRows>() {
     for (int column = 0; column < columns; column += tile_vectors(kRows) * kLanes) {
       with_constant<tile_vectors(kRows)>(ceil_div(columns - column, kLanes), [&]<int kVectors>() {
         body.template operator()<kRows, kVectors>(column);
@@ -94,8 +95,8 @@ INLINE void across_columns(int rows, int columns, auto&& body) {
 }
 
 // The rows of the next tile. Tiles are kept even, because a thin last one would wait on latency.
-INLINE int next_tile_rows(int rows_left) {
-  return rows_left <= kTileRows ? rows_left : ceil_div(rows_left, ceil_div(rows_left, kTileRows));
+INLINE int next_tile_rows(int rows_left, int most = kTileRows) {
+  return rows_left <= most ? rows_left : ceil_div(rows_left, ceil_div(rows_left, most));
 }
 
 }  // namespace multigraft::ISA

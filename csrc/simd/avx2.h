@@ -19,6 +19,18 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
+inline constexpr int kQuantizedRows = 4;
+inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
+
+template <bool kNibbles>
+INLINE void add_quads(Ints& sums, Words weights, Words x) {
+  const __m256i a = (__m256i)weights, b = (__m256i)x;
+  const __m256i pairs = kNibbles ? _mm256_maddubs_epi16(a, b)
+                                 : _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sums));  // or the compiler reorders the additions, and spills their terms
+}
+
 INLINE Floats high_halves(Words words) {
   static constexpr Words kMask = Words{} + 0xffff0000;
   asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));

@@ -10,16 +10,39 @@
 
 namespace multigraft::ISA {
 
+inline constexpr int kQuantizedRows = 4;
+inline constexpr int kInt8Offset = 0;
+
 #ifdef __aarch64__
 constexpr int tile_vectors(int /*rows*/) { return 4; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+
+template <bool kNibbles>
+INLINE void add_quads(Ints& sums, Words weights, Words x) {
+  const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
+#ifdef __ARM_FEATURE_DOTPROD
+  sums = (Ints)vdotq_s32((int32x4_t)sums, a, b);
+#else
+  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+  sums = (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, vmull_high_s8(a, b)));
+#endif
+}
 #else
 constexpr int tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <bool kNibbles>
+INLINE void add_quads(Ints& sums, Words weights, Words x) {
+  typedef int16_t Shorts __attribute__((vector_size(sizeof(Words))));
+  const auto even = [](Words bytes) { return (Shorts)(bytes << 8) >> 8; };
+  const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
+  const Words pairs = (Words)(even(weights) * even(x) + odd(weights) * odd(x));
+  sums += ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
+}
 #endif
 
 }  // namespace multigraft::ISA

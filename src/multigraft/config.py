@@ -43,10 +43,6 @@ def _length(name: str, value: object) -> int | None:
     return None if value in (-1, "auto") else checks.integer(name, value, 2)
 
 
-def _unsupported(name: str, value: object) -> None:
-    raise checks.refuse(name, value, "None, because it is not supported yet")
-
-
 def _count(low: int = 1, high: int = 2**63 - 1) -> Check:
     return partial(checks.integer, low=low, high=high)
 
@@ -69,7 +65,11 @@ class EngineConfig:
     )
     dtype: str = _option("auto", _dtype, "auto, bfloat16, float16 or float32.")
     device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "auto, cpu or cuda.")
-    quantization: str | None = _option(None, _unsupported, "Not supported yet.")
+    quantization: str | None = _option(
+        None,
+        _one_of("int8", "int4"),
+        "int8 or int4: quantize the weights as they load, on the CPU.",
+    )
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
     )
@@ -108,6 +108,10 @@ class EngineConfig:
                 option.default if value is None else option.metadata["check"](option.name, value)
             )
             object.__setattr__(self, option.name, value)
+        if self.quantization and self.dtype == "float32":
+            raise checks.refuse(
+                "dtype", self.dtype, "auto or bfloat16, because quantization is set"
+            )
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

@@ -44,7 +44,7 @@ def test_chunks_and_block_sizes(cpu, program, blend, alone):
         np.testing.assert_array_equal(np.vstack(chunks), alone)
 
 
-@pytest.mark.parametrize("num_threads", [1, 2, 5])
+@pytest.mark.parametrize("num_threads", [1, 2, 5, 64])
 def test_neighbours_and_threads(cpu, program, adapters, blend, alone, num_threads):
     rig = Rig(cpu, program, num_threads=num_threads)
     sequence = rig.sequence(TOKENS, *blend)

@@ -135,6 +135,19 @@ def test_product(cpu, num_inputs, widths):
         assert_close(rig.logits(sequence[:num_rows])[0], expected[:num_rows], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("widths", "width"),
+    [([70], 70), ([3, 130], 133), ([70, 70], 70), ([256], 128), ([140], 70), ([6, 134], 70)],
+    ids=str,
+)
+def test_product_that_an_activation_follows(cpu, widths, width):
+    program, given = product(37, widths)
+    op = Activate(program[-1].dst, Buffer("z", width, narrow=True), "silu")
+    rig = Rig(cpu, (*program, op, expose(op.dst)), given)
+    for num_rows in (1, 7, 199):
+        rig.check(rig.sequence(num_rows), tolerance=tolerance(cpu))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_weights_stored_in_half_precision(cpu, dtype):
     program, given = product(37, [21, 70])

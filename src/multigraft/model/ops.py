@@ -129,7 +129,10 @@ class Attend:
 
 @dataclass(frozen=True)
 class Activate:
-    """dst = f(src), or f(first half of src) * second half when src is twice as wide"""
+    """dst = f(src), or f(first half of src) * second half when src is twice as wide.
+
+    No other op reads this value of src, so a back end need not store it.
+    """
 
     src: Buffer
     dst: Buffer

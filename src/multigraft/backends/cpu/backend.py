@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from multigraft import checks
 from multigraft.backends.cpu import _native, machine
 from multigraft.backends.cpu.binding import Binding
+from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.batch import Batch, Change, Outcome, Scores, StepResult
 from multigraft.config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.ops import Program, Weight
-from multigraft.model.program import kv_values_per_token, weights
+from multigraft.model.program import kv_values_per_token
 
 # Products are at full speed well below this, and a larger step would make streams stutter.
 _MAX_ROWS = 256
@@ -47,7 +48,10 @@ class CpuBackend:
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         self._plan_memory(program, config, max_model_len)
 
-        self._binding = Binding(program, read, self.isa, self.bytes_per_value == 2)
+        num_threads = config.num_threads or machine.num_cores()
+        self._binding = Binding(
+            program, read, self.isa, self.bytes_per_value == 2, config.quantization, num_threads
+        )
         self._new_runner = partial(
             _native.Runner,
             self._binding.model,
@@ -55,7 +59,7 @@ class CpuBackend:
             min(max_model_len, self.num_blocks * self.block_size),
             self.block_size,
             self.num_blocks,
-            config.num_threads or machine.num_cores(),
+            num_threads,
             config.logprobs_mode.startswith("processed"),
             config.logprobs_mode.endswith("logprobs"),
         )
@@ -75,7 +79,7 @@ class CpuBackend:
 
     def _plan_memory(self, program: Program, config: EngineConfig, max_model_len: int) -> None:
         memory = machine.memory_bytes()
-        weight_bytes = self.bytes_per_value * sum(math.prod(w.shape) for w in weights(program))
+        weight_bytes = stored_bytes(program, config.quantization, self.bytes_per_value)
         spare = memory - weight_bytes - _INTERPRETER_BYTES
         if spare <= 0:
             raise ModelError(

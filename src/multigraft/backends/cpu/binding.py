@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.backends.cpu import _native
+from multigraft.backends.cpu.quantization import formats
 from multigraft.batch import Change
 from multigraft.model import ops
 
@@ -23,13 +24,16 @@ class Binding:
         read: Callable[[ops.Weight], NDArray[Any]],
         isa: str,
         bfloat16: bool,
+        quantization: str | None,
+        num_threads: int,
     ) -> None:
-        self.model, self._read = _native.Model(isa, bfloat16), read
+        self.model, self._read = _native.Model(isa, bfloat16, num_threads), read
         self._buffers: dict[ops.Buffer, _native.Buffer] = {}
         self._matrices: dict[ops.Weight, _native.Matrix] = {}  # so that a tied head is packed once
         self._sites: dict[str, _native.Site] = {}
         self._tables: set[str] = set()
         self._centres: dict[ops.Weight, _native.Matrix] = {}
+        self._formats = formats(program, quantization)
         if bfloat16 and isinstance(head := program[-1], ops.Linear):
             self._pack_centred(head.parts[0].weight)
         for op in program:
@@ -120,9 +124,13 @@ class Binding:
                 np.square(exact).mean()
                 > _MIN_MEAN_SHARE * np.square(values[::64], dtype="f").mean()
             ):
-                self._centres[weight] = self.model.pack(_exported(mean))
+                self._centres[weight] = self.model.pack(_exported(mean), _native.Format.plain)
                 values = values - exact
-        self._matrices[weight] = self.model.pack(_exported(values))
+        self._pack(weight, values)
+
+    def _pack(self, weight: ops.Weight, values: NDArray[Any]) -> None:
+        kind = _native.Format[self._formats.get(weight, "plain")]
+        self._matrices[weight] = self.model.pack(_exported(values), kind)
 
     def _buffer(self, buffer: ops.Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
@@ -131,7 +139,7 @@ class Binding:
 
     def _matrix(self, weight: ops.Weight) -> _native.Matrix:
         if weight not in self._matrices:
-            self._matrices[weight] = self.model.pack(_exported(self._read(weight)))
+            self._pack(weight, self._read(weight))
         return self._matrices[weight]
 
     def _vector(self, weight: ops.Weight | None) -> list[float]:
