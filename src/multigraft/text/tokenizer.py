@@ -25,7 +25,8 @@ _LONG_TEXT_CHARS = 4096
 # About a million tokens of prose. Encoding takes up to 400 bytes of memory for each byte.
 MAX_TEXT_BYTES = 4 << 20
 _TOKENIZER_ADVICE = (
-    "It needs a tokenizer.json or a tokenizer.model; or pass `tokenizer` to name another folder."
+    "It needs a tokenizer.json or a tokenizer.model, or for Qwen 1 a qwen.tiktoken; "
+    "or pass `tokenizer` to name another folder."
 )
 
 
