@@ -55,6 +55,14 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class TextFiles:
+    """An adapter's own tokenizer, chat template or end tokens."""
+
+    digest: str
+    read: Callable[[], Mapping[str, bytes]] = field(compare=False, repr=False)  # by file name
+
+
+@dataclass(frozen=True)
 class AdapterRef:
     """One checked version of an adapter. It holds no weights that a folder holds."""
 
@@ -62,6 +70,10 @@ class AdapterRef:
     version: Hashable
     num_values: int = field(compare=False)  # in all its factors
     read: Callable[[], Adapter] = field(compare=False, repr=False)
+    vocab_size: int = field(default=0, compare=False)  # 0 for the model's
+    features: frozenset[str] = field(default=frozenset(), compare=False)  # beyond plain LoRA
+    blends: bool = field(default=True, compare=False)  # whether a strength has a meaning
+    text: TextFiles | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

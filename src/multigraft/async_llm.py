@@ -1,5 +1,6 @@
 """vLLM's `AsyncLLMEngine`. One engine serves any number of event loops."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -67,8 +68,9 @@ class AsyncLLMEngine:
     async def check_health(self) -> None:
         self.engine.check_health()
 
-    async def get_tokenizer(self) -> Any:
-        return self.engine.door.tokenizer.hf
+    async def get_tokenizer(self, lora_request: AdapterChoice = None) -> Any:
+        vocabulary = await asyncio.to_thread(self.engine.door.vocabulary, lora_request)
+        return vocabulary.tokenizer.hf
 
     def shutdown(self) -> None:
         self.engine.close()

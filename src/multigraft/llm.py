@@ -123,9 +123,12 @@ class LLM:
             async for _, output in letters:
                 yield output
 
-    def load_adapter(self, name: str, source: object) -> None:
-        """Give a name to a folder, a hub id, a live `PeftModel` or `(config, state_dict)`."""
-        self.engine.load_adapter(name, source)
+    def load_adapter(self, name: str, source: object, *, tokenizer: object = None) -> None:
+        """Give a name to a folder, a hub id, a live `PeftModel` or `(config, state_dict)`.
+
+        The last two may come with a transformers `tokenizer` of their own.
+        """
+        self.engine.load_adapter(name, source, tokenizer)
 
     def unload_adapter(self, name: str) -> None:
         """Forget a name. Its memory is freed once the requests that use it have ended."""
@@ -137,8 +140,8 @@ class LLM:
     def stats(self) -> Stats:
         return self.engine.inbox.settled_stats()
 
-    def get_tokenizer(self) -> Any:
-        return self.engine.door.tokenizer.hf
+    def get_tokenizer(self, lora_request: AdapterChoice = None) -> Any:
+        return self.engine.door.vocabulary(lora_request).tokenizer.hf
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self.engine.door.default_params()

@@ -12,7 +12,7 @@ import pytest
 from multigraft.adapter import LoRARequest
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.lora import catalog as catalog_module
-from multigraft.lora.catalog import recorded_base
+from multigraft.lora.locate import recorded_base
 from multigraft.model.hub import Hub
 
 

@@ -46,7 +46,8 @@ def generate(
     pairs = [(prompt, name) for prompt in prompts for name in adapters]
     with open_llm(options, adapter or []) as llm:
         if not raw:
-            _require_template(llm)
+            for name in adapters:
+                _require_template(llm, name)
         outputs = llm.generate(
             [text if raw else Chat([{"role": "user", "content": text}]) for text, _ in pairs],
             _params(llm, max_tokens, temperature),
@@ -72,8 +73,7 @@ def chat(
     history: list[dict[str, str]] = []
     with open_llm(options, [adapter] if adapter else []) as llm:
         params = _params(llm, max_tokens, temperature)
-        _require_template(llm)  # These two fail before the user has typed anything.
-        llm.engine.door.resolve(adapter)
+        _require_template(llm, adapter)  # This fails before the user has typed anything.
         for line in read_lines():
             if line.strip() == "/clear":
                 history = []
@@ -100,8 +100,8 @@ def _show(stream: Generator[RequestOutput, None, None]) -> str:
     return answer
 
 
-def _require_template(llm: LLM) -> None:
-    if not llm.engine.door.tokenizer.has_chat_template:
+def _require_template(llm: LLM, adapter: str | None) -> None:
+    if not llm.engine.door.vocabulary(adapter).tokenizer.has_chat_template:
         raise InvalidRequestError(
             f"{llm.engine.config.model} has no chat template; use `multigraft generate --raw`, "
             "or a --model or --tokenizer that has one"

@@ -11,7 +11,7 @@ import typer
 from multigraft.config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.llm import LLM
-from multigraft.lora.catalog import recorded_base
+from multigraft.lora.locate import recorded_base
 from multigraft.model.hub import Hub
 
 Options = dict[str, Any]  # of `EngineConfig`, as far as the user gave them

@@ -74,8 +74,8 @@ class AsyncLLMEngine(async_llm.AsyncLLMEngine, Refusing):
     def get_num_unfinished_requests(self) -> int:
         return len(self._calls)
 
-    def get_tokenizer(self, lora_request: object = None) -> Any:
-        return _AwaitableTokenizer(self.tokenizer)
+    def get_tokenizer(self, lora_request: Any = None) -> Any:
+        return _AwaitableTokenizer(self.engine.door.vocabulary(lora_request).tokenizer.hf)
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config

@@ -101,8 +101,11 @@ class Sequence:
         if not job.is_scoring:
             return work
         targets = job.request.prompt[len(job.prompt_scores) + 1 : end + 1]
+        rules = job.request.rules
         return work._replace(
-            targets=targets, num_target_logprobs=job.request.rules.num_prompt_logprobs
+            targets=targets,
+            num_target_logprobs=rules.num_prompt_logprobs,
+            target_vocab_size=rules.vocab_size,
         )
 
     def ending(self) -> str | None:

@@ -11,6 +11,7 @@ from multigraft.engine.engine import Engine
 from multigraft.engine.mailbox import Letter, Mailbox, wake
 from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.outputs import CompletionOutput, RequestOutput
+from multigraft.text.tokenizer import Tokenizer
 
 _MAX_CHECKS = 4  # of an order whose adapter's files keep changing
 
@@ -27,6 +28,7 @@ class Call:
         raises: bool = True,
         mailbox: Mailbox | None = None,
     ) -> None:
+        self.tokenizers: dict[int, Tokenizer] = {}  # of each order, as of its latest check
         self._engine, self._orders = engine, orders
         self._streaming, self._raises = streaming, raises
         self._inbox, self._mailbox = engine.inbox, mailbox or Mailbox()
@@ -44,7 +46,7 @@ class Call:
         for index, result in zip(indices, results, strict=True):
             self._num_checks[index] += 1
             if isinstance(result, Ticket):
-                self._checked[index] = result
+                self._checked[index], self.tokenizers[index] = result, result.tokenizer
             elif self._raises:
                 raise result
             else:

@@ -3,11 +3,13 @@
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from multigraft import checks
-from multigraft.adapter import AdapterChoice, AdapterRef
+from multigraft.adapter import AdapterChoice, AdapterRef, StaleAdapterError
 from multigraft.config import EngineConfig
 from multigraft.engine.rules import compile_rules
 from multigraft.errors import AdapterError, InvalidRequestError
@@ -16,6 +18,7 @@ from multigraft.model.load import Model
 from multigraft.request import Request, Rules
 from multigraft.sampling_params import SamplingParams
 from multigraft.text.tokenizer import Tokenizer
+from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
 MAX_LOGPROB_ENTRIES = 2**23  # in one request's output, at about 200 bytes each
 
@@ -27,6 +30,13 @@ T = TypeVar("T")
 class Chat:
     messages: Sequence[Mapping[str, Any]]
     options: Mapping[str, Any] = field(default_factory=dict)  # of `Tokenizer.render_chat`
+    base_template: str | None = None  # replaces the base's, and yields to an adapter's own
+
+    def render(self, vocabulary: Vocabulary) -> str:
+        options = self.options
+        if self.base_template and not vocabulary.has_own_template:
+            options = {**options, "chat_template": self.base_template}
+        return vocabulary.tokenizer.render_chat(self.messages, **options)
 
 
 Prompt = str | Mapping[str, Any] | Sequence[int] | Chat
@@ -68,29 +78,38 @@ class Ticket:
 class Door:
     config: EngineConfig
     model: Model
-    tokenizer: Tokenizer
+    vocabularies: Vocabularies
     catalog: Catalog
     max_model_len: int
     max_adapter_values: int
     seeds: random.Random
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The base's."""
+        return self.vocabularies.base.tokenizer
 
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.model.generation_defaults)
 
     def check(self, orders: Iterable[Order]) -> Iterator[Ticket | InvalidRequestError]:
         """Orders that share their parameters or their adapter share the work of checking them."""
-        compile_params, resolve = _once_each(self._compile), _once_each(self.resolve)
+        resolve = _once_each(self.resolve)
+        compiler = cache(lambda vocabulary: _once_each(partial(self._compile, vocabulary)))
         for order in orders:
             try:
-                blend = resolve(order.adapter)
-                yield self._ticket(order, *compile_params(order.params), blend)
+                blend, vocabulary = resolve(order.adapter)
+                yield self._ticket(order, *compiler(vocabulary)(order.params), blend, vocabulary)
             except InvalidRequestError as error:
                 yield error
 
-    def resolve(self, choice: AdapterChoice) -> Blend:
-        blend = self.catalog.resolve(choice)
-        self.check_room({ref for ref, _ in blend})
-        return blend
+    def resolve(self, choice: AdapterChoice) -> tuple[Blend, Vocabulary]:
+        with suppress(StaleAdapterError):  # A tokenizer's files changed since their check.
+            return self._resolve(choice)
+        return self._resolve(choice)
+
+    def vocabulary(self, choice: AdapterChoice) -> Vocabulary:
+        return self.resolve(choice)[1]
 
     def check_room(self, refs: set[AdapterRef]) -> None:
         names = " and ".join(sorted(ref.source for ref in refs))
@@ -103,18 +122,29 @@ class Door:
             if (limit := getattr(self.config, option)) and len(refs) > limit:
                 raise AdapterError(f"{names}: a blend of {len(refs)} exceeds {option}={limit}")
 
-    def _compile(self, given: SamplingParams | None) -> tuple[SamplingParams, Rules]:
+    def _resolve(self, choice: AdapterChoice) -> tuple[Blend, Vocabulary]:
+        blend = self.catalog.resolve(choice)
+        self.check_room({ref for ref, _ in blend})
+        return blend, self.vocabularies.of_blend(ref for ref, _ in blend)
+
+    def _compile(
+        self, vocabulary: Vocabulary, given: SamplingParams | None
+    ) -> tuple[SamplingParams, Rules]:
         if given is not None and not isinstance(given, SamplingParams):
             raise checks.refuse("sampling_params", given, "a SamplingParams or None")
         params = replace(given) if given else self.default_params()  # checks and copies it anew
-        vocab_size, eos = self.model.spec.vocab_size, self.tokenizer.eos_token_id
-        ends = self.model.eos_token_ids | ({eos} if eos is not None and eos < vocab_size else set())
-        rules = compile_rules(params, self.tokenizer, vocab_size, ends, self.config.max_logprobs)
-        return params, rules
+        return params, compile_rules(params, vocabulary, self.config.max_logprobs)
 
-    def _ticket(self, order: Order, params: SamplingParams, rules: Rules, blend: Blend) -> Ticket:
-        text, given, salt = self._read_prompt(order.prompt)
-        tokens = self._tokens(order, text, given)
+    def _ticket(
+        self,
+        order: Order,
+        params: SamplingParams,
+        rules: Rules,
+        blend: Blend,
+        vocabulary: Vocabulary,
+    ) -> Ticket:
+        text, given, salt = self._read_prompt(order.prompt, vocabulary)
+        tokens = self._tokens(order, text, given, vocabulary)
         if not tokens:
             raise InvalidRequestError("the prompt is empty; it needs at least one token")
         room = self.max_model_len - len(tokens)
@@ -134,12 +164,14 @@ class Door:
             adapters=blend,
             cache_salt=salt or order.encoding.cache_salt,
         )
-        return Ticket(order, request, params, self.tokenizer, text, tokens, time.time())
+        return Ticket(order, request, params, vocabulary.tokenizer, text, tokens, time.time())
 
-    def _read_prompt(self, prompt: object) -> tuple[str | None, object, str | None]:
+    def _read_prompt(
+        self, prompt: object, vocabulary: Vocabulary
+    ) -> tuple[str | None, object, str | None]:
         """Its text, the tokens that came with it, and its cache salt."""
         if isinstance(prompt, Chat):
-            return self.tokenizer.render_chat(prompt.messages, **prompt.options), None, None
+            return prompt.render(vocabulary), None, None
         if isinstance(prompt, str | list | tuple):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
@@ -158,21 +190,23 @@ class Door:
             raise checks.refuse("prompt", text, "a string")
         return text, tokens, salt
 
-    def _tokens(self, order: Order, text: str | None, given: object) -> list[int]:
+    def _tokens(
+        self, order: Order, text: str | None, given: object, vocabulary: Vocabulary
+    ) -> list[int]:
         limit, (special, keep_last, _) = self.max_model_len, order.encoding
         name = "prompt" if given is None else "prompt_token_ids"
         if given is None and text is not None:
             is_long = len(text) > limit and not keep_last
-            if is_long and len(text) > limit * self.tokenizer.max_token_chars:
+            if is_long and len(text) > limit * vocabulary.tokenizer.max_token_chars:
                 raise self._too_long(f"{len(text):,} characters")
             usual = not isinstance(order.prompt, Chat)  # whose template has added them
-            given = self.tokenizer.encode(text, usual if special is None else special)
+            given = vocabulary.tokenizer.encode(text, usual if special is None else special)
         tokens = checks.items(name, given)
         if keep_last:
             tokens = tokens[-(limit - 1 if keep_last < 0 else keep_last) :]
         if len(tokens) >= limit:
             raise self._too_long(f"{len(tokens):,} tokens")
-        return checks.token_ids(name, tokens, self.model.spec.vocab_size)
+        return checks.token_ids(name, tokens, vocabulary.size)
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(

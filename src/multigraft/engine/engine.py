@@ -25,6 +25,7 @@ from multigraft.model.load import open_model
 from multigraft.model.program import break_even_context, widest_window
 from multigraft.sampling_params import SamplingParams
 from multigraft.text.tokenizer import Tokenizer
+from multigraft.text.vocabulary import Vocabularies
 
 logger = logging.getLogger("multigraft")
 
@@ -39,8 +40,7 @@ class Engine:
         model = open_model(config.model, hub, config.revision, config.max_model_len)
         if config.generation_config == "vllm":
             model = replace(model, generation_defaults={})
-        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
-        tokenizer = Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
+        vocabularies = Vocabularies(model, open_tokenizer(config, hub))
         length = config.max_model_len or model.spec.max_positions
         checks.integer("max_model_len", length, 2, model.spec.max_positions)
         backend = make_backend(model.program, model.read, config, length)
@@ -51,8 +51,8 @@ class Engine:
         self.door = Door(
             config,
             model,
-            tokenizer,
-            Catalog(model, hub, config.max_lora_rank, max_adapter_values),
+            vocabularies,
+            Catalog(model, hub, config.max_lora_rank, max_adapter_values, vocabularies.of),
             _fit_to_cache(length, config, backend),
             max_adapter_values,
             random.SystemRandom() if config.seed is None else random.Random(config.seed),
@@ -91,9 +91,9 @@ class Engine:
     ) -> list[Order]:
         return [Order(str(next(self._request_ids)), *each) for each in wanted]
 
-    def load_adapter(self, name: str, source: object) -> None:
+    def load_adapter(self, name: str, source: object, tokenizer: object = None) -> None:
         self.inbox.check_open()
-        if previous := self.door.catalog.load(name, source):
+        if previous := self.door.catalog.load(name, source, tokenizer):
             self.inbox.retire(previous)
 
     def unload_adapter(self, name: str) -> None:
@@ -113,6 +113,11 @@ class Engine:
         inbox = Inbox()
         inbox.start(backend, self._limits, self.config.max_cpu_loras)
         return inbox
+
+
+def open_tokenizer(config: EngineConfig, hub: Hub) -> Tokenizer:
+    revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+    return Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
 
 
 def _close(inboxes: dict[int, Inbox]) -> None:

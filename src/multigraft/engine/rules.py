@@ -1,27 +1,20 @@
 """Check `SamplingParams` against one model, and put them in the core's terms."""
 
-from collections.abc import Set
-
 import numpy as np
 
 from multigraft import checks
 from multigraft.batch import Sampling
 from multigraft.request import Rules
 from multigraft.sampling_params import SamplingParams
-from multigraft.text.tokenizer import Tokenizer
+from multigraft.text.vocabulary import Vocabulary
 
 _GREEDY_BELOW = 1e-5
 _MAX_FACTOR = 1e30  # so that a temperature or a penalty is finite in float32
 MAX_BAD_WORD_CHARS = 65536
 
 
-def compile_rules(
-    params: SamplingParams,
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    eos_token_ids: Set[int],
-    max_logprobs: int,
-) -> Rules:
+def compile_rules(params: SamplingParams, vocabulary: Vocabulary, max_logprobs: int) -> Rules:
+    tokenizer, vocab_size, ends = vocabulary.tokenizer, vocabulary.size, vocabulary.end_tokens
     stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size))
     words = params.bad_words or []
     if sum(map(len, words)) > MAX_BAD_WORD_CHARS:
@@ -40,8 +33,8 @@ def compile_rules(
         vocab_size=vocab_size,
         num_samples=params.n,
         min_tokens=params.min_tokens,
-        stop_token_ids=stops if params.ignore_eos else stops | eos_token_ids,
-        early_banned=tuple(stops | eos_token_ids),
+        stop_token_ids=stops if params.ignore_eos else stops | ends,
+        early_banned=tuple(stops | ends),
         banned=tuple(phrase[0] for phrase in phrases if len(phrase) == 1),
         banned_phrases=tuple(phrase for phrase in phrases if len(phrase) > 1),
         allowed=_mask(params.allowed_token_ids, vocab_size),

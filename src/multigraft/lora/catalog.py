@@ -5,18 +5,21 @@ import os
 import reprlib
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from multigraft.adapter import AdapterChoice, AdapterRef, Changing, LoRARequest
-from multigraft.errors import AdapterError, InvalidRequestError, ModelError
-from multigraft.lora.folder import CONFIG_FILE, WEIGHTS_FILE, Checked, check_folder, read_config
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.lora.folder import CONFIG_FILE, Checked, check_folder
+from multigraft.lora.locate import find_folder, on_hub
 from multigraft.lora.options import FLOAT32_MAX
 from multigraft.lora.peft import Reader
 from multigraft.lora.tensors import copy_adapter
+from multigraft.lora.text_files import text_of, with_text
 from multigraft.lora.watched import Watched
-from multigraft.model.hub import Hub, is_hub_id
+from multigraft.model.hub import Hub
 from multigraft.model.load import Model
 
 _MAX_REMEMBERED = 4096
@@ -34,14 +37,20 @@ class Catalog:
     """Safe from any thread, and after a fork. No lock is held while a file is read."""
 
     def __init__(
-        self, model: Model, hub: Hub, max_rank: int | None, max_values: int | None = None
+        self,
+        model: Model,
+        hub: Hub,
+        max_rank: int | None,
+        max_values: int | None = None,
+        check_text: Callable[[AdapterRef], object] = lambda _: None,
     ) -> None:
-        self._base, self._hub = model.name, hub
+        """`check_text` raises if a new version's tokenizer cannot be used."""
+        self._base, self._hub, self._check_text = model.name, hub, check_text
         self._reader = Reader(model, max_rank, max_values)
         self._labels: dict[str, _Label] = {}
         self._checked: dict[str, Checked] = {}  # by real path
         self._downloads: dict[str, Path] = {}  # by hub id
-        self._warned: dict[str, str] = {}  # the other base, by source
+        self._warned: dict[str, str | None] = {}  # the other base, by source
         self._locks: dict[int, threading.Lock] = {}
 
     def resolve(self, choice: AdapterChoice) -> tuple[tuple[AdapterRef, float], ...]:
@@ -55,18 +64,33 @@ class Catalog:
             value = _strength(name, strength)
             ref = self._find(name)
             blend[ref] = blend.get(ref, 0.0) + value
+        for ref, strength in blend.items():
+            if not ref.blends and (len(blend) > 1 or strength != 1):
+                raise AdapterError(
+                    f"{ref.source} uses {', '.join(sorted(ref.features))}, so a blend or a "
+                    "strength has no meaning for it; use it alone, at strength 1"
+                )
         return tuple(blend.items())
 
-    def load(self, name: str, source: object) -> AdapterRef | None:
+    def load(self, name: str, source: object, tokenizer: object = None) -> AdapterRef | None:
         """Point `name` at `source`, and return what it gave before. A failure changes nothing."""
         if not isinstance(name, str) or not name:
             raise InvalidRequestError(f"name is {reprlib.repr(name)}; expected a non-empty string")
         if isinstance(source, str | os.PathLike | LoRARequest):
+            if tokenizer is not None:
+                raise InvalidRequestError(
+                    "tokenizer goes with a PeftModel or (config, state_dict); "
+                    "for a folder, save the tokenizer in it"
+                )
             folder = self._locate(source)
             label = _Label(self._check(folder), folder)
             label.ref.read()
         else:
-            label = _Label(self._accept(copy_adapter(self._reader, name, source)), None)
+            ref, base = copy_adapter(self._reader, name, source)
+            if tokenizer is not None:
+                text = text_of(tokenizer)
+                ref = replace(with_text(ref, text), version=(ref.version, text.digest))
+            label = _Label(self._accept(Checked(ref, base)), None)
         with self._lock:
             before, self._labels[name] = self._labels.get(name), label
         return before.ref if before else None
@@ -115,13 +139,13 @@ class Catalog:
                 f"{field} is {reprlib.repr(path)}; an adapter is a loaded name, a folder, "
                 "a hub id, a LoRARequest with a path, or a dict of strengths by adapter"
             )
-        if not isinstance(path, str):
-            text = str(Path(text).absolute()) if is_hub_id(text) else text  # never a hub id
-        if not is_hub_id(text) or Path(text).exists():
-            return _folder(text, self._hub, CONFIG_FILE, WEIGHTS_FILE)
+        if not isinstance(path, str) and on_hub(text):
+            text = str(Path(text).absolute())  # A path object is never a hub id.
+        if not on_hub(text):
+            return find_folder(text, self._hub)
         folder = self._downloads.get(text)
-        if folder is None or not (folder / WEIGHTS_FILE).exists():
-            folder = _folder(text, self._hub, CONFIG_FILE, WEIGHTS_FILE)
+        if folder is None or not (folder / CONFIG_FILE).exists():
+            folder = find_folder(text, self._hub)
             self._remember(self._downloads, text, folder)
         return folder
 
@@ -129,16 +153,15 @@ class Catalog:
         real = os.path.realpath(folder)
         known = self._checked.get(real)
         checked = check_folder(self._reader, Path(real), known)
+        if checked is not known:
+            self._accept(checked)
         self._remember(self._checked, real, checked)
-        return checked.ref if checked is known else self._accept(checked)
+        return checked.ref
 
     def _accept(self, checked: Checked) -> AdapterRef:
         ref, base = checked
-        if (
-            base
-            and _short_name(base) != _short_name(self._base)
-            and self._remember(self._warned, ref.source, base) != base
-        ):
+        self._check_text(ref)
+        if is_other(base, self._base) and self._remember(self._warned, ref.source, base) != base:
             _logger.warning(
                 "adapter %s was made for %r, and the model is %r; its answers may be poor",
                 *(ref.source, base, self._base),
@@ -155,17 +178,9 @@ class Catalog:
         return before
 
 
-def recorded_base(source: str, hub: Hub) -> str | None:
-    """The model that the adapter in a folder or on the hub says it was made for."""
-    base = read_config(_folder(source, hub, CONFIG_FILE)).get("base_model_name_or_path")
-    return base if base and isinstance(base, str) else None
-
-
-def _folder(source: str, hub: Hub, *files: str) -> Path:
-    try:
-        return hub.folder(source, None, files)
-    except ModelError as error:
-        raise AdapterError(f"adapter {error}") from error
+def is_other(recorded: str | None, model: str) -> bool:
+    """Whether an adapter says that it was made for a model other than this one."""
+    return bool(recorded and _short_name(recorded) != _short_name(model))
 
 
 def _strength(name: object, strength: Any) -> float:

@@ -1,21 +1,23 @@
 """Check and read an adapter's folder, which a trainer may be rewriting at any moment."""
 
+import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from multigraft.adapter import Adapter, AdapterRef, StaleAdapterError
 from multigraft.errors import AdapterError
-from multigraft.lora.header import read_header
 from multigraft.lora.options import Options, parse_options
-from multigraft.lora.peft import Reader, blaming
+from multigraft.lora.peft import Contents, Plan, Reader, blaming
+from multigraft.lora.text_files import joint_digest, text_in, text_names, with_text
+from multigraft.lora.weights_file import PICKLED_FILE, WEIGHTS_FILE, open_weights
 from multigraft.model.json_file import read_json
 
 CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 _MAX_CONFIG_BYTES = 2**22
 _STILL_NS = 10**9  # how long a trainer gets to write the second file
@@ -27,6 +29,7 @@ Result = TypeVar("Result")
 
 
 class Stamp(NamedTuple):
+    name: str
     inode: int
     size: int
     mtime_ns: int
@@ -36,11 +39,19 @@ class Stamp(NamedTuple):
 class Version(NamedTuple):
     config: Stamp
     weights: Stamp
+    text: tuple[Stamp, ...]
 
 
 class Checked(NamedTuple):
     ref: AdapterRef
     base: str | None  # the model that the adapter records
+
+
+class Inspection(NamedTuple):
+    checked: Checked
+    plan: Plan
+    contents: Contents
+    num_bytes: int  # of the weights' file
 
 
 def check_folder(reader: Reader, folder: Path, known: Checked | None) -> Checked:
@@ -57,6 +68,28 @@ def check_folder(reader: Reader, folder: Path, known: Checked | None) -> Checked
     raise AdapterError(f"{folder} keeps changing; save to a new folder, or try again after saving")
 
 
+def inspect_folder(reader: Reader, folder: Path) -> Inspection:
+    """Read all of the adapter, and none of the base's weights."""
+
+    def inspect() -> Inspection:
+        checked, options = _check(reader, folder, version), _options(folder)
+        with open_weights(folder / version.weights.name) as (entries, values):
+            contents = reader.inspect(plan := reader.plan(options, entries), values())
+        digest = joint_digest(contents.digest, checked.ref.text)
+        return Inspection(checked, plan, contents._replace(digest=digest), version.weights.size)
+
+    version = _settled_version(folder, partial(_may_be_half_saved, before=None))
+    return _unless_changed(folder, version, inspect)
+
+
+def planned_ref(
+    source: str, version: Hashable, plan: Plan, read: Callable[[], Adapter]
+) -> AdapterRef:
+    return AdapterRef(
+        source, version, plan.num_values, read, plan.vocab_size, plan.features, plan.blends
+    )
+
+
 def is_still(version: Version) -> bool:
     return _age_ns(version) >= _STILL_NS
 
@@ -66,23 +99,25 @@ def wait_until_still(folder: Path) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    _stamp(folder, CONFIG_FILE)  # which knows best what to say of a missing one
     return read_json(folder / CONFIG_FILE, AdapterError, _MAX_CONFIG_BYTES)
 
 
 def _check(reader: Reader, folder: Path, version: Version) -> Checked:
-    options = _options(folder)
-    with blaming(folder / WEIGHTS_FILE), (folder / WEIGHTS_FILE).open("rb") as file:
-        plan = reader.plan(options, read_header(file))
+    options, weights = _options(folder), folder / version.weights.name
+    with open_weights(weights) as (entries, _):
+        plan = reader.plan(options, entries)
     # Reading plans again, which takes a millisecond and keeps a thousand refs small.
-    read = partial(_unless_changed, folder, version, partial(_read, reader, folder))
-    ref = AdapterRef(str(folder), version, plan.num_values, read)
+    read = partial(_unless_changed, folder, version, partial(_read, reader, weights))
+    text = text_in(folder, [stamp.name for stamp in version.text])
+    ref = with_text(planned_ref(str(folder), version, plan, read), text)
     return Checked(ref, options.base_model_name_or_path)
 
 
-def _read(reader: Reader, folder: Path) -> Adapter:
-    options = _options(folder)
-    with blaming(folder / WEIGHTS_FILE), (folder / WEIGHTS_FILE).open("rb") as file:
-        return reader.read(reader.plan(options, read_header(file)), file)
+def _read(reader: Reader, weights: Path) -> Adapter:
+    options = _options(weights.parent)
+    with open_weights(weights) as (entries, values):
+        return reader.read(reader.plan(options, entries), values())
 
 
 def _options(folder: Path) -> Options:
@@ -119,8 +154,9 @@ def _settled_version(folder: Path, is_suspect: Callable[[Version], bool]) -> Ver
 
 
 def _age_ns(version: Version) -> int:
+    stamps = version.config, version.weights, *version.text
     # A file server's clock may be ahead of this one.
-    return abs(time.time_ns() - max(stamp.ctime_ns for stamp in version))
+    return abs(time.time_ns() - max(stamp.ctime_ns for stamp in stamps))
 
 
 def _may_be_half_saved(now: Version, before: object) -> bool:
@@ -132,23 +168,31 @@ def _may_be_half_saved(now: Version, before: object) -> bool:
 
 
 def present_version(folder: Path) -> Version:
-    return Version(_stamp(folder / CONFIG_FILE), _stamp(folder / WEIGHTS_FILE))
+    config = _stamp(folder, CONFIG_FILE)
+    with blaming(folder):
+        names = set(os.listdir(folder))  # noqa: PTH208 (every request pays for this)
+    is_pickled = PICKLED_FILE in names and WEIGHTS_FILE not in names
+    text = tuple(_stamp(folder, name) for name in text_names(folder, names))
+    return Version(config, _stamp(folder, PICKLED_FILE if is_pickled else WEIGHTS_FILE), text)
 
 
-def _stamp(path: Path) -> Stamp:
+def _stamp(folder: Path, name: str) -> Stamp:
+    path = folder / name
     try:
         status = path.stat()
     except FileNotFoundError:
-        if path.name == WEIGHTS_FILE and path.with_suffix(".bin").exists():
-            raise AdapterError(
-                f"{path.with_suffix('.bin')} is a pickle, which is not read; "
-                f"load it with PEFT and save it again, which writes {WEIGHTS_FILE}"
-            ) from None
-        raise AdapterError(
-            f"{path.parent} has no {path.name}; pass a folder that PEFT's save_pretrained wrote"
-        ) from None
+        raise AdapterError(f"{folder} has no {name}; {_advice(folder)}") from None
     except OSError as error:
         raise AdapterError(f"{path} cannot be read: {error.strerror}") from error
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
         raise AdapterError(f"{path} is not a regular file; save the adapter again")
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Stamp(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _advice(folder: Path) -> str:
+    """A Trainer's output folder holds checkpoints, and which is the best is not known here."""
+    with suppress(OSError):
+        if inner := [path.parent.name for path in folder.glob(f"*/{CONFIG_FILE}")]:
+            last = max(inner, key=lambda name: (len(name), name))
+            return f"pass one of its subfolders that hold an adapter, such as {folder / last}"
+    return "pass a folder that PEFT's save_pretrained wrote"

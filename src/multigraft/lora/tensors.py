@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from multigraft.adapter import AdapterRef
 from multigraft.errors import AdapterError, InvalidRequestError
-from multigraft.lora.folder import Checked
+from multigraft.lora.folder import Checked, planned_ref
 from multigraft.lora.header import DTYPES, Entry
 from multigraft.lora.options import parse_options
 from multigraft.lora.peft import Reader, blaming
@@ -37,7 +36,7 @@ def copy_adapter(reader: Reader, name: str, source: Any) -> Checked:
         plan = reader.plan(options, entries)
         values = b"".join(arrays[entry.name].tobytes() for entry in entries)
         adapter = reader.read(plan, io.BytesIO(values))
-    ref = AdapterRef(name, adapter.digest, plan.num_values, lambda: adapter)
+    ref = planned_ref(name, adapter.digest, plan, lambda: adapter)
     return Checked(ref, options.base_model_name_or_path)
 
 

@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from multigraft.adapter import Adapter, AdapterRef, StaleAdapterError
+from multigraft.adapter import Adapter, AdapterRef, StaleAdapterError, TextFiles
 from multigraft.errors import AdapterError
 from multigraft.lora.folder import Version, is_still, present_version, wait_until_still
 
@@ -90,7 +90,16 @@ class Watched:
             raise
         if reads and ref != self._sound:
             self._read(ref)
-        return replace(ref, read=partial(self._read, ref))
+        text = ref.text and replace(ref.text, read=partial(self._read_text, ref, ref.text))
+        return replace(ref, read=partial(self._read, ref), text=text)
+
+    def _read_text(self, ref: AdapterRef, text: TextFiles) -> Mapping[str, bytes]:
+        try:
+            return text.read()
+        except StaleAdapterError:
+            if ref == self._served:
+                self._served = None
+            raise
 
     def _read(self, ref: AdapterRef) -> Adapter:
         try:

@@ -47,7 +47,7 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
     spec, eos = read_config(folder / _CONFIG, max_model_len)
     path = folder / _GENERATION
     generation = read_json(path, ModelError) if path.exists() else {}
-    ends = _token_ids(eos, folder / _CONFIG) | _token_ids(generation.get("eos_token_id"), path)
+    ends = token_ids(eos, folder / _CONFIG) | token_ids(generation.get("eos_token_id"), path)
     defaults = _generation_defaults(generation, path)
 
     checkpoint = Checkpoint(folder, _fetch_weights(source, hub, folder), spec)
@@ -58,6 +58,17 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
         checkpoint.locate(weight)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     return Model(source, spec, program, checkpoint.read, ends, defaults)
+
+
+def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
+    """From the config alone. No weights are fetched, and none can be read."""
+
+    def read(weight: Weight) -> NDArray[Any]:
+        raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")
+
+    path = hub.folder(source, revision, (_CONFIG, *QUANTIZATION_FILES)) / _CONFIG
+    spec, eos = read_config(path, max_model_len)
+    return Model(source, spec, build_program(spec), read, token_ids(eos, path), {})
 
 
 def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:
@@ -77,7 +88,7 @@ def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:
     )
 
 
-def _token_ids(value: Any, path: Path) -> frozenset[int]:
+def token_ids(value: Any, path: Path) -> frozenset[int]:
     tokens = [] if value is None else value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in tokens):
         raise ModelError(f"{path}: eos_token_id is {value!r}; expected one or more integers")

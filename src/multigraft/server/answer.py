@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from multigraft.engine.door import Prompt
 from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from multigraft.sampling_params import SamplingParams
 from multigraft.server.bodies import Generation
+from multigraft.text.tokenizer import Tokenizer
 
 Object = dict[str, Any]
 
@@ -31,6 +32,7 @@ class Answer(ABC):
         self.body, self.model, self.prompts = body, model, prompts
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+        self.tokenizers: Mapping[int, Tokenizer] = {}  # by prompt, once they are checked
         self._params: SamplingParams | None = None
         self._created = int(time.time())
         self._digest: str | None = None

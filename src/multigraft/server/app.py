@@ -81,13 +81,12 @@ def _text_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize")
     def tokenize(body: bodies.TokenizeText | bodies.TokenizeChat) -> Response:
-        service.models.choose(body.model)
-        tokenizer, special = door.tokenizer, body.add_special_tokens
+        vocabulary = door.vocabulary(service.models.choose(body.model))
+        tokenizer, special = vocabulary.tokenizer, body.add_special_tokens
         if isinstance(body, bodies.TokenizeText):
             tokens = tokenizer.encode(body.prompt, special is not False)
         else:
-            chat = body.chat(service.settings.chat_template)
-            text = tokenizer.render_chat(chat.messages, **chat.options)
+            text = body.chat(service.settings.chat_template).render(vocabulary)
             tokens = tokenizer.encode(text, bool(special))
         names = [*map(tokenizer.token_name, tokens)] if body.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": door.max_model_len}
@@ -95,9 +94,9 @@ def _text_routes(service: Service) -> APIRouter:
 
     @router.post("/detokenize")
     def detokenize(body: bodies.DetokenizeBody) -> Response:
-        service.models.choose(body.model)
-        tokens = checks.token_ids("tokens", body.tokens, door.model.spec.vocab_size)
-        return Json({"prompt": door.tokenizer.decode(tokens)})
+        vocabulary = door.vocabulary(service.models.choose(body.model))
+        tokens = checks.token_ids("tokens", body.tokens, vocabulary.size)
+        return Json({"prompt": vocabulary.tokenizer.decode(tokens)})
 
     return router
 

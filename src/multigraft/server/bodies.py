@@ -135,12 +135,11 @@ class Conversation(BaseModel):
         variables = {name: value for name, value in given.items() if value is not None}
         options = {
             "tools": self.tools,
-            "chat_template": template,
             "chat_template_kwargs": (self.chat_template_kwargs or {}) | variables,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
-        return Chat(self.messages, options)
+        return Chat(self.messages, options, template)
 
 
 class ChatBody(Generation, Conversation):

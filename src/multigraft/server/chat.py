@@ -74,5 +74,5 @@ class ChatCompletion(Answer):
         return self._entry(token, position[token]) | {"top_logprobs": top}
 
     def _entry(self, token: int, entry: Logprob) -> Object:
-        data = self._door.tokenizer.token_bytes.within_text(token)
+        data = self.tokenizers[0].token_bytes.within_text(token)
         return {"token": self.token_name(token, entry), "logprob": finite(entry), "bytes": [*data]}

@@ -63,9 +63,9 @@ class Completion(Answer):
         positions: list[Logprobs | None] = [*(sample.logprobs or ())]
         output = self._firsts.setdefault(output.request_id, output)
         if is_first and self.body.echo:
-            prompt = output.prompt_token_ids
+            prompt, tokenizer = output.prompt_token_ids, self.tokenizers[index // self.params.n]
             whole = output.prompt is not None and self.body.truncate_prompt_tokens is None
-            text = (output.prompt or "" if whole else self._door.tokenizer.decode(prompt)) + text
+            text = (output.prompt or "" if whole else tokenizer.decode(prompt)) + text
             tokens = prompt + tokens
             positions = (output.prompt_logprobs or []) + positions
         scored = sample.logprobs is not None
@@ -95,8 +95,9 @@ class Completion(Answer):
         self, index: int, tokens: Sequence[int], positions: Sequence[Logprobs | None]
     ) -> Object:
         names, values, tops, offsets = [], [], [], []
+        tokenizer = self.tokenizers[index // self.params.n]
         for token, position in zip(tokens, positions, strict=True):
-            unscored = Logprob(0.0, None, self._door.tokenizer.token_text(token))
+            unscored = Logprob(0.0, None, tokenizer.token_text(token))
             entry = position[token] if position else unscored
             names.append(self.token_name(token, entry))
             values.append(finite(entry) if position else None)

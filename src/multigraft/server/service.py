@@ -103,4 +103,5 @@ class Service:
         ]
         call = Call(self.engine, orders, streaming=True)
         call.check()
+        answer.tokenizers = call.tokenizers
         return call

@@ -1,6 +1,7 @@
 """A model's tokenizer, safe to share between threads."""
 
 import copy
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _LONG_TEXT_CHARS = 4096
 # About a million tokens of prose. Encoding takes up to 400 bytes of memory for each byte.
 MAX_TEXT_BYTES = 4 << 20
-_TOKENIZER_ADVICE = (
+_ADVICE = (
     "It needs a tokenizer.json or a tokenizer.model, or for Qwen 1 a qwen.tiktoken; "
     "or pass `tokenizer` to name another folder."
 )
@@ -33,8 +34,10 @@ _TOKENIZER_ADVICE = (
 class Tokenizer:
     """Turns text and chats into token ids. Nothing reconfigures it once it is loaded."""
 
-    def __init__(self, folder: Path) -> None:
-        self._hf = _load(folder)
+    def __init__(self, folder: Path, template: object = None, advice: str = _ADVICE) -> None:
+        """`template` stands in if the folder has none. `advice` ends the message of an error."""
+        self.folder, self._hf = folder, _load(folder, advice)
+        self.chat_template = self._hf.chat_template = self._hf.chat_template or template
         # The Rust tokenizer is called directly: transformers reconfigures it on each call.
         self._backend = self._hf.backend_tokenizer
         self._backend.no_truncation()
@@ -47,6 +50,16 @@ class Tokenizer:
     def hf(self) -> "TokenizersBackend":
         """A transformers tokenizer that users may change at will: a copy, made on first use."""
         return copy.deepcopy(self._hf)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that encode and decode alike."""
+        return hashlib.sha256(self._backend.to_str().encode()).hexdigest()
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return max(self._backend.get_vocab().values()) + 1
 
     @cached_property
     def max_token_chars(self) -> int:
@@ -137,7 +150,7 @@ class Tokenizer:
         return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
 
 
-def _load(folder: Path) -> "TokenizersBackend":
+def _load(folder: Path, advice: str) -> "TokenizersBackend":
     transformers = import_transformers()
     problem = f"{folder} has no usable tokenizer"
     try:
@@ -152,12 +165,12 @@ def _load(folder: Path) -> "TokenizersBackend":
                 mistral_format=False,
             )
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file.
-        raise ModelError(f"{problem} ({error}). {_TOKENIZER_ADVICE}") from error
+        raise ModelError(f"{problem} ({error}). {advice}") from error
     if not isinstance(hf, transformers.TokenizersBackend):
-        raise ModelError(f"{problem}: {type(hf).__name__} is not supported. {_TOKENIZER_ADVICE}")
+        raise ModelError(f"{problem}: {type(hf).__name__} is not supported. {advice}")
     # From a config alone, transformers makes up special tokens and at most one other.
     if hf.vocab_size <= 1 + sum(index < hf.vocab_size for index in hf.added_tokens_decoder):
-        raise ModelError(f"{problem}: no vocabulary was found. {_TOKENIZER_ADVICE}")
+        raise ModelError(f"{problem}: no vocabulary was found. {advice}")
     return cast("TokenizersBackend", hf)
 
 

@@ -1,0 +1,109 @@
+"""The tokens that a request reads and writes: the base's, or those that its adapter brings."""
+
+import codecs
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from multigraft.adapter import AdapterRef, TextFiles
+from multigraft.errors import AdapterError, ModelError
+from multigraft.model.json_file import read_json
+from multigraft.model.load import Model, token_ids
+from multigraft.text import qwen1
+from multigraft.text.tokenizer import Tokenizer
+
+MAX_TOKENIZERS = 16  # kept loaded, at tens of megabytes each
+_ADVICE = "Save the tokenizer there again, or remove its files to use the base's."
+_GENERATION = "generation_config.json"
+# An adapter that has none of a group's files takes the base's.
+_GROUPS = (
+    ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", qwen1.VOCABULARY),
+    ("tokenizer_config.json", "special_tokens_map.json"),
+    ("config.json",),
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    size: int  # of the embeddings and the head, which need not be the tokenizer's
+    end_tokens: frozenset[int]
+    has_own_template: bool = False  # one that differs from the base's
+
+    @property
+    def meaning(self) -> object:
+        """Equal for two that act alike, however their files were written."""
+        tokenizer = self.tokenizer
+        return tokenizer.fingerprint, repr(tokenizer.chat_template), self.size, self.end_tokens
+
+
+class Vocabularies:
+    """Safe from any thread. Adapters that ship the same files share one tokenizer."""
+
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        size = model.spec.vocab_size
+        ends = _below(size, [*model.eos_token_ids, tokenizer.eos_token_id])
+        self.base = Vocabulary(tokenizer, size, ends)
+        self._load = lru_cache(MAX_TOKENIZERS)(partial(_load, self.base))
+        self._locks: dict[tuple[int, str], threading.Lock] = {}
+
+    def of(self, ref: AdapterRef) -> Vocabulary:
+        own, size = self.base, ref.vocab_size or self.base.size
+        if ref.text:
+            # Requests that arrive together load it once. A forked child gets locks of its own.
+            with self._locks.setdefault((os.getpid(), ref.text.digest[:2]), threading.Lock()):
+                try:
+                    own = self._load(ref.text)
+                except ModelError as error:
+                    raise AdapterError(f"{ref.source}: {error}") from error
+        return replace(own, size=size, end_tokens=_below(size, own.end_tokens))
+
+    def of_blend(self, refs: Iterable[AdapterRef]) -> Vocabulary:
+        """At most one vocabulary among them may differ from the base's, and that one applies."""
+        found = {ref.source: self.of(ref) for ref in refs}
+        if len(found) > 1:
+            found = {name: v for name, v in found.items() if v.meaning != self.base.meaning}
+        if len(found) > 1 and len({each.meaning for each in found.values()}) > 1:
+            raise AdapterError(
+                f"{' and '.join(found)} cannot be blended: each brings another tokenizer, "
+                "chat template or end token; use them one at a time"
+            )
+        return next(iter(found.values()), self.base)
+
+
+def _load(base: Vocabulary, text: TextFiles) -> Vocabulary:
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        _lay_out(folder, text.read(), base.tokenizer.folder)
+        try:
+            tokenizer = Tokenizer(folder, base.tokenizer.chat_template, _ADVICE)
+            path = folder / _GENERATION
+            generation = read_json(path, ModelError) if path.exists() else {}
+            ends = token_ids(generation.get("eos_token_id"), path)
+        except ModelError as error:
+            message = str(error).replace(scratch + os.sep, "").replace(scratch, "it")
+            raise ModelError(message) from error
+    # The base's end tokens hold as they do under PEFT, unless their ids now mean something else.
+    kept = [t for t in base.end_tokens if tokenizer.token_name(t) == base.tokenizer.token_name(t)]
+    ends = _below(2**31, [*ends, *kept, tokenizer.eos_token_id])
+    return Vocabulary(
+        tokenizer, base.size, ends, tokenizer.chat_template != base.tokenizer.chat_template
+    )
+
+
+def _lay_out(folder: Path, files: Mapping[str, bytes], base: Path) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        is_template = name.endswith(".jinja")  # where a byte order mark would enter the prompt
+        (folder / name).write_bytes(data.removeprefix(codecs.BOM_UTF8) if is_template else data)
+    for name in (name for group in _GROUPS if files.keys().isdisjoint(group) for name in group):
+        if (base / name).exists():
+            (folder / name).symlink_to(base / name)
+
+
+def _below(size: int, tokens: Iterable[int | None]) -> frozenset[int]:
+    return frozenset(token for token in tokens if token is not None and 0 <= token < size)
