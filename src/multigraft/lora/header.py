@@ -28,8 +28,13 @@ class Entry(NamedTuple):
     size: int  # in values
 
 
-def read_header(file: BinaryIO) -> list[Entry]:
-    """The tensors, which lie end to end in this order from where the file is left."""
+class Header(NamedTuple):
+    text: bytes
+    file_bytes: int
+
+
+def read_header(file: BinaryIO) -> Header:
+    """This leaves the file at its first tensor."""
     file_bytes = file.seek(0, os.SEEK_END)
     file.seek(0)
     header_bytes = int.from_bytes(file.read(8), "little")
@@ -38,8 +43,14 @@ def read_header(file: BinaryIO) -> list[Entry]:
         if file.read(23) == b"version https://git-lfs":
             raise AdapterError("it is a Git LFS pointer; fetch the weights with `git lfs pull`")
         raise damaged(f"it has {file_bytes} bytes and claims a header of {header_bytes}")
+    return Header(file.read(header_bytes), file_bytes)
+
+
+def parse_header(raw: Header) -> list[Entry]:
+    """The tensors, which lie end to end in this order."""
+    text, file_bytes = raw
     try:
-        header = json.loads(file.read(header_bytes))
+        header = json.loads(text)
         header.pop("__metadata__", None)
         items = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
         entries, end = [], 0
@@ -52,7 +63,7 @@ def read_header(file: BinaryIO) -> list[Entry]:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise damaged("its header is not a table of tensors") from error
-    if (claimed := 8 + header_bytes + end) != file_bytes:
+    if (claimed := 8 + len(text) + end) != file_bytes:
         raise damaged(f"it has {file_bytes} bytes and its header calls for {claimed}")
     return entries
 

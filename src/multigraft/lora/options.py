@@ -1,4 +1,4 @@
-"""Read PEFT's LoraConfig. Each option is used, known to change no answer, or refused by name."""
+"""Read PEFT's config. Each option is used, known to change no answer, or refused by name."""
 
 import reprlib
 from collections.abc import Callable, Mapping
@@ -14,11 +14,12 @@ HARMLESS = frozenset(
     {
         "astra_config",
         "auto_mapping",
+        "bias",
         "corda_config",
-        "ensure_weight_tying",
         "eva_config",
         "fan_in_fan_out",  # A and B are stored the same way for a transposed layer
         "inference_mode",
+        "init_ia3_weights",
         "loftq_config",
         "lora_dropout",
         "lora_ga_config",
@@ -33,27 +34,23 @@ HARMLESS = frozenset(
 UNSUPPORTED: Mapping[str, str] = {
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
-    "bias": "training the base's biases",
     "kasa_config": "KaSA",
     "layer_replication": "repeating layers",
-    "lora_bias": "a bias on B",
     "megatron_config": "a Megatron layer",
-    "modules_to_save": "training whole modules",
     "monteclora_config": "MonteCLoRA",
-    "target_parameters": "LoRA on bare parameters",
-    "trainable_token_indices": "training single tokens",
     "use_bdlora": "block-diagonal LoRA",
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "velora_config": "VeLoRA",
 }
 # The other starts, such as PiSSA, OLoRA, CorDA and LoftQ, rewrite the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
+Names = str | tuple[str, ...] | None  # a regular expression, or the ends of modules' names
+
 
 @dataclass(frozen=True)
 class Options:
-    """The options in use, under PEFT's names."""
+    """The options in use, under PEFT's names. Mappings are pairs, so that it can be hashed."""
 
     peft_type: str
     base_model_name_or_path: str | None
@@ -61,15 +58,23 @@ class Options:
     r: int
     lora_alpha: float
     use_rslora: bool
-    rank_pattern: Mapping[str, int]
-    alpha_pattern: Mapping[str, float]
-    target_modules: str | list[str] | None
-    exclude_modules: str | list[str] | None
-    layers_to_transform: int | list[int] | None
-    layers_pattern: str | list[str] | None
+    use_dora: bool
+    lora_bias: bool
+    ensure_weight_tying: bool
+    rank_pattern: tuple[tuple[str, int], ...]
+    alpha_pattern: tuple[tuple[str, float], ...]
+    target_modules: Names
+    exclude_modules: Names
+    feedforward_modules: Names
+    target_parameters: tuple[str, ...]
+    modules_to_save: tuple[str, ...]
+    trainable_token_indices: tuple[tuple[str, tuple[int, ...]], ...]  # "" is the embedding
+    layers_to_transform: int | tuple[int, ...] | None
+    layers_pattern: Names
 
 
 USED = frozenset(field.name for field in fields(Options))
+_MERGE = "merge the adapter into its base with PEFT and serve that as the model"
 
 
 def parse_options(config: Mapping[str, Any]) -> Options:
@@ -77,24 +82,23 @@ def parse_options(config: Mapping[str, Any]) -> Options:
         value = default if config.get(key) is None else config[key]
         if value is not None and not is_valid(value):
             raise AdapterError(f"{key} is {reprlib.repr(value)}; expected {expected}")
-        return value
+        return _frozen(value)
 
-    if (kind := config.get("peft_type")) != "LORA":
-        raise AdapterError(f"peft_type is {reprlib.repr(kind)}; only 'LORA' is supported")
-    for key, value in config.items():
-        if key in USED or key in HARMLESS or _is_off(value):
-            continue
-        if key in UNSUPPORTED:
-            problem = f"{UNSUPPORTED[key]} is not supported; train without it"
+    def flag(key: str) -> Any:
+        return take(key, False, lambda value: type(value) is bool, "true or false")
+
+    def names(key: str, allows_pattern: bool = True) -> Any:
+        if allows_pattern:
+            found = take(key, None, _one_or_many(_is_text), "a string or a list of strings")
         else:
-            problem = "no such option is known; remove it if it changes no answer"
-        raise AdapterError(
-            f"{key} is {reprlib.repr(value)}, and {problem}, "
-            "or merge the adapter into its base with PEFT and serve that as the model"
-        )
-    is_names, names = _one_or_many(_is_text), "a string or a list of strings"
+            found = take(key, [], _many(_is_text), "a list of strings")
+        # PEFT writes them in no fixed order.
+        return tuple(sorted(found)) if isinstance(found, tuple) else found
+
+    _refuse_others(config)
+    tokens = take("trainable_token_indices", [], _is_tokens, "token ids, or lists of them by name")
     return Options(
-        peft_type="LORA",
+        peft_type=config["peft_type"],
         base_model_name_or_path=take("base_model_name_or_path", None, _is_text, "a string"),
         init_lora_weights=take(
             "init_lora_weights",
@@ -105,16 +109,46 @@ def parse_options(config: Mapping[str, Any]) -> Options:
         ),
         r=take("r", 8, _is_rank, "a positive integer"),
         lora_alpha=take("lora_alpha", 8, _is_alpha, "a finite number"),
-        use_rslora=take("use_rslora", False, lambda flag: type(flag) is bool, "true or false"),
+        use_rslora=flag("use_rslora"),
+        use_dora=flag("use_dora"),
+        lora_bias=flag("lora_bias"),
+        ensure_weight_tying=flag("ensure_weight_tying"),
         rank_pattern=take("rank_pattern", {}, _by_name(_is_rank), "positive integers by name"),
         alpha_pattern=take("alpha_pattern", {}, _by_name(_is_alpha), "finite numbers by name"),
-        target_modules=take("target_modules", None, is_names, names),
-        exclude_modules=take("exclude_modules", None, is_names, names),
+        target_modules=names("target_modules"),
+        exclude_modules=names("exclude_modules"),
+        feedforward_modules=names("feedforward_modules"),
+        target_parameters=names("target_parameters", allows_pattern=False),
+        modules_to_save=names("modules_to_save", allows_pattern=False),
+        trainable_token_indices=(("", tokens),) if tokens and type(tokens[0]) is int else tokens,
         layers_to_transform=take(
             "layers_to_transform", None, _one_or_many(lambda n: type(n) is int), "layer numbers"
         ),
-        layers_pattern=take("layers_pattern", None, is_names, names),
+        layers_pattern=take("layers_pattern", None, _one_or_many(_is_text), "one or more strings"),
     )
+
+
+def _refuse_others(config: Mapping[str, Any]) -> None:
+    if (kind := config.get("peft_type")) not in ("LORA", "IA3"):
+        raise AdapterError(
+            f"peft_type is {reprlib.repr(kind)}; only 'LORA' and 'IA3' are served, so {_MERGE}"
+        )
+    for key, value in config.items():
+        if key in USED or key in HARMLESS or _is_off(value):
+            continue
+        if key in UNSUPPORTED:
+            problem = f"{UNSUPPORTED[key]} is not supported; train without it"
+        else:
+            problem = "no such option is known; remove it if it changes no answer"
+        raise AdapterError(f"{key} is {reprlib.repr(value)}, and {problem}, or {_MERGE}")
+    if config.get("use_dora") and config.get("lora_bias"):
+        raise AdapterError("use_dora and lora_bias are both set, which PEFT refuses; keep one")
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple((key, _frozen(each)) for key, each in value.items())
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _is_off(value: object) -> bool:
@@ -131,6 +165,15 @@ def _is_rank(value: object) -> bool:
 
 def _is_alpha(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < FLOAT32_MAX
+
+
+def _is_tokens(value: object) -> bool:
+    is_ids = _many(lambda token: type(token) is int and token >= 0)
+    return is_ids(value) or _by_name(is_ids)(value)
+
+
+def _many(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(is_valid, value))
 
 
 def _one_or_many(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:

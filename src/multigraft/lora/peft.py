@@ -1,11 +1,12 @@
-"""Fit the tensors that PEFT saves to a model's modules. Every tensor is used or refused by name."""
+"""Fit the tensors that PEFT saves to a model's modules: plan by name and shape, then read."""
 
 import hashlib
 import json
-import re
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from io import BufferedIOBase
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,15 +17,34 @@ from numpy.typing import NDArray
 from multigraft.adapter import Adapter
 from multigraft.batch import Change
 from multigraft.errors import AdapterError
-from multigraft.lora.header import Entry, damaged
+from multigraft.lora.changes import changes
+from multigraft.lora.header import Entry, Header, damaged, parse_header
 from multigraft.lora.options import Options
-from multigraft.lora.targets import Targets
+from multigraft.lora.recipes import Recipe, Sorter
+from multigraft.lora.shapes import check_shapes, count_values
+from multigraft.lora.sites import find_sites
+from multigraft.lora.vocabulary import resize, tie
 from multigraft.model.load import Model
-from multigraft.model.ops import Embed
-from multigraft.model.program import mixture_modules, projections
 
-_PREFIX = "base_model.model."
-_MIXTURE = re.compile(r"\.(experts|gate)\.")
+_MAX_REMEMBERED_PLANS = 16
+_FEATURES_BY_ROLE = {
+    "b_bias": "lora_bias",
+    "bias": "bias",
+    "ia3": "ia3",
+    "magnitude": "dora",
+    "table_a": "embedding",
+    "tokens": "trainable_token_indices",
+}
+_FEATURES_BY_KIND = {"expert": "experts", "stack": "experts", "router": "routers"}
+_logger = logging.getLogger("multigraft")
+
+
+class _Run(NamedTuple):
+    """Neighbouring tensors of one dtype. Each read, hash and scan releases the GIL."""
+
+    dtype: np.dtype[Any]
+    size: int
+    tensors: Sequence[tuple[str, slice, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -32,12 +52,15 @@ class Plan:
     """What the tensors of one adapter are for, worked out from their names and shapes."""
 
     entries: Sequence[Entry]
-    scales: Mapping[str, float]  # by module
-    num_values: int
+    num_values: int  # at most, that a back end will hold
     vocab_size: int  # the base's, unless the adapter's embeddings or head have another size
     features: frozenset[str]  # what it uses beyond plain LoRA, such as "dora"
     ranks: Mapping[str, int]  # by module
     blends: bool  # whether a strength or a blend has a meaning
+    runs: Sequence[_Run]
+    plain: Sequence[tuple[str, str, str, float]]  # module, A, B and scale, where that is all
+    others: Sequence[Recipe]
+    meaning: bytes  # all but the tensors' values that decides the answers
 
 
 class Contents(NamedTuple):
@@ -49,151 +72,95 @@ class Reader:
     """Only `read` touches the base's weights."""
 
     def __init__(self, model: Model, max_rank: int | None, max_values: int | None) -> None:
-        self._model, self._max_rank, self._max_values = model, max_rank, max_values
-        self._weights = {name: part.weight for name, part in projections(model.program).items()}
-        mixed = mixture_modules(model.program)
-        self._factor_names = {
-            name: (f"{_PREFIX}{name}.lora_A.weight", f"{_PREFIX}{name}.lora_B.weight")
-            for name in self._weights
-            if name not in mixed
-        }
-        # PEFT saves the head, and at times the embeddings, beside the factors, trained or not.
-        names = model.spec.names
-        tokens = next(op.tokens for op in model.program if isinstance(op, Embed))
-        self._copies = {
-            f"{_PREFIX}{names.embed}.weight": tokens,
-            f"{_PREFIX}{names.head}.weight": self._weights[names.head],
-            f"{_PREFIX}{names.head}.base_layer.weight": self._weights[names.head],
-        }
+        self.model, self._max_rank, self._max_values = model, max_rank, max_values
+        self._sites = find_sites(model.program)
+        self._plan_header = lru_cache(_MAX_REMEMBERED_PLANS)(self._parse_and_plan)
 
-    def plan(self, options: Options, entries: Sequence[Entry]) -> Plan:
-        shapes = {entry.name: entry.shape for entry in entries}
-        self._check_names(shapes)
-        if not any(map(self._is_factor, entries)):
-            raise AdapterError("it holds no LoRA tensors; save it with PEFT's save_pretrained")
-        targets = Targets(options, self._model.spec.names.head)
-        scales, missing = {}, []
-        for module, pair in self._factor_names.items():
-            present = [name for name in pair if name in shapes]
-            # With no targets given, PEFT picks them by the model's type, so the tensors tell.
-            is_target = module in targets if options.target_modules else bool(present)
-            if present and not is_target:
-                raise AdapterError(
-                    f"{present[0]} is for a module that the config does not target, so PEFT would "
-                    "ignore it; correct target_modules, exclude_modules or layers_to_transform"
-                )
-            if len(present) == 2:
-                rank, scales[module] = targets.rank_and_scale(module)
-                self._check_factors(module, rank, shapes)
-            elif is_target:
-                missing += [name for name in pair if name not in shapes]
-        if missing:
-            raise AdapterError(
-                f"{missing[0]} is missing, though the config targets its module; "
-                "save the adapter again, and check that it was made for this model"
+    def plan(self, options: Options, tensors: Header | Sequence[Entry]) -> Plan:
+        """Adapters with equal configs and headers share one plan, which saves most of a check."""
+        if isinstance(tensors, Header):
+            return self._plan_header(options, tensors)
+        return self._plan(options, tensors)
+
+    def read(self, plan: Plan, file: BufferedIOBase) -> Adapter:
+        """Take the tensors' values from `file`, where they lie end to end."""
+        digest, arrays = _read_arrays(plan, file)
+        modules = {name: Change(arrays[a], arrays[b], scale) for name, a, b, scale in plan.plain}
+        for recipe in plan.others:
+            modules.update(changes(recipe, arrays, self.model.read))
+        return Adapter(digest, modules)
+
+    def inspect(self, plan: Plan, file: BufferedIOBase) -> Contents:
+        digest, arrays = _read_arrays(plan, file)
+        factors = {name: [a, b] for name, a, b, _ in plan.plain} | {
+            recipe.site.name: [recipe.tensors[role].name for role in recipe.factors]
+            for recipe in plan.others
+            if recipe.rank
+        }
+        zero = [name for name, pair in factors.items() if not all(arrays[x].any() for x in pair)]
+        return Contents(digest, zero)
+
+    def _plan(self, options: Options, entries: Sequence[Entry]) -> Plan:
+        spec = self.model.spec
+        sorter = Sorter(self.model, self._sites, options, entries)
+        ends = sorter.recipes[spec.names.embed], sorter.recipes[spec.names.head]
+        if spec.tied_head:
+            tie(*ends)
+        vocab_size = resize(*ends)
+        recipes = [recipe for _, recipe in sorted(sorter.recipes.items()) if recipe.tensors]
+        for recipe in recipes:
+            check_shapes(recipe, self.model.name)
+        ranks = {recipe.site.name: recipe.rank for recipe in recipes if recipe.rank}
+        num_values = sum(map(count_values, recipes))
+        self._check_limits(ranks, num_values)
+
+        features = {feature for recipe in recipes for feature in self._features(recipe)}
+        if vocab_size != spec.vocab_size:
+            features.add("added_tokens" if vocab_size > spec.vocab_size else "fewer_tokens")
+        blends = features.isdisjoint({"dora", "ia3", "norms", "added_tokens", "fewer_tokens"})
+        if unused := sorter.for_images:
+            features.add("unused_vision_tensors")
+            _logger.warning(
+                "an adapter's %d tensors for images, such as %r, have no effect on text",
+                *(len(unused), unused[0]),
             )
-        num_values = sum(entry.size for entry in entries if self._is_factor(entry))
+        return Plan(
+            *(entries, num_values, vocab_size, frozenset(features), ranks, blends),
+            runs=list(_runs(entries)),
+            plain=[
+                (r.site.name, r.tensors["a"].name, r.tensors["b"].name, r.scale)
+                for r in filter(_is_plain, recipes)
+            ],
+            others=[recipe for recipe in recipes if not _is_plain(recipe)],
+            meaning=_meaning(recipes, entries),
+        )
+
+    def _parse_and_plan(self, options: Options, header: Header) -> Plan:
+        return self._plan(options, parse_header(header))
+
+    def _features(self, recipe: Recipe) -> Iterator[str]:
+        site, roles = recipe.site, recipe.tensors
+        yield from (feature for role, feature in _FEATURES_BY_ROLE.items() if role in roles)
+        if site.kind in _FEATURES_BY_KIND:
+            yield _FEATURES_BY_KIND[site.kind]
+        if recipe.rank and site.name == self.model.spec.names.head:
+            yield "head"
+        if recipe.is_saved:
+            yield "modules_to_save"
+        if site.kind == "norm" and "weight" in roles:
+            yield "norms"
+
+    def _check_limits(self, ranks: Mapping[str, int], num_values: int) -> None:
+        for module, rank in ranks.items():
+            if self._max_rank is not None and rank > self._max_rank:
+                raise AdapterError(
+                    f"{module} has rank {rank}, over max_lora_rank={self._max_rank}; "
+                    "raise max_lora_rank or leave it unset"
+                )
         if self._max_values is not None and num_values > self._max_values:
             raise AdapterError(
                 f"it has {num_values} values, and adapter_memory_bytes has room for "
                 f"{self._max_values}; raise that, or use a lower rank"
-            )
-        ranks = {module: shapes[self._factor_names[module][0]][0] for module in scales}
-        vocab_size = self._weights[self._model.spec.names.head].shape[0]
-        return Plan(entries, scales, num_values, vocab_size, frozenset(), ranks, True)
-
-    def inspect(self, plan: Plan, file: BufferedIOBase) -> Contents:
-        adapter = self._read(plan, file, compares=False)
-        factors = {module: change[:2] for module, change in adapter.modules.items()}
-        zero = [module for module, pair in factors.items() if not all(map(np.any, pair))]
-        return Contents(adapter.digest, zero)
-
-    def read(self, plan: Plan, file: BufferedIOBase) -> Adapter:
-        """Take the tensors' values from `file`, where they lie end to end."""
-        return self._read(plan, file, compares=True)
-
-    def _read(self, plan: Plan, file: BufferedIOBase, compares: bool) -> Adapter:
-        # Not the config's text, which holds a path and lists the targets in no fixed order.
-        layout = [(e.name, e.dtype.char, e.shape) for e in plan.entries if self._is_factor(e)]
-        digest = hashlib.sha256(json.dumps([plan.scales, layout]).encode())
-        arrays = {}
-        # A run at a time, since each read, hash and scan releases the GIL.
-        for (dtype, is_factor), run in groupby(
-            plan.entries, lambda entry: (entry.dtype, self._is_factor(entry))
-        ):
-            if not is_factor:
-                for entry in run:
-                    values = _read_values(file, dtype, entry.size)
-                    if compares:
-                        self._check_copy(entry, values)
-                continue
-            entries, start = list(run), 0
-            values = _read_values(file, dtype, sum(entry.size for entry in entries))
-            digest.update(values.view(np.uint8).data)
-            for entry in entries:
-                arrays[entry.name] = values[start : start + entry.size].reshape(entry.shape)
-                start += entry.size
-            if not _is_finite(values):
-                name = next(entry.name for entry in entries if not _is_finite(arrays[entry.name]))
-                raise AdapterError(f"{name} holds NaN or infinity; use an earlier checkpoint")
-        modules = {}
-        for module, scale in plan.scales.items():
-            a, b = self._factor_names[module]
-            modules[module] = Change(arrays[a], arrays[b], scale)
-        return Adapter(digest.hexdigest(), modules)
-
-    def _is_factor(self, entry: Entry) -> bool:
-        return entry.name not in self._copies
-
-    def _check_names(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        unknown = set(shapes).difference(self._copies, *self._factor_names.values())
-        if embedding := min((name for name in unknown if ".lora_embedding_" in name), default=None):
-            raise AdapterError(
-                f"{embedding} is LoRA on an embedding, which is not supported; "
-                "train with only linear layers in target_modules"
-            )
-        if expert := min(filter(_MIXTURE.search, unknown), default=None):
-            raise AdapterError(
-                f"{expert} is LoRA on an expert or a router, which is not supported; "
-                "train with only the attention's projections in target_modules"
-            )
-        if unknown:
-            example, _ = next(iter(self._factor_names.values()))
-            raise AdapterError(
-                f"{min(unknown)} is not a LoRA factor of any linear layer of {self._model.name}; "
-                f"expected names such as {example}"
-            )
-        for name, weight in self._copies.items():
-            if shapes.get(name, weight.shape) != weight.shape:
-                raise AdapterError(
-                    f"{name} has shape {shapes[name]} and the base's has {weight.shape}; "
-                    "added tokens are not supported, so train on the base's own vocabulary"
-                )
-
-    def _check_factors(self, module: str, rank: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        outputs, inputs = self._weights[module].shape
-        wanted = (rank, inputs), (outputs, rank)
-        for name, shape in zip(self._factor_names[module], wanted, strict=True):
-            if shapes[name] != shape:
-                raise AdapterError(
-                    f"{name} has shape {shapes[name]}; {self._model.name} at the config's rank of "
-                    f"{rank} needs {shape}, so it was made for another model or another config"
-                )
-        if self._max_rank is not None and rank > self._max_rank:
-            raise AdapterError(
-                f"{module} has rank {rank}, over max_lora_rank={self._max_rank}; "
-                "raise max_lora_rank or leave it unset"
-            )
-
-    def _check_copy(self, entry: Entry, values: NDArray[Any]) -> None:
-        weight = self._copies[entry.name]
-        # The trainer may have loaded the base at another precision.
-        base = self._model.read(weight).astype(entry.dtype, copy=False).reshape(-1)
-        bits = f"u{entry.dtype.itemsize}"
-        if not np.array_equal(base.view(bits), values.view(bits)):
-            raise AdapterError(
-                f"{entry.name} differs from the base's {weight.name}, and trained base weights "
-                "are not supported; use the base it was made for, or merge it with PEFT"
             )
 
 
@@ -210,6 +177,49 @@ def blaming(source: object) -> Iterator[None]:
         raise AdapterError(f"{source} does not fit in memory; use a lower rank") from error
 
 
+def _is_plain(recipe: Recipe) -> bool:
+    site = recipe.site
+    is_whole = site.kind != "stack" and recipe.shape == site.weight.shape
+    return is_whole and recipe.tensors.keys() == {"a", "b"}
+
+
+def _meaning(recipes: Sequence[Recipe], entries: Sequence[Entry]) -> bytes:
+    """Not the config's text, which holds a path and lists the targets in no fixed order."""
+    places = {entry.name: place for place, entry in enumerate(entries)}
+    layout = [(entry.dtype.char, entry.shape) for entry in entries]
+    uses = {
+        r.site.name: [
+            r.scale,
+            r.tokens,
+            r.is_saved,
+            {k: places[e.name] for k, e in r.tensors.items()},
+        ]
+        for r in recipes
+    }
+    return hashlib.sha256(json.dumps([layout, uses], sort_keys=True).encode()).digest()
+
+
+def _runs(entries: Sequence[Entry]) -> Iterator[_Run]:
+    for dtype, run in groupby(entries, lambda entry: entry.dtype):
+        tensors, end = [], 0
+        for entry in run:
+            tensors.append((entry.name, slice(end, end := end + entry.size), entry.shape))
+        yield _Run(dtype, end, tensors)
+
+
+def _read_arrays(plan: Plan, file: BufferedIOBase) -> tuple[str, dict[str, NDArray[Any]]]:
+    """The digest, and the tensors by name."""
+    digest, arrays = hashlib.sha256(plan.meaning), {}
+    for dtype, size, tensors in plan.runs:
+        values = _read_values(file, dtype, size)
+        digest.update(values.view(np.uint8).data)
+        arrays.update({name: values[span].reshape(shape) for name, span, shape in tensors})
+        if not _is_finite(values):
+            name = next(name for name, _, _ in tensors if not _is_finite(arrays[name]))
+            raise AdapterError(f"{name} holds NaN or infinity; use an earlier checkpoint")
+    return digest.hexdigest(), arrays
+
+
 def _read_values(file: BufferedIOBase, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
     values = np.empty(size, dtype)
     if file.readinto(values.view(np.uint8).data) != values.nbytes:
@@ -222,5 +232,5 @@ def _is_finite(values: NDArray[Any]) -> bool:
     """By the bits, which needs no temporary and is as fast for 16-bit floats as for any."""
     width = values.itemsize
     infinity = int(np.array(np.inf, values.dtype).view(f"u{width}"))  # NaNs lie above it
-    positive, negative = (int(values.view(f"{kind}{width}").max()) for kind in "iu")
+    positive, negative = (int(values.view(f"{kind}{width}").max(initial=0)) for kind in "iu")
     return max(positive, negative - 2 ** (8 * width - 1)) < infinity

@@ -4,12 +4,13 @@ import math
 import re
 import reprlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import regex
 
 from multigraft.errors import AdapterError
+from multigraft.lora.keys import unwrapped
 from multigraft.lora.options import Options
 
 _MATCH_TIMEOUT_S = 1.0
@@ -24,20 +25,50 @@ Value = TypeVar("Value")
 class Targets:
     """For one check on one thread: all its patterns share a budget of that thread's time."""
 
-    def __init__(self, options: Options, head: str) -> None:
-        self._options, self._head = options, head
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._lists: dict[str, frozenset[str]] = {}
         self._compiled: dict[tuple[str, str], Any] = {}
         self._deadline = time.thread_time() + _TOTAL_TIMEOUT_S
 
-    def __contains__(self, module: str) -> bool:
+    @property
+    def saves_embeddings(self) -> bool:
+        """PEFT ties saved embeddings only under these names."""
+        ends = {name.rpartition(".")[2] for name in self._options.modules_to_save}
+        return not ends.isdisjoint({"embed_tokens", "lm_head"})
+
+    def has_module(self, module: str, is_inner_linear: bool) -> bool:
         targets, excluded = self._options.target_modules, self._options.exclude_modules
         if excluded and self._names("exclude_modules", excluded, module):
             return False
         if isinstance(targets, str) and targets.lower() == "all-linear":
-            return module != self._head
+            return is_inner_linear
         if not targets or not self._names("target_modules", targets, module):
             return False
-        return isinstance(targets, str) or module in targets or self._in_layers(module)
+        is_exact = isinstance(targets, str) or module in self._lists["target_modules"]
+        return is_exact or self._in_layers(module)
+
+    def has_parameter(self, parameter: str) -> bool:
+        return self._names("target_parameters", self._options.target_parameters, parameter)
+
+    def is_saved(self, module: str) -> bool:
+        """Whether it is in `modules_to_save`, or inside a module that is."""
+        names, parts = self._options.modules_to_save, module.split(".")
+        parents = (".".join(parts[: end + 1]) for end in range(len(parts)))
+        return bool(names) and any(self._names("modules_to_save", names, x) for x in parents)
+
+    def is_feedforward(self, module: str) -> bool:
+        names = self._options.feedforward_modules or ()
+        if isinstance(names, str):
+            return self._names("feedforward_modules", names, module)
+        return module.endswith(names)
+
+    def tokens(self, module: str, is_embedding: bool) -> tuple[int, ...]:
+        """The rows that `trainable_token_indices` names."""
+        for name, tokens in self._options.trainable_token_indices:
+            if f".{module}".endswith(f".{name}") if name else is_embedding:
+                return tokens
+        return ()
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         options = self._options
@@ -45,14 +76,19 @@ class Targets:
         alpha = self._first("alpha_pattern", options.alpha_pattern, module, options.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if options.use_rslora else rank)
 
-    def _names(self, option: str, names: str | list[str], module: str) -> bool:
+    def _names(self, option: str, names: str | tuple[str, ...], module: str) -> bool:
         if isinstance(names, str):
             return bool(self._match(option, "{}", names, module, whole=True))
-        return any(module == name or module.endswith(f".{name}") for name in names)
+        if not names:
+            return False
+        if option not in self._lists:
+            self._lists[option] = frozenset(map(unwrapped, names))
+        parts = module.split(".")
+        return any(".".join(parts[start:]) in self._lists[option] for start in range(len(parts)))
 
     def _in_layers(self, module: str) -> bool:
         layers, stacks = self._options.layers_to_transform, self._options.layers_pattern
-        if layers is None or layers == []:
+        if layers is None or layers == ():
             return True
         template = r"(?:^|.*?\.){}\.(?P<idx>\d+)\." if stacks else r".*?\.{}\.(?P<idx>\d+)\."
         for stack in [stacks] if stacks and isinstance(stacks, str) else stacks or ["[^.]*"]:
@@ -61,8 +97,10 @@ class Targets:
                 return match["idx"] is not None and int(match["idx"]) in wanted
         return False
 
-    def _first(self, option: str, values: Mapping[str, Value], module: str, usual: Value) -> Value:
-        for pattern, value in values.items():
+    def _first(
+        self, option: str, values: Iterable[tuple[str, Value]], module: str, usual: Value
+    ) -> Value:
+        for pattern, value in values:
             if self._match(option, r"(.*\.)?({})$", pattern, module):
                 return value
         return usual

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def copy_adapter(reader: Reader, name: str, source: Any) -> Checked:
             "a PeftModel or (config, state_dict)"
         )
     with blaming(f"adapter {name!r}"):
-        config, state = source if is_pair else _active_adapter(source)
+        config, state = source if is_pair else _active_adapter(source, reader.model.spec.vocab_size)
         options = parse_options(_plain_config(config))
         arrays = {str(key): _array(key, tensor) for key, tensor in state.items()}
         entries = [
@@ -40,21 +41,25 @@ def copy_adapter(reader: Reader, name: str, source: Any) -> Checked:
     return Checked(ref, options.base_model_name_or_path)
 
 
-def _active_adapter(model: Any) -> tuple[Any, dict[str, Any]]:
+def _active_adapter(model: Any, vocab_size: int) -> tuple[Any, dict[str, Any]]:
+    """Its config, and the tensors that PEFT would save."""
     # These are a PeftModel's property and a transformers model's method.
     is_bare = callable(model.active_adapters)
     active = model.active_adapters() if is_bare else model.active_adapters
     if len(active) != 1:
         raise AdapterError(f"the model's active adapters are {active}; pick one with set_adapter")
-    state = {}
-    for key, tensor in model.state_dict().items():
-        module, found, rest = key.partition(".lora_")
-        kind, _, rest = rest.partition(".")
-        owner, dot, leaf = rest.partition(".")
-        if found and owner == active[0]:
-            prefix = "base_model.model." if is_bare else ""
-            state[f"{prefix}{module}.lora_{kind}{dot}{leaf}"] = tensor
-    return model.peft_config[active[0]], state
+    config = model.peft_config[active[0]]
+    parse_options(_plain_config(config))  # before PEFT is asked for a kind that is not served
+    # PEFT's own choice of this would ask the hub for the base's vocabulary at every swap.
+    bare = model if is_bare else model.get_base_model()
+    is_tuned = not getattr(config, "trainable_token_indices", None) and any(
+        name in (config.target_modules or ()) for name in ("embed_tokens", "lm_head")
+    )
+    with_tables = is_tuned or bare.config.get_text_config().vocab_size != vocab_size
+    state = import_module("peft").get_peft_model_state_dict(
+        model, adapter_name=active[0], unwrap_compiled=True, save_embedding_layers=with_tables
+    )
+    return config, state
 
 
 def _plain_config(config: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from multigraft.errors import AdapterError, ModelError
-from multigraft.lora.header import DTYPES, Entry, read_header
+from multigraft.lora.header import DTYPES, Entry, Header, read_header
 from multigraft.lora.peft import blaming
 from multigraft.model.stored import list_pickled
 
@@ -16,7 +16,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"  # As in PEFT, it counts only without the other.
 
 # The tensors, and a way to get their values end to end.
-Tensors = tuple[list[Entry], Callable[[], io.BufferedIOBase]]
+Tensors = tuple[Header | list[Entry], Callable[[], io.BufferedIOBase]]
 
 
 @contextmanager
