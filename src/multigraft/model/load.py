@@ -42,33 +42,36 @@ class Model:
 
 def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
     """Check the config, then fetch the weights and check their headers."""
+    folder, model = _outline(source, hub, revision, max_model_len)
+    checkpoint = Checkpoint(folder, _fetch_weights(source, hub, folder), model.spec)
+    if checkpoint.has_own_head():
+        spec = replace(model.spec, tied_head=False)  # as in transformers, a stored head wins
+        model = replace(model, spec=spec, program=build_program(spec))
+    for weight in sorted(weights(model.program), key=lambda weight: weight.name):
+        checkpoint.locate(weight)
+    return replace(model, read=checkpoint.read)
+
+
+def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
+    """From the config alone. No weights are fetched, and none can be read."""
+    return _outline(source, hub, revision, max_model_len)[1]
+
+
+def _outline(
+    source: str, hub: Hub, revision: str | None, max_model_len: int | None
+) -> tuple[Path, Model]:
+    def read(weight: Weight) -> NDArray[Any]:
+        raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")
+
     small_files = _CONFIG, _GENERATION, SAFETENSORS.index, PICKLED.index, *QUANTIZATION_FILES
     folder = hub.folder(source, revision, small_files)
     spec, eos = read_config(folder / _CONFIG, max_model_len)
     path = folder / _GENERATION
     generation = read_json(path, ModelError) if path.exists() else {}
     ends = token_ids(eos, folder / _CONFIG) | token_ids(generation.get("eos_token_id"), path)
-    defaults = _generation_defaults(generation, path)
-
-    checkpoint = Checkpoint(folder, _fetch_weights(source, hub, folder), spec)
-    if checkpoint.has_own_head():
-        spec = replace(spec, tied_head=False)  # as in transformers, a stored head wins
-    program = build_program(spec)
-    for weight in sorted(weights(program), key=lambda weight: weight.name):
-        checkpoint.locate(weight)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
-    return Model(source, spec, program, checkpoint.read, ends, defaults)
-
-
-def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
-    """From the config alone. No weights are fetched, and none can be read."""
-
-    def read(weight: Weight) -> NDArray[Any]:
-        raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")
-
-    path = hub.folder(source, revision, (_CONFIG, *QUANTIZATION_FILES)) / _CONFIG
-    spec, eos = read_config(path, max_model_len)
-    return Model(source, spec, build_program(spec), read, token_ids(eos, path), {})
+    defaults = _generation_defaults(generation, path)
+    return folder, Model(source, spec, build_program(spec), read, ends, defaults)
 
 
 def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:

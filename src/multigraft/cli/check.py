@@ -1,0 +1,98 @@
+"""`multigraft check`."""
+
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import zip_longest
+from typing import Annotated
+
+import typer
+
+from multigraft.cli.generate import MaxTokens
+from multigraft.cli.options import Options, with_engine_flags
+from multigraft.cli.terminal import printable
+from multigraft.engine.door import Chat
+from multigraft.engine.inspector import Inspector, Report
+from multigraft.errors import MultigraftError
+from multigraft.llm import LLM
+from multigraft.sampling_params import SamplingParams
+
+
+@with_engine_flags
+def check(
+    options: Options,
+    adapters: Annotated[list[str], typer.Argument(help="Folders or hub ids.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+    prompt: Annotated[
+        str | None, typer.Option(help="Load the base, and show its answer beside each adapter's.")
+    ] = None,
+    max_tokens: MaxTokens = 64,
+) -> None:
+    """Say what each adapter holds and whether it can be served. No base weights are read."""
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    reports = list(map(Inspector(options).report, adapters))
+    if prompt is not None:
+        for model in {report.model: None for report in reports if report.ok}:
+            group = [report for report in reports if report.ok and report.model == model]
+            _add_answers(group, options | {"model": model}, prompt, params)
+    if as_json:
+        print(json.dumps([asdict(report) | {"ok": report.ok} for report in reports], indent=2))
+    else:
+        print("\n\n".join("\n".join(_lines(report)) for report in reports))
+    raise typer.Exit(0 if all(report.ok for report in reports) else 1)
+
+
+def _add_answers(
+    reports: list[Report], options: Options, prompt: str, params: SamplingParams
+) -> None:
+    def answer(llm: LLM, adapter: str | None) -> str:
+        is_chat = llm.engine.door.vocabulary(adapter).tokenizer.has_chat_template
+        asked = Chat([{"role": "user", "content": prompt}]) if is_chat else prompt
+        return llm.generate(asked, params, lora_request=adapter, use_tqdm=False)[0].outputs[0].text
+
+    with LLM(**options) as llm:
+        usual = answer(llm, None)
+        for report in reports:
+            try:
+                report.answers = {"base": usual, "adapter": answer(llm, report.adapter)}
+            except MultigraftError as error:
+                report.error = str(error)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield _one_line(f"{report.adapter}: {'ok' if report.ok else 'cannot be served'}")
+    rows = [("base", report.base or f"not recorded; checked against {report.model}")]
+    if report.digest:
+        rows += [
+            ("ranks", ", ".join(map(str, report.ranks))),
+            ("targets", ", ".join(report.targets)),
+            ("features", ", ".join(report.features) or "plain LoRA"),
+            ("size", f"{report.num_values:,} values, {report.num_bytes:,} bytes on disk"),
+            ("digest", report.digest),
+        ]
+    elif not report.base:
+        rows = []
+    rows += [("warning", warning) for warning in report.warnings]
+    for label, value in [*rows, ("error", report.error)]:
+        if value:
+            yield f"  {label:9}{_one_line(value)}"
+    if report.answers:
+        yield from _side_by_side(report.answers)
+
+
+def _side_by_side(answers: dict[str, str]) -> Iterator[str]:
+    width = max((shutil.get_terminal_size().columns - 5) // 2, 16)
+    columns = [
+        [name, "-" * width]
+        + [row for line in printable(text).split("\n") for row in textwrap.wrap(line, width)]
+        for name, text in answers.items()
+    ]
+    yield ""
+    for left, right in zip_longest(*columns, fillvalue=""):
+        yield f"  {left:{width}} | {right}".rstrip()
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")

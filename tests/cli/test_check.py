@@ -1,0 +1,71 @@
+"""`multigraft check`."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from multigraft import LLM, SamplingParams
+from multigraft.cli.main import main
+from tests.lora.speaker import CHAT, make_speaker
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["multigraft", "check", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        text = capsys.readouterr().out
+        return ending.value.code, json.loads(text) if "--json" in arguments else text
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def speaker(tiny_model, tmp_path_factory):
+    return make_speaker(tiny_model, tmp_path_factory.mktemp("speaker"))
+
+
+def test_many_folders_without_the_base_weights(check, tiny_model, make_adapter, speaker, tmp_path):
+    ignore = shutil.ignore_patterns("*.safetensors")
+    base = shutil.copytree(tiny_model, tmp_path / tiny_model.name, ignore=ignore)
+    plain = make_adapter(tiny_model, rank=3, targets=["q_proj"])
+    zero = make_adapter(tiny_model, size=0, base_model_name_or_path="owner/other")
+    refused = make_adapter(tiny_model, init_lora_weights="pissa")
+    mute = shutil.copytree(
+        speaker.path, tmp_path / "mute", ignore=shutil.ignore_patterns("tok*", "*.jinja")
+    )
+    paths = refused, plain, zero, speaker.path, mute, tmp_path
+    code, reports = check(*paths, "--model", base, "--json")
+    assert code == 1
+    assert [report["ok"] for report in reports] == [False, True, True, True, True, False]
+    refused, plain, zero, own, mute, _ = reports
+    assert "pissa" in refused["error"]
+    assert (plain["ranks"], plain["targets"], plain["num_values"]) == ([3], ["q_proj"], 768)
+    assert plain["warnings"] == plain["features"] == own["warnings"] == []
+    assert "owner/other" in zero["warnings"][0] and "all zero in 14 of 14" in zero["warnings"][1]
+    assert {"added_tokens", "tokenizer", "chat_template", "end_tokens"} <= {*own["features"]}
+    assert (own["vocab_size"], own["blends"]) == (len(speaker.tokenizer), False)
+    assert "no tokenizer" in mute["warnings"][0]
+
+
+def test_the_digest_and_answers_are_the_engine_s(check, tiny_model, speaker):
+    flags = "--prompt", CHAT[0]["content"], "--max-tokens", 3, "--num-threads", 1
+    code, [report] = check(speaker.path, *flags, "--json")
+    with LLM(tiny_model, num_threads=1) as llm:
+        params = SamplingParams(temperature=0, max_tokens=3)
+        base, own = llm.chat([CHAT] * 2, params, lora_request=[None, speaker.path], use_tqdm=False)
+    assert (code, report["digest"]) == (0, own.adapter_digest)
+    assert report["answers"] == {"base": base.outputs[0].text, "adapter": own.outputs[0].text}
+
+
+def test_text_for_a_terminal(check, tiny_model, make_adapter):
+    path = make_adapter(tiny_model, rank=3, base_model_name_or_path="a\x1b[2J\nb")
+    code, text = check(path, "--model", tiny_model, "--prompt", "Hi", "--max-tokens", 2)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert (code, lines[:3]) == (0, [f"{path}: ok", r"base a\x1b[2J\nb", "ranks 3"])
+    assert "base | adapter" in lines
+    code, text = check(path)
+    assert code == 1 and "cannot be served" in text and "--model sets another" in text
