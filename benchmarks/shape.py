@@ -51,4 +51,4 @@ class Shape:
 def model_folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    return Path(snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))

@@ -7,7 +7,7 @@ from multigraft.backends.cpu import binding
 from multigraft.backends.cpu.quantization import formats, stored_bytes
 from multigraft.model.ops import Activate, Buffer, Select
 from multigraft.model.program import projections
-from tests.backends.conftest import CPUS, cpu_target
+from tests.backends.cpus import CPUS, cpu_target
 from tests.backends.programs import GPT2, LLAMA, MIXTURE, random_adapter, random_weight
 from tests.backends.rig import Rig, assert_close
 from tests.backends.test_kernels import NUM_TOKENS, embed, linear, through_norm

@@ -1,0 +1,80 @@
+"""What int8 and int4 cost in accuracy and give in speed and memory, beside llama.cpp's Q4_0."""
+
+import asyncio
+import json
+import statistics
+from pydoc_data.topics import topics
+
+import load
+import numpy as np
+from in_process import run_clients
+from load import MODEL, WORKLOADS
+from make_adapters import FOLDER
+from peers import run_llama_cpp
+from servers import resident_mb
+from shape import Shape
+
+from multigraft import LLM
+from multigraft.batch import Work
+
+TOPICS = ("execmodel", "import", "objects", "exceptions")  # of Python's own reference
+LENGTH = 256
+
+
+def logits_of(llm: LLM, texts: list[list[int]]) -> np.ndarray:
+    """From the back end of an idle engine: whole rows are too many for `Logprob` objects."""
+    size = llm.engine.door.model.spec.vocab_size
+    logits = np.empty((len(texts), LENGTH, size), np.float32)
+    for rows, text in zip(logits, texts, strict=True):
+        for start in range(0, LENGTH, 32):
+            work = Work(text[start : start + 32], start, range(LENGTH // 16))
+            work = work._replace(targets=[0] * 32, num_target_logprobs=size)
+            [outcome] = llm.engine.backend.run([work])
+            for row, scores in zip(rows[start:], outcome.scores, strict=False):
+                row[scores.top_tokens] = scores.top_values
+    return logits
+
+
+def accuracy(logits: np.ndarray, reference: np.ndarray, texts: list[list[int]]) -> dict:
+    def normalized(rows: np.ndarray) -> np.ndarray:
+        rows = rows - rows.max(-1, keepdims=True).astype(np.float64)
+        return rows - np.log(np.exp(rows).sum(-1, keepdims=True))
+
+    divergences, losses = [], []
+    for rows, wanted_rows, text in zip(logits, reference, texts, strict=True):
+        found, wanted = normalized(rows), normalized(wanted_rows)
+        divergences.append((np.exp(wanted) * (wanted - found)).sum(-1).mean())
+        losses.append(-found[range(LENGTH), text[1:]].mean())
+    return {"kl": round(np.mean(divergences), 4), "perplexity": round(np.exp(np.mean(losses)), 2)}
+
+
+def main() -> None:
+    LLM(MODEL).close()  # so that imports count for no one
+    engines, figures = {}, {}
+    for name in ("bf16", "int8", "int4"):
+        before = resident_mb("self")
+        engines[name] = LLM(MODEL, quantization=None if name == "bf16" else name)
+        figures[name] = {"resident_mb": resident_mb("self") - before}
+
+    runs = {name: [] for name in engines}
+    for _ in range(5):  # in turns, since a machine's speed drifts
+        for name, llm in engines.items():
+            bodies = load.make_bodies(WORKLOADS["single"])[:1]
+            runs[name].append(asyncio.run(run_clients(llm, bodies, 1, FOLDER)))
+    tokenizer = engines["bf16"].get_tokenizer()
+    texts = [tokenizer.encode(" ".join(topics[topic].split()))[: LENGTH + 1] for topic in TOPICS]
+    reference = logits_of(engines["bf16"], texts)
+    for name, llm in engines.items():
+        ratio = statistics.median(np.divide(runs["bf16"], runs[name]))
+        logits = reference if name == "bf16" else logits_of(llm, texts)
+        row = figures[name] | {"speed": round(ratio, 2)} | accuracy(logits, reference, texts)
+        print(json.dumps({"weights": name} | row), flush=True)
+
+    path = FOLDER / "q4_0.npy"
+    np.save(path, np.array(texts)[:, :LENGTH])
+    run_llama_cpp(Shape.of(MODEL), path)
+    print(json.dumps({"weights": "llama.cpp Q4_0"} | accuracy(np.load(path), reference, texts)))
+
+
+if __name__ == "__main__":
+    main()
