@@ -2,7 +2,7 @@ PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: bench-gpu chromium demo serve test test-gpu
+.PHONY: bench test-aarch64 bench-gpu chromium demo serve test test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -22,6 +22,16 @@ test: .venv/installed chromium
 test-gpu: .venv/installed
 	.venv/bin/python -c 'import torch; torch.cuda.init()'
 	.venv/bin/pytest tests/backends -k cuda
+
+test-aarch64: .venv/installed
+	.venv/bin/pip install --quiet nanobind
+	tests/aarch64.sh .venv/bin/python
+
+BENCH ?= --engines multigraft vllm llama.cpp
+bench: .venv-demo/installed
+	mkdir -p build
+	.venv-demo/bin/python benchmarks/compare.py $(BENCH) > build/bench.jsonl
+	.venv-demo/bin/python benchmarks/report.py build/bench.svg < build/bench.jsonl
 
 bench-gpu: .venv/installed
 	.venv/bin/python benchmarks/gpu.py

@@ -11,10 +11,10 @@ from in_process import run_clients
 from load import MODEL, WORKLOADS
 from make_adapters import FOLDER
 from peers import run_llama_cpp
-from servers import resident_mb
 from shape import Shape
 
 from multigraft import LLM
+from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.batch import Work
 
 TOPICS = ("execmodel", "import", "objects", "exceptions")  # of Python's own reference
@@ -49,12 +49,12 @@ def accuracy(logits: np.ndarray, reference: np.ndarray, texts: list[list[int]]) 
 
 
 def main() -> None:
-    LLM(MODEL).close()  # so that imports count for no one
     engines, figures = {}, {}
     for name in ("bf16", "int8", "int4"):
-        before = resident_mb("self")
-        engines[name] = LLM(MODEL, quantization=None if name == "bf16" else name)
-        figures[name] = {"resident_mb": resident_mb("self") - before}
+        quantization = None if name == "bf16" else name
+        engines[name] = LLM(MODEL, quantization=quantization)
+        program = engines[name].engine.door.model.program
+        figures[name] = {"weights_mb": round(stored_bytes(program, quantization, 2) / 1e6, 1)}
 
     runs = {name: [] for name in engines}
     for _ in range(5):  # in turns, since a machine's speed drifts

@@ -16,7 +16,7 @@ if [ ! -d "$site" ]; then
   for package in "$work"/cache/archives/*.deb; do dpkg -x "$package" "$root"; done
   "$python" -m pip install --quiet --target "$site" --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    numpy 'ml_dtypes<0.7' pytest pytest-timeout regex safetensors tokenizers tqdm
+    numpy 'ml_dtypes<0.7' pytest pytest-timeout regex safetensors 'tokenizers<1' tqdm
 fi
 
 cp -r src/multigraft "$site"
