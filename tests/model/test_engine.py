@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from multigraft import LLM, SamplingParams
-from multigraft.errors import AdapterError
 from tests.model.small import (
     PIECES,
     SETTINGS,
@@ -144,26 +143,3 @@ def test_longrope_past_the_original_length(tmp_path):
     with LLM(tmp_path, dtype="float32", max_model_len=128) as llm:
         [output] = scored_greedy(llm, [LONG], [None], max_tokens=12)
     assert largest_error(output, Oracle(tmp_path).logprobs(output)) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("family", "module", "cause"),
-    [
-        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w1", "an expert or a router"),
-        ("mixtral", "model.layers.0.block_sparse_moe.gate", "an expert or a router"),
-        ("qwen3_moe", "model.layers.3.mlp.experts.0.up_proj", "an expert or a router"),
-        ("qwen3_moe", "model.layers.3.mlp.gate", "an expert or a router"),
-        ("gemma3_multimodal", "model.language_model.layers.0.mlp.up_proj", "not a LoRA factor"),
-    ],
-)
-def test_adapter_that_is_refused_by_name(tmp_path, family, module, cause):
-    (adapter := tmp_path / "adapter").mkdir()
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [module]}
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
-    factors = {f"base_model.model.{module}.lora_{x}.weight": torch.ones(2, 2) for x in "AB"}
-    save_file(factors, adapter / "adapter_model.safetensors")
-    with (
-        LLM(small_model(family, tmp_path / "model")) as llm,
-        pytest.raises(AdapterError, match=f"{module}.lora_A.weight is .*{cause}"),
-    ):
-        llm.generate([LONG], lora_request=adapter, use_tqdm=False)

@@ -32,13 +32,6 @@ def projections(program: Program) -> dict[str, Projection]:
     return {part.module: part for op in program for part in _parts(op)}
 
 
-def mixture_modules(program: Program) -> set[str]:
-    """The names of the experts' modules and of the routers."""
-    routers = {op.router for op in program if isinstance(op, Experts)}
-    ops = (op for op in program if isinstance(op, Experts) or getattr(op, "dst", None) in routers)
-    return {part.module for op in ops for part in _parts(op)}
-
-
 def weights(program: Program) -> set[Weight]:
     found: list[Weight | None] = []
     for op in program:
