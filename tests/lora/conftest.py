@@ -5,6 +5,7 @@ import itertools
 import json
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from multigraft.lora.catalog import Catalog
 from multigraft.model.hub import Hub
 from multigraft.model.load import Model, open_model
+from tests.lora.trained import Family
 
 
 @dataclass
@@ -103,6 +105,11 @@ def gpt2(tmp_path_factory):
         vocab_size=50, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
     )
     return _base(tmp_path_factory.mktemp("gpt2"), config)
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    return cache(lambda name: Family(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

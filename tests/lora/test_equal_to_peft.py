@@ -40,7 +40,8 @@ def test_llama(llama, save, check, options):
     ref = check(saved.path)
     adapter = ref.read()
     saved.assert_equals(adapter)
-    assert ref.num_values == sum(a.size + b.size for a, b, *_ in adapter.modules.values())
+    copies = llama.module.lm_head.weight.numel() * ("lm_head" in adapter.modules)
+    assert ref.num_values == copies + sum(a.size + b.size for a, b, *_ in adapter.modules.values())
     for name, weight in llama.module.named_parameters():
         module, _, kind = name.rpartition(".")
         assert torch.equal(getattr(saved.live.base_model.model.get_submodule(module), kind), weight)
@@ -107,4 +108,5 @@ def test_the_digest_follows_the_content_alone(llama, saved, save, check, tmp_pat
 def test_every_option_of_the_installed_peft_is_classified_once():
     classified = [*USED, *HARMLESS, *UNSUPPORTED]
     assert len(classified) == len(set(classified))
-    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= set(classified)
+    for config in (peft.LoraConfig, peft.IA3Config):
+        assert {field.name for field in dataclasses.fields(config)} <= set(classified)

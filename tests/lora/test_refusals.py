@@ -1,9 +1,11 @@
 """What cannot be served as PEFT would serve it is refused by name."""
 
+import copy
 import json
 import os
 import time
 
+import peft
 import pytest
 import torch
 
@@ -17,12 +19,7 @@ A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"use_dora": True}, "use_dora.*DoRA"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"bias": "all"}, "bias is 'all'"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
-        ({"target_modules": ["embed_tokens", "q_proj"]}, "embed_tokens.lora_embedding_A"),
+        ({"alora_invocation_tokens": [1], "task_type": "CAUSAL_LM"}, "activated LoRA"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
         ({"init_lora_weights": "olora"}, "init_lora_weights is 'olora'"),
     ],
@@ -42,7 +39,11 @@ def test_features_not_served(llama, save, catalog, options, named):
         *((key, [0]) for key in UNSUPPORTED),
         ("use_future", True),
         ("future_layer", 0),
-        ("peft_type", "IA3"),
+        ("peft_type", "LOHA"),
+        ("use_dora", 1),
+        ("modules_to_save", "norm"),
+        ("target_parameters", [1]),
+        *(("trainable_token_indices", value) for value in ([-1], [1.0], 3, {"lm_head": 3})),
         ("peft_type", None),
         ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", {}),
@@ -76,7 +77,12 @@ def test_patterns_that_are_invalid_or_never_end(saved, check, pattern):
     [
         (lambda t: t.pop(B), f"{B} is missing"),
         (lambda t: (t.pop(A), t.pop(B)), f"{A} is missing"),
-        (lambda t: t.update({f"module.{A}": t.pop(A)}), f"module.{A} is not a LoRA factor"),
+        (lambda t: t.update({f"other.{A}": t.pop(A)}), f"other.{A} is not a tensor"),
+        (lambda t: t.update({f"module.{A}": t[A].clone()}), "name one tensor"),
+        (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 16)}), "score.weight"),
+        (lambda t: t.update({f"{Q}.modules_to_save.weight": torch.ones(16, 16)}), "to_save.weight"),
+        (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(16)}), "bias cannot be applied"),
+        (lambda t: t.update({f"{Q}.lora_magnitude_vector": torch.ones(16)}), "vector .* turn on"),
         (lambda t: t.update({A.replace(".1.", ".3."): t[A].clone()}), r"layers\.3\..* is not"),
         (lambda t: t.update({A: torch.ones(4, 17)}), rf"{A} has shape \(4, 17\).*\(4, 16\)"),
         (lambda t: t.update({A: torch.ones(5, 16), B: torch.ones(16, 5)}), "rank of 4"),
@@ -109,15 +115,60 @@ def test_values_that_are_not_finite(llama, save, check, dtype):
             ref.read()
 
 
-def test_a_head_that_is_not_the_bases(llama, save, check):
-    saved = save(llama.graft(target_modules=["lm_head"]))
-    name = "base_model.model.lm_head.base_layer.weight"
-    saved.edit_tensors(lambda tensors: tensors[name][7, 7].add_(1e-6))
-    with pytest.raises(AdapterError, match=f"{name} differs"):
-        check(saved.path).read()
-    saved.edit_tensors(lambda tensors: tensors.update({name: torch.ones(52, 16)}))
-    with pytest.raises(AdapterError, match="added tokens"):
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
+        ({"lora_bias": True}, "lora_B.bias is missing"),
+        ({"use_dora": True, "lora_bias": True}, "use_dora and lora_bias"),
+        ({"modules_to_save": ["norm"]}, "model.norm.weight is missing"),
+        ({"trainable_token_indices": [1]}, "trainable_tokens_delta is missing"),
+        ({"peft_type": "IA3"}, "lora_A.weight .* PEFT would ignore it"),
+    ],
+    ids=str,
+)
+def test_a_config_that_calls_for_other_tensors(saved, check, changes, named):
+    saved.edit_config(**changes)
+    with pytest.raises(AdapterError, match=named):
         check(saved.path)
+
+
+def test_another_method(llama, save, catalog):
+    config = peft.LoHaConfig(target_modules=["q_proj"])
+    saved = save(peft.get_peft_model(copy.deepcopy(llama.module), config))
+    for source in (saved.path, saved.live):
+        with pytest.raises(AdapterError, match=r"peft_type is 'LOHA'.*merge"):
+            catalog.load("other", source)
+
+
+def test_added_tokens_without_their_rows(llama, save, check):
+    saved = save(llama.graft(modules_to_save=["lm_head"]))
+    name = "base_model.model.lm_head.weight"
+    for size, named in (52, "embed_tokens were not saved"), (70_000, "may add at most"):
+        saved.edit_tensors(lambda tensors, size=size: tensors.update({name: torch.ones(size, 16)}))
+        with pytest.raises(AdapterError, match=named):
+            check(saved.path)
+
+
+def test_a_token_past_the_saved_table(llama, save, check):
+    saved = save(llama.graft(trainable_token_indices=[3]), save_embedding_layers=True)
+    saved.edit_config(trainable_token_indices=[50])
+    with pytest.raises(AdapterError, match="trainable_token_indices holds 50"):
+        check(saved.path)
+
+
+def test_dora_on_a_row_of_zeros(llama, save, check):
+    saved = save(llama.graft(target_modules=["lm_head"], use_dora=True))
+    saved.edit_tensors(lambda t: [t[name][7].zero_() for name in t if "lora_A" not in name])
+    with pytest.raises(AdapterError, match="lora_magnitude_vector is divided by a norm"):
+        check(saved.path).read()
+
+
+def test_experts_trained_whole(families):
+    family = families("mixtral")
+    trained = family.train(target_modules=["q_proj"], modules_to_save=["experts"])
+    with family.open("float32") as llm, pytest.raises(AdapterError, match="down_proj is not a"):
+        trained.error(llm)
 
 
 def test_limits(llama, save):
