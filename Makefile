@@ -27,6 +27,10 @@ test-aarch64: .venv/installed
 	.venv/bin/pip install --quiet nanobind
 	tests/aarch64.sh .venv/bin/python
 
+.PHONY: soak
+soak: .venv/installed
+	.venv/bin/python -m tests.soak $(SOAK)
+
 BENCH ?= --engines multigraft vllm llama.cpp
 bench: .venv-demo/installed
 	mkdir -p build
