@@ -2,7 +2,7 @@ PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: bench test-aarch64 bench-gpu chromium demo serve test test-gpu
+.PHONY: sanitize bench test-aarch64 bench-gpu chromium demo serve test test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -22,6 +22,10 @@ test: .venv/installed chromium
 test-gpu: .venv/installed
 	.venv/bin/python -c 'import torch; torch.cuda.init()'
 	.venv/bin/pytest tests/backends -k cuda
+
+sanitize: .venv/installed
+	.venv/bin/pip install --quiet nanobind cmake ninja
+	tests/native/sanitize.sh .venv/bin/python
 
 test-aarch64: .venv/installed
 	.venv/bin/pip install --quiet nanobind

@@ -129,6 +129,8 @@ void TableGraft::apply(const Kernels& kernels, int index, float strength, float*
 Adapter::Adapter(const Model& model, std::vector<Change> changes)
     : model(model), grafts(model.linears.size()), arena_(chunk_bytes(model, changes)) {
   std::ranges::sort(changes, {}, &Change::site);
+  require(std::ranges::adjacent_find(changes, {}, &Change::site) == changes.end(),
+          "an adapter changes a module twice");
   for (auto first = changes.begin(), end = first; first != changes.end(); first = end) {
     const auto [kind, index, _] = first->site;
     while (end != changes.end() && end->site.kind == kind && end->site.index == index) ++end;

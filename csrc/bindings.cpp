@@ -32,6 +32,24 @@ Tensor to_tensor(const Array& array) {
 template <class T>
 void read(nb::handle value, T& field) { field = nb::cast<T>(value); }
 
+// A copy, because reading an item can run Python code that changes a list.
+nb::tuple items_of(nb::handle value) { return nb::tuple(nb::cast<nb::sequence>(value)); }
+
+// nanobind's own conversion is noexcept, so a failed allocation would end the process.
+template <class T>
+void read(nb::handle value, std::vector<T>& field) {
+  const nb::tuple items = items_of(value);
+  field.reserve(items.size());
+  for (nb::handle item : items) field.push_back(nb::cast<T>(item));
+}
+
+template <class T>
+T take(nb::handle value) {
+  T field = {};
+  read(value, field);
+  return field;
+}
+
 Draw to_draw(const nb::tuple& source) {
   Draw draw;
   const nb::object sampling = source[0];
@@ -54,13 +72,16 @@ Draw to_draw(const nb::tuple& source) {
   return draw;
 }
 
-Work to_work(const nb::tuple& source) {
+Work to_work(const nb::tuple& source, std::vector<nb::object>& owners) {
   require(source.size() == 8, "expected a Work");
   Work work;
   read(source[0], work.tokens);
   read(source[1], work.start);
   read(source[2], work.blocks);
-  read(source[3], work.adapters);
+  for (nb::handle item : items_of(source[3])) {
+    const auto [adapter, strength] = nb::cast<std::pair<nb::object, float>>(item);
+    work.adapters.emplace_back(nb::cast<const Adapter*>(owners.emplace_back(adapter)), strength);
+  }
   if (!source[4].is_none()) {
     const auto draw = nb::cast<nb::tuple>(source[4]);
     require(draw.size() == 8, "expected a Draw");
@@ -72,9 +93,12 @@ Work to_work(const nb::tuple& source) {
   return work;
 }
 
-nb::list run(Runner& runner, const std::vector<nb::tuple>& source) {
+nb::list run(Runner& runner, nb::handle source) {
+  std::vector<nb::object> owners;  // or another thread could free an adapter during the step
   std::vector<Work> batch;
-  for (const nb::tuple& work : source) batch.push_back(to_work(work));
+  for (nb::handle work : items_of(source)) {
+    batch.push_back(to_work(nb::cast<nb::tuple>(work), owners));
+  }
   std::vector<Outcome> outcomes;
   {
     const nb::gil_scoped_release release;
@@ -99,14 +123,15 @@ std::vector<T> to_vector(nb::handle value) {
   return {array.data(), array.data() + array.size()};
 }
 
-void make_adapter(Adapter* self, Model& model, const std::vector<nb::tuple>& modules) {
+void make_adapter(Adapter* self, Model& model, nb::handle modules) {
   std::vector<Array> arrays;  // which keep the tensors' memory alive
   const auto tensor = [&](nb::handle value) -> std::optional<Tensor> {
     if (value.is_none()) return {};
     return to_tensor(arrays.emplace_back(nb::cast<Array>(value)));
   };
   std::vector<Change> changes;
-  for (const nb::tuple& each : modules) {
+  for (nb::handle item : items_of(modules)) {
+    const auto each = nb::cast<nb::tuple>(item);
     require(each.size() == 9, "expected a site and a change");
     changes.push_back({nb::cast<Site>(each[0]), tensor(each[1]), tensor(each[2]),
                        nb::cast<float>(each[3]), to_vector<int>(each[4]), tensor(each[5]),
@@ -118,10 +143,17 @@ void make_adapter(Adapter* self, Model& model, const std::vector<nb::tuple>& mod
   new (self) Adapter(model, std::move(changes));
 }
 
+template <class>
+using Handle = nb::handle;
+
 // A method that builds an op from its fields, in their order.
 template <class Kind, class... Fields>
-std::vector<Site> add(Model& model, Fields... fields) {
-  return model.add(Kind{std::move(fields)...});
+std::vector<Site> add(Model& model, Handle<Fields>... fields) {
+  return model.add(Kind{take<Fields>(fields)...});
+}
+
+Projection make_projection(Matrix weight, nb::handle bias, std::optional<Matrix> centre) {
+  return {weight, take<Vector>(bias), centre};
 }
 
 Experts::Expert make_expert(Buffer src, Buffer inner, Buffer activated, Buffer dst, Matrix gate,
@@ -156,8 +188,7 @@ NB_MODULE(_native, module) {
   nb::class_<Ending>(module, "Ending").def(nb::init<bool, float, float, float>());
   nb::class_<Experts::Expert>(module, "Expert").def(nb::new_(&make_expert));
   nb::class_<Projection>(module, "Projection")
-      .def(nb::init<Matrix, Vector, std::optional<Matrix>>(), nb::arg(), nb::arg(),
-           nb::arg().none());
+      .def(nb::new_(&make_projection), nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool, int>())

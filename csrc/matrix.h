@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <compare>
 
 #include "kernels.h"
 #include "memory.h"
@@ -31,6 +32,8 @@ class Matrix {
   static size_t bytes(const Kernels& kernels, size_t outputs, size_t inputs) {
     return round_up(sizeof(Word) * outputs * ceil_div(inputs, kernels.values_per_word), kLineBytes);
   }
+
+  auto operator<=>(const Matrix&) const = default;
 
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }

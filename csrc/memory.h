@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <vector>
 
 namespace multigraft {
 
@@ -16,11 +17,14 @@ class Mapping {
 
   template <class T = char>
   T* data() const { return reinterpret_cast<T*>(data_); }
+  // Has AddressSanitizer report any use of a few lines from `at` on. Other builds do nothing.
+  void guard(char* at);
 
  private:
   void* start_;
   size_t length_;
   char* data_;
+  std::vector<char*> guards_;
 };
 
 // Hands out pieces side by side, so that small ones share huge pages.

@@ -8,7 +8,6 @@ namespace multigraft {
 
 Model::Model(const std::string& isa, bool bfloat16, int num_threads)
     : kernels(find_kernels(isa, bfloat16)) {
-  require(num_threads > 0, "num_threads must be positive");
   packers_.emplace(num_threads);
 }
 
@@ -30,6 +29,7 @@ Matrix Model::pack(const Tensor& tensor, Format format) {
     }
   });
   if (failed) throw std::bad_alloc();
+  matrices_.insert(matrix);
   return matrix;
 }
 
@@ -67,7 +67,13 @@ void Model::expect(const Buffer& buffer, bool narrow, int64_t width) const {
   require(buffer.width == width, "a buffer has the wrong width");
 }
 
+// Another model's matrix may have another layout, and its memory goes when that model does.
+void Model::expect_own(const std::optional<Matrix>& matrix) const {
+  require(!matrix || matrices_.contains(*matrix), "another model's matrix");
+}
+
 void Model::bind(Embed& op) {
+  for (const auto& each : {std::optional(op.tokens), op.positions, op.centre}) expect_own(each);
   require(!selected_, "Embed must come before Select");
   expect(op.dst, false, op.tokens.inputs());
   if (op.centre) expect(op.dst, false, op.centre->inputs());
@@ -106,7 +112,11 @@ void Model::bind(Linear& op) {
   int64_t width = 0;
   for (int part = 0; part < std::ssize(op.parts); ++part) {
     const auto& [weight, bias, centre] = op.parts[part];
-    require(!centre || (op.parts.size() == 1 && centre->inputs() == weight.inputs()), "bad centre");
+    expect_own(weight);
+    expect_own(centre);
+    require(!centre || (op.parts.size() == 1 && centre->inputs() == weight.inputs() &&
+                        centre->format() == Format::kPlain),
+            "bad centre");
     require(weight.format() == op.format(), "the parts' formats differ");
     expect(op.src, true, weight.inputs());
     require(bias.empty() || std::ssize(bias) == weight.outputs(), "a bias has the wrong size");
@@ -175,6 +185,8 @@ void Model::bind(Experts& op) {
     bind(out);
     expect(in.src, true, op.src.width);
     expect(out.dst, false, op.dst.width);
+    require(in.src.index != op.src.index && out.dst.index != op.dst.index,
+            "an expert needs buffers of its own");
   }
   just_bound_ = nullptr;
 }

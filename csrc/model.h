@@ -4,6 +4,7 @@
 #include <compare>
 #include <deque>
 #include <optional>
+#include <set>
 #include <variant>
 #include <vector>
 
@@ -150,6 +151,7 @@ class Model {
 
  private:
   void expect(const Buffer& buffer, bool narrow, int64_t width) const;
+  void expect_own(const std::optional<Matrix>& matrix) const;
   void bind(Embed& op);
   void bind(Angles& op);
   void bind(Norm& op);
@@ -163,6 +165,7 @@ class Model {
   std::optional<Pool> packers_;
   Linear* just_bound_ = nullptr;
   Arena arena_{64 << 20};
+  std::set<Matrix> matrices_;
   std::vector<Site> new_sites_;
   bool selected_ = false, sealed_ = false, broken_ = false;
 };

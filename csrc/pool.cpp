@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "require.h"
+
 namespace multigraft {
 
 namespace {
@@ -62,7 +64,9 @@ void Pool::Signal::notify() {
   wake_.notify_all();
 }
 
-Pool::Pool(int num_threads) : shares_(num_threads) {
+Pool::Pool(int num_threads) {
+  require(num_threads > 0 && num_threads <= kMaxThreads, "num_threads is out of range");
+  shares_ = std::vector<Share>(num_threads);
   try {
     for (int thread = 1; thread < num_threads; ++thread) {
       threads_.emplace_back(&Pool::serve, this, thread);

@@ -18,6 +18,8 @@ namespace multigraft {
 // that has lost its core holds nothing up.
 class Pool {
  public:
+  static constexpr int kMaxThreads = 1 << 12;
+
   explicit Pool(int num_threads);  // the caller of `run` is one of them
   ~Pool() { stop(); }
 

@@ -49,9 +49,9 @@ Runner::Runner(const Model& model, const Limits& limits, int num_threads, ScoreM
       limits_(limits),
       cache_(cache_bytes(model, limits)),
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
-      shifts_(limits.max_rows),
+      shifts_(reinterpret_cast<float*>(arena_.take(sizeof(float) * limits.max_rows))),
+      pool_(std::make_unique<Pool>(num_threads)),
       process_(getpid()) {
-  require(num_threads > 0, "num_threads must be positive");
   for (const Buffer& buffer : model.buffers) {
     const size_t stride = stride_of(buffer.width * (buffer.narrow ? kernels_.narrow_bytes : 4));
     buffers_.push_back({arena_.take(stride * limits.max_rows), stride});
@@ -61,7 +61,6 @@ Runner::Runner(const Model& model, const Limits& limits, int num_threads, ScoreM
   quantized_.stride = stride_of(sizeof(QuantizedGroup) * ceil_div(widest, kGroupValues));
   quantized_.data = arena_.take(quantized_.stride * limits.max_rows);
   for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, limits, mode);
-  pool_ = std::make_unique<Pool>(num_threads);
 }
 
 Runner::~Runner() {

@@ -98,7 +98,7 @@ class Runner {
   Mapping logits_;
   // Of the linear op under way:
   Rows quantized_;
-  std::vector<float> shifts_;                       // each row times its centre
+  float* shifts_;                                   // each row times its centre
   std::vector<std::vector<Expansion>> expansions_;  // by part
   std::vector<const Group*> with_extras_;           // that need more than an expansion
   std::deque<Scratch> scratch_;  // one for each thread

@@ -13,6 +13,8 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLargest = std::numeric_limits<float>::max();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+float saturated(float value) { return std::clamp(value, kLowest, kLargest); }
+
 // Maps a float's bits to an integer of the same order, and back.
 int32_t reorder(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 
@@ -61,7 +63,7 @@ int Sampler::draw(float* logits, const Draw& draw, Scores* scores) {
     scored = copy_.data<float>();
   }
   for (const auto& [token, bias] : draw.logit_bias) {
-    if (token < draw.vocab_size) logits[token] += bias;
+    if (token < draw.vocab_size) logits[token] = saturated(logits[token] + bias);
   }
   penalize(logits, draw);
   restrict(logits, draw);
@@ -89,14 +91,15 @@ void Sampler::penalize(float* logits, const Draw& draw) {
     int& count = counts[draw.history[i]];
     count = std::max(count, 1) + (i >= draw.num_prompt_tokens);
   }
+  const float penalty = saturated(draw.repetition_penalty);  // Zero times infinity is NaN.
   for (int token : draw.history) {
     const int times = std::exchange(counts[token], 0) - 1;
     if (times < 0 || token >= draw.vocab_size) continue;
     float logit = logits[token];
-    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+    logit = saturated(logit > 0 ? logit / penalty : logit * penalty);
     logit -= draw.frequency_penalty * times;
     logit -= times > 0 ? draw.presence_penalty : 0;
-    logits[token] = std::clamp(logit, kLowest, kLargest);
+    logits[token] = saturated(logit);
   }
 }
 

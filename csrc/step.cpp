@@ -1,6 +1,7 @@
 #include "step.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "require.h"
 
@@ -22,7 +23,14 @@ void check(const Draw& draw, int vocab_size) {
           "a token id is out of range");
   for (const auto& [token, bias] : draw.logit_bias) {
     require(token >= 0 && token < vocab_size, "a token id is out of range");
+    require(std::isfinite(bias), "a logit's bias is not finite");
   }
+  // A NaN, or a cut above the best logit, would leave the sampler no candidate.
+  const auto is_share = [](double value) { return value >= 0 && value <= 1; };
+  require(is_share(draw.min_p) && is_share(draw.top_p) && is_share(draw.uniform) &&
+              draw.temperature >= 0 && draw.repetition_penalty >= 0 &&
+              std::isfinite(draw.frequency_penalty) && std::isfinite(draw.presence_penalty),
+          "a sampling parameter is out of range");
   require(draw.allowed.empty() || draw.allowed.size() >= ceil_div(draw.vocab_size, 8),
           "the mask of allowed tokens is too short");
 }
@@ -42,6 +50,7 @@ void check(const Work& work, const Model& model, const Limits& limits) {
           "a token id is out of range");
   for (const auto& [adapter, strength] : work.adapters) {
     require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
+    require(!std::isnan(strength), "a strength is NaN");  // which has no place in a sort
   }
   if (work.draw) check(*work.draw, vocab_size);
 }

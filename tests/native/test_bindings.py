@@ -1,0 +1,247 @@
+"""No Python value gets past the bindings. A stray read shows for certain under `make sanitize`."""
+
+import math
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import fields
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from multigraft.backends.cpu import _native
+from multigraft.backends.cpu.binding import Binding
+from multigraft.batch import Change, Draw, Rows, Sampling, Work
+from multigraft.model.program import projections
+from tests.backends.programs import (
+    GEMMA,
+    GPT2,
+    MIXTURE,
+    MPT,
+    VOCAB_SIZE,
+    random_adapter,
+    random_weight,
+)
+from tests.fuzzing import FLOATS, INTEGERS, fuzz
+
+REFUSALS = ValueError, IndexError, TypeError, RuntimeError
+PROGRAMS = GEMMA, GPT2, MIXTURE, MPT
+LIMITS = 40, 64, 16, 4, 2  # rows, context, block size, blocks and threads
+PLAIN = _native.Format.plain
+ENDING = _native.Ending(False, 1, 0, 0)
+
+numbers = INTEGERS | st.sampled_from([-(2**31), VOCAB_SIZE - 1, VOCAB_SIZE, VOCAB_SIZE + 2**16])
+machines = st.tuples(st.sampled_from(_native.instruction_sets()), st.booleans())
+read = cache(random_weight)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def runner_of(model, limits=LIMITS):
+    return _native.Runner(model, *limits, False, True)
+
+
+def good_work(*adapters):
+    draw = Draw(Sampling(temperature=1.0), VOCAB_SIZE, 0.5, 2, history=[1, 2])
+    return Work([*range(1, 20)], 0, [0, 1], [(each, 1.0) for each in adapters], draw, [3], 2)
+
+
+@cache
+def built(index, machine):
+    binding = Binding(PROGRAMS[index], read, *machine, None, 1)
+    adapter = binding.adapter(random_adapter(PROGRAMS[index], 3))
+    return binding, runner_of(binding.model), adapter
+
+
+def near(value):
+    """Mostly of the same type, so that it gets as far as the checks."""
+    if isinstance(value, bool):
+        return st.booleans()
+    if isinstance(value, int):
+        return numbers
+    if isinstance(value, float):
+        return FLOATS | st.floats(0, 1)
+    if isinstance(value, bytes):
+        return st.binary(max_size=20)
+    return st.lists(numbers, max_size=4) | st.sampled_from([None, 3, "ab", [0.5], [[]]])
+
+
+@fuzz(300)
+@given(st.integers(0, len(PROGRAMS) - 1), machines, st.booleans(), st.data())
+def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
+    _, runner, adapter = built(index, machine)
+    good = good_work(*[adapter] * is_adapted)
+    expected = runner.run([good])
+    parts = (
+        good._asdict(),
+        good.draw._asdict(),
+        {field.name: getattr(good.draw.sampling, field.name) for field in fields(Sampling)},
+    )
+    places = [(part, name) for part in parts for name in part if name not in ("draw", "sampling")]
+    special = {
+        "logit_bias": st.lists(st.tuples(numbers, FLOATS), max_size=2),
+        "adapters": st.lists(st.tuples(st.sampled_from([adapter, None, 1]), FLOATS), max_size=3),
+    }
+    for part, name in data.draw(st.lists(st.sampled_from(places), min_size=1, max_size=4)):
+        part[name] = data.draw(special.get(name, near(part[name])))
+    draw = Draw(**parts[1] | {"sampling": Sampling(**parts[2])})
+    with suppress(*REFUSALS):
+        [(_, token, _)] = runner.run([Work(**parts[0] | {"draw": draw})])
+        assert -1 <= token < draw.vocab_size
+    assert runner.run([good]) == expected
+
+
+@fuzz(200)
+@given(st.integers(0, len(PROGRAMS) - 1), machines, st.data())
+def test_any_change_is_applied_or_refused(index, machine, data):
+    binding, runner, _ = built(index, machine)
+    shapes = {name: part.weight.shape for name, part in projections(PROGRAMS[index]).items()}
+    name = data.draw(st.sampled_from(["head", "tokens", "norm"]) | st.sampled_from([*shapes]))
+    outputs, inputs = shapes.get(name, (72, VOCAB_SIZE if name == "tokens" else 72))
+
+    def size(right):
+        return data.draw(st.sampled_from([right] * 6 + [0, 1, right - 1, right + 1, right + 64]))
+
+    rank, indices = size(3), data.draw(st.lists(st.integers(-1, outputs + 70), max_size=2))
+    choices = [
+        {"a": ones(rank, size(inputs)), "b": ones(size(outputs), size(rank or 1))},
+        {"rows": Rows(indices, ones(size(len(indices) or 1), size(inputs)))},
+        {"gain": ones(size(outputs))},
+        {"bias": ones(size(outputs))},
+        {"input_gain": ones(size(inputs))},
+    ]
+    chosen = data.draw(st.lists(st.sampled_from(choices), min_size=1, max_size=3))
+    with suppress(*REFUSALS):
+        adapter = binding.adapter({name: Change(**dict(x for c in chosen for x in c.items()))})
+        work = good_work(adapter)
+        runner.run([work._replace(target_vocab_size=VOCAB_SIZE + data.draw(st.integers(0, 200)))])
+    assert runner.run([good_work()])[0][0]
+
+
+class Meddler:
+    """Stands in for a model while it is built, and changes one argument of one call."""
+
+    def __init__(self, model, data):
+        self.model, self._data, self._seen = model, data, {}
+        self._calls_left = data.draw(st.integers(0, 60))
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            arguments = list(arguments)
+            for each in arguments:
+                self._seen.setdefault(type(each), []).append(each)
+            self._calls_left -= 1
+            if self._calls_left == -1:
+                at = self._data.draw(st.integers(0, len(arguments) - 1))
+                old = arguments[at]
+                others = st.sampled_from(self._seen[type(old)])
+                is_number = isinstance(old, int | float)
+                arguments[at] = self._data.draw(near(old) if is_number else others)
+            return getattr(self.model, name)(*arguments)
+
+        return call
+
+
+@fuzz(150)
+@given(st.sampled_from(PROGRAMS), machines, st.sampled_from([None, "int8", "int4"]), st.data())
+def test_any_program_is_run_or_refused(program, machine, quantization, data):
+    meddler = Meddler(_native.Model(*machine, 1), data)
+    with pytest.MonkeyPatch.context() as patch, suppress(*REFUSALS):
+        patch.setattr(_native, "Model", lambda *_: meddler)
+        Binding(program, read, *machine, quantization if machine[1] else None, 1)
+        [(_, token, _)] = runner_of(meddler.model).run([good_work()])
+        assert -1 <= token < VOCAB_SIZE
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("min_p", value) for value in (1.5, math.nan)],
+        *[("top_p", value) for value in (-1.0, math.nan)],
+        *[("temperature", value) for value in (-1.0, math.nan)],
+        ("frequency_penalty", math.inf),
+        ("logit_bias", ((1, math.nan),)),
+    ],
+)
+def test_sampling_that_could_leave_no_candidate(field, value):
+    _, runner, _ = built(0, ("portable", False))
+    draw = Draw(Sampling(**{"temperature": 1.0, field: value}), VOCAB_SIZE)
+    with pytest.raises(ValueError, match=r"out of range|not finite"):
+        runner.run([good_work()._replace(draw=draw)])
+
+
+def test_parts_of_another_model():
+    own, other = (_native.Model("portable", narrow, 1) for narrow in (False, True))
+    src, dst = own.buffer(8, True), own.buffer(8, False)
+    stranger = _native.Projection(other.pack(ones(8, 8), PLAIN), [], None)
+    with pytest.raises(ValueError, match="another model's matrix"):
+        own.linear(src, dst, [stranger], ENDING)
+    (_, runner, _), (_, _, adapter) = (built(index, ("portable", False)) for index in (0, 1))
+    with pytest.raises(ValueError, match="another model"):
+        runner.run([good_work(adapter)])
+
+
+def test_module_changed_twice():
+    binding, _, _ = built(0, ("portable", False))
+    change = binding._export("head", Change(ones(2, 72), ones(VOCAB_SIZE, 2)))
+    with pytest.raises(ValueError, match="twice"):
+        _native.Adapter(binding.model, [change, change])
+
+
+def test_step_keeps_an_adapter_that_python_drops():
+    binding, runner, _ = built(0, ("portable", False))
+    work = good_work(binding.adapter(random_adapter(GEMMA, 3)))
+    expected = runner.run([work])
+
+    class Dropping:
+        def __index__(self):
+            work.adapters.clear()
+            return 2
+
+    assert runner.run([work._replace(num_target_logprobs=Dropping())]) == expected
+
+
+@pytest.mark.parametrize("place", range(len(LIMITS)))
+@pytest.mark.parametrize("value", [0, -1, -(2**31)])
+def test_limits_out_of_range(place, value):
+    binding, _, _ = built(0, ("portable", False))
+    with pytest.raises(ValueError, match="out of range"):
+        runner_of(binding.model, (*LIMITS[:place], value, *LIMITS[place + 1 :]))
+
+
+SHORT_OF_MEMORY = """
+import resource
+from multigraft.backends.cpu import _native
+from tests.native.test_bindings import *
+
+binding = Binding(GEMMA, read, "portable", False, None, 1)
+runner, model = runner_of(binding.model), _native.Model("portable", False, 1)
+expected, dst = runner.run([good_work()]), model.buffer(8, False)
+big, many = np.zeros((2**20, 72), np.float32), (0,) * 2**24
+change = Change(big, np.zeros((VOCAB_SIZE, 2**20), np.float32))
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**25,) * 2)
+for attempt in (
+    lambda: model.pack(big, PLAIN),
+    lambda: model.angles(dst, many, 1.0),
+    lambda: binding.adapter({"head": change}),
+    lambda: runner_of(binding.model, (2**20, 64, 16, 4, 1)),
+    lambda: runner_of(binding.model, (40, 64, 16, 2**20, 1)),
+    lambda: runner.run([good_work()._replace(tokens=many)]),
+):
+    with pytest.raises(MemoryError):
+        attempt()
+with pytest.raises((MemoryError, RuntimeError)):  # no room for the threads' stacks
+    _native.Model("portable", False, 1000)
+assert runner.run([good_work()]) == expected
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_failed_allocation_is_an_exception(request):
+    subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], cwd=request.config.rootpath, check=True)
