@@ -6,14 +6,22 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from itertools import islice
 
 from multigraft.adapter import StaleAdapterError
-from multigraft.engine.door import Order, Ticket
+from multigraft.engine.door import Order, Ticket, Verdict
 from multigraft.engine.engine import Engine
+from multigraft.engine.lanes import Turn
 from multigraft.engine.mailbox import Letter, Mailbox, wake
-from multigraft.errors import EngineClosedError, MultigraftError
+from multigraft.errors import (
+    EngineClosedError,
+    GenerationError,
+    InvalidRequestError,
+    MultigraftError,
+)
 from multigraft.outputs import CompletionOutput, RequestOutput
 from multigraft.text.tokenizer import Tokenizer
 
 _MAX_CHECKS = 4  # of an order whose adapter's files keep changing
+
+Turns = list[tuple[int, Turn[Verdict]]]  # with each order's index
 
 
 class Call:
@@ -40,17 +48,26 @@ class Call:
 
     def check(self) -> None:
         """Check every order before any starts, so that a bad last one wastes no work."""
+        for index, turn in self.begin_check():
+            self._accept(index, turn.take())
+
+    async def acheck(self, turns: Turns | None = None) -> None:
+        """The same, off the event loop. `turns` are those that `begin_check` has left."""
+        for index, turn in await asyncio.to_thread(self.begin_check) if turns is None else turns:
+            self._accept(index, await turn.atake())
+
+    def begin_check(self) -> Turns:
+        """Check the orders that need not wait for the tokenizer, and return the others."""
         self._inbox.check_open()
-        indices, self._unchecked = self._unchecked, []
+        indices, self._unchecked, turns = self._unchecked, [], []
         results = self._engine.door.check(self._orders[index] for index in indices)
         for index, result in zip(indices, results, strict=True):
             self._num_checks[index] += 1
-            if isinstance(result, Ticket):
-                self._checked[index], self.tokenizers[index] = result, result.tokenizer
-            elif self._raises:
-                raise result
+            if isinstance(result, Turn):
+                turns.append((index, result))
             else:
-                self._answer(index, result)
+                self._accept(index, result)
+        return turns
 
     def letters(self) -> Generator[Letter, None, None]:
         try:
@@ -66,7 +83,7 @@ class Call:
         try:
             while self._has_more():
                 if self._unchecked:
-                    await asyncio.to_thread(self.check)
+                    await self.acheck()
                 self._feed()
                 for letter in self._open(await self._mailbox.atake()):
                     yield letter
@@ -94,6 +111,20 @@ class Call:
         """Have a call that raises do so now, whatever the engine does. For its reader's thread."""
         self._answer(0, error)
         wake([self._mailbox])
+
+    def _accept(self, index: int, verdict: Verdict) -> None:
+        if isinstance(verdict, Ticket):
+            self._checked[index], self.tokenizers[index] = verdict, verdict.tokenizer
+        elif self._raises:
+            raise self._blamed(index, verdict)
+        else:
+            self._answer(index, verdict)
+
+    def _blamed(self, index: int, error: MultigraftError) -> MultigraftError:
+        if len(self._orders) > 1 and isinstance(error, InvalidRequestError | GenerationError):
+            cause, error = error.__cause__, type(error)(f"{error} (the prompt at index {index})")
+            error.__cause__ = cause
+        return error
 
     def _has_more(self) -> bool:
         return bool(self._unchecked or self._checked or self._num_unanswered)
@@ -129,6 +160,6 @@ class Call:
             ):
                 self._unchecked.append(index)
             elif output.error and self._raises:
-                raise output.error
+                raise self._blamed(index, output.error)
             else:
                 yield index, output

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from multigraft import checks
 from multigraft.adapter import AdapterChoice, AdapterRef, StaleAdapterError
 from multigraft.config import EngineConfig
+from multigraft.engine.lanes import Lanes, Turn
 from multigraft.engine.rules import compile_rules
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.catalog import Catalog
@@ -74,6 +75,9 @@ class Ticket:
     arrival_time: float
 
 
+Verdict = Ticket | InvalidRequestError
+
+
 @dataclass(frozen=True)
 class Door:
     config: EngineConfig
@@ -83,6 +87,7 @@ class Door:
     max_model_len: int
     max_adapter_values: int
     seeds: random.Random
+    lanes: Lanes = field(default_factory=Lanes)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -92,14 +97,14 @@ class Door:
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.model.generation_defaults)
 
-    def check(self, orders: Iterable[Order]) -> Iterator[Ticket | InvalidRequestError]:
+    def check(self, orders: Iterable[Order]) -> Iterator[Verdict | Turn[Verdict]]:
         """Orders that share their parameters or their adapter share the work of checking them."""
         resolve = _once_each(self.resolve)
         compiler = cache(lambda vocabulary: _once_each(partial(self._compile, vocabulary)))
         for order in orders:
             try:
                 blend, vocabulary = resolve(order.adapter)
-                yield self._ticket(order, *compiler(vocabulary)(order.params), blend, vocabulary)
+                yield self._verdict(order, *compiler(vocabulary)(order.params), blend, vocabulary)
             except InvalidRequestError as error:
                 yield error
 
@@ -135,16 +140,40 @@ class Door:
         params = replace(given) if given else self.default_params()  # checks and copies it anew
         return params, compile_rules(params, vocabulary, self.config.max_logprobs)
 
-    def _ticket(
+    def _verdict(
         self,
         order: Order,
         params: SamplingParams,
         rules: Rules,
         blend: Blend,
         vocabulary: Vocabulary,
-    ) -> Ticket:
+    ) -> Verdict | Turn[Verdict]:
         text, given, salt = self._read_prompt(order.prompt, vocabulary)
-        tokens = self._tokens(order, text, given, vocabulary)
+        to_encode, limit = text if text and given is None else "", self.max_model_len
+        is_long = len(to_encode) > limit and not order.encoding.keep_last
+        if is_long and len(to_encode) > limit * vocabulary.tokenizer.max_token_chars:
+            raise self._too_long(f"{len(to_encode):,} characters")
+
+        def finish() -> Verdict:
+            try:
+                tokens = self._tokens(order, text, given, vocabulary)
+                request = self._request(
+                    tokens, params, rules, blend, salt or order.encoding.cache_salt
+                )
+            except InvalidRequestError as error:
+                return error.with_traceback(None)  # Its frames may hold millions of tokens.
+            return Ticket(order, request, params, vocabulary.tokenizer, text, tokens, time.time())
+
+        return self.lanes.run(to_encode, finish)
+
+    def _request(
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        rules: Rules,
+        blend: Blend,
+        salt: str | None,
+    ) -> Request:
         if not tokens:
             raise InvalidRequestError("the prompt is empty; it needs at least one token")
         room = self.max_model_len - len(tokens)
@@ -156,15 +185,14 @@ class Door:
                 f"logprobs and prompt_logprobs ask for up to {num_entries:,} values, and a request "
                 f"may have {MAX_LOGPROB_ENTRIES:,}; lower them, n or max_tokens"
             )
-        request = Request(
+        return Request(
             prompt=tuple(tokens),
             rules=rules,
             max_tokens=max_tokens,
             seed=self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             adapters=blend,
-            cache_salt=salt or order.encoding.cache_salt,
+            cache_salt=salt,
         )
-        return Ticket(order, request, params, vocabulary.tokenizer, text, tokens, time.time())
 
     def _read_prompt(
         self, prompt: object, vocabulary: Vocabulary
@@ -196,9 +224,6 @@ class Door:
         limit, (special, keep_last, _) = self.max_model_len, order.encoding
         name = "prompt" if given is None else "prompt_token_ids"
         if given is None and text is not None:
-            is_long = len(text) > limit and not keep_last
-            if is_long and len(text) > limit * vocabulary.tokenizer.max_token_chars:
-                raise self._too_long(f"{len(text):,} characters")
             usual = not isinstance(order.prompt, Chat)  # whose template has added them
             given = vocabulary.tokenizer.encode(text, usual if special is None else special)
         tokens = checks.items(name, given)

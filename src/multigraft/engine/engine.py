@@ -107,6 +107,7 @@ class Engine:
 
     def close(self) -> None:
         self._finalizer()
+        self.door.lanes.close()
         self.backend = None
 
     def _start(self, backend: Backend) -> Inbox:

@@ -41,11 +41,8 @@ class Answer(ABC):
 
     @property
     def params(self) -> SamplingParams:
-        return self._params or self.check()
-
-    def check(self) -> SamplingParams:
-        """Best called by a worker thread: checking a long list would hold the event loop."""
-        self._params = self.checked_params()
+        """Best read first by a worker thread: checking a long list would hold the event loop."""
+        self._params = self._params or self.checked_params()
         return self._params
 
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:

@@ -14,6 +14,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from multigraft import checks
+from multigraft.engine.lanes import Turn
 from multigraft.errors import MultigraftError
 from multigraft.server import bodies
 from multigraft.server.errors import Json, error_response
@@ -79,18 +80,26 @@ def _generation_routes(service: Service) -> APIRouter:
 def _text_routes(service: Service) -> APIRouter:
     router, door = APIRouter(), service.engine.door
 
-    @router.post("/tokenize")
-    def tokenize(body: bodies.TokenizeText | bodies.TokenizeChat) -> Response:
+    def begin(body: bodies.TokenizeText | bodies.TokenizeChat) -> Json | Turn[Json]:
         vocabulary = door.vocabulary(service.models.choose(body.model))
         tokenizer, special = vocabulary.tokenizer, body.add_special_tokens
         if isinstance(body, bodies.TokenizeText):
-            tokens = tokenizer.encode(body.prompt, special is not False)
+            text, special = body.prompt, special is not False
         else:
             text = body.chat(service.settings.chat_template).render(vocabulary)
+
+        def finish() -> Json:
             tokens = tokenizer.encode(text, bool(special))
-        names = [*map(tokenizer.token_name, tokens)] if body.return_token_strs else None
-        counts = {"count": len(tokens), "max_model_len": door.max_model_len}
-        return Json(counts | {"tokens": tokens, "token_strs": names})
+            names = [*map(tokenizer.token_name, tokens)] if body.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": door.max_model_len}
+            return Json(counts | {"tokens": tokens, "token_strs": names})
+
+        return door.lanes.run(text, finish)
+
+    @router.post("/tokenize")
+    async def tokenize(body: bodies.TokenizeText | bodies.TokenizeChat) -> Response:
+        result = await asyncio.to_thread(begin, body)
+        return await result.atake() if isinstance(result, Turn) else result
 
     @router.post("/detokenize")
     def detokenize(body: bodies.DetokenizeBody) -> Response:

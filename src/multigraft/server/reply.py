@@ -34,7 +34,6 @@ class Reply(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await asyncio.to_thread(self._answer.check)
             if not self._answer.body.stream:
                 response = await asyncio.to_thread(Json, await self._service.whole(self._answer))
                 return await response(scope, receive, send)

@@ -14,10 +14,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from multigraft.errors import InvalidRequestError
+from multigraft.server.connection import Connection
 
 logger = logging.getLogger("multigraft")
 
-# They mostly wait, for a folder that is being saved or for a long text's tokens.
+# They mostly wait, for a folder that is being saved or read.
 _NUM_WORKERS = 64
 # Both count from the end of the drain.
 _GRACE_SECONDS = 2  # for the errors of ended requests to reach their clients
@@ -44,6 +45,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
+            http=Connection,
             ws="none",
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
         )

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from multigraft.engine.call import Call
+from multigraft.engine.call import Call, Turns
 from multigraft.engine.door import Order
 from multigraft.engine.engine import Engine
 from multigraft.engine.mailbox import Letter
@@ -72,7 +72,8 @@ class Service:
 
     async def deltas(self, answer: Answer) -> AsyncGenerator[Letter, None]:
         self.check_health()
-        count, limit = len(answer.prompts) * answer.params.n, self.settings.max_num_queued_reqs
+        # Before any check, so that refusals take little time from the requests that were let in.
+        count, limit = len(answer.prompts) * (answer.body.n or 1), self.settings.max_num_queued_reqs
         # A request that is past the limit by itself runs alone, or it could never run.
         if self._num_samples and self._num_samples + count > limit:
             raise OverloadedError(
@@ -82,7 +83,8 @@ class Service:
         self._num_samples += count
         call = None
         try:
-            call = await asyncio.to_thread(self._checked_call, answer)
+            call, turns = await asyncio.to_thread(self._begin, answer)
+            await call.acheck(turns)
             self._calls.add(call)
             adapters = [*(answer.body.lora_weights or {answer.model} - {*self.models.base_names})]
             with self.metrics.watching(adapters, len(answer.prompts), answer.params) as observe:
@@ -94,14 +96,13 @@ class Service:
             self._num_samples -= count
             self._calls.discard(call)
 
-    def _checked_call(self, answer: Answer) -> Call:
-        body = answer.body
+    def _begin(self, answer: Answer) -> tuple[Call, Turns]:
+        body, params = answer.body, answer.params
         adapter, encoding = self.models.choose(body.model, body.lora_weights), body.encoding()
         orders = [
-            Order(f"{answer.id}-{index}", prompt, answer.params, adapter, encoding)
+            Order(f"{answer.id}-{index}", prompt, params, adapter, encoding)
             for index, prompt in enumerate(answer.prompts)
         ]
         call = Call(self.engine, orders, streaming=True)
-        call.check()
         answer.tokenizers = call.tokenizers
-        return call
+        return call, call.begin_check()
