@@ -1,0 +1,101 @@
+"""Clients of which a third of the requests are bad or abandoned."""
+
+import math
+import random
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from tests.soak.folders import BROKEN, DELETED, NAMES
+from tests.soak.wire import connect, message, post
+
+MAX_MODEL_LEN = 256
+# The fields, the status, and a word of the error.
+BAD = [
+    *(({"model": name}, 400, word) for name, word in BROKEN.items()),
+    ({"model": "missing"}, 404, "missing"),
+    ({"prompt": [5, -1]}, 400, "prompt"),
+    ({"prompt": [2**31]}, 400, "prompt"),
+    ({"prompt": ""}, 400, "empty"),
+    ({"prompt": [5] * MAX_MODEL_LEN}, 400, "max_model_len"),
+    ({"prompt": "word " * 3000}, 400, "max_model_len"),
+    ({"temperature": math.nan}, 400, "temperature"),
+    ({"seed": 2**64}, 400, "seed"),
+    ({"logprobs": 10**6}, 400, "logprobs"),
+    ({"stop_token_ids": [-1]}, 400, "stop_token_ids"),
+    ({"lora_weights": {"loud": 1e38}}, 500, "NaN"),
+]
+
+
+class Answer(NamedTuple):
+    body: dict
+    start: float
+    end: float
+    digest: str | None
+    samples: dict  # by index, each token with its logprob
+
+
+class Clients:
+    """Threads share it, and only append."""
+
+    def __init__(self, server, vocab_size):
+        self._server, self._vocabulary = server, range(100, vocab_size)
+        self.kinds, self.answers, self.faults = [], [], []
+
+    def run(self, seed, over):
+        picks = random.Random(seed)
+        while not over.is_set():
+            [kind] = picks.choices(("good", "bad", "abandoned"), (4, 1, 1))
+            self.kinds.append(kind)
+            try:
+                getattr(self, f"_{kind}")(self._body(picks), picks)
+            except Exception as error:
+                self.faults.append(f"{kind} request: {error!r:.400}")
+
+    def _body(self, picks):
+        opening = random.Random(picks.randrange(4)).choices(self._vocabulary, k=32)
+        own = picks.choices(self._vocabulary, k=picks.randint(1, 32))
+        return {
+            "model": "base" if picks.random() < 0.1 else picks.choice(NAMES),
+            "prompt": picks.choice([opening + own, own]),
+            "max_tokens": picks.randint(1, 48),
+            "n": picks.choice([1, 1, 1, 2]),
+            "temperature": picks.choice([0, 0.8]),
+            "top_p": 0.95,
+            "seed": picks.getrandbits(32),
+            "logprobs": 0,
+            "ignore_eos": True,
+            "stream": picks.random() < 0.5,
+            "return_token_ids": True,
+        }
+
+    def _good(self, body, _):
+        start, response = time.monotonic(), post(self._server, body)
+        is_refused = response.status in (400, 404) and body["model"] in response.text
+        if is_refused and body["model"] in DELETED:
+            self.kinds.append("gone")
+            return
+        assert response.status == 200, response
+        chunks, samples = response.chunks(), defaultdict(list)
+        for chunk in chunks:
+            assert "error" not in chunk, chunk
+            for choice in chunk["choices"]:
+                values = choice["logprobs"]["token_logprobs"]
+                samples[choice["index"]] += zip(choice["token_ids"], values, strict=True)
+        assert [*map(len, samples.values())] == [body["max_tokens"]] * body["n"], response
+        digest = chunks[0]["system_fingerprint"]
+        self.answers.append(Answer(body, start, time.monotonic(), digest, samples))
+
+    def _bad(self, body, picks):
+        fields, status, word = picks.choice([*BAD, (None, 400, "JSON")])
+        response = post(self._server, body | {"model": "base"} | fields if fields else b'{"a": ')
+        assert response.status == status and word in response.text, (word, response)
+
+    def _abandoned(self, body, picks):
+        whole = message(body | {"max_tokens": 128})
+        moment = picks.choice(["sending", "waiting", "reading"])
+        with connect(self._server) as connection:
+            connection.sendall(whole[:-20] if moment == "sending" else whole)
+            if moment == "reading" and body["stream"]:
+                connection.recv(1)
+            time.sleep(picks.expovariate(1))

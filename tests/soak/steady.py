@@ -1,0 +1,138 @@
+"""Mixed traffic at a steady load. Yields each figure, and whether it is as it must be."""
+
+import random
+import statistics
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from multigraft import LLM, SamplingParams
+from tests.server.running import serving
+from tests.soak.clients import MAX_MODEL_LEN, Clients
+from tests.soak.folders import MAX_RANK, ROOM
+
+NUM_CLIENTS = 64
+CACHE_TOKENS = 1024
+REPLAYS_A_MINUTE = 20
+# How far the median of the last quarter may lie above that of the second.
+GROWTH = {"memory (MB)": 16, "threads": 4, "file descriptors": 8}
+_DRAIN_SECONDS = 30
+
+
+def steady(folders, minutes, seed):
+    shape = folders.shape
+    token_bytes = shape.num_layers * 2 * shape.projections["k_proj"][1] * 2
+    flags = ("--served-model-name", "base", "--device", "cpu", "--adapter-dir", folders.served)
+    flags += ("--adapter-memory-bytes", ROOM * folders.adapter_bytes, "--max-lora-rank", MAX_RANK)
+    flags += ("--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes)
+    with serving(shape.model, *flags, "--max-model-len", MAX_MODEL_LEN) as server:
+        clients = Clients(server, shape.config["vocab_size"])
+        idle = _usage(server)
+        usages = _drive(server, clients, folders, minutes, seed)
+        yield from _traffic(clients, folders)
+        yield from _flatness(usages)
+        yield from _aftermath(server, idle)
+    yield _replay(clients.answers, folders, round(REPLAYS_A_MINUTE * minutes), seed)
+
+
+def _drive(server, clients, folders, minutes, seed):
+    over, usages, start = threading.Event(), [], time.monotonic()
+    with ThreadPoolExecutor(NUM_CLIENTS + 1) as pool:
+        work = [pool.submit(clients.run, f"{seed} {each}", over) for each in range(NUM_CLIENTS)]
+        work.append(pool.submit(folders.churn, seed, over))
+        try:
+            while (seconds := time.monotonic() - start) < 60 * minutes or len(usages) < 4:
+                time.sleep(1)
+                assert server.process.poll() is None, server.log.read_text()[-2000:]
+                usages.append(_usage(server))
+                if len(usages) % 60 == 0:
+                    counts = f"{len(clients.kinds):,} requests, {len(clients.faults)} faults"
+                    print(f"{seconds / 60:4.0f} min: {counts}, {usages[-1]}", flush=True)
+        finally:
+            over.set()
+    for each in work:
+        each.result()
+    return usages
+
+
+def _usage(server):
+    home = Path(f"/proc/{server.process.pid}")
+    kilobytes = int((home / "status").read_text().partition("VmRSS:")[2].split()[0])
+    counts = (len([*(home / name).iterdir()]) for name in ("task", "fd"))
+    return dict(zip(GROWTH, (round(kilobytes * 1.024e-3), *counts), strict=True))
+
+
+def _traffic(clients, folders):
+    kinds = Counter(clients.kinds)
+    yield (
+        f"requests: {len(clients.answers):,} answered, {kinds['gone']:,} for a deleted folder, "
+        f"{kinds['bad']:,} bad, {kinds['abandoned']:,} abandoned",
+        bool(clients.answers and kinds["bad"] and kinds["abandoned"]),
+    )
+    yield (
+        "\n      ".join([f"wrong outcomes: {len(clients.faults)}", *clients.faults[:10]]),
+        not clients.faults,
+    )
+    num_used = len({answer.body["model"] for answer in clients.answers} - {"base"})
+    yield (
+        f"adapters: {num_used} used with room for {ROOM}, {folders.num_rewrites:,} rewrites, "
+        f"{folders.num_deletions:,} deletions",
+        num_used > ROOM and folders.num_rewrites > 0 and folders.num_deletions > 0,
+    )
+
+
+def _flatness(usages):
+    quarter = len(usages) // 4
+    for name, allowed in GROWTH.items():
+        values = [usage[name] for usage in usages]
+        early, late = map(statistics.median_low, (values[quarter : 2 * quarter], values[-quarter:]))
+        text = f"{name}: {early} in the second quarter, {late} in the last, {max(values)} at most"
+        yield text, late <= early + allowed
+
+
+def _aftermath(server, idle):
+    def left():
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        held = {name: server.metric(f"vllm:{name}") for name in gauges}
+        held["file descriptors"] = _usage(server)["file descriptors"] - idle["file descriptors"]
+        return {name: value for name, value in held.items() if value > 0}
+
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while (held := left()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    yield f"held once the clients had gone: {held or 'nothing'}", not held
+    preemptions = server.metric("vllm:num_preemptions_total")
+    yield f"preemptions: {preemptions:,.0f}", preemptions > 0
+    health = server.http.get("/health").status_code
+    server.process.terminate()
+    status, (_, *traces) = server.process.wait(60), server.log.read_text().split("Traceback")
+    text = f"health {health}, exit status {status}, {len(traces)} tracebacks in the log"
+    yield text + "".join(traces[:1])[:3000], (health, status, traces) == (200, 0, [])
+
+
+def _replay(answers, folders, count, seed):
+    """Each alone in a new engine, on copies of the adapters that were never touched."""
+    chosen = random.Random(seed).sample(answers, min(count, len(answers)))
+    with LLM(folders.shape.model, device="cpu", enable_prefix_caching=False) as llm:
+        wrong = [answer.body for answer in chosen if not _is_solo_run(llm, answer, folders)]
+    text = f"answers with the tokens and logprobs of a solo run: {len(chosen) - len(wrong)}"
+    text = "\n      ".join([f"{text} of {len(chosen)}", *map(str, wrong[:3])])
+    return text, bool(chosen) and not wrong
+
+
+def _is_solo_run(llm, answer, folders):
+    body, name = answer.body, answer.body["model"]
+    fields = {key: body[key] for key in body.keys() & SamplingParams.__annotations__}
+    params = SamplingParams(**vars(llm.get_default_sampling_params()) | fields)
+    for version in [None] if name == "base" else folders.versions(name, answer.start, answer.end):
+        [output] = llm.generate(body["prompt"], params, lora_request=version, use_tqdm=False)
+        if output.adapter_digest == answer.digest:
+            return answer.samples == {each.index: _scored(each) for each in output.outputs}
+    return False
+
+
+def _scored(sample):
+    pairs = zip(sample.token_ids, sample.logprobs, strict=True)
+    return [(token, position[token].logprob) for token, position in pairs]
