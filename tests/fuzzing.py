@@ -35,7 +35,7 @@ def json_values(words):
 
 
 def edited(draw, document, keys, values):
-    """A copy with up to three values, at any depth, replaced, removed or put under one of `keys`."""
+    """A copy with up to three values, at any depth, replaced, removed or added under `keys`."""
     document = copy.deepcopy(document)
     for _ in range(draw(st.integers(1, 3))):
         places = list(_places(document))

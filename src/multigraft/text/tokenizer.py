@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,11 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, cast
 
-from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.errors import InvalidRequestError, ModelError, MultigraftError
 from multigraft.model.families import READ_DIRECTLY
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.text import qwen1
+from multigraft.text.confined import Confined, template_failure
 from multigraft.text.messages import template_messages
 from multigraft.text.token_bytes import TokenBytes
 
@@ -34,10 +36,17 @@ _ADVICE = (
 class Tokenizer:
     """Turns text and chats into token ids. Nothing reconfigures it once it is loaded."""
 
-    def __init__(self, folder: Path, template: object = None, advice: str = _ADVICE) -> None:
-        """`template` stands in if the folder has none. `advice` ends the message of an error."""
+    def __init__(self, folder: Path, base_template: object = ..., advice: str = _ADVICE) -> None:
+        """`advice` ends the message of an error.
+
+        An adapter's folder comes with the base's template, or None, which stands in if it has none.
+        Only a base's own template is trusted to run in this process.
+        """
         self.folder, self._hf = folder, _load(folder, advice)
-        self.chat_template = self._hf.chat_template = self._hf.chat_template or template
+        own = self._hf.chat_template or None
+        self._trusted = own if base_template is ... else base_template
+        self.chat_template = self._hf.chat_template = own or self._trusted
+        self._confined: dict[int, Confined] = {}  # by process, so that a fork gets its own
         # The Rust tokenizer is called directly: transformers reconfigures it on each call.
         self._backend = self._hf.backend_tokenizer
         self._backend.no_truncation()
@@ -108,22 +117,27 @@ class Tokenizer:
         if continue_final_message and add_generation_prompt:
             raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.")
         try:
-            prompt = self._hf.apply_chat_template(
-                conversation,
+            return self._render(
+                conversation=conversation,
                 # Some templates announce tools whenever the list is not None.
-                tools=list(tools) if tools else None,
+                tools=[_schema(tool) for tool in tools] if tools else None,
                 chat_template=chat_template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tokenize=False,
                 **(chat_template_kwargs or {}),
             )
+        except MultigraftError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequestError(
-                f"The chat template failed ({type(error).__name__}: {error}). Change `messages`, "
-                "`tools` or `chat_template_kwargs` to suit it, or pass another `chat_template`."
-            ) from error
-        return str(prompt)
+            raise template_failure(type(error).__name__, error) from error
+
+    def _render(self, /, **options: Any) -> str:
+        if options["chat_template"] is None and self.chat_template == self._trusted:
+            return str(self._hf.apply_chat_template(**options))
+        template = self._hf.get_chat_template(options["chat_template"], options["tools"])
+        confined = self._confined.setdefault(os.getpid(), Confined(MAX_TEXT_BYTES))
+        return confined.render(self._hf.special_tokens_map | options | {"chat_template": template})
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
@@ -148,6 +162,11 @@ class Tokenizer:
             raise InvalidRequestError("bad_words has a blank entry. Give each some visible text.")
         spaced = self.encode(f" {word}", add_special_tokens=False)
         return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
+
+
+def _schema(tool: Any) -> Any:
+    """As transformers would make of a function, which cannot be sent to another process."""
+    return import_transformers().utils.get_json_schema(tool) if callable(tool) else tool
 
 
 def _load(folder: Path, advice: str) -> "TokenizersBackend":
