@@ -2,7 +2,8 @@ import pytest
 
 from multigraft.core.blocks import BlockPool
 from multigraft.core.waiting import MAX_OVERTAKES
-from tests.core.world import NAN, RAISES, World, adapter, alone, request
+from tests.core.world import World, adapter, alone, request
+from tests.simulation.model import NAN, RAISES
 
 A, B, C = map(adapter, "abc")
 
@@ -103,6 +104,36 @@ def test_the_bound_holds_behind_a_request_that_began_to_wait_for_room_later():
     assert sum(job.listener.num_cached is not None for job in later) == MAX_OVERTAKES
 
 
+def test_loads_that_never_lead_to_a_start_count_as_overtakes():
+    world = World(adapter_room=2)
+    leaver = world.add(request([1], adapters=[A]))
+    world.step()
+    waiter = world.add(request([1], 1, [adapter("large", 2)]))
+    for number in range(MAX_OVERTAKES + 3):
+        world.scheduler.end(leaver)
+        leaver = world.add(request([1], adapters=[adapter(str(number))]))
+        world.step()
+        if world.loading:
+            world.load()  # the older of two, so that one is always under way
+    assert waiter.ended
+
+
+@pytest.mark.parametrize(("first", "second"), [([], []), ([A], [B])])
+def test_a_huge_n_keeps_a_later_request_waiting_for_one_turn_at_most(first, second):
+    world = World(max_num_seqs=4, max_loras=1)
+    world.add(request([1], 1, second))
+    world.drain()  # Its adapter is now loaded.
+    huge = world.add(request([1], 3, first, num_samples=1000))
+    while not huge.listener.samples:
+        world.turn()
+    later = world.add(request([2], 1, second))
+    while not later.ended:
+        world.turn()
+    assert len(huge.listener.samples) < 3 * 4
+    world.drain()
+    assert len(huge.listener.samples) == 1000
+
+
 def test_a_long_queue_for_adapter_room_costs_few_searches_and_lets_the_base_model_pass():
     world = World(adapter_room=1)
     for number in range(400):
@@ -126,7 +157,7 @@ def test_a_failed_chunk_ends_one_request_and_stays_out_of_the_cache(poison):
     jobs.append(world.add(request([20] * 9)))
     world.drain()
     assert jobs[-1].listener.num_cached == 0
-    assert all(job.listener.answer == alone(job.request) for job in jobs)
+    assert all(job.listener.samples == alone(job.request) for job in jobs)
 
 
 def test_blocks_behind_the_window_are_freed_so_that_long_answers_share_a_small_cache():
@@ -135,4 +166,4 @@ def test_blocks_behind_the_window_are_freed_so_that_long_answers_share_a_small_c
     while world.turn():
         assert world.scheduler.blocks.num_used <= 3 * len(jobs)
     assert world.scheduler.num_preemptions == 0
-    assert [job.listener.answer for job in jobs] == [alone(job.request, 8) for job in jobs]
+    assert [job.listener.samples for job in jobs] == [alone(job.request, 8) for job in jobs]

@@ -1,17 +1,14 @@
-"""The real scheduler, step and adapter store, around a back end whose answers are checksums."""
+"""The real scheduler and adapter store, stepped by hand around the simulator's back end."""
 
-import zlib
-from array import array
+from types import SimpleNamespace
 
 from multigraft.adapter import AdapterRef, Resident
-from multigraft.batch import NO_TOKEN, Outcome, Sampling, Scores
+from multigraft.batch import Sampling
 from multigraft.core.scheduler import Limits, Scheduler
 from multigraft.core.step import run_step
 from multigraft.lora.store import AdapterStore
 from multigraft.request import Request, Rules
-
-VOCAB = 50
-RAISES, NAN = 100, 101  # tokens that make a step raise, and a row turn to NaN
+from tests.simulation import model
 
 
 def adapter(name, size=1):
@@ -21,7 +18,7 @@ def adapter(name, size=1):
 def request(prompt, max_tokens=4, adapters=(), seed=0, salt=None, **rules):
     return Request(
         prompt=tuple(prompt),
-        rules=Rules(sampling=Sampling(temperature=1.0), vocab_size=VOCAB, **rules),
+        rules=Rules(sampling=Sampling(temperature=1.0), vocab_size=model.VOCAB, **rules),
         max_tokens=max_tokens,
         seed=seed,
         adapters=tuple((ref, 1.0) for ref in adapters),
@@ -29,53 +26,24 @@ def request(prompt, max_tokens=4, adapters=(), seed=0, salt=None, **rules):
     )
 
 
-class Checksums:
-    """Each slot sums its token, its adapters and every slot before it, as attention would."""
-
-    def __init__(self, block_size, window):
-        self.block_size, self.window, self.cache, self.batches = block_size, window, {}, []
+class Logged(model.Hashes):
+    def __init__(self, limits):
+        super().__init__(limits)
+        self.batches = []
 
     def run(self, batch):
         self.batches.append(batch)
-        outcomes = [self._compute(work) for work in batch]
-        if any(RAISES in work.tokens for work in batch):
-            raise RuntimeError("a kernel failed")
-        return outcomes
-
-    def _compute(self, work):
-        size, end = self.block_size, work.start + len(work.tokens)
-        slots = [work.blocks[position // size] * size + position % size for position in range(end)]
-        values = array("I", [self.cache[slot] for slot in slots[: work.start]])
-        for slot, token in zip(slots[work.start :], work.tokens, strict=True):
-            seen = values[max(len(values) + 1 - self.window, 0) :] if self.window else values
-            self.cache[slot] = zlib.crc32(repr((token, work.adapters)).encode() + seen.tobytes())
-            values.append(self.cache[slot])
-        rows = values[end - len(work.targets) - bool(work.draw) :]
-        scores = [
-            Scores(row, target, (), ()) for row, target in zip(rows, work.targets, strict=False)
-        ]
-        token = (values[-1] + int(work.draw.uniform * VOCAB)) % VOCAB if work.draw else NO_TOKEN
-        return Outcome(NAN not in work.tokens, token, scores)
+        return super().run(batch)
 
 
 class Record:
     def __init__(self):
-        self.samples, self.prompt_scores, self.ends, self.num_cached = {}, None, [], None
-
-    @property
-    def answer(self):
-        return self.samples, self.prompt_scores
+        self.samples, self.ends, self.num_cached = {}, [], None
 
     def on_start(self, adapter_digest, num_cached_tokens):
-        assert self.num_cached is None
         self.num_cached = num_cached_tokens
 
-    def on_prompt_scores(self, scores):
-        assert self.prompt_scores is None and not self.samples
-        self.prompt_scores = list(scores)
-
     def on_token(self, sample, token, scores, ending):
-        assert not self.ends
         self.samples.setdefault(sample, []).append(token)
         return ending is not None
 
@@ -90,14 +58,14 @@ class World:
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
         self.scheduler = Scheduler(self.limits, self.store)
-        self.backend = Checksums(self.limits.block_size, self.limits.window)
+        self.backend = Logged(self.limits)
 
     def add(self, request):
         return self.scheduler.add(request, Record())
 
     def load(self, index=0):
         ref = self.loading.pop(index)
-        self.store.loaded(ref, Resident(ref.source, ref.source))
+        self.store.loaded(ref, Resident(ref.source, SimpleNamespace(content=hash(ref))))
 
     def step(self):
         plan = self.scheduler.schedule()
@@ -113,12 +81,10 @@ class World:
     def drain(self):
         assert not all(self.turn() for _ in range(20_000)), "it never comes to rest"
         scheduler = self.scheduler
-        assert not (scheduler.running or scheduler.ready or scheduler.waiting.jobs)
+        assert not (scheduler.running or scheduler.ready or scheduler.waiting)
         assert scheduler.blocks.num_used == 0
 
 
 def alone(request, window=0):
-    world = World(window=window, block_size=1000)
-    job = world.add(request)
-    world.drain()
-    return job.listener.answer
+    samples, _ = model.alone(request, window=window)
+    return {sample: [token for token, _ in pairs] for sample, pairs in enumerate(samples)}

@@ -38,11 +38,12 @@ class Scheduler:
         self.running: list[Sequence] = []  # with blocks; oldest first
         self.num_preemptions = 0
         self._limits = limits
+        self._num_seats = min(limits.max_num_seqs, limits.max_rows)
         self._numbers = itertools.count()
 
     def add(self, request: Request, listener: Listener) -> Job:
-        job = Job(request, listener, next(self._numbers))
-        self.waiting.jobs[job.number] = job
+        number = next(self._numbers)
+        job = self.waiting.jobs[number] = Job(request, listener, number, turn=number)
         return job
 
     def started_jobs(self) -> set[Job]:
@@ -83,6 +84,7 @@ class Scheduler:
             return
         job.ended = True
         if not self.waiting.jobs.pop(job.number, None):
+            self.waiting.resuming.pop(job.turn, None)
             for sequence in [each for each in self.running if each.job is job]:
                 self._vacate(sequence)
             self.ready = [each for each in self.ready if each.job is not job]
@@ -115,13 +117,12 @@ class Scheduler:
     def _admit(self, budget: Budget) -> Plan:
         plan: Plan = []
         startable = self.waiting.startable(self.started_jobs)
-        seats = min(self._limits.max_num_seqs, self._limits.max_rows)
         index = 0  # those before it in `ready` wait for another's prefix, and keep their seats
-        while budget.has_room and len(self.running) + index < seats:
+        while budget.has_room and len(self.running) + index < self._num_seats:
             if index == len(self.ready):
                 if (job := next(startable, None)) is None:
                     break
-                bisect.insort(self.ready, self._next_sample(job), key=_SENIORITY)
+                index = self._ready_next_sample(job)
             sequence = self.ready[index]
             if (cached := self._reusable_blocks(sequence)) is None:
                 index += 1
@@ -160,15 +161,26 @@ class Scheduler:
         if sequence.sample == job.num_samples_admitted:
             if sequence.sample == 0:
                 job.listener.on_start(job.adapter_digest, sequence.num_computed)
-            # Samples are made one by one, so that a large `n` takes no memory ahead of its turn.
             job.num_samples_admitted += 1
             if job.num_samples_admitted < job.request.rules.num_samples:
-                bisect.insort(self.ready, self._next_sample(job), key=_SENIORITY)
+                self._continue(job)
         return True
 
-    def _next_sample(self, job: Job) -> Sequence:
+    def _continue(self, job: Job) -> None:
+        """After a batch's worth of samples it queues again, so that a large `n` starves no one."""
+        if job.num_samples_admitted % self._num_seats:
+            self._ready_next_sample(job)
+        else:
+            job.turn = next(self._numbers)
+            self.waiting.resuming[job.turn] = job
+
+    def _ready_next_sample(self, job: Job) -> int:
+        """One at a time, so that none takes memory early. Returns its place in `ready`."""
         limits = self._limits
-        return Sequence(job, job.num_samples_admitted, limits.block_size, limits.shares_cache)
+        sequence = Sequence(job, job.num_samples_admitted, limits.block_size, limits.shares_cache)
+        index = bisect.bisect(self.ready, sequence.seniority, key=_SENIORITY)
+        self.ready.insert(index, sequence)
+        return index
 
 
 def _chunk(sequence: Sequence, budget: Budget) -> tuple[Sequence, int]:

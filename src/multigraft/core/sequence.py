@@ -32,9 +32,10 @@ class Job:
     request: Request
     listener: Listener
     number: int  # in order of arrival
+    turn: int  # its place in the queue: at first its number
     adapters: tuple[tuple[Resident, float], ...] = ()  # held from its start to its end
     prompt_scores: list[Scores] = field(default_factory=list)
-    num_overtakes: int = 0
+    overtakers: set[int] = field(default_factory=set)  # their numbers, in its present wait
     num_samples_admitted: int = 0
     num_samples_finished: int = 0
     ended: bool = False
@@ -61,6 +62,7 @@ class Sequence:
 
     def __init__(self, job: Job, sample: int, block_size: int, shares_cache: bool) -> None:
         self.job, self.sample = job, sample
+        self.seniority = job.turn, sample
         self.tokens = array("i", job.request.prompt)
         self.num_computed = 0
         self.blocks: list[int] = []
@@ -71,10 +73,6 @@ class Sequence:
         scope = (job.adapter_digest, job.request.cache_salt, None if shares_cache else job.number)
         self._root_hash = hashlib.sha256(ascii(scope).encode()).digest()
         self._hashes: list[bytes] = []
-
-    @property
-    def seniority(self) -> tuple[int, int]:
-        return self.job.number, self.sample
 
     @property
     def num_outputs(self) -> int:

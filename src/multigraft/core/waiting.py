@@ -1,18 +1,20 @@
-"""Requests that have not started, and which of them get their adapters next."""
+"""Requests that wait for a turn, and which of them get their adapters next."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import islice
+from operator import attrgetter
 from typing import Protocol
 
 from multigraft.adapter import AdapterRef, Resident
 from multigraft.core.sequence import Job
 
-# A request that waits for adapter room lets at most this many later ones with adapters start.
+# A request that waits for adapter room lets at most this many later ones load or take an adapter.
 MAX_OVERTAKES = 64
 _LOOKAHEAD = 512  # requests examined in one step
 _MAX_REFUSALS = 8  # in one step, since each costs a search of the adapters in memory
+_TURN = attrgetter("turn")
 
 
 class Adapters(Protocol):
@@ -30,37 +32,77 @@ def refs_of(jobs: Iterable[Job]) -> set[AdapterRef]:
 class WaitingRoom:
     def __init__(self, adapters: Adapters, max_loras: int | None) -> None:
         self.jobs: OrderedDict[int, Job] = OrderedDict()  # by number, in order of arrival
+        # By turn. They have samples left, and keep their adapters so as to keep their versions.
+        self.resuming: OrderedDict[int, Job] = OrderedDict()
         self._adapters, self._max_loras = adapters, max_loras or math.inf
+
+    def __len__(self) -> int:
+        return len(self.jobs) + len(self.resuming)
 
     def startable(self, started: Callable[[], Iterable[Job]]) -> Iterator[Job]:
         """Takes out the jobs that can start, in order, each holding its adapters."""
-        if not self.jobs:
+        if not self:
             return
-        in_use = refs_of(started())
-        pinned = set(in_use)  # also those that load for a job further ahead
-        blocked: list[Job] = []
-        overdue = False  # whether one of `blocked` may be overtaken no more
-        for job in list(islice(self.jobs.values(), _LOOKAHEAD)):
-            if refs := refs_of([job]):
-                if overdue:
-                    continue
-                fits = refs <= pinned or (
-                    len(blocked) < _MAX_REFUSALS and self._adapters.reserve(refs, pinned)
-                )
-                if fits:
-                    pinned |= refs
-                if not fits or len(in_use) + len(refs - in_use) > self._max_loras:
-                    blocked.append(job)
-                    overdue = job.num_overtakes >= MAX_OVERTAKES
-                    continue
-                if not self._hold_adapters(job):
-                    continue
-                in_use |= refs
-                for other in blocked:
-                    other.num_overtakes += 1
-                    overdue |= other.num_overtakes >= MAX_OVERTAKES
-            del self.jobs[job.number]
-            yield job
+        resuming = list(self.resuming.values())
+        room = _Room(self._adapters, self._max_loras, refs_of(started()), refs_of(resuming))
+        for job in sorted([*islice(self.jobs.values(), _LOOKAHEAD), *resuming], key=_TURN):
+            if not job.request.adapters or room.admits(job):
+                del (self.resuming if job.num_samples_admitted else self.jobs)[job.turn]
+                job.overtakers.clear()
+                yield job
+
+
+class _Room:
+    """Hands out adapter room during one pass down the queue."""
+
+    def __init__(
+        self, adapters: Adapters, max_loras: float, in_use: set[AdapterRef], held: Set[AdapterRef]
+    ) -> None:
+        self._adapters, self._max_loras, self._in_use = adapters, max_loras, in_use
+        self._pinned = in_use | held  # also those that load for a job further ahead
+        self._blocked: list[Job] = []
+        self._overdue = False  # whether one of the blocked may be overtaken no more
+        self._crowded = False  # whether one of them waits for `max_loras` alone
+
+    def admits(self, job: Job) -> bool:
+        # One that resumes gives way on `max_loras` only: memory comes free when it has ended.
+        resumes = bool(job.adapters)
+        if self._overdue and not resumes:
+            return False
+        refs = refs_of([job])
+        if not self._pin(job, refs):
+            return self._block(job)
+        num_loras = len(self._in_use) + len(refs - self._in_use)
+        if num_loras > self._max_loras or (resumes and self._crowded):
+            self._crowded = True
+            return self._block(job)
+        if not resumes:
+            if not self._hold_adapters(job):
+                return False
+            self._overtake(job)
+        self._in_use |= refs
+        return True
+
+    def _pin(self, job: Job, refs: Set[AdapterRef]) -> bool:
+        if not (new := refs - self._pinned):
+            return True
+        if len(self._blocked) >= _MAX_REFUSALS or not self._adapters.reserve(refs, self._pinned):
+            return False
+        self._pinned |= new
+        # A load takes room even if it then fails, or its request leaves.
+        if self._blocked and not all(map(self._adapters.get, new)):
+            self._overtake(job)
+        return True
+
+    def _block(self, job: Job) -> bool:
+        self._blocked.append(job)
+        self._overdue |= len(job.overtakers) >= MAX_OVERTAKES
+        return False
+
+    def _overtake(self, job: Job) -> None:
+        for other in self._blocked:
+            other.overtakers.add(job.number)
+            self._overdue |= len(other.overtakers) >= MAX_OVERTAKES
 
     def _hold_adapters(self, job: Job) -> bool:
         wanted = job.request.adapters

@@ -182,7 +182,7 @@ class Owner:
             self.store.drop_retired(refs_of(self._jobs()))
         self._inbox.stats = Stats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.ready) + len(scheduler.waiting.jobs),
+            num_waiting=len(scheduler.ready) + len(scheduler.waiting),
             num_preemptions=scheduler.num_preemptions,
             num_steps=self._num_steps,
             kv_blocks_used=scheduler.blocks.num_used,

@@ -1,0 +1,56 @@
+"""What a caller may get back."""
+
+from multigraft.errors import GenerationError
+from multigraft.outputs import RequestOutput
+from tests.simulation.model import alone
+
+
+class Caller:
+    """Of one request."""
+
+    def __init__(self, ticket, blend, window):
+        """`blend` has the content and the strength of each adapter, as of the request's arrival."""
+        self.name, self.request, self.blend = ticket.order.request_id, ticket.request, blend
+        self.letters, self.output = [], None
+        self.num_tokens = 0
+        self.is_streaming = self.aborted = False
+        self.solo = alone(self.request, blend, window)
+        self.excuses = set() if self.solo else {GenerationError}  # errors that it may end with
+
+    def receive(self, letter):
+        assert letter.request_id == self.name, "a caller got another's answer"
+        assert self.output is None, "a letter came after the last"
+        self.letters.append(letter)
+        self.num_tokens += sum(len(sample.token_ids) for sample in letter.outputs)
+        if letter.finished:
+            self.output = RequestOutput.joined(self.letters) if self.is_streaming else letter
+            self._check_ending()
+            self._check_answer()
+
+    def _check_ending(self):
+        error, samples = self.output.error, self.output.outputs
+        assert not error or type(error) in self.excuses, f"a bystander failed: {error!r}"
+        assert [sample.index for sample in samples] == list(range(self.request.rules.num_samples))
+        early = {"error"} if error else {"abort"} if self.aborted else set()
+        assert {sample.finish_reason for sample in samples} <= {"stop", "length", *early}, (
+            "a request ended early for no reason"
+        )
+
+    def _check_answer(self):
+        """What it got before an abort or an error must be right too."""
+        if not self.solo:
+            assert not self.num_tokens, "a request on which the model fails got tokens"
+            return
+        (samples, prompt_scores), rules = self.solo, self.request.rules
+        for sample, pairs in zip(self.output.outputs, samples, strict=True):
+            if sample.finish_reason in ("abort", "error"):
+                pairs = pairs[: len(sample.token_ids)]
+            assert sample.token_ids == [token for token, _ in pairs], "it differs from its solo run"
+            if rules.num_logprobs >= 0:
+                assert _values(sample.logprobs) == [value for _, value in pairs], "wrong logprobs"
+        if rules.num_prompt_logprobs >= 0 and self.num_tokens:
+            assert _values(self.output.prompt_logprobs[1:]) == prompt_scores, "wrong prompt scores"
+
+
+def _values(positions):
+    return [logprob.logprob for position in positions for logprob in position.values()]

@@ -1,0 +1,109 @@
+"""What stands in for the device, the adapters' folders and the loader's threads, faults and all."""
+
+from functools import partial
+
+from multigraft.adapter import Adapter, AdapterRef, StaleAdapterError
+from multigraft.batch import DeviceLostError, Outcome
+from multigraft.engine.loader import Loader
+from multigraft.errors import AdapterError
+from tests.simulation.model import NAN_WEIGHTS, Hashes
+
+_NUM_FOLDERS = 4
+_RARE = 0.02  # of the fault rate: a fault that ends the engine
+
+
+class Weights:
+    def __init__(self, device, content, num_values):
+        self._device, self.content, self._num_values = device, content, num_values
+        device.num_live_values += num_values
+
+    def __del__(self):
+        self._device.num_live_values -= self._num_values
+
+
+class Device(Hashes):
+    bytes_per_value = 2
+
+    def __init__(self, setup, happens, rng, blame):
+        """`blame` is told of each work that a passing fault hits alone."""
+        super().__init__(setup.limits)
+        self.adapter_budget_bytes = setup.adapter_values * self.bytes_per_value
+        self.num_live_values, self.is_lost = 0, False
+        self._happens, self._rng, self._blame = happens, rng, blame
+
+    def prepare_adapter(self, modules):
+        self._maybe_get_lost()
+        if self._happens("no memory for an adapter", 0.5):
+            raise MemoryError
+        return Weights(self, **modules)
+
+    def run(self, batch):
+        self._maybe_get_lost()
+        if self._happens("step failed", 0.5):
+            self.spoil(batch, None)
+            if len(batch) == 1:
+                self._blame(batch[0])
+            raise MemoryError
+        outcomes = super().run(batch)
+        if self._happens("NaN row", 0.3):
+            row = self._rng.randrange(len(batch))
+            self.spoil([batch[row]], None)
+            self._blame(batch[row])
+            outcomes[row] = Outcome(False, 0, ())
+        return outcomes
+
+    def _maybe_get_lost(self):
+        if self.is_lost or self._happens("device lost", _RARE):
+            self.is_lost = True
+            raise DeviceLostError("the device fell out")
+
+
+class Folders:
+    """A source is a number, because the order of a set of strings would differ in a replay."""
+
+    def __init__(self, happens, rng):
+        self._happens, self._rng = happens, rng
+        self.contents = {}  # by ref, of every version there has been
+        self.refs = [self._write(source) for source in range(_NUM_FOLDERS)]
+
+    def rewrite(self):
+        """Returns the version that is gone."""
+        source = self._rng.randrange(_NUM_FOLDERS)
+        old, self.refs[source] = self.refs[source], self._write(source)
+        return old
+
+    def _write(self, source):
+        # Few contents, so that two folders or versions sometimes hold the same weights.
+        content = NAN_WEIGHTS if self._happens("NaN adapter", 0.3) else self._rng.randint(1, 9)
+        version, num_values = len(self.contents), self._rng.choice([1, 1, 2, 3])
+        adapter = Adapter(str(content), {"content": content, "num_values": num_values})
+        is_broken = self._happens("broken adapter", 1)
+        read = partial(self._read, source, version, None if is_broken else adapter)
+        ref = AdapterRef(source, version, num_values, read)
+        self.contents[ref] = content
+        return ref
+
+    def _read(self, source, version, adapter):
+        if self.refs[source].version != version:
+            raise StaleAdapterError("the files have changed")
+        if adapter is None:
+            raise AdapterError("the weights are truncated")
+        return adapter
+
+
+class SlowLoader(Loader):
+    """The real handling of a load's errors. A load ends when the simulation says so."""
+
+    def __init__(self, backend, on_done):
+        self._backend, self._on_done, self.pending = backend, on_done, []
+
+    def start(self, ref):
+        self.pending.append(ref)
+
+    def finish(self, ref):
+        self.pending.remove(ref)
+        self._on_done(ref, result := self._load(ref))
+        return result
+
+    def close(self):
+        self.pending.clear()

@@ -1,0 +1,103 @@
+"""A back end whose token is a hash of the cache that it reads, and a request's solo answer."""
+
+from multigraft.batch import NO_TOKEN, Outcome, Scores
+from multigraft.core.sequence import Job, Sequence
+
+VOCAB = 50
+RAISES, NAN = 100, 101  # tokens that make a step raise, and a row turn to NaN
+NAN_WEIGHTS = 0  # the content of an adapter that turns every row to NaN
+_GARBAGE = -7
+
+
+def attend(token, position, blend, seen):
+    """None stands for NaN, and spreads like it. A hash of numbers is the same in every process."""
+    if token == NAN or None in seen or any(content == NAN_WEIGHTS for content, _ in blend):
+        return None
+    return hash((token, position, blend, *seen))
+
+
+def pick(value, uniform):
+    return (value + int(uniform * VOCAB)) % VOCAB
+
+
+class Hashes:
+    """An adapter's weights are anything with a `content`, which is a number."""
+
+    def __init__(self, limits):
+        self._limits = limits
+        self._cache = [_GARBAGE] * (limits.num_blocks * limits.block_size)
+
+    def run(self, batch):
+        outcomes = [self._compute(work) for work in batch]
+        if any(RAISES in work.tokens for work in batch):
+            self.spoil(batch, _GARBAGE)
+            raise RuntimeError("a kernel failed")
+        return outcomes
+
+    def spoil(self, batch, value):
+        for work in batch:
+            for slot in self._slots(work, work.start, work.start + len(work.tokens)):
+                self._cache[slot] = value
+
+    def _slots(self, work, start, end):
+        size, blocks = self._limits.block_size, work.blocks
+        return [blocks[position // size] * size + position % size for position in range(start, end)]
+
+    def _compute(self, work):
+        cache, window, end = self._cache, self._limits.window, work.start + len(work.tokens)
+        blend = tuple([(weights.content, strength) for weights, strength in work.adapters])
+        slots, rows = self._slots(work, 0, end), []
+        for position, token in enumerate(work.tokens, work.start):
+            seen = [cache[slot] for slot in slots[first_seen(position, window) : position]]
+            cache[slots[position]] = value = attend(token, position, blend, seen)
+            rows.append(value)
+        is_covered = end < len(work.blocks) * self._limits.block_size
+        if self._limits.runs_ahead and work.draw and is_covered:
+            cache[self._slots(work, end, end + 1)[0]] = _GARBAGE
+        if None in rows:
+            return Outcome(False, 0, ())
+        scored = rows[len(rows) - len(work.targets) - bool(work.draw) :]
+        scores = [_scores(row + target) for row, target in zip(scored, work.targets, strict=False)]
+        if not work.draw:
+            return Outcome(True, NO_TOKEN, scores)
+        if work.draw.num_logprobs >= 0:
+            scores.append(_scores(rows[-1]))
+        return Outcome(True, pick(rows[-1], work.draw.uniform), scores)
+
+
+def first_seen(position, window):
+    return max(position + 1 - window, 0) if window else 0
+
+
+def _scores(value):
+    return Scores(value, 1, (), ())
+
+
+def alone(request, blend=(), window=0):
+    """Each sample's (token, score) pairs and the prompt's scores, with no scheduler and no blocks.
+
+    None if the model fails on this request.
+    """
+    prompt, values = request.prompt, []
+
+    def push(values, token):
+        position = len(values)
+        values.append(attend(token, position, blend, values[first_seen(position, window) :]))
+
+    for token in prompt:
+        push(values, token)
+    if RAISES in prompt or None in values:
+        return None
+    samples = []
+    for sample in range(request.rules.num_samples):
+        sequence = Sequence(Job(request, None, 0, 0), sample, 1, True)  # for its random numbers
+        own, pairs = list(values), []
+        for _ in range(request.max_tokens):
+            token = pick(own[-1], sequence._uniform())
+            pairs.append((token, own[-1]))
+            if token in request.rules.stop_token_ids:
+                break
+            sequence.tokens.append(token)
+            push(own, token)
+        samples.append(pairs)
+    return samples, [value + target for value, target in zip(values, prompt[1:], strict=False)]

@@ -1,0 +1,56 @@
+"""python -m tests.simulation.mutants: plant each bug in a copy of the source, and see it caught."""
+
+import multiprocessing
+import shutil
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import multigraft  # so that each child finds the libraries imported
+from tests.simulation.bugs import BUGS
+
+_NUM_SEEDS = 2000  # fewer than the tests run, so that they would catch each bug too
+
+
+def first_failure(bug):
+    """For a process of its own, in which a copy of the package takes the package's place."""
+    with TemporaryDirectory() as folder:
+        copy = shutil.copytree(Path(multigraft.__file__).parent, Path(folder, "multigraft"))
+        if bug:
+            source = (copy / bug.path).read_text()
+            if source.count(bug.right) != 1:
+                raise LookupError(f"{bug.name}: {bug.path} must have {bug.right!r} exactly once")
+            (copy / bug.path).write_text(source.replace(bug.right, bug.wrong))
+        for name in list(sys.modules):
+            if name.split(".")[0] == "multigraft" and name != "multigraft.backends.cpu._native":
+                del sys.modules[name]
+        sys.path.insert(0, folder)
+        sys.meta_path.insert(0, PathFinder)  # ahead of an editable install's finder
+        from tests.simulation.simulator import simulate
+
+        for seed in range(_NUM_SEEDS):
+            try:
+                simulate(seed)
+            except (NameError, AttributeError, TypeError):
+                raise  # The bug no longer fits the code around it.
+            except Exception as error:
+                return f"seed {seed}: {error!r}"
+    return None
+
+
+def main():
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+        failures = pool.imap(first_failure, [None, *BUGS])
+        if failure := next(failures):
+            sys.exit(f"The source fails with no bug planted, at {failure}")
+        num_caught = 0
+        for bug, failure in zip(BUGS, failures, strict=True):
+            print(f"caught    {bug.name}\n{'':10}{failure}" if failure else f"SURVIVED  {bug.name}")
+            num_caught += bool(failure)
+    print(f"{num_caught} of {len(BUGS)} bugs caught")
+    sys.exit(num_caught < len(BUGS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,243 @@
+"""Runs the engine thread's real loop on the calling thread, in a world that one seed decides.
+
+The world moves whenever the loop looks at its inbox. It has a phase of traffic and faults, and then
+one without, in which all must drain.
+"""
+
+import random
+import sys
+import threading
+from collections import Counter, deque
+from contextlib import ExitStack
+from functools import wraps
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from multigraft.core import waiting
+from multigraft.engine import owner
+from multigraft.engine.mailbox import Mailbox
+from multigraft.engine.reporter import Reporter
+from multigraft.errors import AdapterError, EngineClosedError, GenerationError
+from tests.simulation import accounts
+from tests.simulation.callers import Caller
+from tests.simulation.machine import Device, Folders, SlowLoader
+from tests.simulation.traffic import draw_setup, draw_ticket
+from tests.simulation.waits import Waits
+
+_MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
+
+
+class Broken(BaseException):
+    """Carries a failed check past the engine, which would take an Exception for a fault."""
+
+
+def _escapes(method):
+    @wraps(method)
+    def guarded(*arguments):
+        try:
+            return method(*arguments)
+        except Exception as error:
+            raise Broken from error
+
+    return guarded
+
+
+class _StrictReporter(Reporter):
+    """The real one would merge two ends between deliveries into one letter."""
+
+    @_escapes
+    def on_end(self, error):
+        assert not self.ended, "a request ended twice"
+        super().on_end(error)
+
+
+def simulate(seed):
+    """Raises if a check fails. Returns a count of what happened."""
+    try:
+        with ExitStack() as patches:
+            return Simulation(seed, patches).run()
+    except (Broken, Exception) as error:
+        failure = error.__cause__ if isinstance(error, Broken) else error
+    failure.add_note(f"Seed {seed}. Replay it: make simulate FIRST={seed} COUNT=1")
+    raise failure
+
+
+class Simulation:
+    def __init__(self, seed, patches):
+        self.rng, self.seen = random.Random(seed), Counter()
+        self.setup = setup = draw_setup(self.rng)
+        self.now, self.num_ticks, self.is_swept = 0.0, 0, False
+        self.calls, self.woken, self.open = {}, [], {}  # by mailbox; mailboxes; by request's id
+        self.commands, self.loaded_for, self.held_since = deque(), [], {}
+        self.device = Device(setup, self._happens, self.rng, self._blame)
+        self.folders = Folders(self._happens, self.rng)
+        for module, name, value in [
+            (waiting, "MAX_OVERTAKES", setup.max_overtakes),
+            (waiting, "_LOOKAHEAD", setup.lookahead),
+            (waiting, "_MAX_REFUSALS", setup.max_refusals),
+            (owner, "Loader", SlowLoader),
+            (owner, "Reporter", _StrictReporter),
+            (owner, "time", SimpleNamespace(monotonic=lambda: self.now)),
+            (owner, "logger", SimpleNamespace(exception=self._on_crash)),
+        ]:
+            patches.enter_context(patch.object(module, name, value))
+        self.inbox = owner.Inbox()
+        self.inbox._thread = threading.current_thread()
+        self.inbox.commands = SimpleNamespace(
+            put=self.commands.append, get=self._get, qsize=self._look
+        )
+        self.owner = owner.Owner(self.inbox, self.device, setup.limits, setup.max_cpu_loras)
+        self.scheduler, self.store = self.owner._scheduler, self.owner.store
+        self.loader = self.owner._loader
+        self.waits = Waits(self.scheduler, self.store, setup, self.seen)
+        self._real_schedule, self.scheduler.schedule = self.scheduler.schedule, self._schedule
+        self._real_reserve, self.store.reserve = self.store.reserve, self._reserve
+
+    def run(self):
+        self.owner.run()
+        for caller in self.open.values():
+            caller.excuses.add(EngineClosedError)
+        self._read_letters()
+        assert not self.open, "the engine stopped, and a caller was not told"
+        self.seen.update(steps=self.inbox.stats.num_steps, preempted=self.scheduler.num_preemptions)
+        return self.seen
+
+    # Where the engine calls the world.
+
+    @_escapes
+    def _look(self):
+        """Between two steps."""
+        if not self.inbox.closed:
+            self._check()
+            self._tick()
+        return len(self.commands)
+
+    @_escapes
+    def _get(self):
+        if not self.commands:
+            self._check()
+            assert not self.held_since, "the engine sleeps on a stream's tokens"
+            assert not self.open or self.loader.pending, "the engine sleeps, and a request hangs"
+            assert not self.inbox._settled or self.inbox._settled.is_set(), "stats() would hang"
+        while not self.commands:
+            if self._has_faults or self.loader.pending:
+                self._tick()
+            else:
+                self._wind_down()
+        return self.commands.popleft()
+
+    @_escapes
+    def _schedule(self):
+        self.waits.before()
+        plan = self._real_schedule()
+        accounts.check_plan(plan, self.setup.limits)
+        self.waits.after(plan, self.loaded_for)
+        self.loaded_for.clear()
+        return plan
+
+    def _reserve(self, refs, pinned):
+        num_loads = len(self.loader.pending)
+        fits = self._real_reserve(refs, pinned)
+        if len(self.loader.pending) > num_loads:
+            self.loaded_for.append(refs)
+        self.seen["no adapter room"] += not fits
+        return fits
+
+    def _blame(self, work):
+        [job] = [each.job for each in self.scheduler.running if each.blocks is work.blocks]
+        self.open[id(job.request)].excuses.add(GenerationError)
+
+    @_escapes
+    def _on_crash(self, _):
+        if not self.device.is_lost:
+            raise sys.exception()
+
+    # The world.
+
+    @property
+    def _has_faults(self):
+        return self.num_ticks < self.setup.num_ticks
+
+    def _happens(self, fault, weight):
+        if happens := self._has_faults and self.rng.random() < weight * self.setup.fault_rate:
+            self.seen[fault] += 1
+        return happens
+
+    def _tick(self):
+        rng, self.num_ticks = self.rng, self.num_ticks + 1
+        assert self.num_ticks < _MAX_TICKS, "it never drains"
+        self.now += rng.choice([0.001, 0.001, 0.03])
+        if self._has_faults and rng.random() < self.setup.arrival_rate:
+            self._arrive()
+        if self.calls and self._happens("abort", 1):
+            mailbox = rng.choice(list(self.calls)[-4:])
+            for caller in self.calls[mailbox].values():
+                caller.aborted = True
+            self.inbox.abort(mailbox)
+        if self._happens("rewrite", 1):
+            old = self.folders.rewrite()
+            if rng.random() < 0.5:  # else no one watches the folder
+                self.inbox.retire(old)
+        if self._happens("unload", 0.5):
+            self.inbox.retire(rng.choice(self.folders.refs))
+        for ref in list(self.loader.pending):
+            if rng.random() < self.setup.load_rate:
+                self._finish_load(ref)
+        if self._happens("closed early", 0.02):
+            self.inbox.close()
+
+    def _arrive(self):
+        mailbox = Mailbox(lambda: self.woken.append(number))
+        number, is_streaming, tickets, callers = len(self.calls), self.rng.random() < 0.4, {}, {}
+        for index in range(self.rng.choice([1, 1, 1, 3])):
+            ticket = draw_ticket(self.rng, self.setup, self.folders.refs, f"{number}.{index}")
+            blend = tuple((self.folders.contents[ref], by) for ref, by in ticket.request.adapters)
+            caller = Caller(ticket, blend, self.setup.limits.window)
+            caller.is_streaming = is_streaming
+            tickets[index], callers[index], self.open[id(ticket.request)] = ticket, caller, caller
+        self.calls[mailbox] = callers
+        self.inbox.submit(tickets, mailbox, is_streaming)
+
+    def _finish_load(self, ref):
+        if isinstance(result := self.loader.finish(ref), AdapterError):
+            for caller in self.open.values():
+                if any(ref == own for own, _ in caller.request.adapters):
+                    caller.excuses.add(type(result))
+
+    def _wind_down(self):
+        accounts.check_at_rest(self.scheduler, self.inbox.stats)
+        assert not self.owner._entries, "the engine remembers a request that has ended"
+        if self.is_swept:
+            assert not (self.inbox.stats.adapter_bytes_used or self.store.retired), "adapters leak"
+            self.inbox.close()
+        else:
+            self.is_swept = True
+            for ref in self.folders.contents:
+                self.inbox.retire(ref)
+
+    def _check(self):
+        self._read_letters()
+        accounts.check_blocks(self.scheduler, self.setup.limits)
+        device = self.device
+        accounts.check_adapters(
+            self.store, self.setup, device.bytes_per_value, device.num_live_values
+        )
+        for reporter in self.owner._with_news:
+            since = self.held_since.setdefault(reporter._ticket.order.request_id, self.now)
+            assert self.now - since <= owner._MAX_HOLD_SECONDS, "a stream's tokens are held back"
+
+    def _read_letters(self):
+        """Like a real caller, one reads only when it is woken."""
+        mailboxes = list(self.calls) if self.woken else ()
+        for mailbox in [mailboxes[number] for number in self.woken]:
+            while not mailbox.letters.empty():
+                index, letter = mailbox.letters.get()
+                caller = self.calls[mailbox][index]
+                caller.receive(letter)
+                self.held_since.pop(caller.name, None)
+                if caller.output:
+                    del self.open[id(caller.request)]
+                    self.seen["answered"] += letter.error is None and not caller.aborted
+                    self.seen["blended"] += len(caller.blend) > 1 and caller.num_tokens > 0
+                    self.seen["cached"] += letter.num_cached_tokens > 0
+        self.woken.clear()

@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.bugs import BUGS
+from tests.simulation.simulator import simulate
+
+NUM_SEEDS = 4000
+ROOT = Path(__file__).parents[2]
+# A check proves nothing unless the seeds reach what it guards.
+REACHED = (
+    *("answered", "blended", "cached", "preempted", "no adapter room"),
+    *("overtaken to the limit", "waited a whole turn", "abort", "rewrite", "unload"),
+    *("broken adapter", "NaN adapter", "no memory for an adapter", "step failed", "NaN row"),
+    *("device lost", "closed early"),
+)
+
+
+def test_every_seed_holds():
+    seen = Counter()
+    for seed in range(NUM_SEEDS):
+        seen.update(simulate(seed))
+    assert min(seen[event] for event in REACHED) >= 50, seen
+
+
+def test_seeds_replay_in_another_process():
+    seen = sum(map(simulate, range(500, 600)), Counter())
+    program = (
+        "import sys; sys.modules['torch'] = None; import tests.simulation.__main__ as m; m.main()"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, "--first", "500", "--count", "100"],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONHASHSEED": "random"},
+        text=True,
+    )
+    lines = [line.split(maxsplit=1) for line in printed.splitlines()[:-1]]
+    assert Counter({event: int(count.replace(",", "")) for count, event in lines}) == seen
+
+
+@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
+def test_each_planted_bug_still_applies(bug):
+    assert (ROOT / "src/multigraft" / bug.path).read_text().count(bug.right) == 1

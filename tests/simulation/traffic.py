@@ -1,0 +1,110 @@
+"""What a seed draws: an engine's limits, adapters' versions, and requests."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from multigraft.batch import Sampling
+from multigraft.core.scheduler import Limits
+from multigraft.engine.door import Order, Ticket
+from multigraft.request import Request, Rules
+from multigraft.sampling_params import SamplingParams
+from tests.simulation.model import NAN, RAISES, VOCAB
+
+MAX_LENGTH = 16
+AMPLE_VALUES = 1000
+_STOPS = frozenset(range(3))
+
+
+@dataclass(frozen=True)
+class Setup:
+    limits: Limits
+    adapter_values: int  # the room for them
+    max_cpu_loras: int | None
+    # The scheduler's constants, shrunk so that a short run reaches them.
+    max_overtakes: int
+    lookahead: int
+    max_refusals: int
+    # The traffic. A rate is a chance in each tick, which is a step or a pause.
+    num_ticks: int
+    arrival_rate: float
+    fault_rate: float
+    load_rate: float
+    adapter_share: float
+    longest: int  # answer
+
+
+def draw_setup(rng):
+    block_size = rng.choice([1, 2, 4, 4])
+    limits = Limits(
+        block_size=block_size,
+        num_blocks=(MAX_LENGTH + rng.choice([0, 0, 0, 8, 80])) // block_size,
+        max_rows=rng.choice([1, 3, 5, 5, 8, 16, 64, 64]),
+        max_num_seqs=rng.choice([1, 2, 3, 4, 6, 64, 64]),
+        break_even_context=rng.choice([4, 100]),
+        max_loras=rng.choice([None, None, 1, 2]),
+        shares_cache=rng.random() < 0.8,
+        runs_ahead=rng.random() < 0.5,
+        window=rng.choice([0, 0, 0, 1, 3, 6]),
+    )
+    return Setup(
+        limits,
+        adapter_values=rng.choice([3, 4, 6, AMPLE_VALUES]),
+        max_cpu_loras=rng.choice([None, None, None, 1, 2]),
+        max_overtakes=rng.randint(1, 3),
+        lookahead=rng.choice([3, 512, 512]),
+        max_refusals=rng.choice([1, 2, 8]),
+        num_ticks=rng.randint(8, 28),
+        arrival_rate=rng.choice([0.2, 0.35, 0.5]),
+        fault_rate=rng.choice([0, 0.05, 0.1, 0.2]),
+        load_rate=rng.choice([0.15, 0.5, 1]),
+        adapter_share=rng.choice([0.3, 0.8, 1]),
+        longest=rng.choice([2, 5, 9, 12]),
+    )
+
+
+def draw_blend(rng, setup, refs):
+    """Like the door, it lets in only what fits an empty engine."""
+    if rng.random() > setup.adapter_share:
+        return ()
+    if rng.random() < 0.75:
+        return ((rng.choice([refs[0], *refs]), rng.choice([1.0, 1.0, 1.0, 0.5])),)
+    first, second = rng.sample(refs, 2)
+    fits = first.num_values + second.num_values <= setup.adapter_values
+    if fits and 1 not in (setup.limits.max_loras, setup.max_cpu_loras):
+        return ((first, rng.choice([1.0, 0.5])), (second, 1.0))
+    return ((first, 1.0),)
+
+
+def draw_ticket(rng, setup, refs, name):
+    # Few distinct tokens, so that prompts share prefixes, and blocks differ only by what precedes.
+    prompt = [7] * rng.randrange(min(setup.longest, 8)) + rng.choices(
+        [7, 8, 9], k=rng.randint(1, 4)
+    )
+    if rng.random() < setup.fault_rate / 2:
+        prompt[rng.randrange(len(prompt))] = rng.choice([NAN, RAISES])
+    n = 12 if rng.random() < 0.03 else rng.choice([1, 1, 1, 1, 1, 2, 3])
+    params, rules = _options(n, rng.choice([None, None, 0]), rng.choice([None, None, None, 0]))
+    request = Request(
+        prompt=tuple(prompt),
+        rules=rules,
+        max_tokens=min(rng.randint(1, setup.longest if n < 12 else 2), MAX_LENGTH - len(prompt)),
+        seed=rng.randrange(2),
+        adapters=draw_blend(rng, setup, refs),
+        cache_salt="salt" if rng.random() < 0.1 else None,
+    )
+    return Ticket(Order(name, prompt, params, None), request, params, None, None, prompt, 0.0)
+
+
+@cache
+def _options(n, logprobs, prompt_logprobs):
+    params = SamplingParams(
+        n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, detokenize=False
+    )
+    return params, Rules(
+        sampling=Sampling(temperature=1.0),
+        vocab_size=VOCAB,
+        num_samples=n,
+        stop_token_ids=_STOPS,
+        num_logprobs=-1 if logprobs is None else logprobs,
+        num_prompt_logprobs=-1 if prompt_logprobs is None else prompt_logprobs,
+    )

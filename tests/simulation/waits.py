@@ -1,0 +1,85 @@
+"""The bound on waiting that docs/reliability.md states, counted apart from the scheduler.
+
+Requests start in order of arrival, and each starts at most `max_num_seqs` samples before it goes to
+the back of the queue. Only a request that waits for an adapter is passed: by any while its adapter
+loads, and by at most MAX_OVERTAKES later requests with adapters while it waits for adapter room.
+The oldest running sequence advances in every step.
+"""
+
+from collections import Counter, defaultdict
+
+from multigraft.core.waiting import refs_of
+from tests.simulation.traffic import AMPLE_VALUES
+
+
+class Waits:
+    def __init__(self, scheduler, store, setup, seen):
+        self._scheduler, self._store, self._setup, self._seen = scheduler, store, setup, seen
+        self._overtakers = defaultdict(set)  # by waiting job
+        self._samples_ahead = defaultdict(Counter)  # by waiting job, then by the job that went
+        self._num_begun = Counter()  # samples, by job
+
+    def before(self):
+        """Call it before the scheduler plans."""
+        self._queue = list(self._scheduler.waiting.jobs.values())
+        self._running, self._ready = list(self._scheduler.running), list(self._scheduler.ready)
+
+    def after(self, plan, loaded_for):
+        """`loaded_for` has each set of adapters for which the planning began a load."""
+        scheduler, running = self._scheduler, self._scheduler.running
+        assert not self._running or self._running[0] in running, "the oldest was preempted"
+        if running:
+            oldest = min(running, key=lambda sequence: sequence.seniority)
+            assert any(each is oldest for each, _ in plan), "the oldest did not advance"
+        seated = [each for each in running if each not in self._running]
+        begun = [each.job for each in seated if each.sample >= self._num_begun[each.job]]
+        self._num_begun.update(begun)
+        if seated:
+            self._check_seating(seated[-1])
+        left = [job for job in self._queue if job.number not in scheduler.waiting.jobs]
+        loaders = [
+            next(job for job in self._queue if refs_of([job]) == refs) for refs in loaded_for
+        ]
+        if left or loaders or begun:
+            for place, job in enumerate(self._queue):
+                if job not in left:
+                    self._check_order(job, left, loaders)
+                    if place < self._setup.lookahead:
+                        self._check_turns(job, begun)
+        self._running = self._ready = ()  # They would keep weights alive.
+
+    def _check_seating(self, youngest):
+        """One that has left the queue is passed only while another computes its prompt."""
+        for each in self._ready:
+            if not each.blocks and each.seniority < youngest.seniority:
+                assert any(
+                    other.job is each.job or other.hashes()[:1] == each.hashes()[:1]
+                    for other in self._scheduler.running
+                ), "a younger sequence took an older one's seat"
+
+    def _check_order(self, job, left, loaders):
+        later = [other for other in (*left, *loaders) if other.number > job.number]
+        if not job.request.adapters:
+            assert not any(other in left for other in later), "a later request started first"
+        elif later and None not in self._residents(job):
+            overtakers = self._overtakers[job]
+            overtakers.update(other for other in later if other.request.adapters)
+            assert len(overtakers) <= self._setup.max_overtakes, "it was overtaken too often"
+            self._seen["overtaken to the limit"] += len(overtakers) == self._setup.max_overtakes
+
+    def _check_turns(self, job, begun):
+        setup, counts = self._setup, self._samples_ahead[job]
+        if job.request.adapters:
+            has_memory = setup.adapter_values == AMPLE_VALUES and not setup.max_cpu_loras
+            if not (has_memory and all(self._residents(job))):
+                return
+            if setup.limits.max_loras:  # The base model takes no adapter room.
+                begun = [other for other in begun if other.request.adapters]
+        for other in begun:
+            counts[other] += 1
+            assert counts[other] <= setup.limits.max_num_seqs, "a large n kept another waiting"
+            self._seen["waited a whole turn"] += counts[other] == setup.limits.max_num_seqs > 1
+
+    def _residents(self, job):
+        """None for an adapter that loads, and False for one that has no room yet."""
+        return [self._store._entries.get(ref, False) for ref, _ in job.request.adapters]
