@@ -41,6 +41,15 @@ bench: .venv-demo/installed
 	.venv-demo/bin/python benchmarks/compare.py $(BENCH) > build/bench.jsonl
 	.venv-demo/bin/python benchmarks/report.py build/bench.svg < build/bench.jsonl
 
+.PHONY: simulate mutants
+FIRST ?= 0
+COUNT ?= 100000
+simulate: .venv/installed
+	.venv/bin/python -m tests.simulation --first $(FIRST) --count $(COUNT)
+
+mutants: .venv/installed
+	.venv/bin/python -m tests.simulation.mutants
+
 bench-gpu: .venv/installed
 	.venv/bin/python benchmarks/gpu.py
 
