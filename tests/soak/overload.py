@@ -1,19 +1,22 @@
 """Measure what a server can serve, and offer it ten times that. It needs a quiet machine."""
 
 import random
+import re
+import selectors
 import statistics
-import threading
 import time
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.server.running import serving
 from tests.soak.folders import NAMES, ROOM
-from tests.soak.wire import post
+from tests.soak.wire import PATIENCE_SECONDS, connect, message
 
 QUEUE, SEATS = 64, 32
 FACTOR, KEPT = 10, 0.9
 REFUSAL_SECONDS = 0.1  # for 99% of them
 _WARM_SECONDS, _SECONDS = 6, 22
+_LENGTH = re.compile(rb"content-length: (\d+).*?\r\n\r\n", re.DOTALL)
 
 
 def overload(folders, seed):
@@ -21,29 +24,26 @@ def overload(folders, seed):
     flags = ("--served-model-name", "base", "--device", "cpu", "--adapter-dir", folders.served)
     flags += ("--max-num-seqs", SEATS, "--max-num-queued-reqs", QUEUE)
 
-    def ask():
+    def request():
         body = {
             "model": picks.choice(NAMES[2::10][:ROOM]),  # which are never rewritten or deleted
             "prompt": picks.choices(vocabulary, k=64),
             "max_tokens": picks.randint(16, 48),
-            "temperature": 0,
-            "ignore_eos": True,
         }
-        start, response = time.monotonic(), post(server, body)
-        return response, time.monotonic() - start
+        return message(body | {"temperature": 0, "ignore_eos": True})
 
-    with serving(folders.shape.model, *flags) as server, ThreadPoolExecutor(8 * QUEUE) as pool:
-        capacity, usual = _measure(server, pool, [lambda over: _repeat(ask, over)] * QUEUE)
+    with serving(folders.shape.model, *flags) as server:
+        capacity, usual = _measure(server, lambda sender: sender.keep_full(request))
         rate = FACTOR * capacity["requests"]
-        flooded, flood = _measure(server, pool, [lambda over: _offer(ask, pool, rate, picks, over)])
+        count = round(rate * (_WARM_SECONDS + _SECONDS))
+        arrivals = [(picks.expovariate(rate), request()) for _ in range(count)]
+        flooded, flood = _measure(server, lambda sender: sender.offer(arrivals))
 
     served = f"{capacity['requests']:.1f} requests/s and {capacity['tokens']:.0f} tokens/s"
-    yield f"capacity: {served}", all(response.status == 200 for response, _ in usual)
-    refusals = [seconds for each, seconds in flood if each.status == 503 and each.retry_after]
-    num_other = len(flood) - len(refusals) - sum(each.status == 200 for each, _ in flood)
-    offered = len(flood) / (_WARM_SECONDS + _SECONDS) / capacity["requests"]
-    text = f"offered {offered:.1f} times that: {len(refusals):,} refused, {num_other} failed"
-    yield text, offered > 0.9 * FACTOR and num_other == 0
+    yield f"capacity: {served}", usual.keys() == {200}
+    num_served, refusals = len(flood[200]), flood[503]
+    text = f"offered {count:,} at {rate:.0f}/s: {num_served:,} served, {len(refusals):,} refused"
+    yield text, num_served + len(refusals) == count
     median, slow = statistics.median(refusals), statistics.quantiles(refusals, n=100)[-1]
     text = f"a refusal takes {1e3 * median:.1f} ms at the median, {1e3 * slow:.1f} ms at 99%"
     yield text, slow < REFUSAL_SECONDS
@@ -51,19 +51,18 @@ def overload(folders, seed):
     yield f"throughput kept: {kept:.1%}, {flooded['tokens']:.0f} tokens/s", kept >= KEPT
 
 
-def _measure(server, pool, loads):
-    """The server's rates under these loads, and all of their responses."""
-    over = threading.Event()
-    work = [pool.submit(load, over) for load in loads]
-    try:
+def _measure(server, load):
+    """The server's rates under this load, and the seconds of each response by its status."""
+    sender = _Sender(server)
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(load, sender)
         time.sleep(_WARM_SECONDS)
         start, before = time.monotonic(), _totals(server)
         time.sleep(_SECONDS)
         seconds, after = time.monotonic() - start, _totals(server)
-    finally:
-        over.set()
-    rates = {name: (after[name] - before[name]) / seconds for name in after}
-    return rates, [result for each in work for result in each.result()]
+    sending.result()
+    sender.finish()
+    return {name: (after[name] - before[name]) / seconds for name in after}, sender.seconds
 
 
 def _totals(server):
@@ -71,14 +70,50 @@ def _totals(server):
     return {key: server.metric(name) for key, name in names.items()}
 
 
-def _repeat(ask, over):
-    return [ask() for _ in iter(over.is_set, True)]
+class _Sender:
+    """One thread that reuses its connections, because its own time is taken from the server's."""
 
+    def __init__(self, server):
+        self.seconds = defaultdict(list)  # by status
+        self._server, self._busy, self._idle = server, selectors.DefaultSelector(), deque()
 
-def _offer(ask, pool, rate, picks, over):
-    """Arrivals at random, which do not wait for answers."""
-    due, asked = time.monotonic(), []
-    while not over.wait(max(due - time.monotonic(), 0)):
-        asked.append(pool.submit(ask))
-        due += picks.expovariate(rate)
-    return [each.result() for each in asked]
+    def keep_full(self, request):
+        end = time.monotonic() + _WARM_SECONDS + _SECONDS
+        while time.monotonic() < end:
+            while len(self._busy.get_map()) < QUEUE:
+                self._send(request(), time.monotonic())
+            self._receive(1)
+
+    def offer(self, arrivals):
+        """None waits for an answer, and each is timed from when it was due."""
+        due = time.monotonic()
+        for gap, request in arrivals:
+            due += gap
+            while (seconds := due - time.monotonic()) > 0:
+                self._receive(seconds)
+            self._send(request, due)
+
+    def finish(self):
+        while self._busy.get_map():
+            assert self._receive(PATIENCE_SECONDS), "a request was never answered"
+        self._busy.close()
+        for connection, _ in self._idle:
+            connection.close()
+
+    def _send(self, request, start):
+        while self._idle and self._idle[0][1] < start - 2:  # The server is about to close it.
+            self._idle.popleft()[0].close()
+        connection = self._idle.popleft()[0] if self._idle else connect(self._server)
+        connection.sendall(request)
+        self._busy.register(connection, selectors.EVENT_READ, (start, bytearray()))
+
+    def _receive(self, seconds):
+        for (connection, _, _, (start, response)), _ in (ready := self._busy.select(seconds)):
+            response += (piece := connection.recv(1 << 16))
+            assert piece, "the server closed a connection without an answer"
+            head = _LENGTH.search(response)
+            if head and len(response) == head.end() + int(head[1]):
+                self._busy.unregister(connection)
+                self._idle.append((connection, now := time.monotonic()))
+                self.seconds[int(response[9:12])].append(now - start)
+        return bool(ready)

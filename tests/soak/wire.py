@@ -12,7 +12,6 @@ PATIENCE_SECONDS = 300
 class Response(NamedTuple):
     status: int
     text: str
-    retry_after: str | None
 
     def chunks(self):
         if not self.text.startswith("data: "):
@@ -37,4 +36,4 @@ def post(server, body):
     with connect(server) as connection, closing(http.client.HTTPResponse(connection)) as response:
         connection.sendall(message(body))
         response.begin()
-        return Response(response.status, response.read().decode(), response.headers["Retry-After"])
+        return Response(response.status, response.read().decode())

@@ -44,7 +44,7 @@ def build_app(service: Service) -> FastAPI:
     if service.settings.allows_updates:
         app.include_router(_update_routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
-    app.add_middleware(Guard, service.settings.api_keys)
+    app.add_middleware(Guard, service.settings.api_keys, service.check_room)
     app.add_middleware(RequestLog)
     return app
 

@@ -1,11 +1,11 @@
-"""What every request passes before a route sees it: the key, and the body's size and shape."""
+"""What every request passes before a route sees it: the key, the queue and the body's shape."""
 
 import asyncio
 import hashlib
 import hmac
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from multigraft.errors import OverloadedError
 from multigraft.server.errors import error_response
 
 MAX_BODY_BYTES = 16 << 20
@@ -23,13 +24,14 @@ MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a n
 _LONG_BODY_BYTES = 1 << 16  # A shorter one takes less time to check than to hand to a thread.
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
+_QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _BEARER = re.compile(r"bearer +(.*)", re.IGNORECASE)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, keys: Sequence[str], check_room: Callable[[], None]) -> None:
+        self._app, self._check_room = app, check_room
         self._keys = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,10 +41,12 @@ class Guard:
         try:
             if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(_OPEN_FOLDER):
                 self._check_key(request.headers)
+            if scope["path"] in _QUEUED_PATHS:
+                self._check_room()  # Parsing a flood would take time from those that were let in.
             pending: list[Message] = [{"type": "http.request", "body": await _body(request)}]
         except ClientDisconnect:
             return None
-        except HTTPException as error:
+        except (HTTPException, OverloadedError) as error:
             return await error_response(error)(scope, receive, send)
 
         async def replay() -> Message:

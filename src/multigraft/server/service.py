@@ -41,6 +41,15 @@ class Service:
         if self._deadline < math.inf:
             raise OverloadedError("the server is closing")
 
+    def check_room(self, count: int = 1) -> None:
+        limit = self.settings.max_num_queued_reqs
+        # A request that is past the limit by itself runs alone, or it could never run.
+        if self._num_samples and self._num_samples + count > limit:
+            raise OverloadedError(
+                f"{self._num_samples:,} samples are waiting or running, with no room for {count:,} "
+                f"more: --max-num-queued-reqs is {limit:,}; try again later"
+            )
+
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""
         self._deadline = time.monotonic() + seconds
@@ -72,14 +81,7 @@ class Service:
 
     async def deltas(self, answer: Answer) -> AsyncGenerator[Letter, None]:
         self.check_health()
-        # Before any check, so that refusals take little time from the requests that were let in.
-        count, limit = len(answer.prompts) * (answer.body.n or 1), self.settings.max_num_queued_reqs
-        # A request that is past the limit by itself runs alone, or it could never run.
-        if self._num_samples and self._num_samples + count > limit:
-            raise OverloadedError(
-                f"{self._num_samples:,} samples are waiting or running, this request adds "
-                f"{count:,}, and --max-num-queued-reqs is {limit:,}; try again later"
-            )
+        self.check_room(count := len(answer.prompts) * (answer.body.n or 1))
         self._num_samples += count
         call = None
         try:
