@@ -9,7 +9,7 @@ import pytest
 from tests.simulation.bugs import BUGS
 from tests.simulation.simulator import simulate
 
-NUM_SEEDS = 4000
+NUM_SEEDS = 7000
 ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
