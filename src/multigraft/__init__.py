@@ -5,7 +5,7 @@ from multigraft.adapter import LoRARequest
 from multigraft.async_llm import AsyncEngineArgs, AsyncLLMEngine
 from multigraft.llm import LLM
 from multigraft.outputs import CompletionOutput, Logprob, RequestOutput, Stats
-from multigraft.sampling_params import RequestOutputKind, SamplingParams
+from multigraft.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
     "compat",
     "errors",
 ]

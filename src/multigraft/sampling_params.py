@@ -8,6 +8,8 @@ from enum import Enum
 from typing import Any, Self
 
 from multigraft import checks
+from multigraft.structured import StructuredOutputsParams as StructuredOutputsParams
+from multigraft.structured import structured_outputs
 
 MAX_SAMPLES = 16384
 # The engine thread searches a request's stop strings at each token, while all others wait.
@@ -46,7 +48,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    structured_outputs: Any = None
+    structured_outputs: Any = None  # or what becomes a StructuredOutputsParams: a dict, a class
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
@@ -97,9 +99,7 @@ class SamplingParams:
                 raise checks.refuse("allowed_token_ids", [], "None or at least one token id")
         self.bad_words = [] if self.bad_words is None else checks.texts("bad_words", self.bad_words)
         if self.structured_outputs is not None:
-            raise checks.refuse(
-                "structured_outputs", self.structured_outputs, "None: it is not supported yet"
-            )
+            self.structured_outputs = structured_outputs(self.structured_outputs)
 
     def _check_output(self) -> None:
         for name in (
