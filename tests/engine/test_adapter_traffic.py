@@ -8,7 +8,9 @@ import pytest
 from multigraft import LLM, LoRARequest
 from multigraft.core.waiting import MAX_OVERTAKES
 from multigraft.errors import AdapterError
+from tests.engine import oddities
 from tests.engine.rig import Rig, greedy, tokens
+from tests.oracle import Oracle, greedy_tokens
 
 PROMPT = list(range(100, 140))  # long enough for the prefix cache
 ADAPTER_BYTES = 2 * 8 * 2 * (2 * 128 + 2 * 96 + 3 * 160)  # layers, rank, bytes, inputs and outputs
@@ -139,3 +141,17 @@ def test_a_huge_call_lets_another_caller_in(tiny_model):
             small = rig.start(rig.generate, PROMPT)
         started = small.result()[0].metrics.first_scheduled_time
         assert sum(o.metrics.first_scheduled_time <= started for o in huge.result()) == 2 * 4
+
+
+def test_an_odd_adapter_equals_peft_or_is_refused_by_name(tiny_model, tmp_path):
+    originals, oracle = oddities.write(tiny_model, tmp_path), Oracle(tiny_model)
+    with Rig(tiny_model, dtype="float32") as rig:
+        rig.folders, base = [tmp_path / name for name in originals], rig.answer(PROMPT)
+        with rig.held():
+            call = rig.start(rig.generate, [PROMPT] * len(originals), None, rig.folders)
+            for name, word in oddities.REFUSED.items():
+                with pytest.raises(AdapterError, match=word):
+                    rig.generate(PROMPT, None, tmp_path / name)
+        for output, original in zip(call.result(), originals.values(), strict=True):
+            output.lora_request = original
+            assert tokens(output) == greedy_tokens(output, oracle.logprobs(output)) != base

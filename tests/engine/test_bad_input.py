@@ -33,8 +33,10 @@ def fails_alone(tiny):
             "lora_request": [None, adapter, None],
             "use_tqdm": False,
         }
-        with pytest.raises(kind, match=named):
+        held = tiny.stats().adapter_bytes_used
+        with pytest.raises(kind, match=named) as raised:
             tiny.generate(**call)
+        assert str(raised.value).endswith("(the prompt at index 1)")
         stats = tiny.stats()
         assert stats.num_running == stats.num_waiting == stats.kv_blocks_used == 0
 
@@ -45,6 +47,7 @@ def fails_alone(tiny):
         assert before.outputs == after.outputs == wanted.outputs
         assert before.error is after.error is None
         assert tiny.stats().kv_blocks_used == 0
+        assert tiny.stats().adapter_bytes_used <= held
 
     return check
 

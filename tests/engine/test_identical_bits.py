@@ -72,6 +72,7 @@ def test_among_forty(rig, roomy, alone):
     assert last_start < min(output.metrics.finished_time for output in outputs)  # all ran at once
     assert not any(output.num_cached_tokens for output in outputs)
     assert list(map(bits, outputs[17:20])) == alone
+    assert roomy.stats().kv_blocks_used == 0
 
 
 def test_from_the_prefix_cache(rig, roomy, alone):

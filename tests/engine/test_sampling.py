@@ -3,7 +3,9 @@
 import asyncio
 import json
 import shutil
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import numpy as np
@@ -26,6 +28,18 @@ def tiny(tiny_model):
 @pytest.fixture(scope="module")
 def oracle(tiny_model):
     return Oracle(tiny_model)
+
+
+@pytest.fixture
+def bystander(tiny):
+    """Asks all through a test. Its answer never changes, and every block comes back."""
+    wanted, over = answer(tiny, COUNTING), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        answers = pool.submit(lambda: [answer(tiny, COUNTING) for _ in iter(over.is_set, True)])
+        yield
+        over.set()
+    assert all(each == wanted for each in (*answers.result(), answer(tiny, COUNTING)))
+    assert tiny.stats().kv_blocks_used == 0
 
 
 def ask(llm, prompt=PROMPT, **values):
@@ -161,7 +175,7 @@ def test_bad_words(llm):
     assert "6," not in text
 
 
-def test_unseeded_samples_differ_and_seeded_ones_repeat(tiny):
+def test_unseeded_samples_differ_and_seeded_ones_repeat(tiny, bystander):
     def texts(copies, **values):
         outputs = tiny.generate([PROMPT] * copies, SamplingParams(**values), use_tqdm=False)
         return [sample.text for output in outputs for sample in output.outputs]
@@ -207,7 +221,7 @@ def test_stop_token_ids(tiny):
     assert tokens[3] not in answer(tiny, min_tokens=4, **stop).token_ids[:4]
 
 
-def test_a_stop_string_split_at_every_point(tiny):
+def test_a_stop_string_split_at_every_point(tiny, bystander):
     text = answer(tiny, max_tokens=5).text
     for start in range(len(text) - 6):
         stop = text[start : start + 7]
@@ -219,7 +233,7 @@ def test_a_stop_string_split_at_every_point(tiny):
     assert start > 10
 
 
-def test_a_near_miss_is_held_back_and_then_given(tiny):
+def test_a_near_miss_is_held_back_and_then_given(tiny, bystander):
     text = answer(tiny, max_tokens=4).text
     pieces, found = streamed(tiny, PROMPT, max_tokens=4, stop=text + "!")
     assert [piece for piece in pieces if piece] == [text]
@@ -232,7 +246,7 @@ def test_stop_strings_wait_for_min_tokens_and_skip_the_prompt(llm):
     assert answer(llm, COUNTING, stop=["4, 5", "7"]).text == " 5, 6, "
 
 
-def test_an_emoji_across_tokens_and_bytes_that_are_not_utf8(tiny):
+def test_an_emoji_across_tokens_and_bytes_that_are_not_utf8(tiny, bystander):
     tokenizer = tiny.get_tokenizer()
     emoji, word = tokenizer.encode("🦀"), tokenizer.encode("crab")
     assert len(emoji) > 1

@@ -22,8 +22,10 @@ def main():
     from multigraft.cli.main import main as command
     from multigraft.engine import engine, owner
     from multigraft.lora import folder
+    from multigraft.server import connection
+    from multigraft.text.tokenizer import Tokenizer
 
-    real_step, real_read = owner.run_step, folder._read
+    real_step, real_read, real_encode = owner.run_step, folder._read, Tokenizer.encode
 
     def step(*arguments):
         wait_at("stall")
@@ -34,10 +36,17 @@ def main():
         return real_step(*arguments)
 
     def read(reader, path):
-        wait_at(f"read-{path.name}")
+        wait_at(f"read-{path.parent.name}")
         return real_read(reader, path)
 
-    owner.run_step, folder._read = step, read
+    def encode(self, text, *arguments, **options):
+        if len(text) > 256 << 10:
+            print("A huge text is being encoded.", flush=True)
+            wait_at("encode")
+        return real_encode(self, text, *arguments, **options)
+
+    owner.run_step, folder._read, Tokenizer.encode = step, read, encode
+    connection.MAX_LAG_SECONDS = float(os.environ.get("LAG_SECONDS", connection.MAX_LAG_SECONDS))
     engine.STALL_SECONDS = float(os.environ.get("STALL_SECONDS", engine.STALL_SECONDS))
     command()
 

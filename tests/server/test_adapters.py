@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from multigraft import LLM, SamplingParams
 from multigraft.core.waiting import MAX_OVERTAKES
+from tests.engine import oddities
+from tests.engine.rig import greedy
 from tests.server.rig import LONG, PROMPT, refusal, rigged, tokens, until
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -136,6 +138,23 @@ def test_adapters_that_cannot_load_get_400_while_others_stream(rig, folder, vers
         cards = rig.cards()
     assert all(reason in cards[name]["error"] for name, reason in reasons.items())
     assert cards["a1"]["error"] is None
+
+
+def test_an_odd_adapter_is_served_as_in_python_or_refused(rig, folder, wanted, tiny_model):
+    originals = oddities.write(tiny_model, folder)
+    with LLM(tiny_model, num_threads=1) as llm:
+        outputs = llm.generate([PROMPT] * 6, greedy(3), lora_request=[*originals.values()])
+    with streaming(rig, wanted, a1=1):
+        for name, output in zip(originals, outputs, strict=True):
+            assert tokens(rig.ask(name, 3)) == output.outputs[0].token_ids != wanted(None, 3)
+        for name, word in oddities.REFUSED.items():
+            assert word in refusal(rig.ask(name), 400)
+
+
+def test_a_request_that_overflows_gets_500_alone(rig, wanted):
+    with streaming(rig, wanted, a1=1):
+        for stream in (True, False):
+            assert "NaN" in refusal(rig.ask(lora_weights={"a1": 1e38}, stream=stream), 500)
 
 
 def test_a_known_bad_adapter_evicts_nothing_and_can_be_mended(rig, folder, version, wanted):

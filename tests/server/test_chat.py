@@ -79,7 +79,7 @@ def test_a_stream_opens_with_the_role_and_the_prompt(chat):
     assert [token for c in rest for token in c.choices[0].token_ids] == whole.choices[0].token_ids
 
 
-def test_what_openai_clients_send_is_accepted(chat):
+def test_what_openai_clients_send_is_accepted(chat, bystander):
     parts = [{"type": "text", "text": text} for text in ("Who?", "Why?")]
     messages = [QUESTION[0], {"role": "user", "content": parts, "name": None, "tool_calls": None}]
     harmless = {"user": "u", "store": False, "metadata": {"a": "b"}, "new_field": [1], "stop": None}
@@ -93,7 +93,7 @@ def test_a_chat_without_a_limit_fills_the_context(chat):
     assert (found.usage.total_tokens, found.choices[0].finish_reason) == (1024, "length")
 
 
-def test_a_prompt_that_is_too_long_is_refused_before_the_stream(chat):
+def test_a_prompt_that_is_too_long_is_refused_before_the_stream(chat, bystander):
     with pytest.raises(openai.BadRequestError, match=r"maximum context length.*1,024"):
         chat([{"role": "user", "content": "word " * 1100}], stream=True)
 

@@ -199,7 +199,7 @@ def test_sampling_fields_reach_the_engine(complete, twin, field):
     assert found == wanted.outputs[0].token_ids != plain
 
 
-def test_streamed_text_with_broken_characters(complete, twin):
+def test_streamed_text_with_broken_characters(complete, twin, bystander):
     ids = twin.get_tokenizer().encode("🦜")
     assert len(ids) > 1
     fields = {"allowed_token_ids": ids, "temperature": 100, "seed": 0, "n": 8, "max_tokens": 60}
@@ -209,7 +209,7 @@ def test_streamed_text_with_broken_characters(complete, twin):
     assert {"🦜", "\ufffd"} <= set(text(whole))
 
 
-def test_no_piece_of_a_stop_string_is_streamed(complete):
+def test_no_piece_of_a_stop_string_is_streamed(complete, bystander):
     full = complete("Hi").choices[0].text
     for start in range(len(full) - 9):
         stop = full[start : start + 9]
@@ -220,7 +220,7 @@ def test_no_piece_of_a_stop_string_is_streamed(complete):
     assert (text(near_miss), near_miss[-1].finish_reason) == (full, "length")
 
 
-def test_samples_repeat_only_with_a_seed(complete):
+def test_samples_repeat_only_with_a_seed(complete, bystander):
     def texts(**fields):
         calls = [complete(["Hi"] * 8, temperature=1, **fields) for _ in range(2)]
         return {choice.text for call in calls for choice in call.choices}
@@ -228,7 +228,7 @@ def test_samples_repeat_only_with_a_seed(complete):
     assert (len(texts()), len(texts(seed=1))) == (16, 1)
 
 
-def test_an_answer_does_not_depend_on_load(api, complete):
+def test_an_answer_does_not_depend_on_load(api, complete, bystander):
     fields = {"temperature": 0, "max_tokens": 16, "logprobs": 2}
 
     async def crowd():

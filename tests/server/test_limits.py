@@ -65,7 +65,13 @@ def test_a_bad_field_is_named(api, bystander, stream):
     assert "'c'" in refusal(post(api, {"model": "c", "stream": stream}), 404)
 
 
-def test_a_request_id_may_be_used_twice(api):
+def test_a_bad_prompt_in_a_list_is_named(api, bystander):
+    for prompts in (["Hi", "Ho", ""], [[1], [2], [VOCAB_SIZE]], ["Hi", "Ho", "word " * 5000]):
+        assert refusal(post(api, {"prompt": prompts})).endswith("(the prompt at index 2)")
+    assert "index" not in refusal(post(api, {"prompt": ""}))
+
+
+def test_a_request_id_may_be_used_twice(api, bystander):
     with ThreadPoolExecutor(2) as pool:
         responses = pool.map(post, [api] * 2, [{"request_id": "x", "max_tokens": 32}] * 2)
         assert len({response.json()["id"] for response in responses}) == 2

@@ -2,6 +2,10 @@
 
 import re
 import socket
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,7 +20,7 @@ QUEUE = 20
 def shared(tiny_model):
     flags = ("--max-num-seqs", 2, "--max-num-queued-reqs", QUEUE)
     flags += ("--kv-cache-memory-bytes", 32 * TINY_BLOCK_BYTES)
-    with rigged(tiny_model, *flags) as rig:
+    with rigged(tiny_model, *flags, LAG_SECONDS="1.5") as rig:
         yield rig
 
 
@@ -51,6 +55,68 @@ def test_a_client_that_leaves_aborts_its_request(rig, stream):
     assert tokens(bystander.result()) == usual
     assert ended(rig, "abort") == before + 3
     assert "'/v1/completions' 499" in rig.server.log.read_text()
+
+
+def test_a_client_leaves_in_mid_prompt_and_while_preempted(rig):
+    usual, before = tokens(rig.ask(max_tokens=200)), rig.metric("vllm:num_preemptions_total")
+    aborted = ended(rig, "abort")
+    with rig.pulled("stall"):
+        with rig.abandoned(prompt=[7] * 400):  # which takes two steps
+            rig.reach("stall")
+        until(lambda: ended(rig, "abort") == aborted + 1)
+    rig.until_idle()
+    with rig.pulled("slow"):
+        bystander = rig.start(max_tokens=200, stream=True)
+        rig.until_load(1)
+        with rig.abandoned(prompt=[8] * 400, max_tokens=LONG):
+            until(lambda: rig.metric("vllm:num_preemptions_total") > before)
+        rig.until_load(1)
+        assert not bystander.done()
+    assert tokens(bystander.result()) == usual
+
+
+def is_open(rig, connection):
+    """Whether the server's end is established, which the client learns only by reading."""
+    ports = rig.http.base_url.port, connection.getsockname()[1]
+    row = re.search(r":{:04X} \w+:{:04X} 01 ".format(*ports), Path("/proc/net/tcp").read_text())
+    return bool(row)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("stream", "sip_bytes"), [(True, 0), (True, 1 << 17), (False, 0)], ids=["none", "slow", "whole"]
+)
+def test_a_client_that_does_not_read_is_dropped(rig, stream, sip_bytes):
+    """Its answer has tens of megabytes. A slow reader never stops for as long as the limit."""
+    usual = tokens(rig.ask())
+    fields = {"prompt": [9] * 200, "echo": True, "logprobs": 256, "n": QUEUE - 1, "stream": stream}
+    with rig.abandoned(max_tokens=1, **fields) as connection, suppress(ConnectionResetError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
+        text, deadline = connection.recv(12), time.monotonic() + 60
+        assert text == b"HTTP/1.1 200"
+        assert tokens(rig.ask()) == usual
+        while is_open(rig, connection):
+            assert time.monotonic() < deadline and b"[DONE]" not in text
+            text = connection.recv(sip_bytes) if sip_bytes else b""
+            time.sleep(0.05)
+        assert rig.ask(n=QUEUE, max_tokens=1).status_code == 200
+        rest = b"".join(iter(lambda: connection.recv(1 << 20), b""))
+        assert b'"index":18' not in rest
+
+
+def test_huge_texts_take_turns_and_hold_up_no_shorter_one(rig):
+    usual, huge = tokens(rig.ask()), "a " * (1 << 17) + "b"
+    fields = {"prompt": huge, "truncate_prompt_tokens": 9}
+    with rig.pulled("encode"), ExitStack() as crowd:
+        crowd.enter_context(rig.abandoned(path="/tokenize", **fields))
+        rig.reach("encode")
+        for _ in range(8):
+            crowd.enter_context(rig.abandoned(**fields))
+        patient = rig.start(**fields)
+        assert tokens(rig.ask()) == usual
+        shorter = tokens(rig.ask(**fields | {"prompt": huge[-20_000:]}))
+        assert rig.server.log.read_text().count("A huge text") == 1
+    assert tokens(patient.result()) == shorter
 
 
 def test_requests_larger_than_the_cache_are_refused_or_complete(rig):

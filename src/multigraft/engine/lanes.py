@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
+from multigraft.errors import EngineClosedError
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
 
 # Threads, by the bytes that a text must exceed. A huge text never holds up one that is only long.
@@ -23,17 +24,21 @@ class Turn(NamedTuple, Generic[T]):
     def take(self) -> T:
         try:
             future = self.lane.submit(self.work)
-        except RuntimeError:  # An executor refuses work once the main thread has returned.
+        except RuntimeError:  # A lane also refuses work once the main thread has returned.
             return self.work()
         return future.result()
 
     async def atake(self) -> T:
         """It holds no thread while it waits, and gives up its place if it is cancelled."""
-        return await asyncio.wrap_future(self.lane.submit(self.work))
+        try:
+            future = self.lane.submit(self.work)
+        except RuntimeError as error:
+            raise EngineClosedError("the engine is closed; make a new one") from error
+        return await asyncio.wrap_future(future)
 
 
 class Lanes:
-    """A lane's threads start on first use, and end when it is dropped."""
+    """A lane's threads start on first use, and end when it is closed or dropped."""
 
     def __init__(self) -> None:
         # By process id too: a forked child has none of its parent's threads.
@@ -49,4 +54,6 @@ class Lanes:
         return work()
 
     def close(self) -> None:
-        self._lanes.clear()
+        for (process, _), lane in self._lanes.copy().items():
+            if process == os.getpid():
+                lane.shutdown(wait=False)
