@@ -19,6 +19,7 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
 }
 _MAX_HEADER_BYTES = 2**25
+_MAX_NAME_CHARS = 512  # Parsing a name can take the square of its length.
 
 
 class Entry(NamedTuple):
@@ -68,11 +69,21 @@ def parse_header(raw: Header) -> list[Entry]:
     return entries
 
 
+def checked_name(name: str) -> str:
+    if len(name) > _MAX_NAME_CHARS or not name.isprintable():
+        raise AdapterError(
+            f"a tensor is named {reprlib.repr(name)}; "
+            f"expected at most {_MAX_NAME_CHARS} printable characters"
+        )
+    return name
+
+
 def damaged(reason: str) -> AdapterError:
     return AdapterError(f"cut short or damaged: {reason}; save, copy or download it again")
 
 
 def _entry(name: str, dtype: str, shape: tuple[int, ...]) -> Entry:
+    checked_name(name)
     if dtype not in DTYPES:
         raise AdapterError(f"{name} is {reprlib.repr(dtype)}; expected one of {', '.join(DTYPES)}")
     if len(shape) > 8 or not all(type(length) is int and 0 <= length < 2**63 for length in shape):

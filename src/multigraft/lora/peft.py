@@ -27,6 +27,7 @@ from multigraft.lora.vocabulary import resize, tie
 from multigraft.model.load import Model
 
 _MAX_REMEMBERED_PLANS = 16
+_FREE_UNUSED_VALUES = 2**26  # that a file may hold however little room there is for adapters
 _FEATURES_BY_ROLE = {
     "b_bias": "lora_bias",
     "bias": "bias",
@@ -112,7 +113,7 @@ class Reader:
             check_shapes(recipe, self.model.name)
         ranks = {recipe.site.name: recipe.rank for recipe in recipes if recipe.rank}
         num_values = sum(map(count_values, recipes))
-        self._check_limits(ranks, num_values)
+        self._check_limits(ranks, num_values, sum(entry.size for entry in entries) - num_values)
 
         features = {feature for recipe in recipes for feature in self._features(recipe)}
         if vocab_size != spec.vocab_size:
@@ -150,7 +151,7 @@ class Reader:
         if site.kind == "norm" and "weight" in roles:
             yield "norms"
 
-    def _check_limits(self, ranks: Mapping[str, int], num_values: int) -> None:
+    def _check_limits(self, ranks: Mapping[str, int], num_values: int, num_unused: int) -> None:
         for module, rank in ranks.items():
             if self._max_rank is not None and rank > self._max_rank:
                 raise AdapterError(
@@ -161,6 +162,12 @@ class Reader:
             raise AdapterError(
                 f"it has {num_values} values, and adapter_memory_bytes has room for "
                 f"{self._max_values}; raise that, or use a lower rank"
+            )
+        # They are not kept, but they are read with the others.
+        if self._max_values is not None and num_unused > max(self._max_values, _FREE_UNUSED_VALUES):
+            raise AdapterError(
+                f"it has {num_unused} values that change no answer, more than adapter_memory_bytes "
+                "has room for; raise that, or save it without tensors for images and frozen copies"
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from multigraft.errors import AdapterError
-from multigraft.lora.header import Entry
+from multigraft.lora.header import Entry, checked_name
 from multigraft.lora.keys import (
     ENDINGS,
     PREFIX,
@@ -52,7 +52,7 @@ class Sorter:
         self._names = model.spec.names
         self._targets = Targets(options)
         self._ties = options.ensure_weight_tying and model.spec.tied_head
-        paths = [unwrapped(entry.name) for entry in entries]
+        paths = [unwrapped(checked_name(entry.name)) for entry in entries]
         self._spelling = Spelling(paths, any(".block_sparse_moe." in name for name in sites))
         for entry, path in zip(entries, paths, strict=True):
             self._add(entry, path)

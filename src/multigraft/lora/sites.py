@@ -41,9 +41,9 @@ def _sites(program: Program) -> Iterator[Site]:
 
 
 def _stacks(op: Experts) -> Iterator[Site]:
-    for parameter, columns in zip(STACKS, (slice(0, 2), slice(2, 3)), strict=True):
-        parts = op.experts[0][columns]
+    for parameter, columns in zip(STACKS, ((0, 1), (2,)), strict=True):
+        parts = [op.experts[0][column] for column in columns]
         name = f"{parts[0].module.rsplit('.', 2)[0]}.{parameter}"
         outputs, inputs = parts[0].weight.shape
-        modules = tuple(tuple(part.module for part in expert[columns]) for expert in op.experts)
+        modules = tuple(tuple(expert[c].module for c in columns) for expert in op.experts)
         yield Site(name, "stack", Weight(name, (len(parts) * outputs, inputs)), experts=modules)

@@ -66,6 +66,8 @@ class Targets:
     def tokens(self, module: str, is_embedding: bool) -> tuple[int, ...]:
         """The rows that `trainable_token_indices` names."""
         for name, tokens in self._options.trainable_token_indices:
+            if time.thread_time() > self._deadline:
+                raise AdapterError("trainable_token_indices takes too long to match; name fewer")
             if f".{module}".endswith(f".{name}") if name else is_embedding:
                 return tokens
         return ()

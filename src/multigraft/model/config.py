@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.families import FAMILIES, READ_DIRECTLY
+from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.spec import Spec
@@ -13,6 +13,10 @@ from multigraft.model.spec import Spec
 # Some quantizers leave config.json as it was, and write one of these.
 QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
 _UNQUANTIZED = "which is not supported; use the model's float32, float16 or bfloat16 release"
+# transformers makes lists of these lengths before a family sees the config.
+_COUNTS = {"num_labels": 2**16} | dict.fromkeys(
+    ("n_layer", "n_layers", "num_hidden_layers"), fields.MAX_LAYERS
+)
 
 
 def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
@@ -24,6 +28,7 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
     settings = read_json(path, ModelError)
     try:
         _refuse_unsupported(settings)
+        _refuse_huge_counts(settings)
         family = FAMILIES[settings["model_type"]]
         if settings["model_type"] in READ_DIRECTLY:
             return family(settings, max_model_len), settings.get("eos_token_id")
@@ -34,9 +39,17 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
         length = min(spec.max_positions, max_model_len or spec.max_positions)
         if window and window < length and not hasattr(type(text), "sliding_window"):
             raise ModelError(f"this family has no sliding_window; set max_model_len={window}")
+        return spec, settings.get("eos_token_id", text.eos_token_id)
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
-    return spec, settings.get("eos_token_id", text.eos_token_id)
+
+
+def _refuse_huge_counts(settings: Mapping[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _refuse_huge_counts(value)
+        elif key in _COUNTS and isinstance(value, int):
+            fields.at_most(key, value, _COUNTS[key])
 
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:

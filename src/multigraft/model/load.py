@@ -18,6 +18,7 @@ from multigraft.model.program import build_program, weights
 from multigraft.model.spec import Spec
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_MAX_AXIS = 2**22  # of any weight
 
 # The keys of generation_config.json that vLLM takes, and their names in SamplingParams.
 _DEFAULTS = {
@@ -71,7 +72,14 @@ def _outline(
     ends = token_ids(eos, folder / _CONFIG) | token_ids(generation.get("eos_token_id"), path)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     defaults = _generation_defaults(generation, path)
-    return folder, Model(source, spec, build_program(spec), read, ends, defaults)
+    program = build_program(spec)
+    if unfit := [w for w in weights(program) if not 0 < min(w.shape) <= max(w.shape) <= _MAX_AXIS]:
+        first = min(unfit, key=lambda weight: weight.name)
+        raise ModelError(
+            f"{folder / _CONFIG} gives {first.name} the shape {first.shape}; "
+            f"expected sizes from 1 to {_MAX_AXIS}"
+        )
+    return folder, Model(source, spec, program, read, ends, defaults)
 
 
 def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:

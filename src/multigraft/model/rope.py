@@ -14,6 +14,7 @@ from multigraft.errors import ModelError
 from multigraft.model.spec import Rotary
 
 _KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
+_NUMBERS = ("factor", "original_max_position_embeddings", "partial_rotary_factor", "rope_theta")
 
 
 def rotary(
@@ -23,6 +24,9 @@ def rotary(
     kind, magnitude = rope["rope_type"], 1.0
     if kind not in _KINDS:
         raise ModelError(f"rope_type {kind!r} is not supported; these are: {', '.join(_KINDS)}")
+    for name in _NUMBERS:  # A length times a list or a string would fill memory.
+        if not isinstance(rope.get(name), int | float | None):
+            raise ModelError(f"{name} is {rope[name]!r}; expected a number")
     share = rope.get("partial_rotary_factor") or 1
     if not 0 < (size := int(head_size * share)) <= head_size or size % 2:
         raise ModelError(
@@ -31,9 +35,9 @@ def rotary(
         )
     original = rope.get("original_max_position_embeddings") or length
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
-    periods = (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
 
     with np.errstate(all="ignore"):
+        periods = (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
         # Dynamic scaling changes nothing inside the trained length, and is served that far.
         frequencies = 1 / periods
         if kind == "linear":
@@ -57,7 +61,9 @@ def rotary(
         magnitude = float(rope["attention_factor"])
     if not (np.isfinite(frequencies) & (frequencies > 0)).all():
         raise ModelError(f"rope parameters {dict(rope)} must give positive, finite frequencies")
-    return Rotary(tuple(frequencies.tolist()), magnitude), length
+    if length < 1:
+        raise ModelError(f"rope parameters {dict(rope)} must leave at least one position")
+    return Rotary(tuple(frequencies.tolist()), magnitude), int(length)
 
 
 def _slow_down(frequencies: NDArray[Any], factor: float, ramp: NDArray[Any]) -> NDArray[Any]:

@@ -23,6 +23,7 @@ DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
 _TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+_MAX_SWELLING = 16  # Trained weights hardly compress.
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,14 @@ def _is_plain_zip(path: Path) -> bool:
         if file.read(2) != b"PK":
             return False
     with zipfile.ZipFile(path) as archive:
-        return all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+        members = archive.infolist()
+    size, claimed = path.stat().st_size, sum(each.file_size for each in members)
+    if claimed > _MAX_SWELLING * max(size, 2**20):
+        raise ModelError(
+            f"{path} has {size} bytes and would unpack to {claimed} bytes, over {_MAX_SWELLING} "
+            "times as many; save it again without compression"
+        )
+    return all(each.compress_type == zipfile.ZIP_STORED for each in members)
 
 
 @contextmanager

@@ -71,6 +71,7 @@ class Confined:
 
 class _Worker:
     def __init__(self, max_chars: int) -> None:
+        arguments = _PROGRAM, MAX_SECONDS, MAX_BYTES, max_chars
         settings = {
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
@@ -82,13 +83,8 @@ class _Worker:
                 for end in (self.socket, theirs):
                     end.setblocking(True)  # whatever default timeout the program has set
                 self.process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        _PROGRAM,
-                        *map(str, (MAX_SECONDS, MAX_BYTES, max_chars)),
-                    ],
-                    stdin=theirs,
+                    [sys.executable, "-P", *map(str, arguments)],
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=os.environ | settings,
                     start_new_session=True,  # out of reach of Ctrl-C
@@ -103,10 +99,8 @@ class _Worker:
 def _stop(end: socket.socket, process: "subprocess.Popen[bytes]", owner: int) -> None:
     with end:
         if os.getpid() == owner:
-            with suppress(OSError):
-                end.shutdown(
-                    socket.SHUT_RDWR
-                )  # Closing is not enough once this process has forked.
+            with suppress(OSError):  # Closing is not enough once this process has forked.
+                end.shutdown(socket.SHUT_RDWR)
             process.wait()
 
 

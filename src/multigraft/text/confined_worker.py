@@ -25,7 +25,7 @@ def main(max_seconds: float, max_bytes: int, max_chars: int) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # It would take seconds to import.
     from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-    render = PreTrainedTokenizerBase().apply_chat_template
+    render = PreTrainedTokenizerBase().apply_chat_template  # type: ignore[no-untyped-call]
     _set_limits(max_bytes)
     while child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -20,11 +20,20 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "swish": "silu",
 }
 
+# Far above any real model's. Memory is taken for each layer, head and expert as a config is read.
+MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 4096, 4096, 2**15
 
-def size(config: Any, name: str) -> int:
+
+def size(config: Any, name: str, most: int = 2**31 - 1) -> int:
     value = getattr(config, name, None)
     if type(value) is not int or value < 1:
         raise ModelError(f"{name} is {value!r}; expected a positive integer")
+    return at_most(name, value, most)
+
+
+def at_most(name: str, value: int, most: int) -> int:
+    if value > most:
+        raise ModelError(f"{name} is {value}; expected at most {most}")
     return value
 
 
@@ -65,13 +74,14 @@ def activation(config: Any, name: str) -> Activation:
 
 
 def head_size(config: Any, hidden: str, heads: str, given: str = "head_dim") -> int:
+    size(config, heads, MAX_HEADS)
     if getattr(config, given, None) is not None:
         name, value = given, size(config, given)
     else:
         name, value = f"{hidden} / {heads}", size(config, hidden) // divisor(config, heads, hidden)
     if value % 2:
         raise ModelError(f"{name} is {value}; only even head sizes are supported")
-    return value
+    return at_most(name, value, MAX_HEAD_SIZE)
 
 
 def divisor(config: Any, name: str, of: str) -> int:

@@ -71,6 +71,11 @@ def mixture(config: Any, block: str, gate: str, up: str, down: str, inner_size: 
     experts, top_k = fields.size(config, "num_experts"), fields.size(config, "num_experts_per_tok")
     if top_k > experts:
         raise ModelError(f"num_experts_per_tok is {top_k}; there are only {experts} experts")
+    if experts * (layers := config.num_hidden_layers) > fields.MAX_EXPERTS:
+        raise ModelError(
+            f"num_experts is {experts} in each of {layers} layers; "
+            f"expected at most {fields.MAX_EXPERTS} in all"
+        )
     expert = f"{LAYER}{block}.experts.{{}}."
     return Mixture(
         num_experts=experts,
