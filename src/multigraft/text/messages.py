@@ -1,10 +1,14 @@
 """Checks chat messages in OpenAI's shape, and gives them the shape that templates expect."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from multigraft.errors import InvalidRequestError
+
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 def template_messages(messages: object) -> list[dict[str, Any]]:
@@ -12,6 +16,17 @@ def template_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise _refusal("messages", messages, "a list of at least one message")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_short_ids(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """With each call's id as the nine letters and digits on which Mistral's templates insist."""
+    result = template_messages(messages)
+    for message in result:
+        places = [(message, "tool_call_id"), *((c, "id") for c in message.get("tool_calls", ()))]
+        for owner, key in places:
+            if key in owner and not _SHORT_ID.fullmatch(given := str(owner[key])):
+                owner[key] = hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+    return result
 
 
 def _message(message: object, field: str) -> dict[str, Any]:
@@ -23,6 +38,8 @@ def _message(message: object, field: str) -> dict[str, Any]:
     # Templates test whether a key is present, and clients send unused keys as null.
     result = {key: value for key, value in message.items() if value is not None}
     result["content"] = _content(message.get("content"), f"{field}.content")
+    if thought := result.get("reasoning") or result.get("reasoning_content"):
+        result["reasoning"] = result["reasoning_content"] = thought  # Templates read either.
     if calls := result.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise _refusal(f"{field}.tool_calls", calls, "a list")

@@ -1,0 +1,95 @@
+"""Lets a parser read a stream as if it were whole: a read yields until its result is certain."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Read = Generator[None, None, T]
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_WITHIN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
+_BETWEEN_STRINGS = re.compile(r"[ \t\r\n,:0-9+.Eaeflnrstu-]*")  # with true, false and null
+
+
+class Cursor:
+    """It never goes back, so the work is linear in the text's length however the text is cut."""
+
+    def __init__(self) -> None:
+        self._text, self._position, self._has_ended = "", 0, False
+        self._taken: list[str] = []
+
+    def feed(self, text: str, is_last: bool) -> None:
+        self._text, self._position = self._text[self._position :] + text, 0
+        self._has_ended = is_last
+
+    def taken(self) -> str:
+        """What has been read since the last call."""
+        pieces, self._taken = self._taken, []
+        return "".join(pieces)
+
+    def peek(self) -> Read[str]:
+        """The next character, or nothing at the end."""
+        while self._position == len(self._text) and not self._has_ended:
+            yield
+        return self._text[self._position : self._position + 1]
+
+    def literal(self, wanted: str) -> Read[bool]:
+        while (found := self._text[self._position : self._position + len(wanted)]) != wanted:
+            if self._has_ended or not wanted.startswith(found):
+                return False
+            yield
+        self._advance(len(wanted))
+        return True
+
+    def run(self, characters: re.Pattern[str] = _SPACE) -> Read[str]:
+        """As many as follow. The pattern is one class of characters, with a star."""
+        first = len(self._taken)
+        while (yield from self.peek()):
+            found = characters.match(self._text, self._position)
+            self._advance(len(found[0]) if found else 0)
+            if self._position < len(self._text):
+                break
+        return "".join(self._taken[first:])
+
+    def copy_until(self, marker: str, write: Callable[[str], None]) -> Read[None]:
+        """Write what was taken, and all up to the marker or the end. The marker stays unread."""
+        write(self.taken())
+        while True:
+            end = self._text.find(marker, self._position) if marker else -1
+            is_done = end >= 0 or self._has_ended
+            if end < 0:
+                end = len(self._text) if is_done else self._partial_start(marker)
+            write(self._text[self._position : end])
+            self._position = end
+            if is_done:
+                return
+            yield
+
+    def brackets(self) -> Read[str]:
+        """An object or array up to its last bracket, or nothing once it cannot be JSON."""
+        first, depth = len(self._taken), 0
+        while (found := (yield from self.peek())) and found in ('{[]}"' if depth else "{["):
+            self._advance(1)
+            if found == '"' and not (yield from self._rest_of_string()):
+                break
+            if not (depth := depth + (found in "{[") - (found in "]}")):
+                return "".join(self._taken[first:])
+            yield from self.run(_BETWEEN_STRINGS)
+        return ""
+
+    def _rest_of_string(self) -> Read[bool]:
+        yield from self.run(_WITHIN_STRING)
+        while (yield from self.literal("\\")):
+            self._advance(len((yield from self.peek())))
+            yield from self.run(_WITHIN_STRING)
+        return (yield from self.literal('"'))
+
+    def _advance(self, count: int) -> None:
+        self._taken.append(self._text[self._position : self._position + count])
+        self._position += count
+
+    def _partial_start(self, marker: str) -> int:
+        end = len(self._text)
+        starts = range(max(self._position, end - len(marker) + 1), end)
+        return next((start for start in starts if marker.startswith(self._text[start:])), end)
