@@ -9,7 +9,7 @@ from multigraft import LLM, LoRARequest
 from multigraft.core.waiting import MAX_OVERTAKES
 from multigraft.errors import AdapterError
 from tests.engine import oddities
-from tests.engine.rig import Rig, greedy, tokens
+from tests.engine.rig import Rig, greedy, tokens, until
 from tests.oracle import Oracle, greedy_tokens
 
 PROMPT = list(range(100, 140))  # long enough for the prefix cache
@@ -76,6 +76,21 @@ def test_a_folder_rewritten_between_the_check_and_the_load_gives_the_new_version
         call = rig.start(rig.answer, PROMPT, None, folder)
         rig.adapter(1, path=folder)
     assert call.result() == wanted[1]
+
+
+def test_a_folder_that_is_rewritten_during_every_wait_is_served(rig, wanted, monkeypatch):
+    folder, inbox, seeds = rig.adapter(0), rig.llm.engine.inbox, []
+    real_submit = inbox.submit
+
+    def submit(*arguments):
+        seeds.append(len(seeds) + 1)
+        rig.adapter(seeds[-1], path=folder)
+        real_submit(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inbox, "submit", submit)
+        assert rig.answer(PROMPT, None, folder) == wanted[seeds[-2]]
+    until(lambda: rig.llm.stats().adapter_bytes_used == 0)
 
 
 def test_a_trainer_caught_between_the_weights_and_the_config_gives_no_mix(rig, wanted):

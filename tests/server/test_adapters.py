@@ -235,6 +235,15 @@ def test_a_half_saved_folder_gives_the_old_version(rig, folder, version, wanted)
     assert tokens(rig.ask("live")) == wanted(2, strength=2.0) != wanted(2)
 
 
+def test_a_first_request_waits_for_a_file_that_a_save_has_emptied(rig, folder, version, wanted):
+    path = save(version(1), folder / "live")
+    (path / CONFIG).write_text("")
+    request = rig.start("live")
+    until(lambda: rig.cards()["live"]["error"])
+    shutil.copyfile(version(1) / CONFIG, path / CONFIG)
+    assert tokens(request.result()) == wanted(1)
+
+
 def test_a_bad_rewrite_keeps_the_old_version_and_shows_why(rig, folder, version, wanted):
     path = save(version(1), folder / "live")
     assert tokens(rig.ask("live")) == wanted(1)

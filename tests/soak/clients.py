@@ -51,6 +51,8 @@ class Clients:
                 getattr(self, f"_{kind}")(self._body(picks), picks)
             except Exception as error:
                 self.faults.append(f"{kind} request: {error!r:.400}")
+                if len(self.faults) <= 10:
+                    print(self.faults[-1], flush=True)
 
     def _body(self, picks):
         opening = random.Random(picks.randrange(4)).choices(self._vocabulary, k=32)

@@ -71,10 +71,7 @@ def _traffic(clients, folders):
         f"{kinds['bad']:,} bad, {kinds['abandoned']:,} abandoned",
         bool(clients.answers and kinds["bad"] and kinds["abandoned"]),
     )
-    yield (
-        "\n      ".join([f"wrong outcomes: {len(clients.faults)}", *clients.faults[:10]]),
-        not clients.faults,
-    )
+    yield f"wrong outcomes: {len(clients.faults)}", not clients.faults
     num_used = len({answer.body["model"] for answer in clients.answers} - {"base"})
     yield (
         f"adapters: {num_used} used with room for {ROOM}, {folders.num_rewrites:,} rewrites, "

@@ -16,10 +16,13 @@ from multigraft.errors import (
     InvalidRequestError,
     MultigraftError,
 )
+from multigraft.lora.catalog import Held
 from multigraft.outputs import CompletionOutput, RequestOutput
 from multigraft.text.tokenizer import Tokenizer
 
-_MAX_CHECKS = 4  # of an order whose adapter's files keep changing
+# An adapter that is saved more often than the queue turns over would never be read in its turn.
+_CHECKS_BEFORE_HOLDING = 2
+_MAX_CHECKS = 6  # of an order whose adapter's files change even while they are read
 
 Turns = list[tuple[int, Turn[Verdict]]]  # with each order's index
 
@@ -60,7 +63,8 @@ class Call:
         """Check the orders that need not wait for the tokenizer, and return the others."""
         self._inbox.check_open()
         indices, self._unchecked, turns = self._unchecked, [], []
-        results = self._engine.door.check(self._orders[index] for index in indices)
+        holds = any(self._num_checks[index] >= _CHECKS_BEFORE_HOLDING for index in indices)
+        results = self._engine.door.check((self._orders[index] for index in indices), holds)
         for index, result in zip(indices, results, strict=True):
             self._num_checks[index] += 1
             if isinstance(result, Turn):
@@ -138,6 +142,9 @@ class Call:
         if tickets:
             self._num_unanswered += len(tickets)
             self._inbox.submit(tickets, self._mailbox, self._streaming)
+            for ref in {ref for ticket in tickets.values() for ref, _ in ticket.request.adapters}:
+                if isinstance(ref.version, Held):  # No name leads to it, so no unload would.
+                    self._inbox.retire(ref)
             if self._aborted:
                 self._inbox.abort(self._mailbox)
 

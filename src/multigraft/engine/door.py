@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from multigraft import checks
 from multigraft.adapter import AdapterChoice, AdapterRef, StaleAdapterError
 from multigraft.config import EngineConfig
+from multigraft.engine.forms import Description, Forms, describe
 from multigraft.engine.lanes import Lanes, Turn
 from multigraft.engine.rules import compile_rules
 from multigraft.errors import AdapterError, InvalidRequestError
@@ -88,6 +89,7 @@ class Door:
     max_adapter_values: int
     seeds: random.Random
     lanes: Lanes = field(default_factory=Lanes)
+    forms: Forms = field(default_factory=Forms)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -97,14 +99,16 @@ class Door:
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.model.generation_defaults)
 
-    def check(self, orders: Iterable[Order]) -> Iterator[Verdict | Turn[Verdict]]:
+    def check(self, orders: Iterable[Order], holds: bool) -> Iterator[Verdict | Turn[Verdict]]:
         """Orders that share their parameters or their adapter share the work of checking them."""
-        resolve = _once_each(self.resolve)
+        resolve = _once_each(self._resolve_held if holds else self.resolve)
         compiler = cache(lambda vocabulary: _once_each(partial(self._compile, vocabulary)))
         for order in orders:
             try:
                 blend, vocabulary = resolve(order.adapter)
-                yield self._verdict(order, *compiler(vocabulary)(order.params), blend, vocabulary)
+                params, rules, form = compiler(vocabulary)(order.params)
+                verdict = partial(self._verdict, order, params, blend, vocabulary)
+                yield self.forms.run(form, vocabulary, rules, verdict) if form else verdict(rules)
             except InvalidRequestError as error:
                 yield error
 
@@ -132,21 +136,26 @@ class Door:
         self.check_room({ref for ref, _ in blend})
         return blend, self.vocabularies.of_blend(ref for ref, _ in blend)
 
+    def _resolve_held(self, choice: AdapterChoice) -> tuple[Blend, Vocabulary]:
+        blend, vocabulary = self.resolve(choice)
+        return tuple((self.catalog.hold(ref), strength) for ref, strength in blend), vocabulary
+
     def _compile(
         self, vocabulary: Vocabulary, given: SamplingParams | None
-    ) -> tuple[SamplingParams, Rules]:
+    ) -> tuple[SamplingParams, Rules, Description | None]:
         if given is not None and not isinstance(given, SamplingParams):
             raise checks.refuse("sampling_params", given, "a SamplingParams or None")
         params = replace(given) if given else self.default_params()  # checks and copies it anew
-        return params, compile_rules(params, vocabulary, self.config.max_logprobs)
+        rules = compile_rules(params, vocabulary, self.config.max_logprobs)
+        return params, rules, params.structured_outputs and describe(params.structured_outputs)
 
     def _verdict(
         self,
         order: Order,
         params: SamplingParams,
-        rules: Rules,
         blend: Blend,
         vocabulary: Vocabulary,
+        rules: Rules,
     ) -> Verdict | Turn[Verdict]:
         text, given, salt = self._read_prompt(order.prompt, vocabulary)
         to_encode, limit = text if text and given is None else "", self.max_model_len

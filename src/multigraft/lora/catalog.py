@@ -4,15 +4,24 @@ import logging
 import os
 import reprlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
-from multigraft.adapter import AdapterChoice, AdapterRef, Changing, LoRARequest
+from multigraft.adapter import (
+    Adapter,
+    AdapterChoice,
+    AdapterRef,
+    Changing,
+    LoRARequest,
+    StaleAdapterError,
+)
 from multigraft.errors import AdapterError, InvalidRequestError
-from multigraft.lora.folder import CONFIG_FILE, Checked, check_folder
+from multigraft.lora.folder import CONFIG_FILE, Checked, Version, check_folder
 from multigraft.lora.locate import find_folder, on_hub
 from multigraft.lora.options import FLOAT32_MAX
 from multigraft.lora.peft import Reader
@@ -26,6 +35,12 @@ _MAX_REMEMBERED = 4096
 _logger = logging.getLogger("multigraft")
 
 Value = TypeVar("Value")
+
+
+class Held(NamedTuple):
+    """The version of a ref that has its weights with it."""
+
+    version: Hashable
 
 
 class _Label(NamedTuple):
@@ -51,6 +66,7 @@ class Catalog:
         self._checked: dict[str, Checked] = {}  # by real path
         self._downloads: dict[str, Path] = {}  # by hub id
         self._warned: dict[str, str | None] = {}  # the other base, by source
+        self._held = WeakValueDictionary[AdapterRef, Adapter]()
         self._locks: dict[int, threading.Lock] = {}
 
     def resolve(self, choice: AdapterChoice) -> tuple[tuple[AdapterRef, float], ...]:
@@ -104,6 +120,14 @@ class Catalog:
                 f"the loaded names are {reprlib.repr(self.names())}"
             )
         return label.ref
+
+    def hold(self, ref: AdapterRef) -> AdapterRef:
+        """Read it now, outside the budget, so that no rewrite can make it stale."""
+        if isinstance(ref.version, Version):  # else it has no files
+            with suppress(StaleAdapterError):
+                adapter = self._held.get(ref) or self._held.setdefault(ref, ref.read())
+                return replace(ref, version=Held(ref.version), read=lambda: adapter)
+        return ref
 
     def watch(self, source: str | Path, retire: Callable[[AdapterRef], None]) -> Watched:
         return Watched(self._locate(source), self._check, retire)

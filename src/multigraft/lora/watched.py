@@ -14,6 +14,8 @@ from multigraft.errors import AdapterError
 from multigraft.lora.folder import Version, is_still, present_version, wait_until_still
 
 _RETRY_SECONDS = 10.0  # Files that failed are tried again, since the fault may be the disk's.
+_EMPTY_SECONDS = 1.0  # for which a save may leave a file empty
+_MAX_ATTEMPTS = 3
 
 
 class _Failure(NamedTuple):
@@ -44,10 +46,7 @@ class Watched:
                 return served
             self._retire(served)
         else:
-            if self._sound:
-                with suppress(AdapterError):  # The check will say so.
-                    wait_until_still(self.folder)
-            ref = self._checked(self._version(), reads=False)
+            ref = self._first()
         self._served = ref
         return ref
 
@@ -68,6 +67,31 @@ class Watched:
         with suppress(AdapterError):
             return present_version(self.folder)
         return None
+
+    def _first(self) -> AdapterRef:
+        """With no old version to serve, a failure that a save explains is tried again."""
+        for _ in range(_MAX_ATTEMPTS - 1):
+            if self._sound:
+                with suppress(AdapterError):  # The check will say so.
+                    wait_until_still(self.folder)
+            version = self._version()
+            try:
+                return self._checked(version, reads=False)
+            except AdapterError:
+                if not self._is_replaced(version):
+                    raise
+        return self._checked(self._version(), reads=False)
+
+    def _is_replaced(self, version: Version | None) -> bool:
+        """A save empties a file first, and its times may not show that yet."""
+        is_empty = version and not (version.config.size and version.weights.size)
+        failure = self._failure
+        deadline = failure.time + _EMPTY_SECONDS if is_empty and failure else 0.0
+        while self._version() == version:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
 
     def _successor(self, served: AdapterRef) -> AdapterRef | None:
         version = self._version()
