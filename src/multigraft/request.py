@@ -2,9 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from multigraft.adapter import AdapterRef
 from multigraft.batch import Sampling
+
+
+class Matcher(Protocol):
+    """Follows one sample through a form. Any method may raise, which fails the request."""
+
+    def limits(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
+        """The next draw's `banned` and `allowed`. They stay the same until `advance`."""
+
+    def advance(self, token: int) -> bool:
+        """Take the token that was drawn, and return whether it ends the sample."""
+
+
+class Form(Protocol):
+    """What each output of a request has to be."""
+
+    def matcher(self) -> Matcher: ...
+
+    def accepts(self, text: str) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +39,7 @@ class Rules:
     banned: tuple[int, ...] = ()
     banned_phrases: tuple[tuple[int, ...], ...] = ()  # of two tokens or more
     allowed: bytes = b""  # as in `Draw`
+    form: Form | None = None  # its matchers apply `allowed` and `stop_token_ids`
     num_logprobs: int = -1  # as in `Draw`
     num_prompt_logprobs: int = -1
 

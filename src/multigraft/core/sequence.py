@@ -9,7 +9,7 @@ from typing import Protocol
 from multigraft.adapter import Resident
 from multigraft.batch import Draw, Scores, Work
 from multigraft.errors import MultigraftError
-from multigraft.request import Request
+from multigraft.request import Matcher, Request
 
 
 class Listener(Protocol):
@@ -73,6 +73,7 @@ class Sequence:
         scope = (job.adapter_digest, job.request.cache_salt, None if shares_cache else job.number)
         self._root_hash = hashlib.sha256(ascii(scope).encode()).digest()
         self._hashes: list[bytes] = []
+        self._matcher: Matcher | None = None  # made within a step, where a failure is its own
 
     @property
     def num_outputs(self) -> int:
@@ -106,9 +107,11 @@ class Sequence:
             target_vocab_size=rules.vocab_size,
         )
 
-    def ending(self) -> str | None:
-        request = self.job.request
-        if self.tokens[-1] in request.rules.stop_token_ids:
+    def append(self, token: int) -> str | None:
+        """Returns the ending that the token brings, if any."""
+        request, matcher = self.job.request, self._matcher
+        self.tokens.append(token)
+        if matcher.advance(token) if matcher else token in request.rules.stop_token_ids:
             return "stop"
         return "length" if self.num_outputs >= request.max_tokens else None
 
@@ -125,6 +128,10 @@ class Sequence:
                 and phrase[-2] == self.tokens[-1]
                 and phrase[:-1] == tuple(self.tokens[1 - len(phrase) :])
             )
+        allowed = rules.allowed
+        if rules.form:
+            self._matcher = self._matcher or rules.form.matcher()
+            banned, allowed = self._matcher.limits(banned)
         return Draw(
             rules.sampling,
             rules.vocab_size,
@@ -133,7 +140,7 @@ class Sequence:
             self.tokens if rules.sampling.reads_history else (),
             len(request.prompt),
             banned,
-            rules.allowed,
+            allowed,
         )
 
     def _uniform(self) -> float:

@@ -50,10 +50,11 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, outcome: Outco
         return
     if outcome.token == NO_TOKEN:
         raise GenerationError(
-            "allowed_token_ids, bad_words and min_tokens together leave no token; loosen one"
+            "allowed_token_ids, bad_words, min_tokens and structured_outputs together leave no "
+            "token; loosen one"
         )
-    sequence.tokens.append(outcome.token)
-    if job.listener.on_token(sequence.sample, outcome.token, token_scores, sequence.ending()):
+    ending = sequence.append(outcome.token)
+    if job.listener.on_token(sequence.sample, outcome.token, token_scores, ending):
         scheduler.finish(sequence)
 
 

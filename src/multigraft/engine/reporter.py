@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from multigraft.batch import Scores
 from multigraft.engine.door import Ticket
@@ -17,6 +17,7 @@ class _Sample:
     total_logprob: float | None
     num_tokens: int = 0
     finished: bool = False
+    pieces: list[str] = field(default_factory=list)  # of its text, if a stop string may cut a form
 
 
 class Reporter:
@@ -58,11 +59,15 @@ class Reporter:
             news.cumulative_logprob = state.total_logprob = state.total_logprob + scores.value
         if ending == "stop" and token in (self._params.stop_token_ids or ()):
             news.stop_reason = token
-        text = state.detokenizer
-        if text and (ending != "stop" or self._params.include_stop_str_in_output):
-            news.text += text.push(token, check_stop=state.num_tokens > self._params.min_tokens)
+        text, form = state.detokenizer, self._ticket.request.rules.form
+        if text and (ending != "stop" or (self._params.include_stop_str_in_output and not form)):
+            piece = text.push(token, check_stop=state.num_tokens > self._params.min_tokens)
+            news.text += piece
+            if form and self._params.stop:
+                state.pieces.append(piece)
             if text.stopped is not None:
-                ending, news.stop_reason = "stop", text.stopped
+                is_whole = not form or form.accepts("".join(state.pieces))
+                ending, news.stop_reason = "stop" if is_whole else "length", text.stopped
         if ending:
             self._finish(sample, ending)
         if self._streaming:
@@ -116,9 +121,11 @@ class Reporter:
     def _detokenizer(self) -> Detokenizer | None:
         if not self._params.detokenize:
             return None
+        tokenizer, request = self._ticket.tokenizer, self._ticket.request
         return Detokenizer(
-            self._ticket.tokenizer,
-            self._ticket.request.prompt,
+            tokenizer,
+            # A form counts a leading space, which some tokenizers drop unless text precedes it.
+            tokenizer.encode("a", False) if request.rules.form else request.prompt,
             skip_special_tokens=self._params.skip_special_tokens,
             stop=self._params.stop or (),
             include_stop=self._params.include_stop_str_in_output,

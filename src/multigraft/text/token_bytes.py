@@ -19,6 +19,7 @@ class TokenBytes:
         self._backend = backend
         self._known: dict[int, bytes] = {}
         added = backend.get_added_tokens_decoder()
+        self.added = {token.content: (index, token.special) for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
 
     def within_text(self, token_id: int) -> bytes:
@@ -26,6 +27,10 @@ class TokenBytes:
         if data is None:
             data = self._known[token_id] = self._decode(token_id, after="a")
         return data
+
+    def texts(self, size: int) -> list[bytes]:
+        """`within_text` for the first `size` tokens, without keeping them all."""
+        return [self._decode(token_id, after="a") for token_id in range(size)]
 
     def opening_text(self, token_id: int) -> bytes | None:
         """As the first token, whose leading space some tokenizers drop. None if it is unknown."""

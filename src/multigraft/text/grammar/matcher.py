@@ -1,0 +1,96 @@
+"""Hold samples to a compiled grammar. All but `Form`'s constructor runs on the engine thread."""
+
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from multigraft.errors import GenerationError
+from multigraft.request import Rules
+from multigraft.text.grammar.trial import explained
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Every request waits while a mask is worked out. A sample has this much CPU time in hand, and
+# each token gives some back.
+MAX_SECONDS, SECONDS_A_TOKEN = 0.5, 0.02
+
+
+class Grammar(NamedTuple):
+    tokenizer: "LLTokenizer"
+    start: "LLMatcher"  # only ever copied
+
+
+class Form:
+    """A grammar together with a request's other rules. Sets of tokens are bits of an integer."""
+
+    def __init__(self, grammar: Grammar, rules: Rules) -> None:
+        self.grammar, self.size = grammar, rules.vocab_size
+        self.is_limited = bool(rules.allowed)
+        self.allowed = int.from_bytes(rules.allowed, "little") or (1 << self.size) - 1
+        self.stop_token_ids = rules.stop_token_ids
+        self.stops = self._bits(rules.stop_token_ids)
+        self.last_resort = self._bits(rules.early_banned)  # with those that ignore_eos leaves out
+
+    def matcher(self) -> "Matcher":
+        return Matcher(self)
+
+    def accepts(self, text: str) -> bool:
+        matcher = self.grammar.start.deep_copy()
+        tokens = self.grammar.tokenizer.greedy_tokenize(text)
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    def _bits(self, tokens: Iterable[int]) -> int:
+        mask = bytearray(self.size // 8 + 1)
+        for token in tokens:
+            mask[token // 8] |= 1 << token % 8
+        return int.from_bytes(mask, "little")
+
+
+class Matcher:
+    """One sample. A stop token ends it only where its text is complete, and elsewhere is text."""
+
+    def __init__(self, form: Form) -> None:
+        self._form, self._inner = form, form.grammar.start.deep_copy()
+        self._mask = b""  # for the next token, once it is known
+        self._is_complete = self._must_end = False
+        self._seconds_left = MAX_SECONDS
+
+    def limits(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
+        if not self._mask:
+            started = time.thread_time()
+            self._mask = self._next_mask()
+            self._seconds_left -= time.thread_time() - started
+        self._check()
+        return () if self._must_end else banned, self._mask
+
+    def advance(self, token: int) -> bool:
+        if self._must_end or (self._is_complete and token in self._form.stop_token_ids):
+            return True
+        self._seconds_left = min(self._seconds_left + SECONDS_A_TOKEN, MAX_SECONDS)
+        started = time.thread_time()
+        self._inner.consume_token(token)
+        self._seconds_left -= time.thread_time() - started
+        self._mask = b""
+        self._check()
+        return False
+
+    def _next_mask(self) -> bytes:
+        form, mask = self._form, self._inner.compute_bitmask()
+        self._is_complete = bool(mask[form.size // 8] >> form.size % 8 & 1)  # the made-up end token
+        if not (self._is_complete or form.is_limited):
+            return mask
+        bits = int.from_bytes(mask, "little") & form.allowed
+        if self._is_complete:
+            self._must_end = not bits
+            bits = bits | (form.stops & form.allowed) if bits else form.last_resort
+        return bits.to_bytes(len(mask), "little")
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            problem = explained(self._inner.get_error())
+        elif self._seconds_left < 0:
+            problem = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
+        else:
+            return
+        raise GenerationError(f"structured_outputs failed part of the way: {problem}; simplify it")

@@ -1,0 +1,109 @@
+"""Put any form in llguidance's terms. The input is untrusted, so only the trial runs this.
+
+It imports nothing of multigraft's, so that the trial's process starts quickly.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+from llguidance import gbnf_to_lark
+
+MAX_DEPTH = 100  # of a schema's JSON
+# With no bound, a model that is unsure what comes next writes blanks until max_tokens.
+_WHITESPACE = r" |\n[ \t]{0,40}"
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples")
+# Strings, comments and regular expressions are matched only to be passed over.
+_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>|%json\s*')
+
+
+def translate(form: Mapping[str, Any], added: Mapping[str, tuple[int, bool]]) -> str:
+    """`added` has the id of each added token, and whether it is special."""
+    grammars = [
+        {"lark_grammar": _frame(form["reasoning_start"], form["reasoning_end"], added)},
+        {"name": "form", "lark_grammar": _lark(form, added)},
+    ]
+    return json.dumps({"grammars": grammars})
+
+
+def _frame(start: str | None, end: str | None, added: Mapping[str, tuple[int, bool]]) -> str:
+    def mark(text: str) -> str:
+        token, is_special = added.get(text, (0, False))
+        return f"<[{token}]>" if is_special else json.dumps(text)
+
+    # Forcing allows one spelling of a fixed text, which a request's other limits may rule out.
+    options = '%llguidance {"no_forcing": true}\n'
+    if not end:
+        return f"{options}start: @form"
+    opening = f"({mark(start)} thought GAP?)?" if start else "thought GAP?"
+    lazy = "" if mark(end).startswith("<") else "[lazy]"
+    return (
+        f"{options}start: {opening} @form\nGAP: /\\n{{1,4}}/\nthought{lazy}: /(?s:.*)/ {mark(end)}"
+    )
+
+
+def _lark(form: Mapping[str, Any], added: Mapping[str, tuple[int, bool]]) -> str:
+    if (text := form["grammar"]) is not None:
+        is_gbnf = "::=" in text and not gbnf_to_lark.is_lark_syntax(text)
+        return gbnf_to_lark.gbnf_to_lark(text) if is_gbnf else _adapted(text, form, added)
+    if (regex := form["regex"]) is not None:
+        return f"start: /{llguidance.regex_to_lark(regex or '()', 'dw')}/"
+    if choices := form["choice"]:
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
+    schema = {"type": "object"} if form["json_object"] else form["json"]
+    return f"start: {_json(json.loads(schema) if isinstance(schema, str) else schema, form)}"
+
+
+def _adapted(text: str, form: Mapping[str, Any], added: Mapping[str, tuple[int, bool]]) -> str:
+    """Each schema gets the form's options, and any added token can be named as special ones are."""
+    parts, done = [], 0
+    while match := _PIECE.search(text, done):
+        parts.append(text[done : match.start()])
+        piece, done = match[0], match.end()
+        if piece.startswith("%json"):
+            schema, done = json.JSONDecoder().raw_decode(text, done)
+            piece = _json(schema, form)
+        elif piece.startswith("<") and piece in added:
+            piece = f"<[{added[piece][0]}]>"
+        parts.append(piece)
+    return "".join(parts) + text[done:]
+
+
+def _json(schema: object, form: Mapping[str, Any]) -> str:
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
+    _check_depth(schema, MAX_DEPTH)
+    if form["disable_additional_properties"]:
+        _close_objects(schema)
+    own, pattern = schema.get("x-guidance", {}), form["whitespace_pattern"]
+    if form["disable_any_whitespace"] or pattern == "" or own.get("whitespace_flexible") is False:
+        options: dict[str, object] = {"whitespace_flexible": False}
+    else:
+        options = {"whitespace_pattern": pattern or _WHITESPACE}
+    return f"%json {json.dumps(schema | {'x-guidance': options | own}, allow_nan=False)}"
+
+
+def _check_depth(value: object, room: int) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise RecursionError
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_depth(each, room - 1)
+
+
+def _close_objects(schema: object) -> None:
+    """An object that lists properties, and says nothing of others, may have no others."""
+    if isinstance(schema, list):
+        for each in schema:
+            _close_objects(each)
+    elif isinstance(schema, dict):
+        if "properties" in schema or "patternProperties" in schema:
+            schema.setdefault("additionalProperties", False)
+        for key, value in schema.items():
+            if key not in _DATA:
+                is_map = key in _SCHEMA_MAPS and isinstance(value, dict)
+                _close_objects([*value.values()] if is_map else value)
