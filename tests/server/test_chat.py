@@ -121,12 +121,10 @@ def test_variables_reach_the_template(api, chat, twin):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": TOOLS}, "tool_choice"),
+        ({"tools": TOOLS}, "tool_choice.*--enable-auto-tool-choice"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"functions": [TOOLS[0]["function"]]}, "functions"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"structured_outputs": {"json": {"type": "no such type"}}}, "structured_outputs"),
-        ({"guided_json": {}}, "guided_json"),
+        ({"structural_tag": "{}"}, "structural_tag"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ({"top_logprobs": 2}, "top_logprobs"),

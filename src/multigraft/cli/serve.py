@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from multigraft import checks
+from multigraft.cli import parser_flags
 from multigraft.cli.options import Options, open_llm, with_engine_flags
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.folder import read_config
@@ -37,6 +38,9 @@ def serve(
     ] = None,
     served_model_name: Annotated[Names, typer.Option(help="Names for the base model.")] = None,
     chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or its text.")] = None,
+    enable_auto_tool_choice: parser_flags.EnableAutoToolChoice = False,
+    tool_call_parser: parser_flags.ToolCallParser = None,
+    reasoning_parser: parser_flags.ReasoningParser = None,
     lora_modules: Annotated[Names, typer.Option(help="Each NAME=PATH, or vLLM's JSON.")] = None,
     adapter_dir: Annotated[
         Path | None,
@@ -73,6 +77,9 @@ def serve(
         chat_template=None
         if chat_template is None
         else read_template("--chat-template", chat_template),
+        formats=parser_flags.read_formats(
+            enable_auto_tool_choice, tool_call_parser, reasoning_parser
+        ),
         adapters=parse_modules(lora_modules or []),
         adapter_dir=adapter_dir and adapter_dir.absolute(),
         allows_updates=allow_adapter_updates,

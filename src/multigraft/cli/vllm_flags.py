@@ -22,6 +22,8 @@ _IGNORED = IGNORED_OPTIONS | {
     "enable_prompt_tokens_details",
     "uvicorn_log_level",
 }
+# `LLM` has no such option, but the commands that speak OpenAI's API have the flag.
+_UNSUPPORTED = {k: v for k, v in UNSUPPORTED_OPTIONS.items() if k != "reasoning_parser"}
 
 
 def normalize(arguments: Sequence[str]) -> Iterator[str]:
@@ -36,14 +38,14 @@ def normalize(arguments: Sequence[str]) -> Iterator[str]:
             flag, num_values = _ALIASES.get(name, name).replace("_", "-"), 0
             takes_list = flag in _LISTS and not equals
             option = flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
-            is_ignored = option in _IGNORED or option in UNSUPPORTED_OPTIONS
+            is_ignored = option in _IGNORED or option in _UNSUPPORTED
             num_to_drop = int(is_ignored and not equals and not option.startswith(SWITCHES))
             given = value or (option.startswith(SWITCHES) and not flag.startswith("--no-"))
-            refuse_unsupported({option: given}, UNSUPPORTED_OPTIONS)
+            refuse_unsupported({option: given}, _UNSUPPORTED)
             if not is_ignored:
                 yield flag + equals + value
         elif num_to_drop:
-            refuse_unsupported({option: argument}, UNSUPPORTED_OPTIONS)
+            refuse_unsupported({option: argument}, _UNSUPPORTED)
             num_to_drop = 0
         else:
             yield from (flag, argument) if takes_list and num_values else (argument,)

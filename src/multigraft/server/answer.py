@@ -1,5 +1,6 @@
 """What the answers of completions and chats share."""
 
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -7,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+from multigraft.adapter import AdapterChoice
 from multigraft.engine.door import Prompt
+from multigraft.errors import MultigraftError
 from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from multigraft.sampling_params import SamplingParams
 from multigraft.server.bodies import Generation
@@ -16,6 +19,7 @@ from multigraft.text.tokenizer import Tokenizer
 Object = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_FORM = re.compile(r"^structured_outputs(\.(json_object|json|regex|choice|grammar))?(?= )")
 
 
 class Answer(ABC):
@@ -32,6 +36,7 @@ class Answer(ABC):
         self.body, self.model, self.prompts = body, model, prompts
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+        self.adapter: AdapterChoice = None  # set before `params` is read
         self.tokenizers: Mapping[int, Tokenizer] = {}  # by prompt, once they are checked
         self._params: SamplingParams | None = None
         self._created = int(time.time())
@@ -94,6 +99,17 @@ class Answer(ABC):
     def counted(self, sample: CompletionOutput) -> CompletionOutput:
         """The part of a sample that the client gets."""
         return sample
+
+    def form_field(self) -> str:
+        """The field of the body from which the output's form comes."""
+        return next(iter(self.body.constraints()), "structured_outputs")
+
+    def reword(self, error: Exception) -> None:
+        """The engine calls every form `structured_outputs`, which the client may not have sent."""
+        if isinstance(error, MultigraftError) and _FORM.match(str(error)):
+            field = self.form_field()
+            if field != "structured_outputs":
+                error.args = (_FORM.sub(field, str(error)),)
 
     def _choices(self, prompt: int, output: RequestOutput) -> Iterator[tuple[Object, Object]]:
         fields: Object = {}

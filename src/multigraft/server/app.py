@@ -86,7 +86,7 @@ def _text_routes(service: Service) -> APIRouter:
         if isinstance(body, bodies.TokenizeText):
             text, special = body.prompt, special is not False
         else:
-            text = body.chat(service.settings.chat_template).render(vocabulary)
+            text = body.chat(service.settings).render(vocabulary)
 
         def finish() -> Json:
             tokens = tokenizer.encode(text, bool(special))

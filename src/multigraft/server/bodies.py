@@ -9,6 +9,9 @@ from pydantic_core import PydanticCustomError
 from multigraft import checks
 from multigraft.engine.door import Chat, Encoding
 from multigraft.sampling_params import SamplingParams
+from multigraft.server.constraints import Constrained
+from multigraft.server.settings import Settings
+from multigraft.text.messages import with_short_ids
 
 MAX_PROMPTS = 2048
 MAX_CHOICES = 4096  # prompts times n
@@ -26,14 +29,9 @@ NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _UNSUPPORTED = (
     "audio",
     "functions",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
     "logits_processors",
     "prompt_embeds",
     "structural_tag",
-    "structured_outputs",
     "suffix",
     "use_beam_search",
 )
@@ -56,7 +54,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Generation(BaseModel, extra="allow"):
+class Generation(Constrained, extra="allow"):
     """What completions and chats share. None takes the model's default."""
 
     model: str | None = None
@@ -64,7 +62,6 @@ class Generation(BaseModel, extra="allow"):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
-    response_format: dict[str, Any] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     add_special_tokens: bool | None = None
@@ -100,10 +97,9 @@ class Generation(BaseModel, extra="allow"):
         for name in _UNSUPPORTED:
             if (value := (self.model_extra or {}).get(name)) not in (None, False, "", []):
                 raise checks.refuse(name, value, "null, because it is not supported")
-        if (kind := (self.response_format or {}).get("type", "text")) != "text":
-            raise checks.refuse("response_format.type", kind, "text")
         shared = Generation.model_fields.keys() & SamplingParams.__annotations__
-        given = {name: getattr(self, name) for name in shared} | own
+        given = {name: getattr(self, name) for name in shared}
+        given |= {"structured_outputs": self.constraint()} | own
         chosen = {name: value for name, value in given.items() if value not in (None, "")}
         return SamplingParams.from_optional(**{"max_tokens": None, **defaults} | chosen)
 
@@ -127,7 +123,7 @@ class Conversation(BaseModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def chat(self, template: str | None) -> Chat:
+    def chat(self, settings: Settings) -> Chat:
         if self.chat_template or "chat_template" in (self.chat_template_kwargs or {}):
             # A template is a program, and could keep the server busy for ever.
             raise checks.refuse("chat_template", "set", "null; start the server with the flag")
@@ -139,7 +135,11 @@ class Conversation(BaseModel):
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
-        return Chat(self.messages, options, template)
+        calls = settings.formats.calls
+        messages = (
+            with_short_ids(self.messages) if calls and calls.needs_short_ids else self.messages
+        )
+        return Chat(messages, options, settings.chat_template)
 
 
 class ChatBody(Generation, Conversation):
@@ -151,6 +151,7 @@ class ChatBody(Generation, Conversation):
         Literal["none", "auto", "required"] | dict[str, Any] | None,
         _one_of("none, auto, required or an object"),
     ] = None
+    parallel_tool_calls: bool | None = None
 
 
 class Tokenizing(BaseModel):

@@ -1,16 +1,23 @@
 """`/v1/chat/completions`"""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 from multigraft import checks
 from multigraft.engine.door import Door
+from multigraft.errors import InvalidRequestError
 from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from multigraft.sampling_params import SamplingParams
 from multigraft.server.answer import Answer, Object, finite
 from multigraft.server.bodies import ChatBody
+from multigraft.server.message import Message
 from multigraft.server.settings import Settings
+from multigraft.structured import StructuredOutputsParams
+from multigraft.text.answer_parser import AnswerParser
+from multigraft.text.formats import Formats
 from multigraft.text.messages import template_messages
+from multigraft.text.tools import FORCED, Tools, check_tools
 
 
 class ChatCompletion(Answer):
@@ -19,21 +26,31 @@ class ChatCompletion(Answer):
     body: ChatBody
 
     def __init__(self, body: ChatBody, model: str, door: Door, settings: Settings) -> None:
-        super().__init__(body, model, [body.chat(settings.chat_template)])
-        self._door = door
+        self._chat = body.chat(settings)
+        super().__init__(body, model, [self._chat])
+        self._door, self._served = door, settings.formats
+        self._messages: dict[int, Message] = {}
 
     def checked_params(self) -> SamplingParams:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise checks.refuse("logprobs", body.logprobs, "true, because top_logprobs is set")
-        if body.tool_choice not in (("none",) if body.tools else ("none", "auto", None)):
-            raise checks.refuse("tool_choice", body.tool_choice, "none: calls are not supported")
+        if self._tools.choice == "auto" and not self._served.calls:
+            raise InvalidRequestError(
+                "tool_choice is auto, which needs a server started with --enable-auto-tool-choice "
+                "and --tool-call-parser; none, required and a named function work without them"
+            )
         limit = body.max_completion_tokens
         return body.params(
             self._door.model.generation_defaults,
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=body.top_logprobs or 0 if body.logprobs else None,
+            skip_special_tokens=False if self._markers else body.skip_special_tokens,
+            structured_outputs=self._constraint(),
         )
+
+    def form_field(self) -> str:
+        return "tools" if self._tools.is_forced else super().form_field()
 
     def top_fields(self, output: RequestOutput) -> Object:
         return self.prompt_fields(output)
@@ -41,23 +58,75 @@ class ChatCompletion(Answer):
     def choices(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
     ) -> Iterator[Object]:
-        message: Object
+        if is_first:
+            is_reasoning = self._is_reasoning(output.prompt or "")
+            parser = AnswerParser(self._formats, self._tools.schemas, is_reasoning)
+            self._messages[index] = Message(parser, self._tools)
+        message, text = self._messages[index], self._text(sample)
         if not self.body.stream:
-            content = self._echo() + sample.text
-            message = {"message": {"role": "assistant", "content": content, "refusal": None}}
+            part = {"message": (whole := message.whole(text))}
+            if echo := self._echo():
+                whole["content"] = echo + (whole["content"] or "")
         else:
-            message = {"delta": {"content": sample.text}}
+            part = {"delta": message.delta(text, sample.finish_reason is not None)}
             if is_first:
                 opening = {"role": "assistant", "content": self._echo()}
                 yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
         choice = {
             "index": index,
-            **message,
+            **part,
             "logprobs": None if sample.logprobs is None else partial(self._logprobs, sample),
-            "finish_reason": sample.finish_reason,
+            "finish_reason": message.finish_reason(sample.finish_reason),
             "stop_reason": sample.stop_reason,
         }
         yield choice | {"token_ids": sample.token_ids} if self.body.return_token_ids else choice
+
+    @cached_property
+    def _tools(self) -> Tools:
+        body = self.body
+        return check_tools(
+            body.tools or (), body.tool_choice, body.parallel_tool_calls is not False
+        )
+
+    @cached_property
+    def _formats(self) -> Formats:
+        if self._tools.is_forced:
+            return replace(self._served, calls=FORCED)
+        return self._served if self._tools.schemas else replace(self._served, calls=None)
+
+    @cached_property
+    def _markers(self) -> frozenset[str]:
+        return self._formats.markers
+
+    def _constraint(self) -> StructuredOutputsParams | None:
+        form, reasoning = self.body.constraint(), self._served.reasoning
+        if self._tools.is_forced:
+            form = StructuredOutputsParams(grammar=self._tools.grammar())
+        if not form or not reasoning or form.reasoning_end is not None:
+            return form
+        prompt = self._chat.render(self._door.vocabulary(self.adapter))
+        if prompt.rstrip().endswith(reasoning.closing):  # The template has turned reasoning off.
+            return form
+        start = None if self._is_reasoning(prompt) else reasoning.opening
+        return replace(form, reasoning_start=start, reasoning_end=reasoning.closing)
+
+    def _is_reasoning(self, prompt: str) -> bool:
+        """Whether the answer starts within reasoning. Earlier messages may quote the markers."""
+        if not (form := self._served.reasoning):
+            return False
+        if not self.body.continue_final_message:
+            return prompt.rstrip().endswith(form.opening)
+        begun = template_messages(self.body.messages[-1:])[0]["content"]
+        return bool(begun.rfind(form.opening) > begun.rfind(form.closing))
+
+    def _text(self, sample: CompletionOutput) -> str:
+        """Markers may be special tokens, so the engine kept them all, and the others go here."""
+        text, tokenizer = sample.text, self.tokenizers[0]
+        if self._markers and self.body.skip_special_tokens is not False:
+            special = tokenizer.token_bytes.special_ids.intersection(sample.token_ids)
+            for name in {*map(tokenizer.token_text, special)} - self._markers:
+                text = text.replace(name, "")
+        return text
 
     def _echo(self) -> str:
         last = self.body.messages[-1:]

@@ -40,6 +40,7 @@ class Reply(Response):
             await self._stream(send)
             last = self.events(self._answer.last_chunks())
         except Exception as error:
+            self._answer.reword(error)
             if not self._is_streaming:
                 return await error_response(error)(scope, receive, send)
             scope["failure"], body = envelope(error)

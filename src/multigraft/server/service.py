@@ -99,8 +99,9 @@ class Service:
             self._calls.discard(call)
 
     def _begin(self, answer: Answer) -> tuple[Call, Turns]:
-        body, params = answer.body, answer.params
-        adapter, encoding = self.models.choose(body.model, body.lora_weights), body.encoding()
+        body = answer.body
+        answer.adapter = adapter = self.models.choose(body.model, body.lora_weights)
+        params, encoding = answer.params, body.encoding()
         orders = [
             Order(f"{answer.id}-{index}", prompt, params, adapter, encoding)
             for index, prompt in enumerate(answer.prompts)

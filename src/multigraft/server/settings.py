@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from multigraft.text.formats import Formats
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     names: Sequence[str] = ()  # of the base; by default the model's own
     api_keys: Sequence[str] = field(default=(), repr=False)
     chat_template: str | None = None
+    formats: Formats = field(default_factory=Formats)  # `calls` allows tool_choice="auto"
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
     adapter_dir: Path | None = None
     allows_updates: bool = False

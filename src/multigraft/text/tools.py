@@ -9,8 +9,10 @@ from typing import Any
 from multigraft import checks
 from multigraft.errors import InvalidRequestError
 from multigraft.text.answer_parser import NAME_CHARACTER
+from multigraft.text.formats import CallFormat
 
 MAX_TOOLS, MAX_NAME_CHARS, MAX_TOOLS_CHARS = 256, 128, 2**20
+FORCED = CallFormat()  # what `Tools.grammar` allows: no markers, so it suits every tokenizer
 
 _NAME = re.compile(f"{NAME_CHARACTER}{{1,{MAX_NAME_CHARS}}}")
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
