@@ -38,9 +38,20 @@ nb::tuple items_of(nb::handle value) { return nb::tuple(nb::cast<nb::sequence>(v
 // nanobind's own conversion is noexcept, so a failed allocation would end the process.
 template <class T>
 void read(nb::handle value, std::vector<T>& field) {
-  const nb::tuple items = items_of(value);
-  field.reserve(items.size());
-  for (nb::handle item : items) field.push_back(nb::cast<T>(item));
+  const nb::object items = nb::steal(PySequence_Fast(value.ptr(), "expected a sequence"));
+  if (!items) throw nb::python_error();
+  field.reserve(PySequence_Fast_GET_SIZE(items.ptr()));
+  // Not copied, as a history can be long. A list may shrink, so its size is read each time.
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items.ptr()); ++i) {
+    const nb::handle item = PySequence_Fast_GET_ITEM(items.ptr(), i);
+    if constexpr (std::is_same_v<T, int>) {
+      if (int plain; nb::try_cast(item, plain, false)) {
+        field.push_back(plain);
+        continue;
+      }
+    }
+    field.push_back(nb::cast<T>(nb::borrow(item)));
+  }
 }
 
 template <class T>

@@ -206,6 +206,19 @@ def test_step_keeps_an_adapter_that_python_drops():
     assert runner.run([work._replace(num_target_logprobs=Dropping())]) == expected
 
 
+def test_list_that_shrinks_while_it_is_read():
+    _, runner, _ = built(0, ("portable", False))
+
+    class Shrinking:
+        def __index__(self):
+            del tokens[3:]
+            return 3
+
+    tokens = [1, 2, Shrinking(), *range(1000)]
+    found, expected = (runner.run([good_work()._replace(tokens=x)]) for x in (tokens, [1, 2, 3]))
+    assert found == expected
+
+
 @pytest.mark.parametrize("place", range(len(LIMITS)))
 @pytest.mark.parametrize("value", [0, -1, -(2**31)])
 def test_limits_out_of_range(place, value):
