@@ -43,7 +43,7 @@ export async function* generate(model, { prompt, isChat, ...sampling }, signal) 
     if (event.error) throw new Error(event.error.message);
     for (const choice of event.choices) {
       yield {
-        text: isChat ? choice.delta.content : choice.text,
+        text: isChat ? (choice.delta.reasoning ?? "") + (choice.delta.content ?? "") : choice.text,
         reason: choice.finish_reason,
         numTokens: event.usage.completion_tokens,
       };
