@@ -8,6 +8,7 @@ from typing import cast
 import typer
 
 from multigraft.cli import run
+from multigraft.cli.batch import batch
 from multigraft.cli.check import check
 from multigraft.cli.generate import chat, generate
 from multigraft.cli.serve import serve
@@ -23,7 +24,7 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (generate, chat, serve, check):
+    for command in (generate, chat, serve, batch, check):
         app.command()(command)
     app.command(context_settings=run.SETTINGS)(run.run)
     handler = logging.StreamHandler()

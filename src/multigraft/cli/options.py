@@ -1,7 +1,8 @@
 """Gives a command a flag for each option of the engine."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any, get_args
@@ -44,15 +45,22 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_llm(options: Options, adapters: Sequence[str]) -> LLM:
+    with chosen_model(options, adapters) as chosen:
+        return LLM(**chosen)
+
+
+@contextmanager
+def chosen_model(options: Options, adapters: Sequence[str]) -> Iterator[Options]:
     """Without `--model`, take the base that an adapter records, else the default."""
     config = EngineConfig(**options)
     hub = Hub(config.download_dir, config.hf_token)
     bases = () if "model" in options else (recorded_base(adapter, hub) for adapter in adapters)
-    if (base := next(filter(None, bases), None)) is None:
-        return LLM(**{"model": config.model} | options)
+    base = next(filter(None, bases), None)
     try:
-        return LLM(base, **options)
+        yield {"model": base or config.model} | options
     except ModelError as error:
+        if base is None:
+            raise
         raise ModelError(
             f"{error} (the adapter records this base; --model sets another)"
         ) from error

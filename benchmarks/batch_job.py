@@ -1,0 +1,102 @@
+"""`multigraft batch`: its time against the same work over HTTP, and its memory at two sizes."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from load import MODEL, WORKLOADS, make_bodies, post
+from make_adapters import ensure_adapters
+from safetensors.numpy import save_file
+from servers import SERVE, server
+from shape import ATTENTION, MLP, Shape, model_folder
+
+WORK = replace(WORKLOADS["mixed"], requests=128, prompt_tokens=32, output_tokens=32)
+TINY = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "tie_word_embeddings": True,
+}
+
+
+def run_batch(bodies, *flags) -> tuple[float, int]:
+    """Seconds from start to exit, and the peak of resident megabytes. A failed line ends it."""
+    with TemporaryDirectory() as folder:
+        source = Path(folder, "in")
+        with source.open("w") as file:
+            for number, body in enumerate(bodies):
+                line = {"custom_id": f"line-{number}", "url": "/v1/completions", "body": body}
+                print(json.dumps(line), file=file)
+        command = [sys.executable, "-m", "multigraft", "batch", "-i", source, "-o", f"{folder}/out"]
+        start = time.perf_counter()
+        process = subprocess.Popen([*command, "--served-model-name", "base", *flags])
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit("the batch failed")
+        return time.perf_counter() - start, round(usage.ru_maxrss * 1024 / 1e6)
+
+
+def run_http(bodies, *flags) -> float:
+    """Seconds from the server's start to the last answer, with a client for each line."""
+
+    def ask(body: dict) -> None:
+        with post(port, body) as response:
+            json.load(response)
+
+    start = time.perf_counter()
+    with server([*SERVE, *flags]) as (port, _), ThreadPoolExecutor(len(bodies)) as clients:
+        list(clients.map(ask, bodies))
+        return time.perf_counter() - start
+
+
+def speed(repeat: int) -> dict:
+    flags = "--model", MODEL, "--adapter-dir", ensure_adapters(Shape.of(MODEL), WORK)
+    bodies = [body | {"stream": False, "stream_options": None} for body in make_bodies(WORK)]
+    runs = [(run_batch(bodies, *flags)[0], run_http(bodies, *flags)) for _ in range(repeat)]
+    batch, http = (round(statistics.median(each), 2) for each in zip(*runs, strict=True))
+    return {"batch_s": batch, "http_s": http, "speed_ratio": round(http / batch, 3)}
+
+
+def write_tiny_model(folder: Path) -> None:
+    width, noise = TINY["hidden_size"], np.random.default_rng(0)
+    shapes = dict.fromkeys(Shape("tiny", TINY).modules(ATTENTION + MLP), (width, width))
+    shapes["model.embed_tokens"] = TINY["vocab_size"], width
+    norms = "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
+    shapes |= {f"model.{norm}": (width,) for norm in norms}
+    tensors = {f"{name}.weight": noise.random(size, np.float32) for name, size in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(TINY))
+
+
+def memory(sizes: list[int]) -> dict:
+    with TemporaryDirectory() as folder:
+        write_tiny_model(Path(folder))
+        flags = "--model", folder, "--tokenizer", model_folder(MODEL)
+        flags += "--kv-cache-memory-bytes", "4000000", "--num-threads", "1"
+        peaks = {}
+        for size in sizes:
+            bodies = ({"prompt": f"{n}", "max_tokens": 1, "temperature": 0} for n in range(size))
+            peaks[size] = run_batch(bodies, *flags)[1]
+    return {"peak_mb_by_lines": peaks}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--lines", type=int, nargs="+", default=[10_000, 100_000])
+    args = parser.parse_args()
+    print(json.dumps(speed(args.repeat) if args.what == "speed" else memory(args.lines)))

@@ -1,0 +1,120 @@
+"""`multigraft batch`"""
+
+import asyncio
+import gc
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from tqdm import tqdm
+
+from multigraft import checks
+from multigraft.cli import parser_flags
+from multigraft.cli.options import Options, chosen_model, with_engine_flags
+from multigraft.cli.serve import Names, check_syntax, example_adapters, parse_modules
+from multigraft.config import EngineConfig
+from multigraft.errors import MultigraftError
+from multigraft.llm import LLM
+from multigraft.server.settings import Settings
+from multigraft.text.template import read_template
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from multigraft.jobs.job import Job
+
+_LOG_SECONDS = 30  # between reports of progress, where there is no terminal
+
+
+@with_engine_flags
+def batch(
+    options: Options,
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="A request on each line, as OpenAI takes it.")
+    ],
+    output_file: Annotated[
+        Path, typer.Option("--output-file", "-o", help="A new file, or one to go on with.")
+    ],
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Redo the lines that have failed.")
+    ] = False,
+    served_model_name: Annotated[Names, typer.Option(help="Names for the base model.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or its text.")] = None,
+    enable_auto_tool_choice: parser_flags.EnableAutoToolChoice = False,
+    tool_call_parser: parser_flags.ToolCallParser = None,
+    reasoning_parser: parser_flags.ReasoningParser = None,
+    lora_modules: Annotated[Names, typer.Option(help="Each NAME=PATH, or vLLM's JSON.")] = None,
+    adapter_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="Each subfolder is a model."),
+    ] = None,
+) -> None:
+    """Answer a file in OpenAI's batch format. If it is stopped, the same command goes on."""
+    # Here, so that the other commands do not wait for FastAPI.
+    from multigraft.jobs.identity import Identity
+    from multigraft.jobs.job import open_job
+
+    settings = Settings(
+        names=checks.texts("--served-model-name", served_model_name or []),
+        chat_template=None
+        if chat_template is None
+        else read_template("--chat-template", chat_template),
+        formats=parser_flags.read_formats(
+            enable_auto_tool_choice, tool_call_parser, reasoning_parser
+        ),
+        adapters=parse_modules(lora_modules or []),
+        adapter_dir=adapter_dir and adapter_dir.absolute(),
+    )
+    with chosen_model(options, [*example_adapters(settings)]) as options:
+        identity = Identity(EngineConfig(**options), settings)
+    with open_job(input_file, output_file, identity, retry_failed) as job:
+        num_lines, num_answered, _ = job.index.counts()
+        if num_answered < num_lines:
+            _answer_here(job, options, settings)
+        num_failed, first_failure = job.index.counts()[2], job.first_failure()
+        job.finish()
+    if num_failed:
+        raise MultigraftError(
+            f"{num_failed:,} of {num_lines:,} lines failed, and --retry-failed redoes them. "
+            f"The first is {first_failure}"
+        )
+    print(f"All {num_lines:,} lines are answered.", file=sys.stderr)
+
+
+def _answer_here(job: "Job", options: Options, settings: Settings) -> None:
+    from multigraft.server.app import build_app
+    from multigraft.server.service import Service
+
+    with LLM(**options) as llm:
+        if settings.chat_template:
+            check_syntax(settings.chat_template, llm.engine.door.tokenizer)
+        app = build_app(Service(llm.engine, settings))
+        gc.freeze()  # Each full collection would search all that was imported.
+        try:
+            # Twice a full step, so that a place never waits for its next line.
+            asyncio.run(_answer(job, app, 2 * llm.engine.config.max_num_seqs))
+        except KeyboardInterrupt:
+            print("Stopped. The same command goes on from here.", file=sys.stderr)
+            raise
+        finally:
+            gc.unfreeze()
+
+
+async def _answer(job: "Job", app: "ASGIApp", max_in_flight: int) -> None:
+    from multigraft.jobs.asgi import connect
+    from multigraft.jobs.runner import run
+
+    num_lines, num_answered, _ = job.index.counts()
+    pace = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
+    # Lines end in bursts, so the time left comes from the whole run's rate.
+    with tqdm(
+        total=num_lines,
+        initial=num_answered,
+        unit="line",
+        smoothing=0,
+        mininterval=pace,
+        miniters=1,
+    ) as bar:
+        async with connect(app) as post:
+            await run(job, post, max_in_flight, bar.update)

@@ -1,0 +1,164 @@
+"""An input and its output: which lines are answered, and whether the rest may join them."""
+
+import json
+import os
+import reprlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from multigraft.errors import InvalidRequestError, MultigraftError
+from multigraft.jobs import lines, records
+from multigraft.jobs.identity import Identity
+from multigraft.jobs.index import Entry, Index
+from multigraft.jobs.lines import Line
+from multigraft.jobs.output import Output
+from multigraft.jobs.records import Digests, Record
+
+_GO_ON = "the same command then goes on"
+
+
+class Job:
+    """Made by `open_job`. It belongs to one thread."""
+
+    def __init__(self, source: BinaryIO, output: Output, index: Index, identity: Identity) -> None:
+        self.index, self.identity = index, identity
+        self._source, self._output = source, output
+        self._models: dict[str, str | None] = {}  # what each name has answered with
+        for start, size, line in lines.scan(source):
+            index.add(start, size, self._unless_repeated(line))
+
+    def resume(self, retry_failed: bool) -> None:
+        """Take over the answers that are there. A refusal leaves the file as it was."""
+        end, has_stale = self._read_answers(retry_failed)
+        for name, digest in self._models.items():
+            if self.identity.adapter(name) != digest:
+                raise self._changed(f"the adapter {reprlib.repr(name)} has changed or is gone")
+        if has_stale:
+            self._output.rewrite(self.index.answers())
+            self.index.forget_answers()
+            self._read_answers(retry_failed)
+        else:
+            self._output.cut(end)
+
+    def read(self, entry: Entry) -> Line:
+        data = os.pread(
+            self._source.fileno(), min(entry.size, lines.MAX_LINE_BYTES + 1), entry.start
+        )
+        line = lines.parse(entry.number, data)
+        if line and (line := self._unless_repeated(line)).digest == entry.digest:
+            return line
+        raise MultigraftError(
+            f"line {entry.number} of {self._source.name} changed during the run; "
+            f"finish editing it, and {_GO_ON}"
+        )
+
+    def succeed(self, line: Line, body: object, models: Digests) -> None:
+        self._pin(models)
+        data = records.success(line, body, self.identity.setup, models)
+        self.index.mark(line.number, self._output.append(data), failed=False)
+
+    def fail(self, line: Line, message: str, response: tuple[int, object] | None = None) -> None:
+        data = records.failure(line, message, response)
+        self.index.mark(line.number, self._output.append(data), failed=True)
+
+    def first_failure(self) -> str | None:
+        span = next(self.index.answers(only_failures=True), None)
+        return str(json.loads(self._output.read(span))["error"].get("message")) if span else None
+
+    def finish(self) -> None:
+        """Put the answers in the input's order. Nothing can be read or added after this."""
+        self._output.check_in_place()
+        end = 0
+        for start, size in self.index.answers():
+            if start != end:
+                return self._output.rewrite(self.index.answers())
+            end += size
+        return self._output.sync()
+
+    def _unless_repeated(self, line: Line) -> Line:
+        first = self.index.with_id(line.custom_id)
+        if first is None or first.number == line.number:
+            return line
+        problem = f"line {first.number} already has the custom_id {line.custom_id!r}; change it"
+        return lines.bad_line(line.number, None, problem)
+
+    def _read_answers(self, retry_failed: bool) -> tuple[int, bool]:
+        """Where the last whole line ends, and whether any line must go."""
+        end, has_stale = 0, False
+        for number, span, record in self._output.records():
+            end = sum(span)
+            if record.failed_line is None:
+                self.index.mark(self._asker(number, record), span, failed=False)
+            elif not retry_failed and self._still_holds(record.failed_line, record):
+                self.index.mark(record.failed_line, span, failed=True)
+            else:
+                has_stale = True
+        return end, has_stale
+
+    def _asker(self, number: int, record: Record) -> int:
+        """The input line of a success, which must be what this run would have made."""
+        setup = self.identity.setup
+        for name in sorted(setup.keys() | record.setup.keys()):
+            before, now = (each.get(name, "the default") for each in (record.setup, setup))
+            if before != now:
+                raise self._changed(f"the {name} has changed from {before} to {now}")
+        self._pin(record.models)
+        entry = self.index.with_id(record.custom_id)
+        if entry is None:
+            problem = f"{self._source.name} has no such line"
+        elif entry.digest != record.request:
+            problem = f"line {entry.number} of {self._source.name} has changed since"
+        elif entry.answer_start is not None:
+            problem = "so does an earlier one"
+        else:
+            return entry.number
+        raise InvalidRequestError(
+            f"line {number} of {self._output.name} answers the custom_id {record.custom_id!r}, "
+            f"and {problem}; delete that answer, or name another output"
+        )
+
+    def _still_holds(self, number: int, record: Record) -> bool:
+        """Whether a failure's input line is as it was, and where it was."""
+        if record.custom_id is None:
+            entry = self.index.with_number(number)
+        else:
+            entry = self.index.with_id(record.custom_id)
+        return entry is not None and (
+            (entry.number, entry.digest, entry.answer_start) == (number, record.request, None)
+        )
+
+    def _pin(self, models: Digests) -> None:
+        for name, digest in models.items():
+            if self._models.setdefault(name, digest) != digest:
+                raise self._changed(f"the adapter {reprlib.repr(name)} has changed")
+
+    def _changed(self, change: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"{change} since {self._output.name} was begun; put it back, or name another output"
+        )
+
+
+@contextmanager
+def open_job(source: Path, target: Path, identity: Identity, retry_failed: bool) -> Iterator[Job]:
+    try:
+        with ExitStack() as stack:
+            if not source.is_file():  # It is read twice, and again by a later run.
+                raise InvalidRequestError(f"{source} is not a regular file; name one as the input")
+            if target.exists() and target.samefile(source):
+                raise InvalidRequestError(f"{target} is the input; name another output")
+            file = stack.enter_context(source.open("rb"))
+            output = stack.enter_context(closing(Output(target)))
+            job = Job(file, output, stack.enter_context(closing(Index())), identity)
+            job.resume(retry_failed)
+            yield job
+    except OSError as error:
+        place = error.filename or target
+        raise MultigraftError(f"{place}: {error.strerror}; mend that, and {_GO_ON}") from error
+    except sqlite3.OperationalError as error:
+        raise MultigraftError(
+            f"the temporary index of lines failed ({error}); set TMPDIR to a folder with room, "
+            f"and {_GO_ON}"
+        ) from error

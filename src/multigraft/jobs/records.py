@@ -1,0 +1,76 @@
+"""A line of the output: OpenAI's fields, after a stamp that says what it was made from."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from multigraft.jobs.lines import Line
+from multigraft.server.errors import to_json
+
+FORMAT = 1
+OPENING = b'{"multigraft":'  # The stamp comes first, so that even a torn line is known as ours.
+
+Setup = Mapping[str, Any]  # what decides the base's answers
+Digests = Mapping[str, str | None]  # of adapters, by name; None for a name that is no adapter
+
+
+class Record(NamedTuple):
+    """What a later run needs of a line."""
+
+    custom_id: str | None
+    request: str  # the digest of its input line
+    setup: Setup
+    models: Digests
+    failed_line: int | None
+
+
+def success(line: Line, body: object, setup: Setup, models: Digests) -> bytes:
+    return _encode(line, {"setup": setup, "models": models}, (200, body), None)
+
+
+def failure(line: Line, message: str, response: tuple[int, object] | None = None) -> bytes:
+    code = "request_failed" if response else "invalid_line"
+    error = {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
+    return _encode(line, {}, response, error)
+
+
+def decode(data: bytes) -> Record:
+    """Raises ValueError, with the rest of a sentence about the line."""
+    try:
+        fields = json.loads(data)
+        stamp = fields["multigraft"]
+        version = stamp["format"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        version = None
+    if version not in (FORMAT, None):
+        raise ValueError(f"is of format {version!r}, and this version of multigraft has {FORMAT}")
+    match version and fields:
+        case {
+            "multigraft": {"request": str(request)},
+            "custom_id": str() | None as custom_id,
+            "error": {"line": int(number)},
+        }:
+            return Record(custom_id, request, {}, {}, number)
+        case {
+            "multigraft": {"request": str(request), "setup": dict(setup), "models": dict(models)},
+            "custom_id": str(custom_id),
+            "error": None,
+        }:
+            return Record(custom_id, request, setup, models, None)
+    raise ValueError("is damaged")
+
+
+def _encode(
+    line: Line, stamp: dict[str, Any], response: tuple[int, object] | None, error: object
+) -> bytes:
+    unique = uuid.uuid4().hex
+    fields = {
+        "multigraft": {"format": FORMAT, "request": line.digest} | stamp,
+        "id": f"batch_req_{unique}",
+        "custom_id": line.custom_id,
+        "response": response
+        and {"status_code": response[0], "request_id": f"req_{unique}", "body": response[1]},
+        "error": error,
+    }
+    return to_json(fields) + b"\n"

@@ -1,0 +1,113 @@
+"""Ask a server for each line that a job lacks, many at a time."""
+
+import asyncio
+import hashlib
+import json
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.jobs.asgi import Post
+from multigraft.jobs.identity import Identity
+from multigraft.jobs.index import Entry
+from multigraft.jobs.job import Job
+from multigraft.jobs.lines import Line
+from multigraft.jobs.records import Digests
+
+MAX_BYTES_IN_FLIGHT = 64 << 20
+
+
+class _Reply(NamedTuple):
+    line: Line
+    status: int
+    body: Any
+    models: Digests
+
+    @property
+    def error(self) -> str:
+        match self.body:
+            case {"error": {"message": str(message)}}:
+                return message
+        return f"the server answered with status {self.status}"
+
+
+async def run(job: Job, post: Post, max_in_flight: int, on_line: Callable[[], object]) -> None:
+    """A 503 is not a line's fault: fewer are sent at once, and one that comes alone stops it."""
+    entries, refused = job.index.unanswered(), deque[Entry]()
+    flying: dict[asyncio.Task[_Reply], Entry] = {}
+    landed: asyncio.Queue[asyncio.Task[_Reply]] = asyncio.Queue()
+    width, num_bytes = max_in_flight, 0
+    try:
+        while True:
+            while not flying or (len(flying) < width and num_bytes < MAX_BYTES_IN_FLIGHT):
+                if (entry := refused.popleft() if refused else next(entries, None)) is None:
+                    break
+                if (line := job.read(entry)).problem:
+                    job.fail(line, line.problem)
+                    on_line()
+                    await asyncio.sleep(0)  # so that Ctrl-C is heard among many bad lines
+                    continue
+                task = asyncio.create_task(_ask(post, line, job.identity))
+                task.add_done_callback(landed.put_nowait)
+                flying[task], num_bytes = entry, num_bytes + entry.size
+            if not flying:
+                return
+            entry = flying.pop(task := await landed.get())
+            reply, num_bytes = task.result(), num_bytes - entry.size
+            if reply.status != 503:
+                _record(job, reply)
+                on_line()
+                width = min(width + 1, max_in_flight)
+            elif width:
+                refused.append(entry)
+                width = len(flying)
+            else:
+                raise OverloadedError(f"{reply.error}; the same command goes on from here")
+    finally:
+        for task in flying:
+            task.cancel()
+        await asyncio.gather(*flying, return_exceptions=True)
+
+
+def _record(job: Job, reply: _Reply) -> None:
+    if reply.status == 200:
+        job.succeed(reply.line, reply.body, reply.models)
+    else:
+        job.fail(reply.line, reply.error, (reply.status, reply.body))
+
+
+async def _ask(post: Post, line: Line, identity: Identity) -> _Reply:
+    # A blend's fingerprint does not tell its parts, so their folders are read before and after.
+    models = await _digests(line.blend, identity)
+    status, data = await post(line.url, _body(line, identity.setup.get("seed")))
+    try:
+        body = json.loads(data)
+    except ValueError:  # A proxy's error need not be JSON.
+        return _Reply(line, 502 if status == 200 else status, data.decode(errors="replace"), {})
+    if status == 200 and models != await _digests(line.blend, identity):
+        raise MultigraftError(
+            f"an adapter in the lora_weights of line {line.number} changed during the run; "
+            "put it back, or name another output"
+        )
+    if status == 200 and line.model and not models:
+        models = {line.model: body["system_fingerprint"]}
+    return _Reply(line, status, body, models)
+
+
+async def _digests(names: list[str], identity: Identity) -> Digests:
+    def read() -> Digests:
+        return {name: identity.adapter(name) for name in names}
+
+    return await asyncio.to_thread(read) if names else {}
+
+
+def _body(line: Line, seed: int | None) -> bytes:
+    body = line.body
+    if seed is not None and body.get("seed") is None:
+        # The engine's own seeds follow the order of arrival, which a second run cannot repeat.
+        digest = hashlib.sha256(ascii((seed, line.custom_id)).encode()).digest()
+        body = body | {"seed": int.from_bytes(digest[:7])}
+    # Not in ASCII, which could take a body past the limit. A lone surrogate gets JSON's escape.
+    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,31 @@
+"""Batch files, and what to compare of their answers."""
+
+import json
+
+
+def request(custom_id, model=None, **fields):
+    body = {"model": model, "prompt": f"Line {custom_id}", "max_tokens": 3, "temperature": 0}
+    line = {"custom_id": custom_id, "method": "POST", "url": "/v1/completions"}
+    return line | {"body": body | fields}
+
+
+def write(path, lines):
+    rows = (line if isinstance(line, bytes) else json.dumps(line).encode() for line in lines)
+    path.write_bytes(b"".join(row + b"\n" for row in rows))
+    return path
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def essence(path):
+    """Each line, less its random ids, its time and its hits in the cache."""
+    lines = read(path)
+    for line in lines:
+        del line["id"]
+        if response := line["response"]:
+            del response["request_id"]
+            response["body"] |= {"id": None, "created": None}
+            response["body"].get("usage", {}).pop("prompt_tokens_details", None)
+    return lines
