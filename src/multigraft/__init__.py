@@ -5,7 +5,8 @@ from multigraft.adapter import LoRARequest
 from multigraft.async_llm import AsyncEngineArgs, AsyncLLMEngine
 from multigraft.llm import LLM
 from multigraft.outputs import CompletionOutput, Logprob, RequestOutput, Stats
-from multigraft.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from multigraft.sampling_params import RequestOutputKind, SamplingParams
+from multigraft.structured import GuidedDecodingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
     "RequestOutput",

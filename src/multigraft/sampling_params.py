@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, Self
 
 from multigraft import checks
+from multigraft.structured import GuidedDecodingParams as GuidedDecodingParams
 from multigraft.structured import StructuredOutputsParams as StructuredOutputsParams
 from multigraft.structured import structured_outputs
 
@@ -52,6 +53,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    guided_decoding: Any = None  # the older name of `structured_outputs`
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -67,6 +69,12 @@ class SamplingParams:
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+    @property
+    def form(self) -> StructuredOutputsParams | None:
+        """Under either name."""
+        form: StructuredOutputsParams | None = self.structured_outputs or self.guided_decoding
+        return form
 
     def _check_counts(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -98,8 +106,12 @@ class SamplingParams:
             if not self.allowed_token_ids:
                 raise checks.refuse("allowed_token_ids", [], "None or at least one token id")
         self.bad_words = [] if self.bad_words is None else checks.texts("bad_words", self.bad_words)
-        if self.structured_outputs is not None:
-            self.structured_outputs = structured_outputs(self.structured_outputs)
+        for name in ("structured_outputs", "guided_decoding"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, structured_outputs(name, value))
+        if self.structured_outputs and self.guided_decoding:
+            expected = "None, since structured_outputs is given"
+            raise checks.refuse("guided_decoding", self.guided_decoding, expected)
 
     def _check_output(self) -> None:
         for name in (

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from multigraft import checks
 from multigraft.errors import InvalidRequestError
@@ -66,7 +66,20 @@ class StructuredOutputsParams:
                 raise checks.refuse(_name("choice"), self.choice, "a list of one or more strings")
 
 
-def structured_outputs(given: Any) -> StructuredOutputsParams:
+@dataclass
+class GuidedDecodingParams(StructuredOutputsParams):
+    """Its name in older releases of vLLM. The two extra fields are ignored."""
+
+    backend: str | None = None
+    disable_fallback: bool = False
+
+    @classmethod
+    def from_optional(cls, **values: Any) -> Self | None:
+        names = (*_KINDS, "structural_tag")
+        return None if all(values.get(name) is None for name in names) else cls(**values)
+
+
+def structured_outputs(name: str, given: Any) -> StructuredOutputsParams:
     """A checked copy, from the class itself, a dict of its fields or a pydantic class."""
     if isinstance(given, StructuredOutputsParams):
         return replace(given)
@@ -74,12 +87,12 @@ def structured_outputs(given: Any) -> StructuredOutputsParams:
         return StructuredOutputsParams(json=given)
     if not isinstance(given, Mapping):
         expected = "a StructuredOutputsParams, a dict of its fields or a pydantic class"
-        raise checks.refuse("structured_outputs", given, expected)
+        raise checks.refuse(name, given, expected)
     names = [each.name for each in fields(StructuredOutputsParams)]
     for key in given:
         if key not in names:
             expected = f"one of {', '.join(names)}; a schema goes under json"
-            raise checks.refuse("a key of structured_outputs", key, expected)
+            raise checks.refuse(f"a key of {name}", key, expected)
     return StructuredOutputsParams(**given)
 
 

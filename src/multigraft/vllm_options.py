@@ -1,5 +1,6 @@
 """vLLM's options that multigraft has no use for: those it ignores, and those it refuses."""
 
+import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ IGNORED_OPTIONS = frozenset(
         "enable_sleep_mode",
         "engine_use_ray",
         "fully_sharded_loras",
+        "guided_decoding_backend",
         "language_model_only",
         "limit_mm_per_prompt",
         "long_prefill_token_threshold",
@@ -77,7 +79,10 @@ class Unsupported(NamedTuple):
 _EDIT_CONFIG = Unsupported("edit config.json in a copy of the model's folder")
 _NO_DRAFT = Unsupported("leave it out, and the model decodes by itself")
 _ONLY_TEXT = "only text generation is served, so use transformers for other tasks"
-NO_GRAMMAR = Unsupported("allowed_token_ids, logit_bias and bad_words can restrict an output")
+NO_PROCESSORS = Unsupported(
+    "structured_outputs, allowed_token_ids, logit_bias and bad_words can restrict an output"
+)
+_GRAMMAR_BACKENDS = ("auto", "guidance", "xgrammar", "outlines")
 
 UNSUPPORTED_OPTIONS = {
     "config_format": Unsupported("use a folder that has config.json", ("auto", "hf")),
@@ -85,12 +90,11 @@ UNSUPPORTED_OPTIONS = {
     "data_parallel_size": Unsupported("start one engine for each replica", (1,)),
     "disable_sliding_window": _EDIT_CONFIG,
     "enable_prompt_embeds": Unsupported("give a prompt as text or token ids"),
-    "guided_decoding_backend": NO_GRAMMAR._replace(harmless=("auto",)),
     "hf_config_path": _EDIT_CONFIG,
     "hf_overrides": _EDIT_CONFIG,
     "kv_cache_dtype": Unsupported("the cache follows dtype", ("auto",)),
     "load_format": Unsupported("use a checkpoint of transformers", ("auto", "safetensors", "hf")),
-    "logits_processors": NO_GRAMMAR,
+    "logits_processors": NO_PROCESSORS,
     "num_gpu_blocks_override": Unsupported("set kv_cache_memory_bytes"),
     "num_speculative_tokens": _NO_DRAFT,
     "override_generation_config": Unsupported("give the values with each request"),
@@ -102,7 +106,10 @@ UNSUPPORTED_OPTIONS = {
     "scheduling_policy": Unsupported("requests start in the order they came", ("fcfs",)),
     "speculative_config": _NO_DRAFT,
     "speculative_model": _NO_DRAFT,
-    "structured_outputs_config": NO_GRAMMAR,
+    "structured_outputs_config": Unsupported(
+        "llguidance is the one back end, and its options go in each request's structured_outputs",
+        tuple({"backend": name} for name in _GRAMMAR_BACKENDS),
+    ),
     "task": Unsupported(_ONLY_TEXT, ("auto", "generate")),
     "worker_extension_cls": Unsupported("send new weights as an adapter, with load_adapter"),
 }
@@ -113,6 +120,6 @@ def refuse_unsupported(given: Mapping[str, object], table: Mapping[str, Unsuppor
         if name in table and value:
             instead, harmless = table[name]
             # A flag's value is text.
-            if value not in (*harmless, *map(str, harmless)):
+            if value not in (*harmless, *map(str, harmless), *map(json.dumps, harmless)):
                 expected = " or ".join(map(repr, harmless or [None]))
                 raise checks.refuse(name, value, f"{expected}, as no other is supported: {instead}")

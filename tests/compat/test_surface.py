@@ -72,7 +72,7 @@ def test_the_version_is_one_of_vllm(vllm):
     [
         ("from vllm import PoolingParams", ImportError, "transformers"),
         ("from vllm.sampling_params import BeamSearchParams", ImportError, "cumulative_logprob"),
-        ("from vllm.sampling_params import GuidedDecodingParams", ImportError, "logit_bias"),
+        ("from vllm.sampling_params import LogitsProcessor", ImportError, "logit_bias"),
         ("import vllm.worker.worker", ModuleNotFoundError, "load_adapter"),
         (
             "from vllm.entrypoints.openai.api_server import build_app",
@@ -89,10 +89,10 @@ def test_the_version_is_one_of_vllm(vllm):
         ("vllm.EngineArgs('m', hf_overrides={'a': 1})", ValueError, "config.json"),
         ("vllm.LLM('m', chat_template='gone.jinja')", ValueError, "chat_template 'gone.jinja'"),
         ("vllm.SamplingParams(use_beam_search=True)", ValueError, "cumulative_logprob"),
-        ("vllm.SamplingParams(guided_decoding=object())", ValueError, "allowed_token_ids"),
+        ("vllm.SamplingParams(guided_decoding=object())", ValueError, "guided_decoding is <"),
         ("vllm.SamplingParams().logits_processors = [print]", ValueError, "logit_bias"),
         ("vllm.SamplingParams(max_token=3)", ValueError, "nearest is 'max_tokens'"),
-        ("llm.generate('a', guided_options_request={'a': 1})", ValueError, "allowed_token_ids"),
+        ("llm.generate('a', guided_options_request={'a': 1})", ValueError, "guided_json"),
         ("llm.generate('a', lora=1)", ValueError, "nearest is 'lora_request'"),
         ("llm.generate(['a', 'b'], None, [[1]])", ValueError, "each of 2 prompts"),
         ("llm.generate()", ValueError, "prompts is None"),
@@ -106,6 +106,28 @@ def test_what_is_not_supported_names_the_alternative(vllm, engine, line, kind, i
 def test_a_program_can_probe_for_what_is_missing(vllm, engine):
     assert not hasattr(vllm, "PoolingParams")
     assert not hasattr(engine, "sleep")
+
+
+def test_structured_outputs_in_old_and_new_styles(vllm, engine):
+    from vllm.model_executor.guided_decoding.guided_fields import GuidedDecodingRequest
+    from vllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
+
+    plain, word = vllm.SamplingParams(), ["Hello"]
+    late = plain.clone()
+    late.guided_decoding = GuidedDecodingParams.from_optional(choice=word, regex=None)
+    for params, guide in [
+        (vllm.SamplingParams(structured_outputs=StructuredOutputsParams(choice=word)), None),
+        (vllm.SamplingParams(guided_decoding=GuidedDecodingParams(choice=word, backend="x")), None),
+        (pickle.loads(pickle.dumps(late)), None),
+        (plain, {"guided_choice": word, "guided_decoding_backend": "outlines"}),
+        ([plain], GuidedDecodingRequest(guided_regex="Hello")),
+        (None, {"guided_grammar": 'root ::= "Hello"'}),
+    ]:
+        [output] = engine.generate(PROMPT, params, guided_options_request=guide)
+        assert (output.outputs[0].text, output.outputs[0].finish_reason) == ("Hello", "stop")
+    assert plain.guided_decoding is GuidedDecodingParams.from_optional(json=None) is None
+    vllm.EngineArgs("m", guided_decoding_backend="outlines")
+    vllm.EngineArgs("m", structured_outputs_config={"backend": "xgrammar"})
 
 
 def test_call_styles_of_generate(vllm, engine, lora, wanted):

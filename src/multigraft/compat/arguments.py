@@ -15,7 +15,7 @@ from multigraft.config import EngineConfig
 from multigraft.errors import InvalidRequestError
 from multigraft.vllm_options import (
     IGNORED_OPTIONS,
-    NO_GRAMMAR,
+    NO_PROCESSORS,
     SWITCHES,
     UNSUPPORTED_OPTIONS,
     Unsupported,
@@ -27,11 +27,10 @@ _TOKENIZE = Unsupported("tokenize the prompt yourself, and give its prompt_token
 _NO_MEDIA = Unsupported("only text is read, so use transformers for images and audio")
 _UNSUPPORTED_PARAMS = {
     "early_stopping": _NO_BEAMS,
-    "extra_args": NO_GRAMMAR,
+    "extra_args": NO_PROCESSORS,
     "flat_logprobs": Unsupported("logprobs come as a list of dicts"),
-    "guided_decoding": NO_GRAMMAR,
     "length_penalty": _NO_BEAMS._replace(harmless=(1,)),
-    "logits_processors": NO_GRAMMAR,
+    "logits_processors": NO_PROCESSORS,
     "logprob_token_ids": Unsupported("logprobs=-1 gives every token's"),
     "repetition_detection": Unsupported("set repetition_penalty or max_tokens"),
     "thinking_token_budget": Unsupported("set max_tokens"),
@@ -42,7 +41,6 @@ _IGNORED_PARAMS = ("skip_clone", "spaces_between_special_tokens", "stream_interv
 _UNSUPPORTED_KEYWORDS = {
     "chat_template_content_format": Unsupported("parts become one string", ("auto", "string")),
     "data_parallel_rank": UNSUPPORTED_OPTIONS["data_parallel_size"]._replace(harmless=()),
-    "guided_options_request": NO_GRAMMAR,
     "mm_processor_kwargs": _NO_MEDIA,
     "multi_modal_data": _NO_MEDIA,
     "prompt_adapter_request": Unsupported("use a LoRA adapter, as lora_request"),

@@ -8,6 +8,7 @@ from typing import Any, Self
 from multigraft import checks, llm
 from multigraft.async_llm import AsyncEngineArgs
 from multigraft.compat.arguments import check_keywords, with_tokens
+from multigraft.compat.guided import with_guide
 from multigraft.compat.llm_engine import LLMEngine
 from multigraft.compat.refusals import Refusing
 from multigraft.outputs import RequestOutput
@@ -47,12 +48,16 @@ class LLM(llm.LLM, Refusing):
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: llm.Adapters = None,
         *,
+        guided_options_request: Any = None,
         on_error: str = "raise",
         **keywords: Any,
     ) -> list[RequestOutput]:
         check_keywords(keywords, ("prompts", "sampling_params", "use_tqdm", "lora_request"))
         if prompt_token_ids is not None:
             prompts = _paired(prompts, prompt_token_ids)
+        if guided_options_request is not None:
+            sampling_params = sampling_params or self.get_default_sampling_params()
+            sampling_params = with_guide(sampling_params, guided_options_request)
         return super().generate(
             prompts,
             sampling_params,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multigraft.adapter import LoRARequest
-from multigraft.compat import small_parts
+from multigraft.compat import guided, small_parts
 from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser, SamplingParams
 from multigraft.compat.async_llm import AsyncLLMEngine
 from multigraft.compat.llm import LLM
@@ -14,6 +14,7 @@ from multigraft.engine.door import Prompt
 from multigraft.errors import EngineClosedError
 from multigraft.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
 from multigraft.sampling_params import RequestOutputKind
+from multigraft.structured import GuidedDecodingParams, StructuredOutputsParams
 
 # Programs choose their calls by it. The metadata in `shim` says the same.
 _VERSION = {"__version__": "0.32.0", "__version_tuple__": (0, 32, 0)}
@@ -60,9 +61,14 @@ PATHS: dict[str, Mapping[str, object]] = {
     "vllm.logger": {"init_logger": logging.getLogger},
     "vllm.logprobs": _LOGPROBS,
     "vllm.lora.request": _named(LoRARequest),
+    "vllm.model_executor.guided_decoding.guided_fields": _named(
+        guided.GuidedDecodingRequest, guided.LLMGuidedOptions
+    ),
     "vllm.model_executor.parallel_utils.parallel_state": _TEARDOWN,
     "vllm.outputs": _OUTPUTS,
-    "vllm.sampling_params": _named(SamplingParams, RequestOutputKind),
+    "vllm.sampling_params": _named(
+        SamplingParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams
+    ),
     "vllm.sequence": _LOGPROBS | _named(RequestMetrics),
     "vllm.tokenizers": _named(small_parts.get_tokenizer),
     "vllm.transformers_utils.tokenizer": _named(small_parts.get_tokenizer),

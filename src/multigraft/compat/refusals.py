@@ -2,11 +2,11 @@
 
 import re
 
-from multigraft.vllm_options import NO_GRAMMAR
+from multigraft.vllm_options import NO_PROCESSORS
 
 # The first pattern that is found in a name gives its alternative.
 _ALTERNATIVES = {
-    "guided|structured|logits_?process": NO_GRAMMAR.instead,
+    "guided|structured|logits_?process": NO_PROCESSORS.instead,
     "beam": "sample with n and logprobs=0, and take the highest cumulative_logprob",
     r"pool|embed|classif|scor|reward|\.encode$": "only text is generated; use transformers for it",
     "multi_?modal|assets": "only text is read; use transformers for images and audio",

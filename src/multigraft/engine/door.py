@@ -147,7 +147,7 @@ class Door:
             raise checks.refuse("sampling_params", given, "a SamplingParams or None")
         params = replace(given) if given else self.default_params()  # checks and copies it anew
         rules = compile_rules(params, vocabulary, self.config.max_logprobs)
-        return params, rules, params.structured_outputs and describe(params.structured_outputs)
+        return params, rules, describe(params.form) if params.form else None
 
     def _verdict(
         self,

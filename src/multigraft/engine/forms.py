@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, Union
 
 from multigraft.engine.lanes import Turn
 from multigraft.errors import InvalidRequestError
@@ -24,7 +24,7 @@ MAX_FORM_BYTES = 1 << 20
 MAX_GRAMMARS, MAX_TABLES = 128, 8  # kept; a table takes tens of megabytes
 
 T = TypeVar("T")
-_Now = T | InvalidRequestError
+_Now = Union[T, InvalidRequestError]  # noqa: UP007  # mypy takes no `|` on a bare type variable
 _Table = tuple["LLTokenizer", tuple[object, ...]]  # with what the trial makes its own from
 
 
@@ -132,7 +132,7 @@ class _Compiler:
     def _keep(self, cache: OrderedDict[object, T], key: object, value: T, limit: int) -> None:
         with self._caching:
             cache[key] = value
-            if len(cache) > limit:
+            while len(cache) > limit:
                 cache.popitem(last=False)
 
 

@@ -16,7 +16,7 @@ MAX_BAD_WORD_CHARS = 65536
 def compile_rules(params: SamplingParams, vocabulary: Vocabulary, max_logprobs: int) -> Rules:
     tokenizer, vocab_size, ends = vocabulary.tokenizer, vocabulary.size, vocabulary.end_tokens
     stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size))
-    if params.structured_outputs and not stops | ends:
+    if params.form and not stops | ends:
         expected = "a token to end structured_outputs with, since the model has no end token"
         raise checks.refuse("stop_token_ids", [], expected)
     words = params.bad_words or []

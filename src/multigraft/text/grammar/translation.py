@@ -5,7 +5,7 @@ It imports nothing of multigraft's, so that the trial's process starts quickly.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import llguidance
@@ -14,7 +14,8 @@ from llguidance import gbnf_to_lark
 MAX_DEPTH = 100  # of a schema's JSON
 # With no bound, a model that is unsure what comes next writes blanks until max_tokens.
 _WHITESPACE = r" |\n[ \t]{0,40}"
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_LISTS = ("properties", "patternProperties")
+_SCHEMA_MAPS = (*_LISTS, "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
 # Strings, comments and regular expressions are matched only to be passed over.
 _PIECE = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>|%json\s*')
@@ -47,7 +48,7 @@ def _frame(start: str | None, end: str | None, added: Mapping[str, tuple[int, bo
 
 def _lark(form: Mapping[str, Any], added: Mapping[str, tuple[int, bool]]) -> str:
     if (text := form["grammar"]) is not None:
-        is_gbnf = "::=" in text and not gbnf_to_lark.is_lark_syntax(text)
+        is_gbnf = re.search(r"^[ \t]*[\w-]+[ \t]*::=", text, re.MULTILINE)
         return gbnf_to_lark.gbnf_to_lark(text) if is_gbnf else _adapted(text, form, added)
     if (regex := form["regex"]) is not None:
         return f"start: /{llguidance.regex_to_lark(regex or '()', 'dw')}/"
@@ -78,13 +79,16 @@ def _json(schema: object, form: Mapping[str, Any]) -> str:
         raise ValueError("a schema must be a JSON object")
     _check_depth(schema, MAX_DEPTH)
     if form["disable_additional_properties"]:
-        _close_objects(schema)
+        for part in _parts(schema):
+            if part.keys() & _LISTS:
+                part.setdefault("additionalProperties", False)
     own, pattern = schema.get("x-guidance", {}), form["whitespace_pattern"]
     if form["disable_any_whitespace"] or pattern == "" or own.get("whitespace_flexible") is False:
         options: dict[str, object] = {"whitespace_flexible": False}
     else:
         options = {"whitespace_pattern": pattern or _WHITESPACE}
-    return f"%json {json.dumps(schema | {'x-guidance': options | own}, allow_nan=False)}"
+    options |= _escapes(schema) | own
+    return f"%json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"
 
 
 def _check_depth(value: object, room: int) -> None:
@@ -95,15 +99,26 @@ def _check_depth(value: object, room: int) -> None:
             _check_depth(each, room - 1)
 
 
-def _close_objects(schema: object) -> None:
-    """An object that lists properties, and says nothing of others, may have no others."""
+def _escapes(schema: dict[str, Any]) -> dict[str, object]:
+    r"""Where other properties are allowed, llguidance would take "\u0061" for another than "a"."""
+    is_open = any(
+        part.keys() & {*_LISTS, "required"} and part.get("additionalProperties") is not False
+        for part in _parts(schema)
+    )
+    if not is_open:
+        return {"json_allow_general_unicode_escapes": True}
+    has_controls = "\\u00" in json.dumps(schema, ensure_ascii=False)  # with no other spelling
+    return {} if has_controls else {"json_allowed_escapes": 'nrbtf\\"'}
+
+
+def _parts(schema: object) -> Iterator[dict[str, Any]]:
+    """The schema, and each schema within it."""
     if isinstance(schema, list):
         for each in schema:
-            _close_objects(each)
+            yield from _parts(each)
     elif isinstance(schema, dict):
-        if "properties" in schema or "patternProperties" in schema:
-            schema.setdefault("additionalProperties", False)
+        yield schema
         for key, value in schema.items():
             if key not in _DATA:
                 is_map = key in _SCHEMA_MAPS and isinstance(value, dict)
-                _close_objects([*value.values()] if is_map else value)
+                yield from _parts([*value.values()] if is_map else value)

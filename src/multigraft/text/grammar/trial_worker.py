@@ -56,8 +56,8 @@ def _try(form: str, tokenizer: Any, added: Any, closers: list[int]) -> dict[str,
     except Exception as error:  # The reader of GBNF raises bare ones.
         return {"error": str(error) or type(error).__name__}
     matcher = make_matcher(tokenizer, grammar)
-    error = matcher.get_error() or _walk(matcher, tokenizer.eos_token, closers)
-    return {"error": error} if error else {"grammar": grammar}
+    problem = matcher.get_error() or _walk(matcher, tokenizer.eos_token, closers)
+    return {"error": problem} if problem else {"grammar": grammar}
 
 
 def _walk(start: Any, end: int, closers: list[int]) -> str:

@@ -1,0 +1,95 @@
+"""Which texts a form lets through, on each kind of tokenizer."""
+
+import pytest
+
+from multigraft import SamplingParams
+from multigraft.engine.forms import Forms, describe
+from multigraft.engine.lanes import Turn
+from multigraft.engine.rules import compile_rules
+from multigraft.errors import InvalidRequestError
+from multigraft.text.vocabulary import Vocabulary
+from tests.text.test_qwen1 import load as load_qwen1
+
+PAIR = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+THINKS = {"choice": ["yes"], "reasoning_end": "</think>"}
+
+
+@pytest.fixture(scope="module")
+def compile_form():
+    forms = Forms()
+
+    def compile_form(tokenizer, form, ends=frozenset([2])):
+        params = SamplingParams(structured_outputs=form)
+        vocabulary = Vocabulary(tokenizer, tokenizer.size + 5, ends)  # padded, as heads often are
+        rules = compile_rules(params, vocabulary, 0)
+        result = forms.run(describe(params.form), vocabulary, rules, lambda rules: rules.form)
+        return result.take() if isinstance(result, Turn) else result
+
+    yield compile_form
+    forms.close()
+
+
+@pytest.mark.parametrize(
+    ("form", "good", "bad"),
+    [
+        (
+            {"json": PAIR},
+            ['{"a":"é"}', '{\n  "a": "",\n  "b": 1\n}'],
+            ['{"a":  ""}', '{"a":""}\n', '{"a":"","a":1}', r'{"a":"","\u0061":1}', "{}"],
+        ),
+        ({"json": PAIR, "disable_any_whitespace": True}, ['{"a":" "}'], ['{"a": ""}']),
+        ({"json": PAIR, "whitespace_pattern": " *"}, ['{"a":   ""}'], ['{"a":\n""}']),
+        (
+            {"json": PAIR, "disable_additional_properties": True},
+            [r'{"a":"\u00e9\ud83d\ude00"}'],
+            ['{"a":"","b":1}', r'{"a":"\ud83d"}'],
+        ),
+        (
+            {"json": {"const": {"properties": 1}}, "disable_additional_properties": True},
+            ['{"properties":1}'],
+            ['{"properties":1,"additionalProperties":false}'],
+        ),
+        (THINKS, ["</think>yes", "a\n<b></think>\n\nyes"], ["yes", "</think>no</think>yes", "a"]),
+        (THINKS | {"reasoning_start": "<think>"}, ["yes", "<think>a</think>yes"], ["a</think>yes"]),
+        (THINKS | {"reasoning_end": "<|im_start|>"}, ["a<|im_start|>\nyes"], ["yes", "ayes"]),
+    ],
+)
+def test_texts(compile_form, smollm, form, good, bad):
+    compiled = compile_form(smollm, form)
+
+    def passes(text):
+        matcher = compiled.matcher()
+        for token in [*smollm.encode(text, False), 2]:
+            if not matcher.limits(())[1][token // 8] >> token % 8 & 1:
+                return False
+            is_over = matcher.advance(token)
+        return is_over
+
+    assert [text for text in good + bad if passes(text)] == good
+
+
+@pytest.mark.parametrize("kind", ["fallback", "metaspace", "qwen1"])
+def test_every_path_spells_the_text(compile_form, request, tmp_path, kind):
+    tokenizer = load_qwen1(tmp_path) if kind == "qwen1" else request.getfixturevalue(kind)
+    text, end = "a b é", min(tokenizer.token_bytes.special_ids)
+    form, spellings = compile_form(tokenizer, {"choice": [text]}, frozenset([end])), []
+
+    def follow(path):
+        matcher = form.matcher()
+        for token in path:
+            matcher.limits(())
+            if matcher.advance(token):
+                spellings.append(tokenizer.decode(path[:-1]))
+                return
+        bits = int.from_bytes(matcher.limits(())[1], "little")
+        for token in range(bits.bit_length()):
+            if bits >> token & 1:
+                follow([*path, token])
+
+    follow([])
+    assert set(spellings) == {text}
+
+
+def test_a_model_with_no_end_token_needs_one(compile_form, metaspace):
+    with pytest.raises(InvalidRequestError, match="stop_token_ids"):
+        compile_form(metaspace, {"regex": "a"}, frozenset())
