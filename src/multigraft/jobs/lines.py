@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 from multigraft import checks
 from multigraft.errors import InvalidRequestError
 from multigraft.server.errors import to_json
-from multigraft.server.guard import MAX_BODY_BYTES
+from multigraft.server.uploads import MAX_BODY_BYTES
 
 MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 16)  # with room for the fields around the body
 MAX_ID_CHARS = 1024
