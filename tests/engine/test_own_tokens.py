@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from multigraft import LLM, SamplingParams
-from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.errors import AdapterError, GenerationError, InvalidRequestError
 from multigraft.text import vocabulary
 from tests.lora.speaker import ASK, CHAT, END, RENDERED, SAY, TEMPLATE, make_speaker
 from tests.oracle import all_tokens, largest_error
@@ -167,3 +167,15 @@ def test_a_watched_folder_rewritten_after_its_tokenizer_was_dropped(tiny, tiny_m
     door.vocabularies._load.cache_clear()
     (path / "chat_template.jinja").write_text("new")
     assert chat(tiny, watched).prompt == "new"
+
+
+def test_a_tokenizer_that_panics_fails_only_its_request(tiny, speaker, tmp_path):
+    folder = shutil.copytree(speaker.path, tmp_path / "panics")
+    path = folder / "tokenizer.json"
+    strip = {"type": "Strip", "content": "a", "start": 0, "stop": 3}  # reads before a short token
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"decoder": strip}))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    expected = ask(tiny, None).outputs
+    with pytest.raises(GenerationError, match="tokenizer failed"):
+        ask(tiny, folder, "a")
+    assert ask(tiny, None).outputs == expected

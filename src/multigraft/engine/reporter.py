@@ -13,8 +13,8 @@ from multigraft.text.detokenizer import Detokenizer
 
 @dataclass
 class _Sample:
-    detokenizer: Detokenizer | None
     total_logprob: float | None
+    detokenizer: Detokenizer | None = None  # from its first token, where a failure is its own
     num_tokens: int = 0
     finished: bool = False
     pieces: list[str] = field(default_factory=list)  # of its text, if a stop string may cut a form
@@ -52,6 +52,7 @@ class Reporter:
         if self._metrics.first_token_time is None:
             self._metrics = replace(self._metrics, first_token_time=time.time())
         state, news = self._sample(sample)
+        state.detokenizer = state.detokenizer or self._detokenizer()
         state.num_tokens += 1
         news.token_ids.append(token)
         if scores and news.logprobs is not None and state.total_logprob is not None:
@@ -104,7 +105,7 @@ class Reporter:
     def _sample(self, index: int) -> tuple[_Sample, CompletionOutput]:
         scored = self._params.logprobs is not None
         if index not in self._samples:
-            self._samples[index] = _Sample(self._detokenizer(), 0.0 if scored else None)
+            self._samples[index] = _Sample(0.0 if scored else None)
         state = self._samples[index]
         if index not in self._news:
             self._news[index] = CompletionOutput(

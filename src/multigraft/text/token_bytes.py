@@ -3,6 +3,8 @@
 import re
 from typing import TYPE_CHECKING
 
+from multigraft.text.panics import explained_panics
+
 if TYPE_CHECKING:
     import tokenizers
 
@@ -44,7 +46,8 @@ class TokenBytes:
             return b""
         tokens = [after, token] if after else [token]
         decoder = self._backend.decoder
-        text: str = " ".join(tokens) if decoder is None else decoder.decode(tokens)
+        with explained_panics():
+            text: str = " ".join(tokens) if decoder is None else decoder.decode(tokens)
         if _REPLACEMENT not in text or _REPLACEMENT in token:
             return text.removeprefix(after).encode()
         # The token holds part of a character, which the decoder has no way to return.

@@ -18,6 +18,7 @@ from multigraft.model.library import import_transformers
 from multigraft.text import qwen1
 from multigraft.text.confined import Confined, template_failure
 from multigraft.text.messages import template_messages
+from multigraft.text.panics import explained_panics
 from multigraft.text.token_bytes import TokenBytes
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Tokenizer:
         """The length of the longest token. Text that the tokenizer drops is not counted."""
         return max(map(len, self._backend.get_vocab()))
 
+    @explained_panics()
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:
         try:
             size = len(text.encode())
@@ -139,6 +141,7 @@ class Tokenizer:
         confined = self._confined.setdefault(os.getpid(), Confined(MAX_TEXT_BYTES))
         return confined.render(self._hf.special_tokens_map | options | {"chat_template": template})
 
+    @explained_panics()
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
