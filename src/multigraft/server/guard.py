@@ -6,6 +6,7 @@ import hmac
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -15,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from multigraft.errors import OverloadedError
 from multigraft.server.errors import error_response
+from multigraft.server.uploads import Uploads
 
-MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 128
 MAX_VALUES = 2**21
 MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a number does
@@ -33,26 +34,37 @@ class Guard:
     def __init__(self, app: ASGIApp, keys: Sequence[str], check_room: Callable[[], None]) -> None:
         self._app, self._check_room = app, check_room
         self._keys = [_digest(key.encode()) for key in keys]
+        self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request = Request(scope, receive)
-        try:
-            if scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(_OPEN_FOLDER):
-                self._check_key(request.headers)
-            if scope["path"] in _QUEUED_PATHS:
-                self._check_room()  # Parsing a flood would take time from those that were let in.
-            pending: list[Message] = [{"type": "http.request", "body": await _body(request)}]
-        except ClientDisconnect:
-            return None
-        except (HTTPException, OverloadedError) as error:
-            return await error_response(error)(scope, receive, send)
+        async with AsyncExitStack() as stack:
+            try:
+                body = await self._admit(Request(scope, receive), stack)
+            except ClientDisconnect:
+                return None
+            except (HTTPException, OverloadedError) as error:
+                return await error_response(error)(scope, receive, send)
+            pending: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return pending.pop() if pending else await receive()
+            async def replay() -> Message:
+                return pending.pop() if pending else await receive()
 
-        return await self._app(scope, replay, send)
+            return await self._app(scope, replay, send)
+
+    async def _admit(self, request: Request, stack: AsyncExitStack) -> bytes:
+        path = request.scope["path"]
+        if path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
+            self._check_key(request.headers)
+        if path in _QUEUED_PATHS:
+            self._check_room()  # Parsing a flood would take time from those that were let in.
+        body = await stack.enter_async_context(self._uploads.body(request))
+        if len(body) > _LONG_BODY_BYTES:
+            await asyncio.to_thread(_check_shape, body)
+        elif body:
+            _check_shape(body)
+        return body
 
     def _check_key(self, headers: Headers) -> None:
         given = _BEARER.fullmatch(headers.get("authorization", ""))
@@ -86,22 +98,6 @@ def _check_shape(text: bytes) -> None:
     steps = np.where(opens[opens | closes], np.int8(1), np.int8(-1))
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise HTTPException(400, f"the body's JSON nests past the limit of {MAX_NESTING} levels")
-
-
-async def _body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    if len(text := bytes(body)) > _LONG_BODY_BYTES:
-        await asyncio.to_thread(_check_shape, text)
-    elif text:
-        _check_shape(text)
-    return text
 
 
 def _digest(key: bytes) -> bytes:
