@@ -108,6 +108,7 @@ class Engine:
     def close(self) -> None:
         self._finalizer()
         self.door.lanes.close()
+        self.door.forms.close()
         self.backend = None
 
     def _start(self, backend: Backend) -> Inbox:
