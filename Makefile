@@ -16,7 +16,7 @@ test: .venv/installed chromium
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	CUDA_VISIBLE_DEVICES= .venv/bin/pytest
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile
 
 # Without a GPU the same tests would pass by interpretation, so that is an error here.
 test-gpu: .venv/installed
