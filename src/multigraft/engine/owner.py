@@ -49,6 +49,9 @@ class Inbox:
         self.step_started: float | None = None  # on the monotonic clock
         self.min_hold_seconds = 0.0  # between two pieces of a stream
         self.stats: Stats
+        self.adapter_sources: frozenset[str] = frozenset()  # of those in memory
+        # Prompts with adapters, and those that found them all loaded.
+        self.num_adapter_queries = self.num_adapter_hits = 0
         self._settled: threading.Event | None = None
         self._thread: threading.Thread
 
@@ -131,6 +134,9 @@ class Owner:
 
     def add(self, tickets: dict[int, Ticket], mailbox: Mailbox, streaming: bool) -> None:
         for index, ticket in tickets.items():
+            if adapters := ticket.request.adapters:
+                self._inbox.num_adapter_queries += 1
+                self._inbox.num_adapter_hits += all(self.store.has(ref) for ref, _ in adapters)
             reporter = Reporter(ticket, streaming, self._with_news.setdefault)
             self._entries[reporter] = Entry(
                 self._scheduler.add(ticket.request, reporter), mailbox, index
@@ -180,6 +186,7 @@ class Owner:
         scheduler = self._scheduler
         if self.store.retired:
             self.store.drop_retired(refs_of(self._jobs()))
+        self._inbox.adapter_sources = self.store.sources
         self._inbox.stats = Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.ready) + len(scheduler.waiting),

@@ -18,6 +18,7 @@ class AdapterStore:
     ) -> None:
         self.bytes_used = 0
         self.retired: set[AdapterRef] = set()  # to drop as soon as no request wants them
+        self.sources: frozenset[str] = frozenset()  # loaded or loading; replaced, never changed
         self._budget_bytes, self._bytes_per_value = budget_bytes, bytes_per_value
         self._max_count = max_count or 2**63
         self._start_load = start_load
@@ -28,6 +29,9 @@ class AdapterStore:
     def get(self, ref: AdapterRef) -> Resident | None:
         self._entries.move_to_end(ref)
         return self._entries[ref]
+
+    def has(self, ref: AdapterRef) -> bool:
+        return self._entries.get(ref) is not None
 
     def reserve(self, refs: Set[AdapterRef], pinned: Set[AdapterRef]) -> bool:
         missing = [ref for ref in refs if ref not in self._entries]
@@ -54,6 +58,7 @@ class AdapterStore:
             self._entries[ref], self._newest[ref.source] = None, ref
             self.bytes_used += self._size(ref)
             self._start_load(ref)
+        self.sources = frozenset(self._newest)
         return True
 
     def loaded(self, ref: AdapterRef, resident: Resident) -> None:
@@ -64,6 +69,7 @@ class AdapterStore:
         self.bytes_used -= self._size(ref)
         if self._newest.get(ref.source) == ref:
             del self._newest[ref.source]
+            self.sources -= {ref.source}
 
     def retire(self, ref: AdapterRef) -> None:
         """It need not be in memory: a waiting request may yet load it."""
@@ -71,7 +77,7 @@ class AdapterStore:
 
     def drop_retired(self, wanted: Set[AdapterRef]) -> None:
         for ref in self.retired - wanted:
-            if self._entries.get(ref):
+            if self.has(ref):
                 self.drop(ref)
             if ref not in self._entries:  # else it still loads
                 self.retired.remove(ref)
