@@ -16,9 +16,9 @@ from multigraft.model.families import READ_DIRECTLY
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.text import qwen1
-from multigraft.text.confined import Confined, template_failure
 from multigraft.text.messages import template_messages
 from multigraft.text.panics import explained_panics
+from multigraft.text.rendering.renderer import Renderer, template_failure
 from multigraft.text.token_bytes import TokenBytes
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Tokenizer:
         own = self._hf.chat_template or None
         self._trusted = own if base_template is ... else base_template
         self.chat_template = self._hf.chat_template = own or self._trusted
-        self._confined: dict[int, Confined] = {}  # by process, so that a fork gets its own
+        self._renderers: dict[int, Renderer] = {}  # by process, so that a fork gets its own
         # The Rust tokenizer is called directly: transformers reconfigures it on each call.
         self._backend = self._hf.backend_tokenizer
         self._backend.no_truncation()
@@ -138,8 +138,8 @@ class Tokenizer:
         if options["chat_template"] is None and self.chat_template == self._trusted:
             return str(self._hf.apply_chat_template(**options))
         template = self._hf.get_chat_template(options["chat_template"], options["tools"])
-        confined = self._confined.setdefault(os.getpid(), Confined(MAX_TEXT_BYTES))
-        return confined.render(self._hf.special_tokens_map | options | {"chat_template": template})
+        renderer = self._renderers.setdefault(os.getpid(), Renderer(MAX_TEXT_BYTES))
+        return renderer.render(self._hf.special_tokens_map | options | {"chat_template": template})
 
     @explained_panics()
     def decode(self, token_ids: Sequence[int]) -> str:

@@ -62,7 +62,7 @@ def adapter_tokenizer(base, folder, template):
 
 
 def worker(tokenizer):
-    return tokenizer._confined[os.getpid()]._worker.process
+    return tokenizer._renderers[os.getpid()]._confined._worker.process
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ def test_an_adapters_template_renders_as_in_transformers(smollm, tmp_path):
 def test_only_the_bases_template_runs_in_this_process(smollm, tmp_path):
     same = adapter_tokenizer(smollm, tmp_path, smollm.chat_template)
     assert same.render_chat(CHAT) == smollm.render_chat(CHAT)
-    assert not same._confined
+    assert not same._renderers
 
 
 def test_a_killed_process_is_replaced(fallback, tmp_path):
@@ -168,7 +168,7 @@ def test_a_fork_has_a_process_of_its_own(hasty):
         try:
             is_right = hasty.render_chat(CHAT, chat_template=ECHO) == "Hi"
             is_right &= worker(hasty) is not inherited
-            hasty._confined.clear()
+            hasty._renderers.clear()
             os._exit(0 if is_right else 1)
         finally:
             os._exit(2)
