@@ -239,7 +239,7 @@ def test_bad_fields(form, named):
         SamplingParams(structured_outputs=form)
 
 
-def test_a_failure_on_the_way_ends_only_its_request(rig, monkeypatch, capfd):
+def test_a_failure_on_the_way_ends_only_its_request(rig, capfd):
     # The trial's random texts do not come upon this dead end.
     dead_end = {"grammar": 'start: /[^~]*/ "~" never\nnever: never "private"'}
     hurry = {token(rig, "~"): 100}
@@ -251,9 +251,22 @@ def test_a_failure_on_the_way_ends_only_its_request(rig, monkeypatch, capfd):
     assert isinstance(bad.error, GenerationError) and "part of the way" in str(bad.error)
     assert good.outputs == sample(rig, WORDS, logit_bias=hurry)
     assert "private" not in "".join(capfd.readouterr())
-    monkeypatch.setattr(matcher, "MAX_SECONDS", -1)
-    with pytest.raises(GenerationError, match="20 ms a token"):
-        sample(rig, WORDS)
+
+
+def test_a_slow_grammar_holds_up_the_engine_only_once(rig, monkeypatch):
+    slow, masks, real = {"regex": "slow"}, [], matcher.Matcher._next_mask
+    with monkeypatch.context() as patch:
+        patch.setattr(matcher, "MAX_SECONDS", -1)
+        patch.setattr(matcher.Matcher, "_next_mask", lambda self: masks.append(1) or real(self))
+        params = SamplingParams(structured_outputs=slow)
+        with rig.held():
+            call = rig.start(rig.generate, ["Hello"] * 3, params, on_error="return")
+        errors = [output.error for output in call.result()]
+    assert all(isinstance(each, GenerationError) and "20 ms" in str(each) for each in errors)
+    assert len(masks) == 1
+    with rig.held(), pytest.raises(InvalidRequestError, match=r"regex cannot be used: .*20 ms"):
+        sample(rig, slow)
+    assert sample(rig, {"regex": "quick"})[0].text == "quick"
     assert rig.llm.stats().kv_blocks_used == 0
 
 

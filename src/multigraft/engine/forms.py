@@ -13,7 +13,7 @@ from multigraft.engine.lanes import Turn
 from multigraft.errors import InvalidRequestError
 from multigraft.request import Rules
 from multigraft.structured import StructuredOutputsParams
-from multigraft.text.grammar.matcher import Form, Grammar
+from multigraft.text.grammar.matcher import TOO_SLOW, Form, Grammar
 from multigraft.text.grammar.trial import Trial
 from multigraft.text.vocabulary import Vocabulary
 
@@ -68,8 +68,9 @@ class Forms:
         compiler = self._compilers.get(process) or self._compilers.setdefault(process, _Compiler())
 
         def finish(grammar: Grammar | str) -> _Now[T] | Turn[_Now[T]]:
-            if isinstance(grammar, str):
-                raise InvalidRequestError(f"{form.field} cannot be used: {grammar}")
+            if isinstance(grammar, str) or grammar.is_too_slow:
+                problem = grammar if isinstance(grammar, str) else TOO_SLOW
+                raise InvalidRequestError(f"{form.field} cannot be used: {problem}")
             return work(replace(rules, form=Form(grammar, rules)))
 
         def compile_first() -> _Now[T]:

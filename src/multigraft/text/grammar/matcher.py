@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from multigraft.errors import GenerationError
 from multigraft.request import Rules
@@ -14,11 +15,14 @@ if TYPE_CHECKING:
 # Every request waits while a mask is worked out. A sample has this much CPU time in hand, and
 # each token gives some back.
 MAX_SECONDS, SECONDS_A_TOKEN = 0.5, 0.02
+TOO_SLOW = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
 
 
-class Grammar(NamedTuple):
+@dataclass
+class Grammar:
     tokenizer: "LLTokenizer"
     start: "LLMatcher"  # only ever copied
+    is_too_slow: bool = False  # Once one sample shows it, no other may hold the engine up again.
 
 
 class Form:
@@ -57,7 +61,7 @@ class Matcher:
         self._seconds_left = MAX_SECONDS
 
     def limits(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
-        if not self._mask:
+        if not (self._mask or self._form.grammar.is_too_slow):
             started = time.thread_time()
             self._mask = self._next_mask()
             self._seconds_left -= time.thread_time() - started
@@ -87,10 +91,12 @@ class Matcher:
         return bits.to_bytes(len(mask), "little")
 
     def _check(self) -> None:
+        grammar = self._form.grammar
+        grammar.is_too_slow |= self._seconds_left < 0
         if self._inner.is_error():
             problem = explained(self._inner.get_error())
-        elif self._seconds_left < 0:
-            problem = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
+        elif grammar.is_too_slow:
+            problem = TOO_SLOW
         else:
             return
         raise GenerationError(f"structured_outputs failed part of the way: {problem}; simplify it")

@@ -17,6 +17,7 @@ _WHITESPACE = r" |\n[ \t]{0,40}"
 _LISTS = ("properties", "patternProperties")
 _SCHEMA_MAPS = (*_LISTS, "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
+_ONLY_ESCAPED = re.compile(r"\\u00|\x7f")  # in JSON: the characters that need a \u escape
 # Strings, comments and regular expressions are matched only to be passed over.
 _PIECE = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>|%json\s*')
 
@@ -107,8 +108,15 @@ def _escapes(schema: dict[str, Any]) -> dict[str, object]:
     )
     if not is_open:
         return {"json_allow_general_unicode_escapes": True}
-    has_controls = "\\u00" in json.dumps(schema, ensure_ascii=False)  # with no other spelling
-    return {} if has_controls else {"json_allowed_escapes": 'nrbtf\\"'}
+    for part in _parts(schema):
+        texts = [part.get("const"), part.get("enum"), part.get("required")]
+        texts += part["properties"] if isinstance(part.get("properties"), dict) else []
+        if _ONLY_ESCAPED.search(json.dumps(texts, ensure_ascii=False).replace("\\\\", "")):
+            raise ValueError(
+                "it names a control character, which can be written only if every object that "
+                'lists properties has "additionalProperties": false'
+            )
+    return {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 def _parts(schema: object) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from multigraft.text.vocabulary import Vocabulary
 from tests.text.test_qwen1 import load as load_qwen1
 
 PAIR = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+BELL = PAIR | {"properties": {"a": {"const": "\a"}}}
 THINKS = {"choice": ["yes"], "reasoning_end": "</think>"}
 
 
@@ -36,6 +37,21 @@ def compile_form():
             {"json": PAIR},
             ['{"a":"é"}', '{\n  "a": "",\n  "b": 1\n}'],
             ['{"a":  ""}', '{"a":""}\n', '{"a":"","a":1}', r'{"a":"","\u0061":1}', "{}"],
+        ),
+        (
+            {"json": PAIR | {"description": "\x01"}},
+            ['{"a":""}'],
+            [r'{"a":"","\u0061":1}'],
+        ),
+        (
+            {"json": {"properties": {"a": {"enum": [r"\u0020"]}}}},
+            [r'{"a":"\\u0020"}'],
+            [r'{"\u0061":1}'],
+        ),
+        (
+            {"json": BELL, "disable_additional_properties": True},
+            [r'{"a":"\u0007"}'],
+            [r'{"a":"\u0007","\u0061":1}'],
         ),
         ({"json": PAIR, "disable_any_whitespace": True}, ['{"a":" "}'], ['{"a": ""}']),
         ({"json": PAIR, "whitespace_pattern": " *"}, ['{"a":   ""}'], ['{"a":\n""}']),
@@ -93,3 +109,10 @@ def test_every_path_spells_the_text(compile_form, request, tmp_path, kind):
 def test_a_model_with_no_end_token_needs_one(compile_form, metaspace):
     with pytest.raises(InvalidRequestError, match="stop_token_ids"):
         compile_form(metaspace, {"regex": "a"}, frozenset())
+
+
+@pytest.mark.parametrize("schema", [BELL, {"properties": {"\x7f": {}}}, {"required": ["\0"]}])
+def test_a_control_character_needs_closed_objects(compile_form, smollm, schema):
+    result = compile_form(smollm, {"json": schema})
+    assert isinstance(result, InvalidRequestError)
+    assert "control character" in str(result)
