@@ -212,14 +212,15 @@ def test_add_request_and_step(vllm, mistral, lora, wanted):
     inner.add_request("named", prompt=PROMPT, sampling_params=greedy(), lora_request=lora)
     inner.add_request("new", PROMPT, greedy(output_kind=RequestOutputKind.FINAL_ONLY), 0.0, lora)
     inner.add_request("delta", PROMPT, greedy(output_kind=RequestOutputKind.DELTA), None, lora)
+    inner.add_request("fourth", PROMPT, greedy(), lora)
     with pytest.raises(InvalidRequestError, match="request_id"):
         inner.add_request("old", PROMPT, greedy())
     with pytest.raises(InvalidRequestError, match="empty"):
         inner.add_request("bad", "", greedy())
-    assert inner.get_num_unfinished_requests() == 4
+    assert inner.get_num_unfinished_requests() == 5
     outputs = drain(inner)
     last = {output.request_id: tokens(output) for output in outputs if output.finished}
-    assert last["old"] == last["named"] == last["new"] == tokens(wanted)
+    assert last["old"] == last["named"] == last["new"] == last["fourth"] == tokens(wanted)
     assert [output.request_id for output in outputs].count("new") == 1
     assert [t for o in outputs if o.request_id == "delta" for t in tokens(o)] == tokens(wanted)
 

@@ -64,7 +64,9 @@ class LLMEngine(Refusing):
         if not isinstance(request_id, str):
             raise checks.refuse("request_id", request_id, "a string")
         params = keywords.pop("sampling_params", params)
-        prompt, adapter = read_request(prompt, fourth, keywords | {"lora_request": lora_request})
+        if lora_request is not None:
+            keywords["lora_request"] = lora_request
+        prompt, adapter = read_request(prompt, fourth, keywords)
         kind = getattr(params, "output_kind", RequestOutputKind.CUMULATIVE)
         call = Call(
             self.engine,
