@@ -15,12 +15,13 @@ from multigraft.backends.cpu.backend import CpuBackend
 from multigraft.batch import Draw, Sampling, Work
 from multigraft.config import EngineConfig
 from multigraft.errors import AdapterError
-from multigraft.lora.header import DTYPES, Header, read_header
+from multigraft.lora.header import Header, read_header
 from multigraft.lora.keys import ENDINGS
 from multigraft.lora.options import UNSUPPORTED, USED, parse_options
 from multigraft.lora.peft import Reader
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
+from multigraft.model.stored import DTYPES
 from tests.fuzzing import INTEGERS, TEXTS, edited, fuzz, json_values
 
 MAX_VALUES = 10**6

@@ -4,20 +4,13 @@ import json
 import math
 import os
 import reprlib
-from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from multigraft.errors import AdapterError
+from multigraft.model.stored import DTYPES
 
-# In the order in which safetensors writes them.
-DTYPES: Mapping[str, np.dtype[Any]] = {
-    "F32": np.dtype(np.float32),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-}
 _MAX_HEADER_BYTES = 2**25
 _MAX_NAME_CHARS = 512  # Parsing a name can take the square of its length.
 

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.folder import Checked, planned_ref
-from multigraft.lora.header import DTYPES, Entry
+from multigraft.lora.header import Entry
 from multigraft.lora.options import parse_options
 from multigraft.lora.peft import Reader, blaming
+from multigraft.model.stored import DTYPES
 
 
 def copy_adapter(reader: Reader, name: str, source: Any) -> Checked:

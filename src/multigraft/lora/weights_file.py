@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from multigraft.errors import AdapterError, ModelError
-from multigraft.lora.header import DTYPES, Entry, Header, read_header
+from multigraft.lora.header import Entry, Header, read_header
 from multigraft.lora.peft import blaming
-from multigraft.model.stored import list_pickled
+from multigraft.model.stored import DTYPES, list_pickled
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"  # As in PEFT, it counts only without the other.

@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 
 from multigraft.errors import ModelError
 
-DTYPES = {
+# In the order in which safetensors writes them.
+DTYPES: Mapping[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
 }
 _TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
 _MAX_SWELLING = 16  # Trained weights hardly compress.
