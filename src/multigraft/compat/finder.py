@@ -7,7 +7,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from multigraft.compat.paths import PATHS, SERVERS
+from multigraft.compat.paths import COMMANDS, PATHS
 from multigraft.compat.refusals import not_supported
 
 
@@ -19,7 +19,7 @@ class Finder(MetaPathFinder, Loader):
             return None
         if _exists(name):
             return ModuleSpec(name, self, is_package=True)
-        if name.endswith(".__main__") and name.removesuffix(".__main__") in SERVERS:
+        if name.endswith(".__main__") and name.removesuffix(".__main__") in COMMANDS:
             return spec_from_file_location(name, Path(__file__).with_name("launch.py"))
         # With a `name`, Python would put its own "cannot import name" in place of the message.
         raise ModuleNotFoundError(not_supported(name))
@@ -34,4 +34,4 @@ class Finder(MetaPathFinder, Loader):
 
 
 def _exists(name: str) -> bool:
-    return any(f"{path}.".startswith(f"{name}.") for path in (*PATHS, *SERVERS))
+    return any(f"{path}.".startswith(f"{name}.") for path in (*PATHS, *COMMANDS))

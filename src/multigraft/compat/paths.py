@@ -82,7 +82,8 @@ PATHS: dict[str, Mapping[str, object]] = {
 }
 
 # With the flags that each adds to `multigraft serve`.
-SERVERS = {
-    "vllm.entrypoints.api_server": ["--generate-route"],
-    "vllm.entrypoints.openai.api_server": [],
+COMMANDS = {
+    "vllm.entrypoints.api_server": ["serve", "--generate-route"],
+    "vllm.entrypoints.openai.api_server": ["serve"],
+    "vllm.entrypoints.openai.run_batch": ["batch"],
 }
