@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from multigraft.cli.main import main
-from multigraft.cli.serve import read_keys
 from multigraft.cli.vllm_flags import normalize
+from multigraft.server.flags import read_keys
 from multigraft.server.run import Server
 from multigraft.text.template import read_template
 from tests.server.rig import LEVERS

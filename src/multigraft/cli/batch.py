@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from tqdm import tqdm
 
-from multigraft import checks
 from multigraft.cli import parser_flags
+from multigraft.cli.backing import RayAddress, Replicas, open_backing
 from multigraft.cli.options import Options, chosen_model, with_engine_flags
-from multigraft.cli.serve import Names, check_syntax, example_adapters, parse_modules
+from multigraft.cli.serve import Names, example_adapters
 from multigraft.config import EngineConfig
 from multigraft.errors import MultigraftError
-from multigraft.llm import LLM
-from multigraft.server.settings import Settings
-from multigraft.text.template import read_template
+from multigraft.server.flags import read_settings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -49,29 +47,32 @@ def batch(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="Each subfolder is a model."),
     ] = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
 ) -> None:
     """Answer a file in OpenAI's batch format. If it is stopped, the same command goes on."""
     # Here, so that the other commands do not wait for FastAPI.
     from multigraft.jobs.identity import Identity
     from multigraft.jobs.job import open_job
 
-    settings = Settings(
-        names=checks.texts("--served-model-name", served_model_name or []),
-        chat_template=None
-        if chat_template is None
-        else read_template("--chat-template", chat_template),
-        formats=parser_flags.read_formats(
-            enable_auto_tool_choice, tool_call_parser, reasoning_parser
-        ),
-        adapters=parse_modules(lora_modules or []),
-        adapter_dir=adapter_dir and adapter_dir.absolute(),
+    settings = read_settings(
+        served_model_name=served_model_name,
+        chat_template=chat_template,
+        enable_auto_tool_choice=enable_auto_tool_choice,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        lora_modules=lora_modules,
+        adapter_dir=adapter_dir,
     )
     with chosen_model(options, [*example_adapters(settings)]) as options:
-        identity = Identity(EngineConfig(**options), settings)
+        identity = Identity(config := EngineConfig(**options), settings)
     with open_job(input_file, output_file, identity, retry_failed) as job:
         num_lines, num_answered, _ = job.index.counts()
         if num_answered < num_lines:
-            _answer_here(job, options, settings)
+            purpose = str(output_file.absolute())
+            with open_backing(options, settings, replicas, ray_address, purpose) as backing:
+                # Twice a full step, so that a place never waits for its next line.
+                _run(job, backing.app, 2 * config.max_num_seqs * (replicas or 1))
         num_failed, first_failure = job.index.counts()[2], job.first_failure()
         job.finish()
     if num_failed:
@@ -82,23 +83,15 @@ def batch(
     print(f"All {num_lines:,} lines are answered.", file=sys.stderr)
 
 
-def _answer_here(job: "Job", options: Options, settings: Settings) -> None:
-    from multigraft.server.app import build_app
-    from multigraft.server.service import Service
-
-    with LLM(**options) as llm:
-        if settings.chat_template:
-            check_syntax(settings.chat_template, llm.engine.door.tokenizer)
-        app = build_app(Service(llm.engine, settings))
-        gc.freeze()  # Each full collection would search all that was imported.
-        try:
-            # Twice a full step, so that a place never waits for its next line.
-            asyncio.run(_answer(job, app, 2 * llm.engine.config.max_num_seqs))
-        except KeyboardInterrupt:
-            print("Stopped. The same command goes on from here.", file=sys.stderr)
-            raise
-        finally:
-            gc.unfreeze()
+def _run(job: "Job", app: "ASGIApp", max_in_flight: int) -> None:
+    gc.freeze()  # Each full collection would search all that was imported.
+    try:
+        asyncio.run(_answer(job, app, max_in_flight))
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise
+    finally:
+        gc.unfreeze()
 
 
 async def _answer(job: "Job", app: "ASGIApp", max_in_flight: int) -> None:

@@ -1,9 +1,7 @@
 """`multigraft serve`"""
 
 import gc
-import json
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,14 +9,13 @@ from typing import Annotated
 
 import typer
 
-from multigraft import checks
 from multigraft.cli import parser_flags
-from multigraft.cli.options import Options, open_llm, with_engine_flags
-from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.cli.backing import RayAddress, Replicas, open_backing
+from multigraft.cli.options import Options, chosen_model, with_engine_flags
+from multigraft.errors import AdapterError
 from multigraft.lora.folder import read_config
+from multigraft.server.flags import read_keys, read_settings
 from multigraft.server.settings import Settings
-from multigraft.text.template import read_template
-from multigraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("multigraft")
 
@@ -63,39 +60,38 @@ def serve(
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
     ] = 20,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
 ) -> None:
     """Serve OpenAI's API."""
     gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # Here, so that the other commands do not wait for FastAPI.
-    from multigraft.server.app import build_app
     from multigraft.server.run import Server, listen
-    from multigraft.server.service import Service
 
-    settings = Settings(
-        names=checks.texts("--served-model-name", served_model_name or []),
-        api_keys=read_keys(api_key or []),
-        chat_template=None
-        if chat_template is None
-        else read_template("--chat-template", chat_template),
-        formats=parser_flags.read_formats(
-            enable_auto_tool_choice, tool_call_parser, reasoning_parser
-        ),
-        adapters=parse_modules(lora_modules or []),
-        adapter_dir=adapter_dir and adapter_dir.absolute(),
-        allows_updates=allow_adapter_updates,
-        has_generate_route=generate_route,
+    settings = read_settings(
+        served_model_name=served_model_name,
+        chat_template=chat_template,
+        enable_auto_tool_choice=enable_auto_tool_choice,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        lora_modules=lora_modules,
+        adapter_dir=adapter_dir,
+        api_key=read_keys(api_key),
+        allow_adapter_updates=allow_adapter_updates,
+        generate_route=generate_route,
         max_num_queued_reqs=max_num_queued_reqs,
     )
     options |= {"model": model_tag} if model_tag else {}
-    with listen(host, port) as listener, open_llm(options, [*example_adapters(settings)]) as llm:
-        if settings.chat_template:
-            check_syntax(settings.chat_template, llm.engine.door.tokenizer)
-        service = Service(llm.engine, settings)
-        server = Server(build_app(service), service.drain, shutdown_timeout)
+    with (
+        listen(host, port) as listener,
+        chosen_model(options, [*example_adapters(settings)]) as options,
+        open_backing(options, settings, replicas, ray_address, str(listener.getsockname())) as back,
+    ):
+        server = Server(back.app, back.drain, shutdown_timeout)
         logger.setLevel(logging.INFO)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
-        logger.info("Serving %s at %s", llm.engine.config.model, url)
+        logger.info("Serving %s at %s", options["model"], url)
         server.run_until_signal(listener)
 
 
@@ -107,37 +103,3 @@ def example_adapters(settings: Settings) -> Iterator[str]:
             if read_config(folder).get("base_model_name_or_path"):
                 yield str(folder)
                 return
-
-
-def read_keys(given: list[str]) -> list[str]:
-    # Not typer's `envvar`, which would make a key of each word.
-    keys = given or [*filter(None, [os.environ.get("VLLM_API_KEY")])]
-    return checks.texts("--api-key", [key.strip() for key in keys])  # as a header's value is
-
-
-def parse_modules(modules: list[str]) -> dict[str, str]:
-    sources: dict[str, str] = {}
-    for module in modules:
-        name, _, source = module.partition("=")
-        if module.lstrip().startswith("{"):
-            try:
-                name, source = (json.loads(module)[key] for key in ("name", "path"))
-            except (ValueError, KeyError):
-                source = ""
-        if not all(isinstance(each, str) and each for each in (name, source)):
-            raise checks.refuse("--lora-modules", module, 'NAME=PATH or {"name": ..., "path": ...}')
-        if sources.setdefault(name, source) != source:
-            raise InvalidRequestError(f"--lora-modules gives the name {name!r} twice")
-    return sources
-
-
-def check_syntax(template: str, tokenizer: Tokenizer) -> None:
-    from jinja2 import TemplateSyntaxError
-
-    try:
-        tokenizer.render_chat([{"role": "user", "content": "Hi"}], chat_template=template)
-    except InvalidRequestError as error:  # A sound template may still refuse this chat.
-        if isinstance(cause := error.__cause__, TemplateSyntaxError):
-            raise InvalidRequestError(
-                f"--chat-template is not valid Jinja, at line {cause.lineno}: {cause.message}"
-            ) from error

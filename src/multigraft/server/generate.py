@@ -56,5 +56,6 @@ class LinesReply(Reply):
 
     stream_type, stream_end = b"application/x-ndjson", b""
 
-    def events(self, chunks: Iterable[Object]) -> bytes:
+    @staticmethod
+    def events(chunks: Iterable[Object]) -> bytes:
         return b"".join(to_json(chunk) + b"\n" for chunk in chunks)

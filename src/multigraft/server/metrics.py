@@ -113,7 +113,8 @@ class Metrics:
             tally -= Tally(adapters)
 
     def collect(self) -> Iterator[Metric]:
-        stats, config = self._engine.inbox.stats, self._engine.config
+        inbox = self._engine.inbox
+        stats, config = inbox.stats, self._engine.config
         usage = stats.kv_blocks_used / stats.kv_blocks_total
         for name, text, value in (
             ("vllm:num_requests_running", "Sequences in the batch.", stats.num_running),
@@ -123,11 +124,14 @@ class Metrics:
             ("multigraft:adapter_memory_bytes", "Loaded adapters.", stats.adapter_bytes_used),
         ):
             yield _gauge(name, text, self._labels, value)
-        preemptions = CounterMetricFamily(
-            "vllm:num_preemptions", "Sequences that gave up their blocks.", labels=[*self._labels]
-        )
-        preemptions.add_metric([*self._labels.values()], stats.num_preemptions)
-        yield preemptions
+        for name, text, value in (
+            ("vllm:num_preemptions", "Sequences that gave up their blocks.", stats.num_preemptions),
+            ("multigraft:adapter_cache_queries", "Adapter prompts.", inbox.num_adapter_queries),
+            ("multigraft:adapter_cache_hits", "Those with it loaded.", inbox.num_adapter_hits),
+        ):
+            counter = CounterMetricFamily(name, text, labels=[*self._labels])
+            counter.add_metric([*self._labels.values()], value)
+            yield counter
         cache = {
             "block_size": self._engine.block_size,
             "num_gpu_blocks": stats.kv_blocks_total,

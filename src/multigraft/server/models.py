@@ -32,7 +32,7 @@ class Models:
         self._created = int(time.time())
         for name, source in settings.adapters.items():
             try:
-                self.load(name, source, replaces=False)
+                self._named[name] = self._read(name, source)
             except AdapterError as error:
                 raise AdapterError(f"--lora-modules {name}: {error}") from error
 
@@ -52,13 +52,10 @@ class Models:
 
     def load(self, name: str, source: str, replaces: bool) -> None:
         """A failure changes nothing."""
-        if name in self.base_names:
-            raise AdapterError(f"{name!r} names the base model; choose another name")
-        watched = self._watch(source)
-        watched.current().read()
+        watched = self._read(name, source)
         with self._lock:
             if (previous := self._named.get(name)) and not replaces:
-                raise AdapterError(f"{name!r} is already loaded; set load_inplace to replace it")
+                raise already_loaded(name)
             self._named[name] = watched
         if previous:
             previous.release()
@@ -84,6 +81,13 @@ class Models:
             error = watched.error() if watched else None
             cards.append(self._card(name, str(root), self.base_names[0]) | {"error": error})
         return cards
+
+    def _read(self, name: str, source: str) -> Watched:
+        if name in self.base_names:
+            raise AdapterError(f"{name!r} names the base model; choose another name")
+        watched = self._watch(source)
+        watched.current().read()
+        return watched
 
     def _card(self, name: str, root: str, parent: str | None) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "multigraft"}
@@ -114,6 +118,10 @@ class Models:
     def _forget(self, name: str) -> None:
         if watched := self._found.pop(name, None):
             watched.release()
+
+
+def already_loaded(name: str) -> AdapterError:
+    return AdapterError(f"{name!r} is already loaded; set load_inplace to replace it")
 
 
 def _exists(folder: Path) -> bool:

@@ -25,11 +25,12 @@ class Reply(Response):
         scope["answer"] = self._answer  # for the log
         async with asyncio.TaskGroup() as group:
             work = group.create_task(self._respond(scope, receive, send))
-            leaving = group.create_task(_disconnect(receive))
+            leaving = group.create_task(disconnect(receive))
             work.add_done_callback(lambda _: leaving.cancel())
             leaving.add_done_callback(lambda _: work.cancel())
 
-    def events(self, chunks: Iterable[Object]) -> bytes:
+    @staticmethod
+    def events(chunks: Iterable[Object]) -> bytes:
         return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,6 +64,6 @@ class Reply(Response):
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
 
-async def _disconnect(receive: Receive) -> None:
+async def disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

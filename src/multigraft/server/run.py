@@ -19,7 +19,7 @@ from multigraft.server.connection import Connection
 logger = logging.getLogger("multigraft")
 
 # They mostly wait, for a folder that is being saved or read.
-_NUM_WORKERS = 64
+NUM_WORKERS = 64
 # Both count from the end of the drain.
 _GRACE_SECONDS = 2  # for the errors of ended requests to reach their clients
 _EXIT_SECONDS = 4
@@ -60,7 +60,7 @@ class Server(uvicorn.Server):
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NUM_WORKERS))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_WORKERS))
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

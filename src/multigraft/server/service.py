@@ -6,11 +6,13 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from jinja2 import TemplateSyntaxError
+
 from multigraft.engine.call import Call, Turns
 from multigraft.engine.door import Order
 from multigraft.engine.engine import Engine
 from multigraft.engine.mailbox import Letter
-from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
 from multigraft.outputs import RequestOutput
 from multigraft.server.answer import Answer, Object
 from multigraft.server.bodies import ChatBody, CompletionBody
@@ -19,6 +21,7 @@ from multigraft.server.completions import Completion
 from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
 from multigraft.server.settings import Settings
+from multigraft.text.tokenizer import Tokenizer
 
 _PATROL_SECONDS = 0.25
 _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
@@ -27,10 +30,12 @@ _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from
 class Service:
     """It belongs to one event loop."""
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(self, engine: Engine, settings: Settings, models: Models | None = None) -> None:
+        if settings.chat_template:
+            _check_syntax(settings.chat_template, engine.door.tokenizer)
         self.engine, self.settings = engine, settings
         engine.inbox.min_hold_seconds = _FRAME_SECONDS
-        self.models = Models(engine, settings)
+        self.models = models or Models(engine, settings)
         self.metrics = Metrics(engine, self.models.base_names[0])
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._num_samples = 0  # waiting or running
@@ -109,3 +114,13 @@ class Service:
         call = Call(self.engine, orders, streaming=True)
         answer.tokenizers = call.tokenizers
         return call, call.begin_check()
+
+
+def _check_syntax(template: str, tokenizer: Tokenizer) -> None:
+    try:
+        tokenizer.render_chat([{"role": "user", "content": "Hi"}], chat_template=template)
+    except InvalidRequestError as error:  # A sound template may still refuse this chat.
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise InvalidRequestError(
+                f"--chat-template is not valid Jinja, at line {cause.lineno}: {cause.message}"
+            ) from error

@@ -22,18 +22,21 @@ export async function watchFigures() {
 async function read() {
   const response = await fetch("metrics", { signal: AbortSignal.timeout(PATIENCE_MS) });
   if (!response.ok) return null;
-  const samples = { seconds: performance.now() / 1000 };
+  // Each is the sum over the replicas.
+  const samples = { seconds: performance.now() / 1000, engines: 0 };
   for (const line of (await response.text()).split("\n")) {
-    samples[line.split(/[{ ]/, 1)[0]] = Number(line.slice(line.lastIndexOf(" ")));
+    const [name] = line.split(/[{ ]/, 1);
+    samples[name] = (samples[name] ?? 0) + Number(line.slice(line.lastIndexOf(" ")));
+    if (name === "vllm:kv_cache_usage_perc") samples.engines += 1;
   }
-  return samples;
+  return samples.engines ? samples : null;
 }
 
 function describe(now, last) {
   const grown = (name) => Math.max(now[name] - last[name], 0); // A restart resets the counters.
   const whole = (value) => Math.round(value).toLocaleString("en");
   const queries = now["vllm:prefix_cache_queries_total"];
-  const usage = 100 * now["vllm:kv_cache_usage_perc"];
+  const usage = (100 * now["vllm:kv_cache_usage_perc"]) / now.engines;
   return {
     rate: last && whole(grown("vllm:generation_tokens_total") / grown("seconds")),
     running: whole(now["vllm:num_requests_running"]),

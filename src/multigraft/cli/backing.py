@@ -1,0 +1,46 @@
+"""What answers a command's requests: an engine in this process, or replicas on Ray."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from multigraft.cli.options import Options
+from multigraft.config import EngineConfig
+from multigraft.llm import LLM
+from multigraft.server.settings import Settings
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+Replicas = Annotated[
+    int | None, typer.Option(min=1, max=4096, help="Run this many engines, on Ray.")
+]
+RayAddress = Annotated[
+    str | None, typer.Option(help="Run them on this Ray cluster: HOST:PORT, or auto.")
+]
+
+
+class Backing(NamedTuple):
+    app: "ASGIApp"
+    drain: Callable[[float], None]
+
+
+@contextmanager
+def open_backing(
+    options: Options, settings: Settings, replicas: int | None, address: str | None, purpose: str
+) -> Iterator[Backing]:
+    # The imports are here, so that the other commands do not wait for FastAPI.
+    if replicas is None and address is None:
+        from multigraft.server.app import build_app
+        from multigraft.server.service import Service
+
+        with LLM(**options) as llm:
+            service = Service(llm.engine, settings)
+            yield Backing(build_app(service), service.drain)
+    else:
+        from multigraft.cluster.launch import launch
+
+        with launch(EngineConfig(**options), settings, replicas or 1, address, purpose) as ingress:
+            yield Backing(ingress.build_app(), ingress.drain)

@@ -1,0 +1,37 @@
+"""The replicas as Ray Serve deploys them."""
+
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+
+from multigraft.cluster.ledger import Ledger
+from multigraft.cluster.replica import Replica
+from multigraft.cluster.router import AdapterRouter
+from multigraft.config import EngineConfig
+from multigraft.server.settings import Settings
+
+SPARE_REQUESTS = 256  # beside a full queue, for the routes that do not generate
+
+
+def bind_replicas(
+    config: EngineConfig, settings: Settings, ledger: Ledger, **options: Any
+) -> serve.Application:
+    """`options` are those of `serve.deployment`."""
+    num_gpus = max(config.tensor_parallel_size, 1) if config.device == "cuda" else 0
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": config.num_threads or 1, "num_gpus": num_gpus},
+        # An engine has its own queue, and batches only what it has been given.
+        max_ongoing_requests=settings.max_num_queued_reqs + SPARE_REQUESTS,
+        request_router_config={
+            "request_router_class": AdapterRouter,
+            "request_routing_stats_period_s": 0.25,
+        },
+        health_check_period_s=2,
+        health_check_timeout_s=10,
+        graceful_shutdown_wait_loop_s=0.25,
+        logging_config={"enable_access_log": False},
+    )
+    # Only an ingress checks keys.
+    return deployment.options(**options).bind(config, replace(settings, api_keys=()), ledger)

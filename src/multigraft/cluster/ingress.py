@@ -1,0 +1,157 @@
+"""The app in front of the replicas. It answers /health and /metrics, and relays the rest."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from multigraft.cluster.relay import Relay
+from multigraft.cluster.wire import model_id
+from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.server.errors import error_response
+from multigraft.server.guard import Guard
+from multigraft.server.log import RequestLog
+from multigraft.server.settings import Settings
+
+MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy
+_ASK_SECONDS = 3.0
+_PATROL_SECONDS, _PROBE_SECONDS = 0.25, 5.0
+
+
+class Ingress:
+    """It belongs to one event loop."""
+
+    def __init__(self, replicas: DeploymentHandle[Any], model: str, settings: Settings) -> None:
+        self._replicas, self._settings = replicas, settings
+        self._base_names = settings.names or [model]
+        self._deadline = math.inf  # for requests to finish, once the server is closing
+        self._relays: set[Relay] = set()
+
+    def build_app(self) -> FastAPI:
+        @asynccontextmanager
+        async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+            tasks = [asyncio.create_task(each) for each in (self._patrol(), self._probe())]
+            yield
+            for task in tasks:
+                task.cancel()
+
+        async def handle(_: object, error: Exception) -> Response:
+            return error_response(error)
+
+        app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
+        for kind in (MultigraftError, HTTPException, Exception):
+            app.add_exception_handler(kind, handle)
+        app.get("/health")(self._health)
+        app.get("/metrics")(self._metrics)
+        app.router.default = self._relay
+        app.add_middleware(Guard, self._settings.api_keys, self._check_room)
+        app.add_middleware(RequestLog)
+        return app
+
+    def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give the others this long."""
+        self._deadline = time.monotonic() + seconds
+
+    def _check_open(self) -> None:
+        if self._deadline < math.inf:
+            raise OverloadedError("the server is closing")
+
+    def _check_room(self) -> None:
+        self._check_open()
+        if len(self._relays) >= (limit := self._settings.max_num_queued_reqs):
+            raise OverloadedError(
+                f"{len(self._relays):,} requests are waiting or running: "
+                f"--max-num-queued-reqs is {limit:,}; try again later"
+            )
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await Request(scope, receive).body()
+        handle = self._replicas.options(
+            method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(body)
+        )
+        self._relays.add(relay := Relay(handle, scope, body))
+        try:
+            await relay.run(receive, send)
+        finally:
+            self._relays.discard(relay)
+
+    def _adapter_id(self, body: bytes) -> str:
+        """Empty for the base, and for a body that the replica will refuse."""
+        with suppress(ValueError):
+            match json.loads(body):
+                case {"lora_weights": dict(blend)} if blend:
+                    return model_id(min(blend))
+                case {"model": str(name)} if name and name not in self._base_names:
+                    return model_id(name)
+        return ""
+
+    async def _health(self) -> Response:
+        self._check_open()
+        if not any(await self._ask_all("is_healthy")):
+            raise OverloadedError("no replica is healthy")
+        return Response()
+
+    async def _metrics(self) -> Response:
+        registry = CollectorRegistry()
+        registry.register(_Merged(await self._ask_all("metrics")))
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _ask_all(self, method: str) -> list[Any]:
+        """The answers that come in time. Ray's `results_async` gives none if one is late."""
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                calls = await self._replicas.broadcast(method)._fetch_replica_results_async()
+        except (RayServeException, TimeoutError):
+            return []
+        waits = (asyncio.wait_for(call.get_async(), _ASK_SECONDS) for call in calls)
+        answers = await asyncio.gather(*waits, return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+    async def _patrol(self) -> None:
+        while True:
+            await asyncio.sleep(_PATROL_SECONDS)
+            if time.monotonic() > self._deadline:
+                self._fail_all("the server closed before the request had finished")
+
+    async def _probe(self) -> None:
+        """Ray would keep a request for ever, in the hope of a replica."""
+        last_good = time.monotonic()
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if not self._relays or any(await self._ask_all("is_healthy")):
+                last_good = time.monotonic()
+            elif time.monotonic() > last_good + MAX_OUTAGE_SECONDS:
+                self._fail_all(f"no replica has been healthy for {MAX_OUTAGE_SECONDS:.0f} s")
+
+    def _fail_all(self, reason: str) -> None:
+        for relay in self._relays:
+            relay.fail(OverloadedError(reason))
+
+
+class _Merged:
+    """Every replica's metrics, with its rank as the label `engine`, as vLLM tells its own apart."""
+
+    def __init__(self, reports: Iterable[tuple[int, list[Metric]]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for rank, families in sorted(dict(reports).items()):
+            for family in families:
+                empty = Metric(family.name, family.documentation, family.type)
+                self._families.setdefault(family.name, empty).samples += [
+                    sample._replace(labels=sample.labels | {"engine": str(rank)})
+                    for sample in family.samples
+                ]
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()

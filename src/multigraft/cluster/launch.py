@@ -1,0 +1,107 @@
+"""Run replicas for the length of a command."""
+
+import hashlib
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from multigraft.backends.cpu import machine
+from multigraft.cluster.connection import joined_ray, local_ray
+from multigraft.config import EngineConfig
+from multigraft.errors import InvalidRequestError, MultigraftError
+from multigraft.server.settings import Settings
+
+if TYPE_CHECKING:
+    from multigraft.cluster.ingress import Ingress
+
+logger = logging.getLogger("multigraft")
+
+MAX_LOCAL_REPLICAS = 256
+
+
+@contextmanager
+def launch(
+    config: EngineConfig, settings: Settings, count: int, address: str | None, purpose: str
+) -> Iterator["Ingress"]:
+    """On a cluster, it replaces what a killed command on this host left for the same `purpose`."""
+    if address is None:
+        if count > MAX_LOCAL_REPLICAS:
+            raise InvalidRequestError(
+                f"--replicas is {count:,}; one machine takes up to {MAX_LOCAL_REPLICAS}"
+            )
+        num_threads = config.num_threads or threads_each([machine.num_cores()], count)
+        connection = local_ray(count * num_threads)
+    else:
+        connection = joined_ray(address)
+    digest = hashlib.sha256(ascii((socket.gethostname(), purpose)).encode()).hexdigest()
+    with connection:
+        config = _place(config, count, is_local=address is None)
+        with _deployed(config, settings, count, f"multigraft-{digest[:8]}", address) as ingress:
+            yield ingress
+
+
+def threads_each(cores_by_node: Sequence[int], count: int) -> int:
+    """The most with which all replicas fit, or one."""
+    sizes = range(max(cores_by_node, default=1), 0, -1)
+    return next((n for n in sizes if sum(cores // n for cores in cores_by_node) >= count), 1)
+
+
+def _place(config: EngineConfig, count: int, is_local: bool) -> EngineConfig:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    num_gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    if config.device == "auto":
+        has_cuda = num_gpus and find_spec("torch") and find_spec("triton")
+        config = replace(config, device="cuda" if has_cuda else "cpu")
+    wanted = count * max(config.tensor_parallel_size, 1) if config.device == "cuda" else 0
+    if is_local and wanted > num_gpus:
+        raise InvalidRequestError(
+            f"--replicas {count} takes {wanted} GPUs and this machine has {num_gpus}; "
+            "lower it, or use --device cpu"
+        )
+    cores = [int(node.get("CPU", 0)) for node in nodes]
+    num_threads = config.num_threads or (1 if wanted else threads_each(cores, count))
+    free = ray.available_resources()
+    if not is_local and (count * num_threads > free.get("CPU", 0) or wanted > free.get("GPU", 0)):
+        logger.warning(
+            "Waiting for %d CPUs and %d GPUs on the cluster.", count * num_threads, wanted
+        )
+    return replace(config, num_threads=num_threads)
+
+
+@contextmanager
+def _deployed(
+    config: EngineConfig, settings: Settings, count: int, name: str, address: str | None
+) -> Iterator["Ingress"]:
+    from ray import serve
+
+    from multigraft.cluster.deployments import bind_replicas
+    from multigraft.cluster.ingress import Ingress
+    from multigraft.cluster.ledger import Ledger
+
+    ledger = Ledger()
+    # The limit on retries holds only until a first replica has started.
+    replicas = bind_replicas(
+        config, settings, ledger, num_replicas=count, max_constructor_retry_count=1
+    )
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    serve.start(proxy_location="Disabled")  # A Serve that runs already stays as it is.
+    try:
+        try:
+            handle = serve.run(replicas, name=name, route_prefix=None)
+        except RuntimeError as error:
+            other = MultigraftError(f"the replicas did not start: {error}")
+            raise ledger.failure() or other from error
+        yield Ingress(handle, config.model, settings)
+    finally:
+        if address is not None:  # A local Ray ends as a whole.
+            serve.delete(name)
+            ledger.erase()
+            status = serve.status()
+            if not status.applications and not status.proxies:
+                serve.shutdown()  # or the next application would find a Serve with no proxy

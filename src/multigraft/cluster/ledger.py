@@ -1,0 +1,61 @@
+"""What the replicas of one application agree on. It lies in Ray's own store, and outlives them."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ray.experimental import internal_kv
+
+from multigraft.errors import ModelError, MultigraftError
+
+_NAMESPACE = "multigraft"
+
+
+class Change(NamedTuple):
+    name: str
+    source: str | None  # None unloads it
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Every method blocks."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def change(self, position: int) -> Change | None:
+        text = self._get(str(position))
+        return None if text is None else Change(*json.loads(text))
+
+    def append(self, position: int, change: Change) -> bool:
+        """False if another replica took the position first."""
+        return self._put(str(position), json.dumps(change))
+
+    def has_started(self) -> bool:
+        return self._get("started") is not None
+
+    def note_start(self) -> None:
+        self._put("started", "yes")
+
+    def failure(self) -> MultigraftError | None:
+        """Why the first replica that could not start could not."""
+        text = self._get("failure")
+        if text is None:
+            return None
+        is_models, message = json.loads(text)
+        return (ModelError if is_models else MultigraftError)(message)
+
+    def note_failure(self, error: MultigraftError) -> None:
+        self._put("failure", json.dumps([isinstance(error, ModelError), str(error)]))
+
+    def erase(self) -> None:
+        internal_kv._internal_kv_del(f"{self.id}/", del_by_prefix=True, namespace=_NAMESPACE)
+
+    def _get(self, key: str) -> bytes | None:
+        text: bytes | None = internal_kv._internal_kv_get(f"{self.id}/{key}", namespace=_NAMESPACE)
+        return text
+
+    def _put(self, key: str, text: str) -> bool:
+        return not internal_kv._internal_kv_put(
+            f"{self.id}/{key}", text, overwrite=False, namespace=_NAMESPACE
+        )

@@ -1,0 +1,88 @@
+"""Takes one request to a replica, and its response back."""
+
+import asyncio
+import logging
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Message, Receive, Scope, Send
+
+from multigraft.cluster.wire import Request
+from multigraft.errors import EngineClosedError, MultigraftError
+from multigraft.server.errors import envelope, error_response
+from multigraft.server.generate import LinesReply
+from multigraft.server.reply import Reply, disconnect
+
+logger = logging.getLogger("multigraft")
+
+MAX_ATTEMPTS = 3  # or a request that kills its replica would kill them all, again and again
+_RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has turned red
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "server")
+
+
+class Relay:
+    def __init__(self, handle: DeploymentHandle[Any], scope: Scope, body: bytes) -> None:
+        self._handle, self._scope = handle, scope
+        headers = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+        plain = {key: scope[key] for key in _SCOPE_KEYS if key in scope}
+        self._request = Request(plain | {"headers": headers}, body)
+        self._start: Message | None = None  # once it is sent
+        self._failure: asyncio.Future[MultigraftError] = asyncio.Future()
+
+    def fail(self, error: MultigraftError) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    async def run(self, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._attempts(send))
+        leaving = asyncio.create_task(disconnect(receive))
+        ends: list[asyncio.Future[Any]] = [work, leaving, self._failure]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            leaving.cancel()
+        if work.done() and not work.cancelled() and work.result():
+            return
+        self.fail(EngineClosedError("the replica stopped before the request had finished"))
+        if not leaving.done():
+            await self._send_error(self._failure.result(), receive, send)
+
+    async def _attempts(self, send: Send) -> bool:
+        for attempt in range(MAX_ATTEMPTS):
+            await asyncio.sleep(_RETRY_SECONDS if attempt else 0)
+            try:
+                return await self._attempt(send)
+            except (RayError, RayServeException) as error:
+                logger.warning("A replica failed a request, with %s.", type(error).__name__)
+                if self._start:
+                    break
+        return False
+
+    async def _attempt(self, send: Send) -> bool:
+        pieces: Any = self._handle.remote(self._request)
+        try:
+            async for piece in pieces:
+                self._scope.update(piece.notes)
+                if piece.start:
+                    self._start = piece.start
+                    await send(piece.start)
+                more = not piece.is_last
+                await send({"type": "http.response.body", "body": piece.body, "more_body": more})
+                if piece.is_last:
+                    return True
+        except asyncio.CancelledError:
+            pieces.cancel()
+            raise
+        return False
+
+    async def _send_error(self, error: MultigraftError, receive: Receive, send: Send) -> None:
+        if self._start is None:
+            return await error_response(error)(self._scope, receive, send)
+        is_lines = (b"content-type", LinesReply.stream_type) in self._start["headers"]
+        kind = LinesReply if is_lines else Reply
+        self._scope["failure"], body = envelope(error)
+        last = kind.events([body]) + kind.stream_end
+        return await send({"type": "http.response.body", "body": last})

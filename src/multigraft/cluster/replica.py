@@ -1,0 +1,131 @@
+"""An engine and the server's own app, as a deployment of Ray Serve."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from prometheus_client import Metric
+from ray import serve
+from starlette.types import ASGIApp, Message
+
+from multigraft.cluster.ledger import Ledger
+from multigraft.cluster.loopback import confine_replica
+from multigraft.cluster.names import SharedModels
+from multigraft.cluster.share import fit_to_replica
+from multigraft.cluster.wire import Piece, Request, Summary, model_id
+from multigraft.config import EngineConfig
+from multigraft.engine.engine import Engine
+from multigraft.errors import MultigraftError
+from multigraft.server.app import build_app
+from multigraft.server.run import NUM_WORKERS
+from multigraft.server.service import Service
+from multigraft.server.settings import Settings
+
+# A message through Ray takes time from the steps. So the more requests are open, the more of a
+# stream's events go together. The first and the last never wait.
+_HOLD_SECONDS_EACH, _MAX_HOLD_SECONDS = 0.01, 0.25
+
+
+class Replica:
+    def __init__(self, config: EngineConfig, settings: Settings, ledger: Ledger) -> None:
+        confine_replica()
+        self._rank = serve.get_replica_context().rank.rank
+        try:
+            engine = Engine(fit_to_replica(config, self._rank))
+            self._models = SharedModels(engine, settings, ledger)
+            self._service = Service(engine, settings, self._models)
+        except MultigraftError as error:
+            ledger.note_failure(error)  # Ray would report it inside a traceback.
+            raise
+        ledger.note_start()
+        self._app, self._num_open = build_app(self._service), 0
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(NUM_WORKERS))
+        self._patrol = loop.create_task(self._service.patrol())
+        gc.freeze()  # A full collection of all that was imported would pause every stream.
+
+    async def respond(self, request: Request) -> AsyncIterator[Piece]:
+        """Cancelling it aborts the request."""
+        response = _Response(self._app, request)
+        self._num_open += 1
+        try:
+            piece = await response.take(0)
+            if piece.start and piece.start["status"] == 503:
+                self._service.check_health()  # If it raises, the ingress asks another replica.
+            yield piece
+            while not piece.is_last:
+                hold = min(_HOLD_SECONDS_EACH * (self._num_open - 1), _MAX_HOLD_SECONDS)
+                yield (piece := await response.take(hold))
+        finally:
+            self._num_open -= 1
+            response.abandon()
+
+    async def metrics(self) -> tuple[int, list[Metric]]:
+        return self._rank, [*self._service.metrics.registry.collect()]
+
+    async def is_healthy(self) -> bool:
+        with suppress(MultigraftError):
+            self._service.check_health()
+            return True
+        return False
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        self._service.check_health()
+        # So that an idle replica, too, frees what was unloaded. Its failure is not the engine's.
+        asyncio.get_running_loop().run_in_executor(None, self._models.catch_up)
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        """Ray hands these to every router."""
+        adapters = frozenset(map(model_id, self._models.in_memory()))
+        return {"adapters": adapters, "is_red": not await self.is_healthy()}
+
+
+class _Response:
+    """Runs a request through an app, and keeps what it sends until that is taken."""
+
+    def __init__(self, app: ASGIApp, request: Request) -> None:
+        self._scope = request.scope
+        self._unread: list[Message] = [{"type": "http.request", "body": request.body}]
+        self._start: Message | None = None
+        self._bodies: list[bytes] = []
+        self._has_news, self._is_whole = asyncio.Event(), asyncio.Event()
+        self._task = asyncio.ensure_future(app(self._scope, self._receive, self._send))
+        self._task.add_done_callback(lambda _: self._has_news.set())
+
+    async def take(self, hold_seconds: float) -> Piece:
+        if hold_seconds:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(hold_seconds):
+                    await self._is_whole.wait()
+        if not self._task.done():
+            await self._has_news.wait()
+        if not self._bodies:
+            raise MultigraftError("the response ended early") from self._task.exception()
+        notes = {"failure": self._scope["failure"]} if "failure" in self._scope else {}
+        if answer := self._scope.get("answer"):
+            counts = answer.num_prompt_tokens, answer.num_output_tokens
+            notes["answer"] = Summary(answer.id, answer.model[:255], *counts)
+        piece = Piece(self._start, b"".join(self._bodies), self._is_whole.is_set(), notes)
+        self._start, self._bodies = None, []
+        self._has_news.clear()
+        return piece
+
+    def abandon(self) -> None:
+        if not self._is_whole.is_set():
+            self._task.cancel()
+
+    async def _receive(self) -> Message:
+        return self._unread.pop() if self._unread else await asyncio.Future()
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message
+            return
+        self._bodies.append(message.get("body", b""))
+        self._has_news.set()
+        if not message.get("more_body"):
+            self._is_whole.set()

@@ -1,0 +1,34 @@
+"""What passes between an ingress and a replica."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from starlette.types import Message
+
+
+class Request(NamedTuple):
+    scope: dict[str, Any]
+    body: bytes
+
+
+class Summary(NamedTuple):
+    """The part of an `Answer` that the request log shows."""
+
+    id: str
+    model: str
+    num_prompt_tokens: int
+    num_output_tokens: int
+
+
+class Piece(NamedTuple):
+    """Whole events of a response."""
+
+    start: Message | None
+    body: bytes
+    is_last: bool
+    notes: dict[str, Any]  # for the ingress's scope, where the log looks
+
+
+def model_id(name: str) -> str:
+    """Ray logs its ids, and a name is a client's text."""
+    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).hexdigest()

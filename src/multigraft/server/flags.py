@@ -1,0 +1,78 @@
+"""Check a server's flags, from a command line or a config file, and make its settings."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from multigraft import checks
+from multigraft.errors import InvalidRequestError
+from multigraft.server.settings import Settings
+from multigraft.text.formats import CALL_FORMATS, REASONING_FORMATS, Formats
+from multigraft.text.template import read_template
+
+
+def read_settings(
+    *,
+    served_model_name: Sequence[str] | None = None,
+    api_key: Sequence[str] = (),
+    chat_template: str | None = None,
+    enable_auto_tool_choice: bool = False,
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+    lora_modules: Sequence[str] | None = None,
+    adapter_dir: str | Path | None = None,
+    allow_adapter_updates: bool = False,
+    generate_route: bool = False,
+    max_num_queued_reqs: int = Settings.max_num_queued_reqs,
+) -> Settings:
+    if chat_template is not None:
+        chat_template = read_template("--chat-template", str(chat_template))
+    is_auto = checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
+    return Settings(
+        names=checks.texts("--served-model-name", served_model_name or []),
+        api_keys=api_key,
+        chat_template=chat_template,
+        formats=_formats(is_auto, tool_call_parser, reasoning_parser),
+        adapters=_modules(lora_modules or []),
+        adapter_dir=Path(str(adapter_dir)).absolute() if adapter_dir else None,
+        allows_updates=checks.flag("--allow-adapter-updates", allow_adapter_updates),
+        has_generate_route=checks.flag("--generate-route", generate_route),
+        max_num_queued_reqs=checks.integer("--max-num-queued-reqs", max_num_queued_reqs, 1),
+    )
+
+
+def read_keys(given: Sequence[str] | None) -> list[str]:
+    # Not typer's `envvar`, which would make a key of each word.
+    keys = checks.texts("--api-key", given or os.environ.get("VLLM_API_KEY") or [])
+    return checks.texts("--api-key", [key.strip() for key in keys])  # as a header's value is
+
+
+def _modules(modules: Sequence[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for module in checks.texts("--lora-modules", modules):
+        name, _, source = module.partition("=")
+        if module.lstrip().startswith("{"):
+            try:
+                name, source = (json.loads(module)[key] for key in ("name", "path"))
+            except (ValueError, KeyError):
+                source = ""
+        if not all(isinstance(each, str) and each for each in (name, source)):
+            raise checks.refuse("--lora-modules", module, 'NAME=PATH or {"name": ..., "path": ...}')
+        if sources.setdefault(name, source) != source:
+            raise InvalidRequestError(f"--lora-modules gives the name {name!r} twice")
+    return sources
+
+
+def _formats(is_auto: bool, call_parser: str | None, reasoning_parser: str | None) -> Formats:
+    calls = reasoning = None
+    if call_parser:
+        calls = CALL_FORMATS[checks.choice("--tool-call-parser", call_parser, CALL_FORMATS)]
+    elif is_auto:
+        raise InvalidRequestError(
+            f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(CALL_FORMATS)}"
+        )
+    if reasoning_parser:
+        name = checks.choice("--reasoning-parser", reasoning_parser, REASONING_FORMATS)
+        reasoning = REASONING_FORMATS[name]
+    return Formats(calls if is_auto else None, reasoning)

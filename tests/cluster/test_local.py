@@ -1,0 +1,193 @@
+"""`multigraft serve --replicas 2`, on a Ray of its own. The last test stops it."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.namespace import namespace
+from tests.cluster.rig import (
+    KEY,
+    LONG,
+    MULTIGRAFT,
+    PROMPT,
+    TOKEN,
+    Cluster,
+    finished,
+    started,
+    until,
+)
+
+ROOM = 4
+HITS = "multigraft:adapter_cache_hits_total"
+STOP_AN_ENGINE = """
+import ray
+ray.init("auto")
+[found, _] = [a for a in ray.util.list_named_actors(True) if "#Replica#" in a["name"]]
+stop = lambda _: ray.serve.get_replica_context().servable_object._service.engine.close()
+ray.get(ray.get_actor(**found).__ray_call__.remote(stop))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny_model, tenants):
+    flags = [
+        *("--replicas", 2, "--num-threads", 1, "--max-cpu-loras", ROOM, "--seed", 0),
+        *("--adapter-dir", tenants, "--lora-modules", f"first={tenants}/t1", "--api-key", KEY),
+        *("--served-model-name", "base", "--shutdown-timeout", 1),
+        *("--allow-adapter-updates", "--generate-route"),
+    ]
+    command = [*MULTIGRAFT, "serve", tiny_model, *flags]
+    with namespace() as space, started(space, *command, RAY_AUTH_TOKEN=TOKEN) as running:
+        yield Cluster(space, *running)
+
+
+@pytest.fixture(autouse=True)
+def idle(cluster):
+    until(lambda: cluster.running() == [0, 0])
+
+
+def at_once(work, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return [*pool.map(work, items)]
+
+
+def test_answers_equal_one_engines(cluster, alone):
+    names = [None, *(f"t{index}" for index in range(12))]
+    with cluster.everywhere():
+        assert at_once(cluster.text, names) == [*map(alone, names)]
+    assert len({*map(alone, names)}) == len(names)
+    options = {"max_tokens": 200, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    chunks = cluster.openai.completions.create(model="t3", prompt=PROMPT, stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == alone("t3", 200)
+    until(lambda: "model='t3' prompt_tokens=4 completion_tokens=200" in cluster.log.read_text())
+
+
+def test_routes_and_errors_are_the_servers(cluster):
+    assert len(cluster.openai.models.list().data) == 14
+    assert cluster.post("/tokenize", prompt=PROMPT).json()["count"] == 4
+    assert "default-src" in cluster.http.get("/").headers["content-security-policy"]
+    assert "watchFigures" in cluster.http.get("/page/figures.js").text
+    assert cluster.http.get("/health").status_code == 200
+    json_type = {"Content-Type": "application/json"}
+    for response, status, text in [
+        (cluster.http.get("/v1/models", headers={"Authorization": "Bearer x"}), 401, "key"),
+        (cluster.http.get("/nothing"), 404, "Not Found"),
+        (cluster.post("/health"), 405, "Not Allowed"),
+        (cluster.post(model="none", prompt="a"), 404, "does not exist"),
+        (cluster.post(model=["t1"], prompt="a"), 400, "model"),
+        (cluster.post(prompt="a " * 200_000, stream=True), 400, "1,024"),
+        (cluster.http.post("/v1/completions", content=b"{", headers=json_type), 400, "JSON"),
+        (cluster.http.post("/tokenize", content=rb'{"model": "\ud800"}'), 400, "JSON"),
+    ]:
+        assert response.status_code == status
+        assert text in response.json()["error"]["message"]
+
+
+def test_requests_go_where_their_adapter_is_loaded(cluster):
+    """The adapters fit only if no replica has one that the other has, and others had to leave."""
+    names = [f"t{index}" for index in range(2 * ROOM)]
+
+    def all_hit():
+        before = sum(cluster.metric(HITS).values())
+        for name in names:
+            cluster.text(name)
+        return sum(cluster.metric(HITS).values()) - before == len(names)
+
+    until(lambda: all_hit() and all_hit() and all_hit(), 30)
+
+
+def test_a_hot_adapter_spreads_and_clients_that_leave_abort(cluster):
+    with ExitStack() as stack:
+        for _ in range(6):
+            stack.enter_context(cluster.stream(model="t0", n=32))
+        assert cluster.running() == [96, 96]
+    until(lambda: cluster.running() == [0, 0])
+    with pytest.raises(Exception, match="timed out"):
+        cluster.http.post("/v1/completions", json=LONG, timeout=1)
+    until(lambda: " 499 " in cluster.log.read_text().splitlines()[-1])
+    until(lambda: cluster.running() == [0, 0])
+    samples = cluster.http.get("/metrics").text.splitlines()
+    aborted = [float(line.split()[-1]) for line in samples if "total{" in line and "abort" in line]
+    assert sum(aborted) >= 6 * 32
+
+
+def test_replicas_with_a_seed_draw_different_samples(cluster):
+    body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 2}
+    texts = at_once(lambda _: cluster.post(**body).json()["choices"][0]["text"], range(32))
+    assert len({*texts}) == 32
+
+
+def test_one_of_several_loads_of_a_name_wins_on_every_replica(cluster, tenants, alone):
+    def load(index, **more):
+        path = f"{tenants}/t{index}"
+        return cluster.post("/v1/load_lora_adapter", lora_name="mine", lora_path=path, **more)
+
+    statuses = [response.status_code for response in at_once(load, range(6))]
+    assert sorted(statuses) == [200] + [400] * 5
+    with cluster.everywhere():
+        assert {*at_once(cluster.text, ["mine"] * 24)} == {alone(f"t{statuses.index(200)}")}
+    assert load(99, load_inplace=True).status_code == 400
+    assert load(11, load_inplace=True).status_code == 200
+    assert {*at_once(cluster.text, ["mine"] * 24)} == {alone("t11")}
+    assert cluster.text("first") == alone("t1")
+    assert cluster.post("/v1/unload_lora_adapter", lora_name="first").status_code == 200
+    assert cluster.post("/v1/unload_lora_adapter", lora_name="first").status_code == 404
+    assert {*at_once(cluster.text, ["first"] * 24)} == {404}
+
+
+def test_a_killed_replica_hangs_no_client_and_its_successor_has_the_names(cluster, tenants, alone):
+    cluster.post("/v1/load_lora_adapter", lora_name="kept", lora_path=f"{tenants}/t5")
+    cluster.post("/v1/unload_lora_adapter", lora_name="first")
+    body = {"prompt": PROMPT, "max_tokens": 300, "temperature": 0, "ignore_eos": True}
+    with ThreadPoolExecutor(4) as pool, ExitStack() as stack:
+        streams = [stack.enter_context(cluster.stream()) for _ in range(2)]
+        endings = [pool.submit(lambda s: [*filter(None, s.iter_lines())][-2:], s) for s in streams]
+        wholes = [pool.submit(cluster.post, **body) for _ in range(2)]
+        until(lambda: cluster.running() == [129, 129])
+        os.kill(victim := min(cluster.replicas()), signal.SIGKILL)
+
+        [broken] = until(lambda: [each for each in endings if each.done()])
+        error, done = broken.result()
+        assert json.loads(error.removeprefix("data: "))["error"]["code"] == 503
+        assert done == "data: [DONE]"
+        assert cluster.http.get("/health").status_code == 200
+        texts = [whole.result().json()["choices"][0]["text"] for whole in wholes]
+        assert texts == [alone(None, 300)] * 2
+    until(lambda: cluster.running() == [0, 0])
+    assert victim not in cluster.replicas()
+    with cluster.everywhere():
+        assert {*at_once(cluster.text, ["kept"] * 24)} == {alone("t5")}
+    assert {*at_once(cluster.text, ["first"] * 24)} == {404}
+
+
+def test_a_replica_whose_health_is_red_is_passed_over_and_replaced(cluster, alone):
+    before = cluster.replicas()
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
+    status, _ = finished(cluster.space, sys.executable, "-c", STOP_AN_ENGINE, **variables)
+    assert status == 0
+    assert {*at_once(cluster.text, ["t2"] * 16)} == {alone("t2")}
+    until(lambda: len(cluster.replicas() - before) == 1 and cluster.running() == [0, 0])
+    assert len(cluster.replicas() & before) == 1
+
+
+def test_ray_keeps_to_loopback(cluster):
+    listeners = cluster.space.listeners()
+    assert len(listeners) > 8
+    assert [each for each in listeners if not each[0].is_loopback] == []
+    assert cluster.space.num_unroutable() == 0
+
+
+def test_sigterm_ends_requests_and_leaves_nothing(cluster):
+    with cluster.stream("/generate", n=64) as stream:
+        cluster.process.terminate()
+        *_, last = stream.iter_lines()
+    assert "closed before" in json.loads(last)["error"]["message"]
+    assert cluster.process.wait(60) == 0
+    until(lambda: not cluster.space.processes(), 30)
+    assert not [*cluster.space.folder.glob("multigraft-*")]
+    assert "Traceback" not in cluster.log.read_text()

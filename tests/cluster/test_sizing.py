@@ -1,0 +1,36 @@
+"""What needs no running Ray."""
+
+import sys
+
+import pytest
+
+from multigraft.cluster.launch import launch, threads_each
+from multigraft.cluster.share import fit_to_memory
+from multigraft.config import EngineConfig
+from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.server.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("cores", "count", "threads"), [([16], 3, 5), ([8, 8], 3, 4), ([0, 8], 1, 8), ([2], 3, 1)]
+)
+def test_replicas_get_the_most_threads_with_which_all_fit(cores, count, threads):
+    assert threads_each(cores, count) == threads
+
+
+def test_memory_stays_within_a_replicas_share_unless_it_is_given(tiny_model):
+    config = fit_to_memory(EngineConfig(model=tiny_model), 1 << 30)
+    assert 1 << 27 < config.kv_cache_memory_bytes + config.adapter_memory_bytes < 1 << 29
+    given = EngineConfig(model=tiny_model, kv_cache_memory_bytes=5, adapter_memory_bytes=7)
+    assert fit_to_memory(given, 1 << 30) == given
+    with pytest.raises(ModelError, match="use fewer replicas"):
+        fit_to_memory(config, 1 << 20)
+
+
+def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with (
+        pytest.raises(InvalidRequestError, match=r"pip install 'multigraft\[ray\]'"),
+        launch(EngineConfig(), Settings(), 2, None, ""),
+    ):
+        pass
