@@ -58,7 +58,7 @@ class Namespace:
     def num_unroutable(self):
         """The kernel's count of attempts to reach an IPv4 address beyond loopback."""
         names, values = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()[:2]
-        return int(values.split()[names.split().index("OutNoRoutes")])
+        return int(values.split()[names.split().index("OutNoRoutes")]) - 1  # less our own
 
 
 @contextmanager
@@ -78,6 +78,7 @@ def namespace():
 
 def raise_loopback():
     with socket.socket() as probe:
+        probe.connect_ex(("127.0.0.1", PORTS[0]))  # It has no route yet, so the count must show it.
         fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 

@@ -14,6 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 MULTIGRAFT = (sys.executable, "-m", "multigraft")
 KEY, TOKEN = "key", secrets.token_hex(32)
+# For a process that joins. Without the first, Ray looks for a route out to learn its own address.
+STRANGER = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+MEMBER = STRANGER | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
 PROMPT = "The quick brown fox"
 # It runs for a minute or so, and slows whatever shares its steps.
 LONG = {"prompt": PROMPT, "max_tokens": 1000, "n": 128, "ignore_eos": True, "temperature": 1}
@@ -92,6 +95,13 @@ class Cluster:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
         return {each.labels["engine"]: each.value for each in samples if each.name == name}
+
+    def check_loopback(self):
+        listeners = self.space.listeners()
+        assert len(listeners) > 8
+        assert [each for each in listeners if not each[0].is_loopback] == []
+        assert self.space.num_unroutable() == 0
+        assert "external connectivity" not in self.log.read_text()
 
     def running(self):
         return sorted(self.metric("vllm:num_requests_running").values())

@@ -10,10 +10,20 @@ import pytest
 import yaml
 
 from tests.cluster.namespace import namespace
-from tests.cluster.rig import KEY, MULTIGRAFT, PROMPT, TOKEN, Cluster, finished, started, until
+from tests.cluster.rig import (
+    KEY,
+    MEMBER,
+    MULTIGRAFT,
+    PROMPT,
+    STRANGER,
+    TOKEN,
+    Cluster,
+    finished,
+    started,
+    until,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/autoscale.yaml"
-MEMBER = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
 JOIN = ("--ray-address", "auto", "--num-threads", 1)
 
 
@@ -78,15 +88,14 @@ def test_a_start_up_error_is_one_line(cluster, tiny_model, tmp_path):
 
 
 def test_a_command_without_the_token_cannot_join(cluster, tiny_model):
-    status, log = finished(cluster.space, *MULTIGRAFT, "serve", tiny_model, "--port", 0, *JOIN)
+    command = [*MULTIGRAFT, "serve", tiny_model, "--port", 0, *JOIN]
+    status, log = finished(cluster.space, *command, **STRANGER)
     assert status == 1
     assert "error: cannot join Ray" in log
     assert "token" in log
 
 
 def test_ray_keeps_to_loopback_and_sigkill_leaves_nothing(cluster):
-    listeners = cluster.space.listeners()
-    assert 8000 in [port for _, port in listeners]
-    assert [each for each in listeners if not each[0].is_loopback] == []
+    cluster.check_loopback()
     cluster.process.kill()
     until(lambda: not cluster.space.processes(), 90)

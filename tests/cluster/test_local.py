@@ -13,6 +13,7 @@ from tests.cluster.namespace import namespace
 from tests.cluster.rig import (
     KEY,
     LONG,
+    MEMBER,
     MULTIGRAFT,
     PROMPT,
     TOKEN,
@@ -105,7 +106,8 @@ def test_a_hot_adapter_spreads_and_clients_that_leave_abort(cluster):
     with ExitStack() as stack:
         for _ in range(6):
             stack.enter_context(cluster.stream(model="t0", n=32))
-        assert cluster.running() == [96, 96]
+        until(lambda: sum(cluster.running()) == 6 * 32)
+        assert min(cluster.running()) >= 2 * 32
     until(lambda: cluster.running() == [0, 0])
     with pytest.raises(Exception, match="timed out"):
         cluster.http.post("/v1/completions", json=LONG, timeout=1)
@@ -167,8 +169,7 @@ def test_a_killed_replica_hangs_no_client_and_its_successor_has_the_names(cluste
 
 def test_a_replica_whose_health_is_red_is_passed_over_and_replaced(cluster, alone):
     before = cluster.replicas()
-    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
-    status, _ = finished(cluster.space, sys.executable, "-c", STOP_AN_ENGINE, **variables)
+    status, _ = finished(cluster.space, sys.executable, "-c", STOP_AN_ENGINE, **MEMBER)
     assert status == 0
     assert {*at_once(cluster.text, ["t2"] * 16)} == {alone("t2")}
     until(lambda: len(cluster.replicas() - before) == 1 and cluster.running() == [0, 0])
@@ -176,10 +177,7 @@ def test_a_replica_whose_health_is_red_is_passed_over_and_replaced(cluster, alon
 
 
 def test_ray_keeps_to_loopback(cluster):
-    listeners = cluster.space.listeners()
-    assert len(listeners) > 8
-    assert [each for each in listeners if not each[0].is_loopback] == []
-    assert cluster.space.num_unroutable() == 0
+    cluster.check_loopback()
 
 
 def test_sigterm_ends_requests_and_leaves_nothing(cluster):

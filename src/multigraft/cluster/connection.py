@@ -12,11 +12,15 @@ from multigraft.cluster import loopback
 from multigraft.errors import InvalidRequestError, MultigraftError
 
 _OBJECT_STORE_BYTES = 256 << 20  # It carries only the largest bodies.
-# Replicas share the cores with Ray itself. The user's own values come first.
-_THRIFT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+# The user's own values come before these.
+_ANY_RAY = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # which prints a stack for SIGTERM
+_LOCAL_RAY = _ANY_RAY | {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own calls.
+    "RAY_COLOR_PREFIX": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # which would copy the working directory
+    # The replicas share their cores with Ray itself.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -28,7 +32,7 @@ _THRIFT = {
 def local_ray(num_cpus: int) -> Iterator[None]:
     _check_installed()
     loopback.confine()
-    os.environ.update(_THRIFT | os.environ)
+    os.environ.update(_LOCAL_RAY | os.environ)
     import ray
 
     # Ray opens its own folders to all users. A socket's path has to be short.
@@ -55,6 +59,7 @@ def joined_ray(address: str) -> Iterator[None]:
     _check_installed()
     if address == "local" or "://" in address or not address:
         raise checks.refuse("--ray-address", address, "HOST:PORT of the cluster's head, or auto")
+    os.environ.update(_ANY_RAY | os.environ)
     import ray
 
     try:

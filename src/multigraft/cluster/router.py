@@ -13,7 +13,8 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 # A replica that has the adapter may have this many times the requests of the idlest, and these.
 _SPREAD_RATIO, _SPREAD_REQUESTS = 1.25, 2
-_MEMORY_SECONDS = 2.0  # by which a replica has accepted a request, and reported its adapter
+_ACCEPT_SECONDS = 10.0  # Ray does not tell of a request that was cancelled before it was sent.
+_REPORT_SECONDS = 2.0  # by which a replica has reported a new adapter
 
 
 class AdapterRouter(RequestRouter):
@@ -59,8 +60,8 @@ class AdapterRouter(RequestRouter):
             del self._open[replica_id]
 
     def _rank(self, replicas: list[RunningReplica], adapter: str) -> list[RunningReplica]:
-        for memory in (self._chosen, self._sent):
-            while memory and next(iter(memory.values()))[0] < time.monotonic() - _MEMORY_SECONDS:
+        for memory, seconds in ((self._chosen, _ACCEPT_SECONDS), (self._sent, _REPORT_SECONDS)):
+            while memory and next(iter(memory.values()))[0] < time.monotonic() - seconds:
                 memory.popitem(last=False)
         loads = Counter(place for _, place in self._chosen.values())
         loads.update({place: len(requests) for place, requests in self._open.items()})
