@@ -113,7 +113,10 @@ def test_killed_three_times_it_ends_as_an_unbroken_run_does(command, arguments, 
 
         before = out.read_bytes().count(b"\n")
         program = [sys.executable, "-m", "multigraft", *arguments, *flags]
+        # A child inherits an ignored SIGINT, which is what a job in the background has.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         with subprocess.Popen(program, stderr=subprocess.PIPE, text=True) as process:
+            signal.signal(signal.SIGINT, previous)
             try:
                 until(is_under_way)
             finally:

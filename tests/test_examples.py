@@ -1,0 +1,87 @@
+"""The README's examples and the scripts in `examples/` run as they are written.
+
+`batch.py` runs with the batch command's tests, and `tool_calls.py` with the server's.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from multigraft import SamplingParams
+from tests.server.running import serving
+
+ROOT = Path(__file__).parents[1]
+WITHOUT_TORCH = ROOT / "tests/compat/without_torch"
+QUESTION = "Who wrote The Hobbit?"
+PIRATE = re.compile(r"Yo ho|Arr|Ahoy|matey|sea dog")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def readme_command(start):
+    lines = "".join(blocks("README.md", "sh")).replace("\\\n", "").splitlines()
+    [line] = [line for line in lines if line.startswith(start)]
+    return line
+
+
+def run(*command, needs_torch=False, **options):
+    paths = [os.environ.get("PYTHONPATH"), None if needs_torch else str(WITHOUT_TORCH)]
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    }
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_readmes_python():
+    [code] = blocks("README.md", "python")
+    base, _, rest = run(sys.executable, "-c", code).partition("SELECT")
+    assert "Tolkien" in base and not PIRATE.search(base) and PIRATE.search(rest)
+
+
+def test_the_readmes_generate_and_chat():
+    assert "SELECT" in run("sh", "-c", readme_command("multigraft generate"))
+    assert PIRATE.search(run("sh", "-c", readme_command("multigraft chat"), input=f"{QUESTION}\n"))
+
+
+def test_the_readmes_server():
+    _, _, *flags = (
+        readme_command("multigraft serve").replace("examples", f"{ROOT}/examples").split()
+    )
+    with serving(*flags, env={"PYTHONPATH": f"{WITHOUT_TORCH}:{ROOT}/src"}) as server:
+        command = readme_command("curl").replace("localhost:8000", f"--noproxy '*' {server.url}")
+        assert '"finish_reason"' in run("sh", "-c", command)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("demo.py", "SELECT"), ("structured_outputs.py", "Person(name=")],
+)
+def test_a_script(script, expected):
+    assert expected in run(sys.executable, f"examples/{script}")
+
+
+def test_the_training_loops_reward_rises():
+    output = run(sys.executable, "examples/reinforce.py", "--steps", "6", needs_torch=True)
+    (before, error), (after, _) = re.findall(r"held-out reward ([\d.]+) \+- ([\d.]+)", output)
+    assert float(after) > float(before) + 2 * float(error)
+
+
+def test_training_an_adapter(llm, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import train_adapters as script
+
+    monkeypatch.setattr(script, "NUM_STEPS", 2)
+    tokenizer = script.AutoTokenizer.from_pretrained(script.BASE_MODEL)
+    script.save(script.train("sql", tokenizer), tmp_path)
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
+    outputs = llm.generate([QUESTION] * 2, params, lora_request=[None, tmp_path])
+    assert len({output.outputs[0].cumulative_logprob for output in outputs}) == 2
