@@ -32,8 +32,9 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
-    -mfma)
+  set(avx512f_options -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_kernels(avx512f ${avx512f_options})
+  add_kernels(avx512 ${avx512f_options} -mavx512bf16 -mavx512vnni)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION multigraft/backends/cpu)

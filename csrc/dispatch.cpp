@@ -6,6 +6,7 @@ namespace multigraft {
 
 namespace portable { const Kernels& kernels(bool bfloat16); }
 namespace avx2 { const Kernels& kernels(bool bfloat16); }
+namespace avx512f { const Kernels& kernels(bool bfloat16); }
 namespace avx512 { const Kernels& kernels(bool bfloat16); }
 
 namespace {
@@ -18,10 +19,12 @@ struct InstructionSet {
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni")) {
-    sets.push_back({"avx512", avx512::kernels});
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      sets.push_back({"avx512", avx512::kernels});
+    }
+    sets.push_back({"avx512f", avx512f::kernels});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back({"avx2", avx2::kernels});

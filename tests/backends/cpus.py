@@ -6,7 +6,7 @@ from tests.backends.rig import Target
 
 CPUS = [
     f"{name}-{dtype}"
-    for name in ("avx512", "avx2", "portable")
+    for name in ("avx512", "avx512f", "avx2", "portable")
     for dtype in ("float32", "bfloat16")
 ]
 
