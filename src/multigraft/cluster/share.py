@@ -4,18 +4,13 @@ from dataclasses import replace
 
 import ray
 
-from multigraft.backends.cpu import machine
-from multigraft.backends.cpu.quantization import stored_bytes
+from multigraft.backends.cpu import budget, machine
 from multigraft.config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.hub import Hub
 from multigraft.model.load import outline_model
-from multigraft.model.program import kv_values_per_token
 
-_PROCESS_BYTES = 600 << 20  # the interpreter, and a part of Ray's own processes
-# As for an engine that has a machine to itself.
-_CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25
-_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS = 4 << 30, 4
+_RAY_BYTES = 300 << 20  # a replica's part of Ray's own processes
 
 
 def fit_to_replica(config: EngineConfig, rank: int) -> EngineConfig:
@@ -40,18 +35,11 @@ def fit_to_replica(config: EngineConfig, rank: int) -> EngineConfig:
 def fit_to_memory(config: EngineConfig, memory_bytes: int) -> EngineConfig:
     hub = Hub(config.download_dir, config.hf_token)
     model = outline_model(config.model, hub, config.revision, config.max_model_len)
-    value_bytes = 4 if config.dtype == "float32" else 2
-    weight_bytes = stored_bytes(model.program, config.quantization, value_bytes)
-    if (spare := memory_bytes - weight_bytes - _PROCESS_BYTES) <= 0:
-        raise ModelError(
-            f"the weights take {weight_bytes:,} bytes and a replica's share of its machine is "
-            f"{memory_bytes:,}; use fewer replicas, or a smaller model or dtype"
-        )
     length = config.max_model_len or model.spec.max_positions
-    context_bytes = length * value_bytes * kv_values_per_token(model.program)
-    ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * context_bytes)
+    try:
+        plan = budget.divide(max(memory_bytes - _RAY_BYTES, 0), model.program, config, length)
+    except ModelError as error:
+        raise ModelError(f"{error}, or use fewer replicas") from error
     return replace(
-        config,
-        kv_cache_memory_bytes=config.kv_cache_memory_bytes or min(ample, int(_CACHE_SHARE * spare)),
-        adapter_memory_bytes=config.adapter_memory_bytes or int(_ADAPTER_SHARE * spare),
+        config, kv_cache_memory_bytes=plan.cache_bytes, adapter_memory_bytes=plan.adapter_bytes
     )

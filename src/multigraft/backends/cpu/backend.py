@@ -10,20 +10,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from multigraft import checks
-from multigraft.backends.cpu import _native, machine
+from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
-from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.batch import Batch, Change, Outcome, Scores, StepResult
 from multigraft.config import EngineConfig
-from multigraft.errors import ModelError
 from multigraft.model.ops import Program, Weight
-from multigraft.model.program import kv_values_per_token
 
 # Products are at full speed well below this, and a larger step would make streams stutter.
 _MAX_ROWS = 256
-_INTERPRETER_BYTES = 300 << 20
-_CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
-_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS = 4 << 30, 4  # the default cache stops growing with both
 
 instruction_sets = _native.instruction_sets
 logger = logging.getLogger("multigraft")
@@ -46,7 +40,11 @@ class CpuBackend:
         self.bytes_per_value = 4 if config.dtype == "float32" else 2
         self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
-        self._plan_memory(program, config, max_model_len)
+        plan = budget.divide(machine.memory_bytes(), program, config, max_model_len)
+        block_bytes = plan.token_bytes * self.block_size
+        checks.integer("kv_cache_memory_bytes", plan.cache_bytes, block_bytes, plan.spare_bytes)
+        self.num_blocks = min(plan.cache_bytes // block_bytes, 2**24)
+        self.adapter_budget_bytes = plan.adapter_bytes
 
         num_threads = config.num_threads or machine.num_cores()
         self._binding = Binding(
@@ -76,20 +74,3 @@ class CpuBackend:
 
     def after_fork(self) -> None:
         self._runner = self._new_runner()
-
-    def _plan_memory(self, program: Program, config: EngineConfig, max_model_len: int) -> None:
-        memory = machine.memory_bytes()
-        weight_bytes = stored_bytes(program, config.quantization, self.bytes_per_value)
-        spare = memory - weight_bytes - _INTERPRETER_BYTES
-        if spare <= 0:
-            raise ModelError(
-                f"the weights take {weight_bytes:,} bytes and this process may use {memory:,}; "
-                "use a smaller model or dtype, or give it more memory"
-            )
-        token_bytes = self.bytes_per_value * max(kv_values_per_token(program), 1)
-        ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * max_model_len * token_bytes)
-        cache_bytes = config.kv_cache_memory_bytes or min(ample, int(_CACHE_SHARE * spare))
-        block_bytes = token_bytes * self.block_size
-        checks.integer("kv_cache_memory_bytes", cache_bytes, block_bytes, spare)
-        self.num_blocks = min(cache_bytes // block_bytes, 2**24)
-        self.adapter_budget_bytes = config.adapter_memory_bytes or int(_ADAPTER_SHARE * spare)
