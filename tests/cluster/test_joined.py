@@ -89,7 +89,7 @@ def test_a_start_up_error_is_one_line(cluster, tiny_model, tmp_path):
 
 def test_a_command_without_the_token_cannot_join(cluster, tiny_model):
     command = [*MULTIGRAFT, "serve", tiny_model, "--port", 0, *JOIN]
-    status, log = finished(cluster.space, *command, **STRANGER)
+    status, log = finished(cluster.space, *command, **STRANGER, RAY_AUTH_MODE="disabled")
     assert status == 1
     assert "error: cannot join Ray" in log
     assert "token" in log

@@ -39,7 +39,7 @@ def cluster(tiny_model, tenants):
     flags = [
         *("--replicas", 2, "--num-threads", 1, "--max-cpu-loras", ROOM, "--seed", 0),
         *("--adapter-dir", tenants, "--lora-modules", f"first={tenants}/t1", "--api-key", KEY),
-        *("--served-model-name", "base", "--shutdown-timeout", 1),
+        *("--served-model-name", "base", "--shutdown-timeout", 1, "--dtype", "float16"),
         *("--allow-adapter-updates", "--generate-route"),
     ]
     command = [*MULTIGRAFT, "serve", tiny_model, *flags]
@@ -69,6 +69,7 @@ def test_answers_equal_one_engines(cluster, alone):
 
 
 def test_routes_and_errors_are_the_servers(cluster):
+    until(lambda: "float16 runs as bfloat16" in cluster.log.read_text())
     assert len(cluster.openai.models.list().data) == 14
     assert cluster.post("/tokenize", prompt=PROMPT).json()["count"] == 4
     assert "default-src" in cluster.http.get("/").headers["content-security-policy"]

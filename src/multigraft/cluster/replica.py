@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import logging
+import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -32,6 +34,10 @@ _HOLD_SECONDS_EACH, _MAX_HOLD_SECONDS = 0.01, 0.25
 class Replica:
     def __init__(self, config: EngineConfig, settings: Settings, ledger: Ledger) -> None:
         confine_replica()
+        # Serve may turn sys.stderr into a file of its own. Ray shows the real one to the command.
+        handler = logging.StreamHandler(sys.__stderr__)
+        handler.setFormatter(logging.Formatter("%(levelname)s: %(message)a"))
+        logging.getLogger("multigraft").addHandler(handler)
         self._rank = serve.get_replica_context().rank.rank
         try:
             engine = Engine(fit_to_replica(config, self._rank))
