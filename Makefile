@@ -2,7 +2,8 @@ PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: sanitize bench test-aarch64 bench-gpu chromium demo serve test test-gpu
+.PHONY: bench bench-gpu chromium demo mutants sanitize serve simulate soak
+.PHONY: test test-aarch64 test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -31,7 +32,6 @@ test-aarch64: .venv/installed
 	.venv/bin/pip install --quiet nanobind
 	tests/aarch64.sh .venv/bin/python
 
-.PHONY: soak
 soak: .venv/installed
 	.venv/bin/python -m tests.soak $(SOAK)
 
@@ -41,7 +41,6 @@ bench: .venv-demo/installed
 	.venv-demo/bin/python benchmarks/compare.py $(BENCH) > build/bench.jsonl
 	.venv-demo/bin/python benchmarks/report.py build/bench.svg < build/bench.jsonl
 
-.PHONY: simulate mutants
 FIRST ?= 0
 COUNT ?= 100000
 simulate: .venv/installed
