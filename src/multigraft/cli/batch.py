@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from tqdm import tqdm
 
-from multigraft.cli import parser_flags
+from multigraft.cli import server_flags
 from multigraft.cli.backing import RayAddress, Replicas, open_backing
 from multigraft.cli.options import Options, chosen_model, with_engine_flags
-from multigraft.cli.serve import Names, example_adapters
+from multigraft.cli.serve import example_adapters
 from multigraft.config import EngineConfig
 from multigraft.errors import MultigraftError
 from multigraft.server.flags import read_settings
@@ -37,16 +37,13 @@ def batch(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Redo the lines that have failed.")
     ] = False,
-    served_model_name: Annotated[Names, typer.Option(help="Names for the base model.")] = None,
-    chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or its text.")] = None,
-    enable_auto_tool_choice: parser_flags.EnableAutoToolChoice = False,
-    tool_call_parser: parser_flags.ToolCallParser = None,
-    reasoning_parser: parser_flags.ReasoningParser = None,
-    lora_modules: Annotated[Names, typer.Option(help="Each NAME=PATH, or vLLM's JSON.")] = None,
-    adapter_dir: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="Each subfolder is a model."),
-    ] = None,
+    served_model_name: server_flags.ServedModelName = None,
+    chat_template: server_flags.ChatTemplate = None,
+    enable_auto_tool_choice: server_flags.EnableAutoToolChoice = False,
+    tool_call_parser: server_flags.ToolCallParser = None,
+    reasoning_parser: server_flags.ReasoningParser = None,
+    lora_modules: server_flags.LoraModules = None,
+    adapter_dir: server_flags.AdapterDir = None,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
 ) -> None:

@@ -4,12 +4,11 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from multigraft.cli import parser_flags
+from multigraft.cli import server_flags
 from multigraft.cli.backing import RayAddress, Replicas, open_backing
 from multigraft.cli.options import Options, chosen_model, with_engine_flags
 from multigraft.errors import AdapterError
@@ -18,8 +17,6 @@ from multigraft.server.flags import read_keys, read_settings
 from multigraft.server.settings import Settings
 
 logger = logging.getLogger("multigraft")
-
-Names = list[str] | None
 
 
 @with_engine_flags
@@ -31,18 +28,16 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        Names, typer.Option(help="Keys, of which a client must send one; or set VLLM_API_KEY.")
+        list[str] | None,
+        typer.Option(help="Keys, of which a client must send one; or set VLLM_API_KEY."),
     ] = None,
-    served_model_name: Annotated[Names, typer.Option(help="Names for the base model.")] = None,
-    chat_template: Annotated[str | None, typer.Option(help="A Jinja file, or its text.")] = None,
-    enable_auto_tool_choice: parser_flags.EnableAutoToolChoice = False,
-    tool_call_parser: parser_flags.ToolCallParser = None,
-    reasoning_parser: parser_flags.ReasoningParser = None,
-    lora_modules: Annotated[Names, typer.Option(help="Each NAME=PATH, or vLLM's JSON.")] = None,
-    adapter_dir: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="Each subfolder is a model."),
-    ] = None,
+    served_model_name: server_flags.ServedModelName = None,
+    chat_template: server_flags.ChatTemplate = None,
+    enable_auto_tool_choice: server_flags.EnableAutoToolChoice = False,
+    tool_call_parser: server_flags.ToolCallParser = None,
+    reasoning_parser: server_flags.ReasoningParser = None,
+    lora_modules: server_flags.LoraModules = None,
+    adapter_dir: server_flags.AdapterDir = None,
     allow_adapter_updates: Annotated[
         bool,
         typer.Option(
