@@ -9,11 +9,12 @@ applications:
     args: # the flags of `multigraft serve`, with underscores
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       adapter_dir: /mnt/adapters # the same folder on every node
-      num_threads: 4 # A replica asks Ray for as many CPUs.
+      num_threads: 4 # A replica asks Ray for as many CPUs. For GPUs, set `device: cuda`.
     deployments:
       - name: Ingress
         num_replicas: 2
       - name: Replica
+        graceful_shutdown_timeout_s: 600 # for its streams to end, when it is scaled away
         autoscaling_config:
           min_replicas: 1
           max_replicas: 8

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from multigraft.cluster.launch import launch, threads_each
+from multigraft.cluster.launch import launch, threads_each, with_absolute_paths
 from multigraft.cluster.share import fit_to_memory
 from multigraft.config import EngineConfig
 from multigraft.errors import InvalidRequestError, ModelError
@@ -25,6 +25,19 @@ def test_memory_stays_within_a_replicas_share_unless_it_is_given(tiny_model):
     assert fit_to_memory(given, 1 << 30) == given
     with pytest.raises(ModelError, match="use fewer replicas"):
         fit_to_memory(config, 1 << 20)
+
+
+def test_a_cluster_gets_absolute_paths_and_the_base_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "sql"):
+        (tmp_path / name).mkdir()
+    config, settings = with_absolute_paths(
+        EngineConfig(model="model", tokenizer="some/tokenizer"),
+        Settings(adapters={"a": "sql", "b": "some/adapter"}),
+    )
+    assert (config.model, config.tokenizer) == (f"{tmp_path}/model", "some/tokenizer")
+    assert settings.adapters == {"a": f"{tmp_path}/sql", "b": "some/adapter"}
+    assert settings.names == ["model"]
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):

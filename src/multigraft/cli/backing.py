@@ -25,6 +25,7 @@ RayAddress = Annotated[
 class Backing(NamedTuple):
     app: "ASGIApp"
     drain: Callable[[float], None]
+    exit_seconds: int  # that closing may take
 
 
 @contextmanager
@@ -38,9 +39,9 @@ def open_backing(
 
         with LLM(**options) as llm:
             service = Service(llm.engine, settings)
-            yield Backing(build_app(service), service.drain)
+            yield Backing(build_app(service), service.drain, exit_seconds=4)
     else:
         from multigraft.cluster.launch import launch
 
         with launch(EngineConfig(**options), settings, replicas or 1, address, purpose) as ingress:
-            yield Backing(ingress.build_app(), ingress.drain)
+            yield Backing(ingress.build_app(), ingress.drain, exit_seconds=60)

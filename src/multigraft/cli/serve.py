@@ -82,7 +82,7 @@ def serve(
         chosen_model(options, [*example_adapters(settings)]) as options,
         open_backing(options, settings, replicas, ray_address, str(listener.getsockname())) as back,
     ):
-        server = Server(back.app, back.drain, shutdown_timeout)
+        server = Server(back.app, back.drain, shutdown_timeout, back.exit_seconds)
         logger.setLevel(logging.INFO)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"

@@ -4,8 +4,8 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -99,25 +99,38 @@ class Ingress:
 
     async def _health(self) -> Response:
         self._check_open()
-        if not any(await self._ask_all("is_healthy")):
+        if not await self._has_healthy():
             raise OverloadedError("no replica is healthy")
         return Response()
 
     async def _metrics(self) -> Response:
         registry = CollectorRegistry()
-        registry.register(_Merged(await self._ask_all("metrics")))
+        registry.register(_Merged([report async for report in self._ask_all("metrics")]))
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _ask_all(self, method: str) -> list[Any]:
+    async def _has_healthy(self) -> bool:
+        async with aclosing(self._ask_all("is_healthy")) as answers:
+            async for is_healthy in answers:
+                if is_healthy:
+                    return True
+        return False
+
+    async def _ask_all(self, method: str) -> AsyncGenerator[Any, None]:
         """The answers that come in time. Ray's `results_async` gives none if one is late."""
         try:
             async with asyncio.timeout(_ASK_SECONDS):
                 calls = await self._replicas.broadcast(method)._fetch_replica_results_async()
         except (RayServeException, TimeoutError):
+            return
+
+        async def answer_of(call: Any) -> list[Any]:
+            with suppress(Exception):
+                return [await asyncio.wait_for(call.get_async(), _ASK_SECONDS)]
             return []
-        waits = (asyncio.wait_for(call.get_async(), _ASK_SECONDS) for call in calls)
-        answers = await asyncio.gather(*waits, return_exceptions=True)
-        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+        for answers in asyncio.as_completed([*map(answer_of, calls)]):
+            for answer in await answers:
+                yield answer
 
     async def _patrol(self) -> None:
         while True:
@@ -130,7 +143,7 @@ class Ingress:
         last_good = time.monotonic()
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
-            if not self._relays or any(await self._ask_all("is_healthy")):
+            if not self._relays or await self._has_healthy():
                 last_good = time.monotonic()
             elif time.monotonic() > last_good + MAX_OUTAGE_SECONDS:
                 self._fail_all(f"no replica has been healthy for {MAX_OUTAGE_SECONDS:.0f} s")

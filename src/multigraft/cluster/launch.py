@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from multigraft.backends.cpu import machine
@@ -36,12 +38,29 @@ def launch(
         num_threads = config.num_threads or threads_each([machine.num_cores()], count)
         connection = local_ray(count * num_threads)
     else:
+        config, settings = with_absolute_paths(config, settings)
         connection = joined_ray(address)
     digest = hashlib.sha256(ascii((socket.gethostname(), purpose)).encode()).hexdigest()
     with connection:
         config = _place(config, count, is_local=address is None)
         with _deployed(config, settings, count, f"multigraft-{digest[:8]}", address) as ingress:
             yield ingress
+
+
+def with_absolute_paths(config: EngineConfig, settings: Settings) -> tuple[EngineConfig, Settings]:
+    """A cluster's workers have another working directory. Hub ids stay as they are."""
+
+    def absolute(source: str) -> str:
+        return str(Path(source).absolute()) if os.path.lexists(source) else source
+
+    adapters = {name: absolute(source) for name, source in settings.adapters.items()}
+    settings = replace(settings, names=settings.names or [config.model], adapters=adapters)
+    return replace(
+        config,
+        model=absolute(config.model),
+        tokenizer=config.tokenizer and absolute(config.tokenizer),
+        download_dir=config.download_dir and str(Path(config.download_dir).absolute()),
+    ), settings
 
 
 def threads_each(cores_by_node: Sequence[int], count: int) -> int:

@@ -20,9 +20,7 @@ logger = logging.getLogger("multigraft")
 
 # They mostly wait, for a folder that is being saved or read.
 NUM_WORKERS = 64
-# Both count from the end of the drain.
-_GRACE_SECONDS = 2  # for the errors of ended requests to reach their clients
-_EXIT_SECONDS = 4
+_GRACE_SECONDS = 2  # after the drain, for the errors of ended requests to reach their clients
 _BACKLOG = 4096
 
 
@@ -39,7 +37,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain: Callable[[float], None], drain_seconds: int) -> None:
+    """The process is ended `exit_seconds` after the drain, if it still runs."""
+
+    def __init__(
+        self, app: ASGIApp, drain: Callable[[float], None], drain_seconds: int, exit_seconds: int
+    ) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -50,7 +52,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
         )
         super().__init__(config)
-        self._drain, self._drain_seconds = drain, drain_seconds
+        self._drain, self._drain_seconds, self._exit_seconds = drain, drain_seconds, exit_seconds
 
     def run_until_signal(self, listener: socket.socket) -> None:
         # uvicorn sends itself the signal again once it has drained, and that is no failure.
@@ -65,7 +67,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._drain(self._drain_seconds)
-        timer = threading.Timer(self._drain_seconds + _EXIT_SECONDS, _exit_now)
+        timer = threading.Timer(self._drain_seconds + self._exit_seconds, _exit_now)
         timer.daemon = True
         timer.start()
         await super().shutdown(sockets)
