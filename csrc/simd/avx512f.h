@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 16
+#define PINNED_REGISTERS 1
 #include "simd/types.h"
 
 namespace multigraft::ISA {
@@ -11,6 +12,13 @@ namespace multigraft::ISA {
 constexpr int tile_vectors(int /*rows*/) { return 4; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Left to itself, the compiler spills three of a tile's sums.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
 
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
