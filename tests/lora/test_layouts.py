@@ -154,7 +154,7 @@ def test_a_blend_adds_the_scaled_differences(families):
         ({"modules_to_save": ["norm"]}, {"modules_to_save", "norms"}, False),
         ({"trainable_token_indices": [4]}, {"trainable_token_indices"}, True),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_what_a_plan_says(llama, save, check, options, features, blends):
     path = save(llama.graft(**options)).path
