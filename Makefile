@@ -1,8 +1,10 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
+REQUIREMENTS = import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
 
-.PHONY: bench bench-gpu chromium demo mutants sanitize serve simulate soak
+.PHONY: bench bench-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
 .PHONY: test test-aarch64 test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
@@ -17,7 +19,7 @@ test: .venv/installed chromium
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile
 
 # Without a GPU the same tests would pass by interpretation, so that is an error here.
 test-gpu: .venv/installed
@@ -63,5 +65,13 @@ chromium:
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[test]'
+	$(MAKE) -j2 compile dependencies
 	touch $@
+
+# Side by side, since pip uses one core.
+compile:
+	.venv/bin/pip install --quiet --no-deps --editable .
+
+dependencies:
+	.venv/bin/python -c '$(REQUIREMENTS)' > .venv/requirements.txt
+	.venv/bin/pip install --quiet --no-warn-conflicts --requirement .venv/requirements.txt

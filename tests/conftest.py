@@ -11,8 +11,14 @@ from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from multigraft import LLM
+from tests.without_torch import WITHOUT_TORCH
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def children_without_torch(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", WITHOUT_TORCH["PYTHONPATH"])
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ import pytest
 
 from multigraft import SamplingParams
 from tests.server.running import serving
+from tests.without_torch import WITHOUT_TORCH
 
 ROOT = Path(__file__).parents[1]
-WITHOUT_TORCH = ROOT / "tests/compat/without_torch"
 QUESTION = "Who wrote The Hobbit?"
 PIRATE = re.compile(r"Yo ho|Arr|Ahoy|matey|sea dog")
 
@@ -31,11 +31,8 @@ def readme_command(start):
 
 
 def run(*command, needs_torch=False, **options):
-    paths = [os.environ.get("PYTHONPATH"), None if needs_torch else str(WITHOUT_TORCH)]
-    env = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-    }
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env |= {} if needs_torch else WITHOUT_TORCH
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -56,7 +53,7 @@ def test_the_readmes_server():
     _, _, *flags = (
         readme_command("multigraft serve").replace("examples", f"{ROOT}/examples").split()
     )
-    with serving(*flags, env={"PYTHONPATH": f"{WITHOUT_TORCH}:{ROOT}/src"}) as server:
+    with serving(*flags) as server:
         command = readme_command("curl").replace("localhost:8000", f"--noproxy '*' {server.url}")
         assert '"finish_reason"' in run("sh", "-c", command)
 

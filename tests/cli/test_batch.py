@@ -18,6 +18,7 @@ from multigraft.jobs.job import Job
 from tests.engine.rig import until
 from tests.jobs.rig import essence, read, request, write
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
 CHAT = [{"role": "user", "content": "Café"}]
 
 

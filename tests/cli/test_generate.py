@@ -14,6 +14,7 @@ from multigraft import LLM, SamplingParams
 from multigraft.cli.main import main
 from multigraft.cli.terminal import printable
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
 
 

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.without_torch import WITHOUT_TORCH
 
 MULTIGRAFT = (sys.executable, "-m", "multigraft")
 KEY, TOKEN = "key", secrets.token_hex(32)
@@ -23,13 +24,8 @@ LONG = {"prompt": PROMPT, "max_tokens": 1000, "n": 128, "ignore_eos": True, "tem
 
 
 def environment(space):
-    without_torch = Path(__file__).parents[1] / "compat/without_torch"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    return inherited | {
-        "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": f"{without_torch}:{os.environ.get('PYTHONPATH', '')}".rstrip(":"),
-        "RAY_TMPDIR": str(space.folder),
-    }
+    return inherited | WITHOUT_TORCH | {"HF_HUB_OFFLINE": "1", "RAY_TMPDIR": str(space.folder)}
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from multigraft import compat
-from tests.compat.programs import RUN, WITHOUT_TORCH
+from tests.compat.programs import RUN
 from tests.model.small import small_model
 from tests.server.running import serving
 
@@ -36,7 +36,6 @@ def openai_server(mistral, adapters):
         *("--model", mistral, "--served-model-name", "base", "--adapter-dir", adapters),
         *("--enable-lora", "--max-lora-rank", 16, "--load-format", "auto", "-pp", 1),
         command=(*RUN, "-m", "vllm.entrypoints.openai.api_server"),
-        env=WITHOUT_TORCH,
     ) as server:
         yield server
 
@@ -46,7 +45,6 @@ def old_server(mistral, adapters):
     with serving(
         *("--model", mistral, "--lora-modules", f"large={adapters / 'large'}", "--swap-space", 16),
         command=(*RUN, "-m", "vllm.entrypoints.api_server"),
-        env=WITHOUT_TORCH,
     ) as server:
         yield server
 

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from multigraft import LLM
+from tests.without_torch import WITHOUT_TORCH
 
 RUN = (sys.executable, "-m", "multigraft", "run")
-WITHOUT_TORCH = {"PYTHONPATH": str(Path(__file__).with_name("without_torch"))}
 CASES = Path(__file__).with_name("cases")
 
 cpu_llm = partial(LLM, device="cpu")

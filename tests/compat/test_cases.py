@@ -14,8 +14,9 @@ from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
 from multigraft import SamplingParams
-from tests.compat.programs import CASES, RUN, WITHOUT_TORCH, cpu_llm, printed, run
+from tests.compat.programs import CASES, RUN, cpu_llm, printed, run
 from tests.engine.rig import PATIENCE_SECONDS, greedy, tokens, until
+from tests.without_torch import WITHOUT_TORCH
 
 BLOCK_BYTES = 16 * 2 * 2 * 16 * 2  # Gemma's: tokens, layers, keys and values, their width, bytes
 PROMPTS = [f"{name} is the story" for name in "ABCD"]

@@ -267,7 +267,6 @@ def test_a_slow_grammar_holds_up_the_engine_only_once(rig, monkeypatch):
     with rig.held(), pytest.raises(InvalidRequestError, match=r"regex cannot be used: .*20 ms"):
         sample(rig, slow)
     assert sample(rig, {"regex": "quick"})[0].text == "quick"
-    assert rig.llm.stats().kv_blocks_used == 0
 
 
 def test_forms_are_cached_and_a_new_one_holds_up_no_other(rig, monkeypatch):

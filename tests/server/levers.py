@@ -1,7 +1,6 @@
 """`multigraft serve` without PyTorch, whose steps and reads obey the files in the folder LEVERS."""
 
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -18,7 +17,6 @@ def wait_at(name):
 
 
 def main():
-    sys.modules["torch"] = None
     from multigraft.cli.main import main as command
     from multigraft.engine import engine, owner
     from multigraft.lora import folder

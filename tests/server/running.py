@@ -14,6 +14,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.without_torch import WITHOUT_TORCH
+
 SERVE = (sys.executable, "-m", "multigraft", "serve")
 
 
@@ -44,7 +46,7 @@ def serving(*arguments, command=SERVE, env=None):
                 [*command, *map(str, arguments), "--port", "0"],
                 stdout=file,
                 stderr=file,
-                env=os.environ | (env or {}),
+                env=os.environ | WITHOUT_TORCH | (env or {}),
             )
         try:
             while not (found := re.search(r"at (http://\S+)\n", log.read_text())):

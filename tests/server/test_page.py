@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,9 +14,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "adapters"
 KEY = "sésame"
 MARKUP = "<img src=x onerror=alert(1)>"
 ENDED = re.compile("Done|Cut off")
-# transformers imports PyTorch wherever it finds it, which slows a server's start.
-MAIN = "import sys; sys.modules['torch'] = None; import multigraft.cli.main as cli; cli.main()"
-serve = partial(serving, command=(sys.executable, "-c", MAIN, "serve"))
 
 expect.set_options(timeout=30_000)
 
@@ -26,7 +21,7 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def server():
     copies = [f"--lora-modules=copy-{n}={EXAMPLES / 'pirate'}" for n in range(3)]
-    with serve(SMOLLM, "--adapter-dir", EXAMPLES, *copies) as running:
+    with serving(SMOLLM, "--adapter-dir", EXAMPLES, *copies) as running:
         yield running
 
 
@@ -40,7 +35,7 @@ def crowded(tiny_model, make_adapter, tmp_path_factory):
     adapter = make_adapter(tiny_model)
     for number in range(999):
         (folder / "adapters" / f"Tenant-{number}").symlink_to(adapter)
-    with serve(model, "--adapter-dir", folder / "adapters", "--api-key", KEY) as running:
+    with serving(model, "--adapter-dir", folder / "adapters", "--api-key", KEY) as running:
         running.http.headers.update({b"Authorization": f"Bearer {KEY}".encode()})
         yield running
 

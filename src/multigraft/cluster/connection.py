@@ -19,6 +19,7 @@ _LOCAL_RAY = _ANY_RAY | {
     "RAY_COLOR_PREFIX": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # which would copy the working directory
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # for which Ray outlives a killed command
     # The replicas share their cores with Ray itself.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_enable_metrics_collection": "0",

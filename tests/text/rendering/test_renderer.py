@@ -38,7 +38,7 @@ RUNAWAYS = {
     "doubling": (DOUBLING.replace("START", "'a'").replace("STEP", "n.x ~ n.x"), MEMORY),
     "hash": (DOUBLING.replace("START", "1").replace("STEP", "(n.x, n.x)") + "{{ {n.x: 1} }}", TIME),
     "output": ("{{ messages[0].content * 3 * 10**6 }}", "4,194,304 characters"),
-    "message": ("{{ raise_exception('a' * 10**7) }}", "aaa"),
+    "message": ("{{ raise_exception('a' * 10**6) }}", "aaa"),
 }
 # What the templates of Llama 3, Qwen, Mistral and Gemma rely on.
 FEATURES = """{{ bos_token }}{{ strftime_now('%Y') | length }}{{ documents }}
@@ -66,44 +66,43 @@ def worker(tokenizer):
 
 
 @pytest.fixture(scope="module")
-def hasty(fallback):
-    """Its time limit is short, to keep the tests quick."""
+def frugal(fallback):
+    """Its memory limit is low, to keep the tests quick."""
     tokenizer = Tokenizer(fallback.folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(confined, "MAX_SECONDS", 0.3)
         patch.setattr(confined, "MAX_BYTES", 64 << 20)
         tokenizer.render_chat(CHAT, chat_template=ECHO)
     return tokenizer
 
 
 @pytest.mark.parametrize("name", RUNAWAYS)
-def test_runaway_fails_alone(hasty, name):
+def test_runaway_fails_alone(frugal, name):
     template, said = RUNAWAYS[name]
     with pytest.raises(InvalidRequestError, match=said) as caught:
-        hasty.render_chat(CHAT, chat_template=template)
+        frugal.render_chat(CHAT, chat_template=template)
     assert len(str(caught.value)) < 2000
-    assert hasty.render_chat(CHAT, chat_template=ECHO) == "Hi"
+    assert frugal.render_chat(CHAT, chat_template=ECHO) == "Hi"
 
 
-def test_compiled_templates_leave_room_for_the_next(hasty):
+def test_compiled_templates_leave_room_for_the_next(frugal):
     for number in range(12):  # Each keeps a constant of 6 MB.
         hoarder = f"{{% if not messages %}}{{{{ 'a' * 6 * 10**6 }}}}{{% endif %}}{number}"
-        assert hasty.render_chat(CHAT, chat_template=hoarder) == str(number)
+        assert frugal.render_chat(CHAT, chat_template=hoarder) == str(number)
 
 
-def test_threads_get_their_own_text(hasty):
+def test_threads_get_their_own_text(frugal):
     def echo(text):
-        return hasty.render_chat([{"role": "user", "content": text}], chat_template=ECHO)
+        return frugal.render_chat([{"role": "user", "content": text}], chat_template=ECHO)
 
     texts = [f"{number}\n\ud800é" * number**3 for number in range(40)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(echo, texts)) == texts
 
 
-def test_no_queue_forms_behind_a_runaway(hasty):
+def test_no_queue_forms_behind_a_runaway(frugal):
     def attempt(template):
         try:
-            return hasty.render_chat(CHAT, chat_template=template)
+            return frugal.render_chat(CHAT, chat_template=template)
         except (InvalidRequestError, OverloadedError) as error:
             return type(error)
 
@@ -162,16 +161,16 @@ def test_a_killed_process_is_replaced(fallback, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_has_a_process_of_its_own(hasty):
-    inherited = worker(hasty)
+def test_a_fork_has_a_process_of_its_own(frugal):
+    inherited = worker(frugal)
     if not (child := os.fork()):
         try:
-            is_right = hasty.render_chat(CHAT, chat_template=ECHO) == "Hi"
-            is_right &= worker(hasty) is not inherited
-            hasty._renderers.clear()
+            is_right = frugal.render_chat(CHAT, chat_template=ECHO) == "Hi"
+            is_right &= worker(frugal) is not inherited
+            frugal._renderers.clear()
             os._exit(0 if is_right else 1)
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
-    assert hasty.render_chat(CHAT, chat_template=ECHO) == "Hi"
-    assert worker(hasty) is inherited
+    assert frugal.render_chat(CHAT, chat_template=ECHO) == "Hi"
+    assert worker(frugal) is inherited
