@@ -67,7 +67,7 @@ def test_a_script(script, expected):
 
 
 def test_the_training_loops_reward_rises():
-    output = run(sys.executable, "examples/reinforce.py", "--steps", "6", needs_torch=True)
+    output = run(sys.executable, "examples/reinforce.py", needs_torch=True)
     (before, error), (after, _) = re.findall(r"held-out reward ([\d.]+) \+- ([\d.]+)", output)
     assert float(after) > float(before) + 2 * float(error)
 
