@@ -96,6 +96,7 @@ def test_a_command_without_the_token_cannot_join(cluster, tiny_model):
 
 
 def test_ray_keeps_to_loopback_and_sigkill_leaves_nothing(cluster):
+    assert 8000 in [port for _, port in cluster.space.listeners()]
     cluster.check_loopback()
     cluster.process.kill()
     until(lambda: not cluster.space.processes(), 90)
