@@ -20,7 +20,7 @@ def main():
     from multigraft.cli.main import main as command
     from multigraft.engine import engine, owner
     from multigraft.lora import folder
-    from multigraft.server import connection
+    from multigraft.server import arrival, connection
     from multigraft.text.tokenizer import Tokenizer
 
     real_step, real_read, real_encode = owner.run_step, folder._read, Tokenizer.encode
@@ -45,6 +45,9 @@ def main():
 
     owner.run_step, folder._read, Tokenizer.encode = step, read, encode
     connection.MAX_LAG_SECONDS = float(os.environ.get("LAG_SECONDS", connection.MAX_LAG_SECONDS))
+    arrival.MAX_ARRIVING = int(os.environ.get("MAX_ARRIVING", arrival.MAX_ARRIVING))
+    if seconds := os.environ.get("ARRIVAL_SECONDS"):
+        arrival.MAX_ARRIVAL_SECONDS = float(seconds)
     engine.STALL_SECONDS = float(os.environ.get("STALL_SECONDS", engine.STALL_SECONDS))
     command()
 

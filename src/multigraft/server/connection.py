@@ -2,12 +2,12 @@
 
 import asyncio
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from multigraft.server.arrival import Arrival
 
 MAX_LAG_SECONDS = 60.0
 
 
-class Connection(HttpToolsProtocol):
+class Connection(Arrival):
     """Its lag grows while the socket is full and shrinks otherwise, so a trickle counts too."""
 
     _lag = _since = 0.0

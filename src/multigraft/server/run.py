@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from multigraft.errors import InvalidRequestError
+from multigraft.server.arrival import allow_many_files
 from multigraft.server.connection import Connection
 
 logger = logging.getLogger("multigraft")
@@ -57,6 +58,7 @@ class Server(uvicorn.Server):
     def run_until_signal(self, listener: socket.socket) -> None:
         # uvicorn sends itself the signal again once it has drained, and that is no failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        allow_many_files()
         gc.freeze()  # A full collection of all that was imported would pause every stream.
         gc.enable()
         self.run([listener])
