@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,6 +49,7 @@ def batch(
     ray_address: RayAddress = None,
 ) -> None:
     """Answer a file in OpenAI's batch format. If it is stopped, the same command goes on."""
+    gc.disable()  # until the job runs: imports make no garbage, and searching for it is slow
     # Here, so that the other commands do not wait for FastAPI.
     from multigraft.jobs.identity import Identity
     from multigraft.jobs.job import open_job
@@ -67,7 +69,10 @@ def batch(
         num_lines, num_answered, _ = job.index.counts()
         if num_answered < num_lines:
             purpose = str(output_file.absolute())
+            # The engine starts on one core, which leaves another to hash the model's files.
+            hashing = ThreadPoolExecutor(1).submit(lambda: identity.setup)
             with open_backing(options, settings, replicas, ray_address, purpose) as backing:
+                hashing.result()
                 # Twice a full step, so that a place never waits for its next line.
                 _run(job, backing.app, 2 * config.max_num_seqs * (replicas or 1))
         num_failed, first_failure = job.index.counts()[2], job.first_failure()
@@ -81,14 +86,13 @@ def batch(
 
 
 def _run(job: "Job", app: "ASGIApp", max_in_flight: int) -> None:
-    gc.freeze()  # Each full collection would search all that was imported.
+    gc.freeze()  # Each full collection would search all that was imported, at exit too.
+    gc.enable()
     try:
         asyncio.run(_answer(job, app, max_in_flight))
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         raise
-    finally:
-        gc.unfreeze()
 
 
 async def _answer(job: "Job", app: "ASGIApp", max_in_flight: int) -> None:
