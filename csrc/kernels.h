@@ -83,6 +83,9 @@ struct Product {
   float* sums;
   bool resume = false;               // never if quantized
   std::span<const Span> ahead = {};  // memory to prefetch meanwhile
+  // Where the caller will write each row's result. Other cores must give those lines up first.
+  Rows results = {};
+  int result_bytes = 0;
 };
 
 // One adapter's B factor for one module, and the rows that take it.
@@ -105,6 +108,8 @@ struct Expansion {
 struct Ending {
   bool accumulate = false;
   float scale = 1, clip = 0, soft_cap = 0;
+
+  bool keeps_sums() const { return scale == 1 && !clip && !soft_cap; }
 };
 
 struct Normalizing {
@@ -170,7 +175,8 @@ struct Kernels {
   void (*norm)(const Normalizing&);
   void (*scale_narrow)(void* row, int width, const float* gain);
   void (*rope)(float* heads, int num_heads, int head_size, const float* angles, int num_pairs);
-  void (*activate)(Rows src, int num_rows, int width, Activation function, bool gated,
+  // dst = function(src) * factors, which may be null
+  void (*activate)(Rows src, Rows factors, int num_rows, int width, Activation function,
                    Rows narrow_dst);
   bool (*is_finite)(const void* row, int width, bool narrow);
 

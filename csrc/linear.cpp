@@ -26,15 +26,19 @@ struct Grid {
 
 // How far ahead of its use a panel is prefetched, when one pass reads it.
 constexpr size_t kLeadBytes = 192 << 10;
+// How much of the next op's A factors a thread prefetches. More would not stay in the cache.
+constexpr size_t kShrinkBytes = 1 << 20;
 
 Span floats(const float* data, size_t count) {
   return {reinterpret_cast<const char*>(data), sizeof(float) * count};
 }
 
+Rows as_rows(float* sums) { return {reinterpret_cast<char*>(sums), sizeof(float) * kPanelColumns}; }
+
 Span start_of(Span whole, size_t bytes) { return {whole.data, std::min(whole.bytes, bytes)}; }
 
-Span piece(Span whole, int index, int count) {
-  const size_t begin = whole.bytes * index / count, end = whole.bytes * (index + 1) / count;
+Span pieces(Span whole, int first, int stop, int count) {
+  const size_t begin = whole.bytes * first / count, end = whole.bytes * stop / count;
   return {whole.data + begin, end - begin};
 }
 
@@ -73,31 +77,39 @@ void Runner::multiply(const Linear& op, int num_slices, const Lineup& lineup, in
       const Span second = in_next_op(thread, 1);
       pool_->when_idle(thread, {second.data, second.data ? kLeadBytes : 0});
     }
-    const Rows inner = {reinterpret_cast<char*>(scratch.inner), 2 * sizeof(float) * kPanelColumns};
+    const Linear::Slice& front = op.slices[place];
+    const int value_bytes = op.activate ? kernels_.narrow_bytes : sizeof(float);
+    const size_t offset = value_bytes * front.column;
+    const Rows results =
+        op.activate ? rows(op.activate->dst).from(first, offset) : dst.from(first - begin, offset);
     for (int index = place; index < place + per_task; ++index) {
       const Linear::Slice& slice = op.slices[index];
       prefetch_expansions(slice, first, first + count, scratch.ahead);
       const Span own = op.panel(slice).span();
       if (grid.num_bands > 1) {
         const Span next = panel_at(index + per_task, thread);
-        scratch.ahead.add(piece(start_of(next, own.bytes), band, grid.num_bands));
+        scratch.ahead.add(pieces(start_of(next, own.bytes), band, band + 1, grid.num_bands));
       } else {
         const size_t lead = std::min(own.bytes, kLeadBytes);
         scratch.ahead.add({own.data + lead, own.bytes - lead});
         scratch.ahead.add(start_of(panel_at(index + 1, thread), lead));
       }
-      sum_slice(op, slice, x, first, first + count, scratch);
+      const bool is_last = index + 1 == place + per_task;
+      if (is_last) prefetch_shrink(next_op, lineup, task, grid.num_tasks, scratch.ahead);
+      float* sums = index == place ? scratch.sums : scratch.factors;
+      sum_slice(op, slice,
+                {x.from(first), count, op.panel(slice), sums, false, scratch.ahead.take(), results,
+                 is_last ? value_bytes * slice.num_columns : 0},
+                first, scratch);
       const std::vector<float>& bias = op.parts[slice.part].bias;
-      kernels_.finish(scratch.sums, count, slice.num_columns,
+      if (op.activate && bias.empty() && op.ending.keeps_sums()) continue;
+      kernels_.finish(sums, count, slice.num_columns,
                       bias.empty() ? nullptr : &bias[slice.panel * kPanelColumns], op.ending,
-                      op.activate
-                          ? inner.from(0, sizeof(float) * (index - place) * slice.num_columns)
-                          : dst.from(first - begin, sizeof(float) * slice.column));
+                      op.activate ? as_rows(sums) : results);
     }
     if (!op.activate) return;
-    const Linear::Slice& slice = op.slices[place];
-    kernels_.activate(inner, count, slice.num_columns, op.activate->function, per_task == 2,
-                      rows(op.activate->dst).from(first, kernels_.narrow_bytes * slice.column));
+    kernels_.activate(as_rows(scratch.sums), per_task == 2 ? as_rows(scratch.factors) : Rows{},
+                      count, front.num_columns, op.activate->function, results);
   });
 }
 
@@ -144,21 +156,33 @@ void Runner::prefetch_expansions(const Linear::Slice& slice, int begin, int end,
   }
 }
 
-void Runner::sum_slice(const Linear& op, const Linear::Slice& slice, Rows x, int begin, int end,
-                       Scratch& scratch) const {
-  const Panel panel = op.panel(slice);
-  const std::span<const Span> ahead = scratch.ahead.take();
-  if (panel.columns)
-    kernels_.product({x.from(begin), end - begin, panel, scratch.sums, false, ahead});
+// A shrink has too little arithmetic to hide its reads, so the op before it shares them out.
+void Runner::prefetch_shrink(const Linear& op, const Lineup& lineup, int task, int num_tasks,
+                             Ahead& ahead) const {
+  const int64_t num_groups = lineup.groups.size(), begin = task * num_groups;
+  for (int64_t at = begin, stop; at < begin + num_groups; at = stop) {
+    const int64_t index = at / num_tasks, origin = index * num_tasks;
+    stop = std::min(begin + num_groups, origin + num_tasks);
+    const Span factors = start_of(lineup.groups[index].adapter->grafts[op.index].a.span(),
+                                  kShrinkBytes * pool_->num_threads() / num_groups);
+    ahead.add(pieces(factors, at - origin, stop - origin, num_tasks));
+  }
+}
+
+void Runner::sum_slice(const Linear& op, const Linear::Slice& slice, const Product& base,
+                       int begin, Scratch& scratch) const {
+  const Panel panel = base.panel;
+  const int end = begin + base.num_rows;
+  if (panel.columns) kernels_.product(base);
   const bool is_centred = op.parts[0].centre.has_value(),
              is_past_end = panel.columns < slice.num_columns;
   for (int row = begin; (is_centred || is_past_end) && row < end; ++row) {
-    float* sums = scratch.sums + (row - begin) * kPanelColumns;
+    float* sums = base.sums + (row - begin) * kPanelColumns;
     for (int c = 0; is_centred && c < kPanelColumns; ++c) sums[c] += shifts_[row];
     std::fill(sums + panel.columns, sums + kPanelColumns, 0.f);  // for added tokens
   }
-  kernels_.expand(expansions_[slice.part], slice.panel, begin, end, scratch.sums);
-  add_extras(op, slice, begin, end, scratch);
+  kernels_.expand(expansions_[slice.part], slice.panel, begin, end, base.sums);
+  add_extras(op, slice, begin, end, base.sums, scratch);
 }
 
 void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) {
@@ -201,19 +225,18 @@ void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) 
 }
 
 void Runner::add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end,
-                        Scratch& scratch) const {
+                        float* all_sums, Scratch& scratch) const {
   const size_t column = slice.panel * kPanelColumns;
   for (const Group* each : with_extras_) {
     const Group& group = *each;
     const int first = std::max(begin, group.begin), count = std::min(end, group.end) - first;
     if (count <= 0) continue;
     const auto& [b, _, patches, gain, bias] = group.adapter->grafts[op.index].parts[slice.part];
-    float* sums = scratch.sums + (first - begin) * kPanelColumns;
+    float* sums = all_sums + (first - begin) * kPanelColumns;
     if (slice.panel < std::ssize(patches) && patches[slice.panel].outputs()) {
       kernels_.product(
           {rows(op.src).from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});
-      const Rows extra = {reinterpret_cast<char*>(scratch.extra_sums), 4 * kPanelColumns};
-      kernels_.adjust(sums, count, nullptr, extra, group.strength);
+      kernels_.adjust(sums, count, nullptr, as_rows(scratch.extra_sums), group.strength);
     }
     if (column < gain.size() || column < bias.size()) {
       const Rows same = {column < bias.size() ? (char*)&bias[column] : nullptr, 0};

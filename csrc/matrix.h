@@ -39,6 +39,9 @@ class Matrix {
   int inputs() const { return inputs_; }
   Format format() const { return format_; }
   int num_panels() const { return ceil_div(outputs_, kPanelColumns); }
+  Span span() const {  // of a plain matrix
+    return {reinterpret_cast<const char*>(words_), sizeof(Word) * outputs_ * depth_};
+  }
   Panel panel(int index) const {
     if (index >= num_panels()) return {nullptr, 0, 0};
     const size_t width = format_ == Format::kPlain ? kPanelColumns : group_words(format_);

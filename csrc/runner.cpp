@@ -150,8 +150,9 @@ void Runner::apply(const Rope& op, const Lineup& lineup) {
 void Runner::apply(const Activate& op, const Lineup& lineup) {
   if (op.fused) return;
   for_each(lineup.rows.size(), op.src.width, [&](int row, int) {
-    kernels_.activate(rows(op.src).from(row), 1, op.dst.width, op.function,
-                      op.src.width != op.dst.width, rows(op.dst).from(row));
+    const Rows src = rows(op.src).from(row), second_half = src.from(0, 4 * op.dst.width);
+    kernels_.activate(src, op.src.width == op.dst.width ? Rows{} : second_half, 1, op.dst.width,
+                      op.function, rows(op.dst).from(row));
   });
 }
 

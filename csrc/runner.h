@@ -45,7 +45,7 @@ class Runner {
 
     alignas(kLineBytes) float sums[kTaskRows * kPanelColumns];
     alignas(kLineBytes) float extra_sums[kTaskRows * kPanelColumns];
-    alignas(kLineBytes) float inner[kTaskRows * 2 * kPanelColumns];  // before a fused activation
+    alignas(kLineBytes) float factors[kTaskRows * kPanelColumns];  // of a fused, gated activation
     Ahead ahead;
     std::vector<float> row;  // as wide as any embedding or norm
     Mapping attention;
@@ -71,9 +71,11 @@ class Runner {
   Rows base_input(const Linear& op, int begin, int end);
   void list_expansions(const Linear& op, const Lineup& lineup);
   void prefetch_expansions(const Linear::Slice& slice, int begin, int end, Ahead& ahead) const;
-  void sum_slice(const Linear& op, const Linear::Slice& slice, Rows x, int begin, int end,
+  void prefetch_shrink(const Linear& op, const Lineup& lineup, int task, int num_tasks,
+                       Ahead& ahead) const;
+  void sum_slice(const Linear& op, const Linear::Slice& slice, const Product& base, int begin,
                  Scratch& scratch) const;
-  void add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end,
+  void add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end, float* all_sums,
                   Scratch& scratch) const;
 
   // Calls body(i, thread) for each i below `count`, on other threads only where that pays.

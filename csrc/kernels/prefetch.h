@@ -8,6 +8,13 @@ namespace multigraft::ISA {
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// Fetches rows for writing.
+INLINE void claim(Rows rows, int num_rows, int bytes) {
+  for (int at = 0; at < bytes; at += kLineBytes) {
+    for (int r = 0; r < num_rows; ++r) __builtin_prefetch(rows.row<char>(r) + at, 1, 3);
+  }
+}
+
 class Prefetcher {
  public:
   Prefetcher(std::span<const Span> spans, size_t num_steps)

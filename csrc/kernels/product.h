@@ -47,6 +47,7 @@ void product(const Product& job) {
     const size_t offset = k * Precision::kPerWord * sizeof(typename Precision::Narrow);
     for (int row = 0, rows; row < job.num_rows; row += rows) {
       rows = next_tile_rows(job.num_rows - row);
+      if (k + kBlockDepth >= depth) claim(job.results.from(row), rows, job.result_bytes);
       across_columns(rows, columns, [&]<int kRows, int kVectors>(int column) {
         product_tile<Precision, kRows, kVectors>(
             job.x.from(row, offset),
@@ -100,7 +101,7 @@ void expand(std::span<const Expansion> all, int index, int begin, int end, float
 inline void finish(const float* sums, int num_rows, int columns, const float* bias, Ending ending,
                    Rows dst) {
   const auto [accumulate, scale, clip, cap] = ending;
-  const bool plain = scale == 1 && !clip && !cap;
+  const bool plain = ending.keeps_sums();
   for (int r = 0; r < num_rows; ++r) {
     float* out = dst.row(r);
     for (int c = 0; c < columns; c += kLanes) {

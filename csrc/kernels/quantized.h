@@ -154,6 +154,7 @@ void quantized_product(const Product& job) {
   for (int g = 0; g < depth; g += kBlockGroups) {
     for (int row = 0, rows; row < job.num_rows; row += rows) {
       rows = next_tile_rows(job.num_rows - row, kQuantizedRows);
+      if (g + kBlockGroups >= depth) claim(job.results.from(row), rows, job.result_bytes);
       across_columns<kQuantizedRows>(rows, columns, [&]<int kRows, int kVectors>(int column) {
         quantized_tile<kFormat, kRows, kVectors>(
             job.x.from(row, g * sizeof(QuantizedGroup)), words + size_t(g) * group_words(kFormat),

@@ -64,12 +64,12 @@ INLINE Floats gelu(Floats x) {
 }
 
 template <class Precision>
-void activate(Rows src, int num_rows, int width, Activation function, bool gated, Rows dst) {
+void activate(Rows src, Rows factors, int num_rows, int width, Activation function, Rows dst) {
   const auto apply = [&](auto f) {
     for (int r = 0; r < num_rows; ++r) {
       for (int i = 0; i < width; i += kLanes) {
         Floats x = f(load(src.row(r) + i, width - i));
-        if (gated) x *= load(src.row(r) + width + i, width - i);
+        if (factors.data) x *= load(factors.row(r) + i, width - i);
         store(dst.row<typename Precision::Narrow>(r) + i, x, width - i);
       }
     }
