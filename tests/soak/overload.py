@@ -5,8 +5,8 @@ import re
 import selectors
 import statistics
 import time
-from collections import defaultdict, deque
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 
 from tests.server.running import serving
 from tests.soak.folders import NAMES, ROOM
@@ -15,7 +15,7 @@ from tests.soak.wire import PATIENCE_SECONDS, connect, message
 QUEUE, SEATS = 64, 32
 FACTOR, KEPT = 10, 0.9
 REFUSAL_SECONDS = 0.1  # for 99% of them
-_WARM_SECONDS, _SECONDS = 6, 22
+_WARM_SECONDS, _TURN_SECONDS, _TURNS = 6, 3, 20
 _LENGTH = re.compile(rb"content-length: (\d+).*?\r\n\r\n", re.DOTALL)
 
 
@@ -33,65 +33,74 @@ def overload(folders, seed):
         return message(body | {"temperature": 0, "ignore_eos": True})
 
     with serving(folders.shape.model, *flags) as server:
-        capacity, usual = _measure(server, lambda sender: sender.keep_full(request))
-        rate = FACTOR * capacity["requests"]
-        count = round(rate * (_WARM_SECONDS + _SECONDS))
-        arrivals = [(picks.expovariate(rate), request()) for _ in range(count)]
-        flooded, flood = _measure(server, lambda sender: sender.offer(arrivals))
+        sender, usual, flood = _Sender(server), _Load(), _Load()
+        sender.keep_full(request, _Load(), _WARM_SECONDS)
+        # In short turns, because a shared machine's speed drifts by more than the bar allows.
+        for _ in range(_TURNS):
+            with usual.measuring(server):
+                sender.keep_full(request, usual, _TURN_SECONDS)
+            rate = FACTOR * usual.rate("requests")
+            count = round(rate * _TURN_SECONDS)
+            arrivals = [(picks.expovariate(rate), request()) for _ in range(count)]
+            with flood.measuring(server):
+                sender.offer(arrivals, flood)
+        sender.finish()
 
-    served = f"{capacity['requests']:.1f} requests/s and {capacity['tokens']:.0f} tokens/s"
-    yield f"capacity: {served}", usual.keys() == {200}
-    num_served, refusals = len(flood[200]), flood[503]
-    text = f"offered {count:,} at {rate:.0f}/s: {num_served:,} served, {len(refusals):,} refused"
-    yield text, num_served + len(refusals) == count
+    served = f"{usual.rate('requests'):.1f} requests/s and {usual.rate('tokens'):.0f} tokens/s"
+    yield f"capacity: {served}", usual.seconds.keys() == {200}
+    count, num_served, refusals = flood.totals["sent"], len(flood.seconds[200]), flood.seconds[503]
+    text = f"offered {count:,} at {flood.rate('sent'):.0f}/s: {num_served:,} served"
+    yield f"{text}, {len(refusals):,} refused", num_served + len(refusals) == count
     median, slow = statistics.median(refusals), statistics.quantiles(refusals, n=100)[-1]
     text = f"a refusal takes {1e3 * median:.1f} ms at the median, {1e3 * slow:.1f} ms at 99%"
     yield text, slow < REFUSAL_SECONDS
-    kept = flooded["tokens"] / capacity["tokens"]
-    yield f"throughput kept: {kept:.1%}, {flooded['tokens']:.0f} tokens/s", kept >= KEPT
+    kept = flood.rate("tokens") / usual.rate("tokens")
+    yield f"throughput kept: {kept:.1%}, {flood.rate('tokens'):.0f} tokens/s", kept >= KEPT
 
 
-def _measure(server, load):
-    """The server's rates under this load, and the seconds of each response by its status."""
-    sender = _Sender(server)
-    with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(load, sender)
-        time.sleep(_WARM_SECONDS)
-        start, before = time.monotonic(), _totals(server)
-        time.sleep(_SECONDS)
-        seconds, after = time.monotonic() - start, _totals(server)
-    sending.result()
-    sender.finish()
-    return {name: (after[name] - before[name]) / seconds for name in after}, sender.seconds
+class _Load:
+    """What one kind of load has led to, over all its turns."""
+
+    def __init__(self):
+        self.seconds = defaultdict(list)  # of each response, by status
+        self.totals = Counter()
+
+    @contextmanager
+    def measuring(self, server):
+        self.totals.subtract(_totals(server))
+        yield
+        self.totals.update(_totals(server))
+
+    def rate(self, name):
+        return self.totals[name] / self.totals["seconds"]
 
 
 def _totals(server):
     names = {"tokens": "vllm:generation_tokens_total", "requests": "vllm:request_success_total"}
-    return {key: server.metric(name) for key, name in names.items()}
+    return {key: server.metric(name) for key, name in names.items()} | {"seconds": time.monotonic()}
 
 
 class _Sender:
     """One thread that reuses its connections, because its own time is taken from the server's."""
 
     def __init__(self, server):
-        self.seconds = defaultdict(list)  # by status
         self._server, self._busy, self._idle = server, selectors.DefaultSelector(), deque()
 
-    def keep_full(self, request):
-        end = time.monotonic() + _WARM_SECONDS + _SECONDS
+    def keep_full(self, request, load, seconds):
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
             while len(self._busy.get_map()) < QUEUE:
-                self._send(request(), time.monotonic())
+                self._send(request(), load, time.monotonic())
             self._receive(1)
 
-    def offer(self, arrivals):
+    def offer(self, arrivals, load):
         """None waits for an answer, and each is timed from when it was due."""
         due = time.monotonic()
         for gap, request in arrivals:
             due += gap
             while (seconds := due - time.monotonic()) > 0:
                 self._receive(seconds)
-            self._send(request, due)
+            self._send(request, load, due)
 
     def finish(self):
         while self._busy.get_map():
@@ -100,20 +109,21 @@ class _Sender:
         for connection, _ in self._idle:
             connection.close()
 
-    def _send(self, request, start):
+    def _send(self, request, load, start):
         while self._idle and self._idle[0][1] < start - 2:  # The server is about to close it.
             self._idle.popleft()[0].close()
         connection = self._idle.popleft()[0] if self._idle else connect(self._server)
         connection.sendall(request)
-        self._busy.register(connection, selectors.EVENT_READ, (start, bytearray()))
+        self._busy.register(connection, selectors.EVENT_READ, (load, start, bytearray()))
+        load.totals["sent"] += 1
 
     def _receive(self, seconds):
-        for (connection, _, _, (start, response)), _ in (ready := self._busy.select(seconds)):
+        for (connection, _, _, (load, start, response)), _ in (ready := self._busy.select(seconds)):
             response += (piece := connection.recv(1 << 16))
             assert piece, "the server closed a connection without an answer"
             head = _LENGTH.search(response)
             if head and len(response) == head.end() + int(head[1]):
                 self._busy.unregister(connection)
                 self._idle.append((connection, now := time.monotonic()))
-                self.seconds[int(response[9:12])].append(now - start)
+                load.seconds[int(response[9:12])].append(now - start)
         return bool(ready)

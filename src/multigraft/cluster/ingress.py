@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
@@ -39,7 +39,7 @@ class Ingress:
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
 
-    def build_app(self) -> FastAPI:
+    def build_app(self) -> ASGIApp:
         @asynccontextmanager
         async def lifespan(_: FastAPI) -> AsyncIterator[None]:
             tasks = [asyncio.create_task(each) for each in (self._patrol(), self._probe())]
@@ -56,9 +56,7 @@ class Ingress:
         app.get("/health")(self._health)
         app.get("/metrics")(self._metrics)
         app.router.default = self._relay
-        app.add_middleware(Guard, self._settings.api_keys, self._check_room)
-        app.add_middleware(RequestLog)
-        return app
+        return RequestLog(Guard(app, self._settings.api_keys, self._check_room))
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""

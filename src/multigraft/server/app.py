@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from multigraft import checks
 from multigraft.engine.lanes import Turn
@@ -28,7 +29,7 @@ _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         patrol = asyncio.create_task(service.patrol())
@@ -44,9 +45,8 @@ def build_app(service: Service) -> FastAPI:
     if service.settings.allows_updates:
         app.include_router(_update_routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
-    app.add_middleware(Guard, service.settings.api_keys, service.check_room)
-    app.add_middleware(RequestLog)
-    return app
+    # Outside FastAPI's own layers, whose time a flood would take from the steps.
+    return RequestLog(Guard(app, service.settings.api_keys, service.check_room))
 
 
 async def _handle(_: object, error: Exception) -> Response:

@@ -29,7 +29,7 @@ class RequestLog:
         try:
             return await self._app(scope, receive, watch)
         except Exception:
-            status, is_complete = 500, True  # An outer layer answers.
+            status, is_complete = 500, True
             raise
         finally:
             details = ""
