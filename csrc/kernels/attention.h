@@ -45,7 +45,6 @@ void write_cache(const CacheView& cache, int position, const float* key, const f
 template <class Precision, int kRows, int kVectors>
 __attribute__((noinline)) void score_tile(const Attention& job, Rows queries, int first,
                                           int context, bool cold, Rows scores) {
-  using Narrow = Precision::Narrow;
   const Word *keys[kVectors], *next_keys[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const int position = first + v * kLanes;
@@ -55,16 +54,17 @@ __attribute__((noinline)) void score_tile(const Attention& job, Rows queries, in
   Tile<Precision, kRows, kVectors> tile;
   tile.clear();
   const size_t num_words = key_words<Precision>(job.cache);
-  const Narrow* x = queries.row<Narrow>(0);
-  for (size_t at = 0; at < num_words; at += kPageTokens, x += Precision::kPerWord) {
+  Inputs x = queries;
+  size_t at = 0;
+  tile.add(x, num_words / kPageTokens, [&](int v) { return keys[v] + at; }, [&] {
     if (cold) {
       UNROLL for (int v = 0; v < kVectors; v += kPageTokens / kLanes) {
         prefetch(next_keys[v] + at);
         prefetch(keys[v] + num_words + at);
       }
     }
-    tile.step(x, queries.stride / sizeof(Narrow), [&](int v) { return keys[v] + at; });
-  }
+    at += kPageTokens;
+  });
   const float scale = job.scale;
   tile.each([&](Floats& sum, int r, int v) {
     store(scores.row(r) + first + v * kLanes, sum * scale);
@@ -76,24 +76,23 @@ template <class Precision, int kRows, int kVectors>
 __attribute__((noinline)) void mix_tile(const Attention& job, Rows weights, const float* totals,
                                         int first, int begin, int context, bool last,
                                         typename Precision::Narrow* const* dst) {
-  using Narrow = Precision::Narrow;
   const CacheView& cache = job.cache;
   Tile<Precision, kRows, kVectors> tile;
   tile.clear();
-  const Narrow* x = weights.row<Narrow>(0);
+  Inputs x = weights.from(0, begin * sizeof(typename Precision::Narrow));
+  const size_t pitch = cache.head_size;
   for (int page = begin; page < context; page += kPageTokens) {
     const Word* values = keys_of(cache, page) + key_words<Precision>(cache) + first;
-    const int end = smaller(page + kPageTokens, context);
+    const int depth = ceil_div(smaller(kPageTokens, context - page), Precision::kPerWord);
     const bool fetches = last && page < job.next_context;
     const Word* ahead = fetches ? keys_of(job.next_cache, page) + first : nullptr;
-    for (int at = page; at < end; at += Precision::kPerWord, values += cache.head_size) {
+    tile.add(x, depth, [&](int v) { return values + v * kLanes; }, [&] {
       if (fetches) {
         UNROLL for (int c = 0; c < kVectors * kLanes; c += 16) prefetch(ahead + c);
-        ahead += cache.head_size;
+        ahead += pitch;
       }
-      tile.step(x + at, weights.stride / sizeof(Narrow),
-                [&](int v) { return values + v * kLanes; });
-    }
+      pin(values += pitch);
+    });
   }
   Floats means[kRows][kVectors];
   tile.each([&](Floats& sum, int r, int v) { means[r][v] = sum * (1 / totals[r]); });

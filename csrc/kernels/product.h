@@ -12,25 +12,22 @@ inline constexpr int kBlockDepth = 768;
 inline constexpr int kPrefetchDepth = 4;  // between prefetches
 
 template <class Precision, int kRows, int kVectors>
-__attribute__((noinline)) void product_tile(Rows x, Panel panel, float* sums, bool resume,
+__attribute__((noinline)) void product_tile(Rows rows, Panel panel, float* sums, bool resume,
                                             Prefetcher& shared) {
-  using Narrow = Precision::Narrow;
   Tile<Precision, kRows, kVectors> tile;
   tile.each([&](Floats& sum, int r, int v) {
     sum = resume ? load(sums + r * kPanelColumns + v * kLanes) : Floats{};
   });
   Prefetcher ahead = shared;
-  const Narrow* values = x.row<Narrow>(0);
-  const size_t stride = x.stride / sizeof(Narrow);
   const Word* words = panel.words;
-  for (int left = panel.depth; left > 0; left -= kPrefetchDepth) {
+  Inputs x = rows;
+  const auto vectors = [&](int v) { return words + v * kLanes; };
+  const auto advance = [&] { pin(words += panel.columns); };
+  for (int left = panel.depth / kPrefetchDepth; left > 0; --left) {
     ahead.step();
-    _Pragma("GCC unroll 1") for (int k = smaller(left, kPrefetchDepth); k > 0; --k) {
-      tile.step(values, stride, [&](int v) { return words + v * kLanes; });
-      values += Precision::kPerWord;
-      words += panel.columns;
-    }
+    tile.add(x, kPrefetchDepth, vectors, advance);
   }
+  tile.add(x, panel.depth % kPrefetchDepth, vectors, advance);
   shared = ahead;
   tile.each([&](Floats& sum, int r, int v) { store(sums + r * kPanelColumns + v * kLanes, sum); });
 }
@@ -86,11 +83,10 @@ void expand(std::span<const Expansion> all, int index, int begin, int end, float
       for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {
         Tile<Precision, 1, kVectors> tile;
         tile.each([&](Floats& sum, int, int v) { sum = load(own + column + v * kLanes); });
-        for (int k = 0; k < panel.depth; ++k) {
-          const Word* words = panel.words + k * kPanelColumns + column;
-          tile.step(x.row<typename Precision::Narrow>(0) + k * Precision::kPerWord, 0,
-                    [&](int v) { return words + v * kLanes; });
-        }
+        Inputs row = x;
+        const Word* words = panel.words + column;
+        tile.add(row, panel.depth, [&](int v) { return words + v * kLanes; },
+                 [&] { words += kPanelColumns; });
         tile.each([&](Floats& sum, int, int v) { store(own + column + v * kLanes, sum); });
       }
     }

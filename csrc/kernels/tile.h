@@ -22,6 +22,31 @@ struct Half {
   static constexpr int kPerWord = 2;
 };
 
+// Words of depth in one turn of a loop. Widening leaves a core few slots for the loop's own work.
+#ifdef NATIVE_BFLOAT16
+inline constexpr int kRunWords = 1;
+#else
+inline constexpr int kRunWords = 4;
+#endif
+
+// Hides a value from the compiler, which would keep an address for each load, and spill them.
+INLINE void pin(auto& value) {
+  if constexpr (kRunWords > 1) asm volatile("" : "+r"(value));
+}
+
+// A tile's rows, in three registers: an x86 address can add a stride once or twice.
+struct Inputs {
+  const char* bases[2];
+  size_t stride;
+
+  INLINE Inputs(Rows x) : bases{x.data, x.data + 3 * x.stride}, stride(x.stride) {}
+  INLINE void advance(int bytes) { bases[0] += bytes, bases[1] += bytes; }
+  template <class T>
+  INLINE T at(int row, int offset) const {
+    return *reinterpret_cast<const T*>(bases[row / 3] + row % 3 * stride + offset);
+  }
+};
+
 // Each sum takes the same steps whatever the tile's shape, so a row's neighbours cannot change it.
 template <class Precision, int kRows, int kVectors>
 struct Tile {
@@ -39,35 +64,53 @@ struct Tile {
     each([](Floats& sum, int, int) { sum = Floats{}; });
   }
 
-  // Adds one word of depth: x[row * stride] times the vectors that start at `words(v)`.
-  INLINE void step(const Narrow* x, size_t stride, auto words) {
+  // Adds `depth` words: each row of x times the vectors at `words(v)`, which `advance` moves on.
+  INLINE void add(Inputs& x, int depth, auto words, auto advance) {
+    ROLLED for (; depth >= kRunWords; depth -= kRunWords) run<kRunWords>(x, words, advance);
+    ROLLED for (; depth > 0; --depth) run<1>(x, words, advance);
+  }
+
+ private:
+  template <int kWords>
+  INLINE void run(Inputs& x, auto words, auto advance) {
+    constexpr int kBytes = Precision::kPerWord * sizeof(Narrow);
+    UNROLL for (int k = 0; k < kWords; ++k) {
+      step(x, k * kBytes, words);
+      advance();
+    }
+    x.advance(kWords * kBytes);
+  }
+
+  INLINE void step(Inputs& x, int offset, auto words) {
     const auto bits = [&](int v) { return load_as<Words>(words(v)); };
     if constexpr (Precision::kPerWord == 1) {
-      multiply(x, stride, [&](int v) { return (Floats)bits(v); });
+      multiply(x, offset, [&](int v) { return (Floats)bits(v); });
     } else {
 #ifdef NATIVE_BFLOAT16
       Words columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = bits(v);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        const Words pair = *reinterpret_cast<const Word*>(x + r * stride) + Words{};
+        const Words pair = x.at<Word>(r, offset) + Words{};
         UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = dot_pairs(columns[v], pair, sums[r][v]);
         }
       }
 #else
-      multiply(x, stride, [&](int v) { return (Floats)(bits(v) << 16); });
-      asm("" ::: "memory");  // Load the words again: keeping them would spill the sums.
-      multiply(x + 1, stride, [&](int v) { return high_halves(bits(v)); });
+      multiply(x, offset, [&](int v) { return (Floats)(bits(v) << 16); });
+      // Volatile, to load the words again: keeping them would spill the sums.
+      typedef const volatile Words Again __attribute__((aligned(sizeof(Word))));
+      multiply(x, offset + sizeof(float), [&](int v) { return high_halves(*(Again*)words(v)); });
 #endif
     }
   }
 
- private:
-  INLINE void multiply(const float* x, size_t stride, auto column) {
+  INLINE void multiply(Inputs& x, int offset, auto column) {
+    if constexpr (kRows > 1) pin(x.stride), pin(x.bases[0]);
+    if constexpr (kRows > 3) pin(x.bases[1]);
     Floats columns[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = column(v);
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats value = splat(x[r * stride]);
+      const Floats value = splat(x.at<float>(r, offset));
       UNROLL for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], columns[v], value);
     }
   }
