@@ -87,11 +87,12 @@ class _Sender:
         self._server, self._busy, self._idle = server, selectors.DefaultSelector(), deque()
 
     def keep_full(self, request, load, seconds):
+        """Ends by the clock: ending on an answer would take a part of a step from the next turn."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        while (left := end - time.monotonic()) > 0:
             while len(self._busy.get_map()) < QUEUE:
                 self._send(request(), load, time.monotonic())
-            self._receive(1)
+            self._receive(left)
 
     def offer(self, arrivals, load):
         """None waits for an answer, and each is timed from when it was due."""
