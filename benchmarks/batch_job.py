@@ -65,9 +65,13 @@ def run_http(bodies, *flags) -> float:
 def speed(repeat: int) -> dict:
     flags = "--model", MODEL, "--adapter-dir", ensure_adapters(Shape.of(MODEL), WORK)
     bodies = [body | {"stream": False, "stream_options": None} for body in make_bodies(WORK)]
-    runs = [(run_batch(bodies, *flags)[0], run_http(bodies, *flags)) for _ in range(repeat)]
-    batch, http = (round(statistics.median(each), 2) for each in zip(*runs, strict=True))
-    return {"batch_s": batch, "http_s": http, "speed_ratio": round(http / batch, 3)}
+    ways = {"batch": lambda: run_batch(bodies, *flags)[0], "http": lambda: run_http(bodies, *flags)}
+    ratios = []
+    # In pairs, each way first in turn, because the machine's speed drifts.
+    for turn in range(repeat):
+        seconds = {name: ways[name]() for name in sorted(ways, reverse=turn % 2 == 1)}
+        ratios.append(round(seconds["http"] / seconds["batch"], 3))
+    return {"speed_ratios": ratios, "median": statistics.median(ratios)}
 
 
 def write_tiny_model(folder: Path) -> None:
