@@ -6,7 +6,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import ClassVar
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from multigraft.server.upgrade import DecliningUpgrades
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_ARRIVAL_SECONDS = 180.0  # longer than a body may take, so that a slow one is told why
@@ -21,7 +21,7 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
 
 
-class Arrival(HttpToolsProtocol):
+class Arrival(DecliningUpgrades):
     """A connection is arriving whenever the server owes it no answer to a whole request."""
 
     _arriving: ClassVar[OrderedDict["Arrival", asyncio.TimerHandle]] = OrderedDict()
@@ -51,7 +51,7 @@ class Arrival(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        if not self.cycle.response_complete:
+        if self.cycle and not self.cycle.response_complete:
             self._end_arrival()
 
     def on_response_complete(self) -> None:

@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from multigraft.errors import OverloadedError
 from multigraft.server.errors import error_response
 from multigraft.server.uploads import Uploads
 
@@ -44,7 +43,7 @@ class Guard:
                 body = await self._admit(Request(scope, receive), stack)
             except ClientDisconnect:
                 return None
-            except (HTTPException, OverloadedError) as error:
+            except Exception as error:  # FastAPI's handlers are further in.
                 return await error_response(error)(scope, receive, send)
             pending: list[Message] = [{"type": "http.request", "body": body}]
 

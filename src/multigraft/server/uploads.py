@@ -24,7 +24,7 @@ class Uploads:
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
         """The body counts as held until the block ends."""
-        _check_size(int(request.headers.get("content-length", 0)))
+        _check_size(int(request.headers.get("content-length", "").lstrip("0") or 0))
         chunks, size, held = [], 0, 0
         try:
             try:
