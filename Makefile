@@ -3,6 +3,9 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 REQUIREMENTS = import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
+# Before any test, so that none depends on which client was first to fill the cache.
+FETCH = import transformers; \
+	transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
 
 .PHONY: bench bench-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
 .PHONY: test test-aarch64 test-gpu
@@ -75,3 +78,4 @@ compile:
 dependencies:
 	.venv/bin/python -c '$(REQUIREMENTS)' > .venv/requirements.txt
 	.venv/bin/pip install --quiet --no-warn-conflicts --requirement .venv/requirements.txt
+	.venv/bin/python -c '$(FETCH)'

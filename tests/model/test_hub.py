@@ -25,13 +25,24 @@ REFUSALS = {
 }
 
 
-def test_cached_model_opens_offline(folder, tmp_path):
-    repository, commit = tmp_path / "cache" / "models--owner--tiny", "a" * 40
-    shutil.copytree(folder, repository / "snapshots" / commit)
+def cached(folder, cache, *left_out):
+    repository, commit = cache / "models--owner--tiny", "a" * 40
+    ignore = shutil.ignore_patterns(*left_out)
+    shutil.copytree(folder, repository / "snapshots" / commit, ignore=ignore)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
-    model = open_model("owner/tiny", Hub(str(tmp_path / "cache")), None, None)
+    return Hub(str(cache))
+
+
+def test_cached_model_opens_offline(folder, tmp_path):
+    model = open_model("owner/tiny", cached(folder, tmp_path / "cache"), None, None)
     assert model.program == open_model(str(folder), Hub(), None, None).program
+
+
+def test_copy_without_weights_is_called_incomplete_offline(folder, tmp_path):
+    hub = cached(folder, tmp_path / "cache", "*.safetensors*")
+    with pytest.raises(ModelError, match="hub did not answer, and the cached copy is incomplete"):
+        open_model("owner/tiny", hub, None, None)
 
 
 def test_model_that_is_not_cached_is_named_offline(tmp_path):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import PICKLED, SAFETENSORS, Checkpoint, Format
 from multigraft.model.config import QUANTIZATION_FILES, read_config
-from multigraft.model.hub import Hub
+from multigraft.model.hub import Hub, is_hub_id
 from multigraft.model.json_file import read_json
 from multigraft.model.ops import Program, Weight
 from multigraft.model.program import build_program, weights
@@ -84,6 +84,9 @@ def _outline(
 
 def _fetch_weights(source: str, hub: Hub, folder: Path) -> Format:
     problem = f"{source} has no {SAFETENSORS.single} or {SAFETENSORS.index}"
+    if is_hub_id(source) and not Path(source).is_dir():
+        # The hub's client returns what is cached, however little, when it gets no listing.
+        problem += " (or the hub did not answer, and the cached copy is incomplete)"
     for form in (SAFETENSORS, PICKLED):
         if form is PICKLED and not find_spec("torch"):
             raise ModelError(
