@@ -35,6 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512f_options -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprfchw)
   add_kernels(avx512f ${avx512f_options})
   add_kernels(avx512 ${avx512f_options} -mavx512bf16 -mavx512vnni)
+  add_kernels(amx ${avx512f_options} -mavx512bf16 -mavx512vnni)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION multigraft/backends/cpu)

@@ -1,13 +1,11 @@
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <stdexcept>
 
 #include "kernels.h"
 
 namespace multigraft {
-
-namespace portable { const Kernels& kernels(bool bfloat16); }
-namespace avx2 { const Kernels& kernels(bool bfloat16); }
-namespace avx512f { const Kernels& kernels(bool bfloat16); }
-namespace avx512 { const Kernels& kernels(bool bfloat16); }
 
 namespace {
 
@@ -16,12 +14,22 @@ struct InstructionSet {
   const Kernels& (*kernels)(bool bfloat16);
 };
 
+#ifdef __x86_64__
+// Linux lends the matrix unit's registers only to a process that asks. Every processor that has
+// them multiplies bfloat16.
+bool is_granted_matrix_unit() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      if (is_granted_matrix_unit()) sets.push_back({"amx", amx::kernels});
       sets.push_back({"avx512", avx512::kernels});
     }
     sets.push_back({"avx512f", avx512f::kernels});

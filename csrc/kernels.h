@@ -19,6 +19,7 @@ inline constexpr int kPanelColumns = 64;
 inline constexpr int kPageTokens = 16;
 inline constexpr int kSlabPages = 16;
 inline constexpr int kTileRows = 6;
+inline constexpr int kUnitRows = 16, kUnitDepth = 16;  // of a register of the matrix unit
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
@@ -150,13 +151,14 @@ struct Attention {
 };
 
 constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
-  return kTileRows * (2 * (round_up(context, 64) + 16) + round_up(head_size, 16));
+  return kUnitRows * (2 * (round_up(context, 64) + 16) + round_up(head_size, 16));
 }
 
 struct Kernels {
   int values_per_word;
   int narrow_bytes;
   int int8_offset;
+  int tile_rows;  // that a plain product takes at once
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
   void (*quantize_panel)(Panel bfloat16, Format format, Word* dst);
@@ -197,6 +199,12 @@ struct Kernels {
   int (*list_from)(const float* values, int count, float cut, int* indices);
   void (*drop_below)(float* values, int count, float cut);
 };
+
+namespace portable { const Kernels& kernels(bool bfloat16); }
+namespace avx2 { const Kernels& kernels(bool bfloat16); }
+namespace avx512f { const Kernels& kernels(bool bfloat16); }
+namespace avx512 { const Kernels& kernels(bool bfloat16); }
+namespace amx { const Kernels& kernels(bool bfloat16); }
 
 // The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_sets();

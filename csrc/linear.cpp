@@ -10,13 +10,13 @@ namespace {
 // A task is one panel for one band of rows. A panel's bands are neighbours, so that a thread
 // reads it from memory once.
 struct Grid {
-  Grid(int num_panels, int num_rows, int max_band_rows, int num_threads) {
+  Grid(int num_panels, int num_rows, int max_band_rows, int tile_rows, int num_threads) {
     constexpr int kTasksPerThread = 8;  // enough for threads to finish together
-    const int num_tiles = ceil_div(num_rows, kTileRows);
+    const int num_tiles = ceil_div(num_rows, tile_rows);
     const int wanted = num_threads > 1 ? ceil_div(kTasksPerThread * num_threads, num_panels) : 1;
     num_bands = std::max<int>(ceil_div(num_rows, max_band_rows), std::min(wanted, num_tiles));
     band_rows = ceil_div(num_rows, num_bands);
-    if (num_rows > 8 * kTileRows) band_rows = round_up(band_rows, kTileRows);
+    if (num_rows > 8 * kTileRows) band_rows = round_up(band_rows, tile_rows);
     num_bands = ceil_div(num_rows, band_rows);
     num_tasks = num_bands * num_panels;
   }
@@ -50,11 +50,12 @@ void Runner::multiply(const Linear& op, int num_slices, const Lineup& lineup, in
   list_expansions(op, lineup);
   const Rows x = base_input(op, begin, end);
   const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
-  const Grid grid(num_slices / per_task, end - begin, kTaskRows, num_threads);
+  const int tile_rows = op.format() == Format::kPlain ? kernels_.tile_rows : kTileRows;
+  const Grid grid(num_slices / per_task, end - begin, kTaskRows, tile_rows, num_threads);
   const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
   const int next_per_task = next_op.slices_per_task();
   const Grid next_grid(ceil_div(next_op.dst.width, kPanelColumns * next_per_task), end - begin,
-                       kTaskRows, num_threads);
+                       kTaskRows, tile_rows, num_threads);
 
   // The panels that a thread will need, if it keeps to its own tasks.
   const auto in_next_op = [&](int thread, int offset) {
@@ -190,7 +191,7 @@ void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) 
     const Group* group;
     int panel, first, count;
   };
-  constexpr int kBandRows = 4 * kTileRows;
+  const int band_rows = round_up(4 * kTileRows, kernels_.tile_rows);
   std::vector<Task> tasks;
   for (const Group& group : lineup.groups) {
     const int last = std::min(end, group.end);
@@ -199,8 +200,8 @@ void Runner::shrink(const Linear& op, const Lineup& lineup, int begin, int end) 
       kernels_.scale_narrow(rows(op.src).row(row), op.src.width, gain.data());
     }
     for (int panel = 0; panel < group.adapter->grafts[op.index].a.num_panels(); ++panel) {
-      for (int first = std::max(begin, group.begin); first < last; first += kBandRows) {
-        tasks.push_back({&group, panel, first, std::min(kBandRows, last - first)});
+      for (int first = std::max(begin, group.begin); first < last; first += band_rows) {
+        tasks.push_back({&group, panel, first, std::min(band_rows, last - first)});
       }
     }
   }

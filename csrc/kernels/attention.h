@@ -113,19 +113,31 @@ INLINE void shape_scores(const Attention& job, int head, int begin, int length, 
   for (int i = begin; job.window && i < length - job.window; ++i) scores[i] = -kInfinity;
 }
 
-template <class Precision>
+// Some neighbouring (token, head) pairs, and the positions that any of them sees.
+struct QueryRows {
+  int count, begin, context;
+  bool first, last;  // of the job
+};
+
+void unit_score(const Attention& job, const QueryRows& rows, Rows queries, Rows scores);
+void unit_mix(const Attention& job, const QueryRows& rows, Rows weights, const float* totals,
+              Bfloat16* const* dst);
+
+template <class Precision, bool kUnit = kInUnit<Precision>>
 void attend(const Attention& job) {
   using Narrow = Precision::Narrow;
+  constexpr int kMostRows = kUnit ? kUnitRows : kTileRows;
   const int size = job.cache.head_size, num_rows = job.num_tokens * job.group;
+  if (kUnit && size % kLanes) return attend<Precision, false>(job);
   const size_t stride = sizeof(float) * (round_up(job.position + job.num_tokens, 64) + 16);
   const Rows scores = {reinterpret_cast<char*>(job.scratch), stride};
-  const Rows weights = scores.from(kTileRows);
-  const Rows queries = {weights.from(kTileRows).data, sizeof(Narrow) * round_up(size, 16)};
+  const Rows weights = scores.from(kMostRows);
+  const Rows queries = {weights.from(kMostRows).data, sizeof(Narrow) * round_up(size, 16)};
 
   for (int row = 0, rows; row < num_rows; row += rows) {
-    rows = next_tile_rows(num_rows - row);
-    Narrow* dst[kTileRows];
-    int lengths[kTileRows] = {};
+    rows = next_tile_rows(num_rows - row, kMostRows);
+    Narrow* dst[kMostRows];
+    int lengths[kMostRows] = {};
     for (int r = 0; r < rows; ++r) {
       const int token = (row + r) / job.group, offset = (row + r) % job.group * size;
       const float* query = job.queries.row(token) + offset;
@@ -139,11 +151,16 @@ void attend(const Attention& job) {
     // On a page, so that each position keeps its lane. Those before a row's window weigh nothing.
     const int unseen = job.window && lengths[0] > job.window ? lengths[0] - job.window : 0;
     const int begin = unseen / kPageTokens * kPageTokens;
-    across_columns(rows, context - begin, [&]<int kRows, int kVectors>(int first) {
-      score_tile<Precision, kRows, kVectors>(job, queries, begin + first, context, row == 0,
-                                             scores);
-    });
-    float totals[kTileRows];
+    const QueryRows these = {rows, begin, context, row == 0, row + rows == num_rows};
+    if constexpr (kUnit) {
+      unit_score(job, these, queries, scores);
+    } else {
+      across_columns(rows, context - begin, [&]<int kRows, int kVectors>(int first) {
+        score_tile<Precision, kRows, kVectors>(job, queries, begin + first, context, these.first,
+                                               scores);
+      });
+    }
+    float totals[kMostRows];
     for (int r = 0; r < rows; ++r) {
       Narrow* out = weights.row<Narrow>(r);
       shape_scores(job, (row + r) % job.group, begin, lengths[r], scores.row(r));
@@ -151,10 +168,14 @@ void attend(const Attention& job) {
       totals[r] = weigh(seen, lengths[r] - begin, max(seen, lengths[r] - begin), out + begin);
       for (int i = round_up(lengths[r], kLanes); i < context; i += kLanes) store(out + i, Floats{});
     }
-    across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
-      mix_tile<Precision, kRows, kVectors>(job, weights, totals, first, begin, context,
-                                           row + rows == num_rows, dst);
-    });
+    if constexpr (kUnit) {
+      unit_mix(job, these, weights, totals, dst);
+    } else {
+      across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
+        mix_tile<Precision, kRows, kVectors>(job, weights, totals, first, begin, context,
+                                             these.last, dst);
+      });
+    }
   }
 }
 

@@ -33,10 +33,8 @@ __attribute__((noinline)) void product_tile(Rows rows, Panel panel, float* sums,
 }
 
 template <class Precision>
-void product(const Product& job) {
+void tile_product(const Product& job) {
   const auto [words, depth, columns, format] = job.panel;
-  if (format == Format::kInt8) return quantized_product<Format::kInt8>(job);
-  if (format == Format::kInt4) return quantized_product<Format::kInt4>(job);
   const size_t num_tiles = ceil_div(job.num_rows, kTileRows) *
                            ceil_div(columns, kLanes * tile_vectors(next_tile_rows(job.num_rows)));
   Prefetcher ahead(job.ahead, num_tiles * ceil_div(depth, kPrefetchDepth));
@@ -53,6 +51,23 @@ void product(const Product& job) {
       });
     }
   }
+}
+
+void unit_product(const Product& job);
+
+template <class Precision>
+INLINE bool takes_unit(Panel panel) {
+  return kInUnit<Precision> && panel.depth >= kUnitDepth;
+}
+
+template <class Precision>
+void product(const Product& job) {
+  if (job.panel.format == Format::kInt8) return quantized_product<Format::kInt8>(job);
+  if (job.panel.format == Format::kInt4) return quantized_product<Format::kInt4>(job);
+  if constexpr (kInUnit<Precision>) {
+    if (takes_unit<Precision>(job.panel)) return unit_product(job);
+  }
+  tile_product<Precision>(job);
 }
 
 inline void adjust(float* sums, int num_rows, const float* gain, Rows extra, float strength) {
@@ -77,7 +92,7 @@ void expand(std::span<const Expansion> all, int index, int begin, int end, float
     if (!panel.columns) continue;
     const Rows x = each.shrunk.from(first - each.begin);
     float* own = sums + (first - begin) * kPanelColumns;
-    if (count > 1 || panel.columns < kPanelColumns) {
+    if (count > 1 || panel.columns < kPanelColumns || takes_unit<Precision>(panel)) {
       product<Precision>({x, count, panel, own, true});
     } else {  // The common case is too little work to pay for a product's set-up.
       for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {

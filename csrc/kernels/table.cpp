@@ -3,6 +3,9 @@
 #include "kernels/product.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
+#ifdef MATRIX_UNIT
+#include "kernels/unit.h"
+#endif
 
 namespace multigraft::ISA {
 
@@ -11,6 +14,7 @@ constexpr Kernels kTable = {
     .values_per_word = Precision::kPerWord,
     .narrow_bytes = sizeof(typename Precision::Narrow),
     .int8_offset = kInt8Offset,
+    .tile_rows = kInUnit<Precision> ? kUnitRows : kTileRows,
     .to_words = to_words<Precision>,
     .quantize_panel = quantize_panel,
     .quantize_row = quantize_row<Precision>,
@@ -36,6 +40,12 @@ constexpr Kernels kTable = {
     .drop_below = drop_below,
 };
 
-const Kernels& kernels(bool bfloat16) { return bfloat16 ? kTable<Half> : kTable<Full>; }
+const Kernels& kernels(bool bfloat16) {
+#ifdef MATRIX_UNIT
+  return bfloat16 ? kTable<Half> : avx512::kernels(false);  // which it would only repeat
+#else
+  return bfloat16 ? kTable<Half> : kTable<Full>;
+#endif
+}
 
 }  // namespace multigraft::ISA

@@ -22,6 +22,15 @@ struct Half {
   static constexpr int kPerWord = 2;
 };
 
+// Whether products go to the matrix unit.
+template <class Precision>
+inline constexpr bool kInUnit =
+#ifdef MATRIX_UNIT
+    Precision::kPerWord == 2;
+#else
+    false;
+#endif
+
 // Words of depth in one turn of a loop. Widening leaves a core few slots for the loop's own work.
 #ifdef NATIVE_BFLOAT16
 inline constexpr int kRunWords = 1;

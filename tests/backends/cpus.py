@@ -4,7 +4,8 @@ import pytest
 
 from tests.backends.rig import Target
 
-CPUS = [
+# In float32, amx is avx512.
+CPUS = ["amx-bfloat16"] + [
     f"{name}-{dtype}"
     for name in ("avx512", "avx512f", "avx2", "portable")
     for dtype in ("float32", "bfloat16")
@@ -19,7 +20,8 @@ def cpu_target(label, monkeypatch):
     if name not in instruction_sets():
         pytest.skip(f"this processor does not run {name}")
     monkeypatch.setenv("MULTIGRAFT_ISA", name)
-    return Target(CpuBackend, dtype, rounds_activations=label == "avx512-bfloat16")
+    rounds = label in ("amx-bfloat16", "avx512-bfloat16")
+    return Target(CpuBackend, dtype, rounds_activations=rounds)
 
 
 @pytest.fixture(params=CPUS)
