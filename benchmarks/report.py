@@ -32,10 +32,11 @@ def chart(rows: list[dict]) -> str:
     y = 32
     for row in rows:
         speeds = row["tok_s"]
+        scale = WIDTH / max(speeds.values())  # AMX can pass the limit, which does not know it
         parts.append(text(LEFT - 8, y, row["workload"], "end"))
         for engine in (each for each in COLOURS if each in speeds):
-            length = WIDTH * speeds[engine] / speeds["limit"]
-            for width, colour in ((WIDTH, "#eaeef2"), (length, COLOURS[engine])):
+            length = scale * speeds[engine]
+            for width, colour in ((scale * speeds["limit"], "#eaeef2"), (length, COLOURS[engine])):
                 size = f'width="{width:.0f}" height="{BAR - 1}"'
                 parts.append(f'<rect x="{LEFT}" y="{y}" {size} fill="{colour}"/>')
             parts.append(text(LEFT + length + 5, y, f"{NAMES[engine]} {speeds[engine]:,.0f}"))

@@ -9,29 +9,35 @@ namespace multigraft::ISA {
 
 static_assert(kLanes == kPageTokens);
 
+template <int kVectors>
+__attribute__((flatten)) void product_blocks(const Product& job, int depth) {
+  const Rows x = job.x, sums = {reinterpret_cast<char*>(job.sums), sizeof(float) * kPanelColumns};
+  const size_t pitch = job.panel.columns;
+  Prefetcher ahead(job.ahead, ceil_div(job.num_rows, kUnitRows) * kVectors * (depth / kUnitDepth));
+  for (int begin = 0; begin < depth; begin += kBlockDepth) {
+    const int end = smaller(depth, begin + kBlockDepth);
+    for (int row = 0; row < job.num_rows; row += kUnitRows) {
+      const int rows = smaller(kUnitRows, job.num_rows - row);
+      if (end == depth) claim(job.results.from(row), rows, job.result_bytes);
+      Block<kVectors> block(rows, kUnitDepth);
+      job.resume || begin ? block.load(sums.from(row)) : block.clear();
+      const Word* words = job.panel.words + begin * pitch;
+      for (int k = begin; k < end; k += kUnitDepth, words += kUnitDepth * pitch) {
+        block.add(x.from(row, sizeof(Word) * k), pitch, [&](int v) {
+          ahead.step();
+          return words + v * kLanes;
+        });
+      }
+      block.store(sums.from(row));
+    }
+  }
+}
+
 // Tiles take the depth that does not fill a register.
 void unit_product(const Product& job) {
   const auto [words, depth, columns, format] = job.panel;
   const int whole = depth / kUnitDepth * kUnitDepth;
-  const Rows sums = {reinterpret_cast<char*>(job.sums), sizeof(float) * kPanelColumns};
-  Prefetcher ahead(job.ahead, ceil_div(job.num_rows, 2 * kUnitRows) * ceil_div(columns, kLanes) *
-                                  (whole / kUnitDepth));
-  for (int row = 0; row < job.num_rows; row += 2 * kUnitRows) {
-    const int rows = smaller(2 * kUnitRows, job.num_rows - row);
-    claim(job.results.from(row), rows, job.result_bytes);
-    across_blocks<2>(rows, columns, [&]<int kHalves, int kVectors>(int column) {
-      Block<kHalves, kVectors> block(rows, kUnitDepth);
-      const Rows own = sums.from(row, sizeof(float) * column);
-      job.resume ? block.load(own) : block.clear();
-      for (int k = 0; k < whole; k += kUnitDepth) {
-        block.add(job.x.from(row, sizeof(Word) * k), columns, [&](int v) {
-          ahead.step();
-          return words + size_t(k) * columns + column + v * kLanes;
-        });
-      }
-      block.store(own);
-    });
-  }
+  across_blocks(columns, [&]<int kVectors>(int) { product_blocks<kVectors>(job, whole); });
   if (whole == depth) return;
   tile_product<Half>({job.x.from(0, sizeof(Word) * whole), job.num_rows,
                       {words + size_t(whole) * columns, depth - whole, columns}, job.sums, true});
@@ -43,9 +49,9 @@ INLINE void prefetch_words(const Word* words, int count) {
 
 void unit_score(const Attention& job, const QueryRows& rows, Rows queries, Rows scores) {
   const int size = job.cache.head_size / 2, depth = size % kUnitDepth ? kUnitDepth / 2 : kUnitDepth;
-  across_blocks<1>(rows.count, rows.context - rows.begin, [&]<int, int kVectors>(int offset) {
+  across_blocks(rows.context - rows.begin, [&]<int kVectors>(int offset) {
     const int first = rows.begin + offset;
-    Block<1, kVectors> block(rows.count, depth);
+    Block<kVectors> block(rows.count, depth);
     block.clear();
     for (int k = 0; k < size; k += depth) {
       block.add(queries.from(0, sizeof(Word) * k), kPageTokens, [&](int v) {
@@ -62,8 +68,8 @@ void unit_score(const Attention& job, const QueryRows& rows, Rows queries, Rows 
     block.store(scores.from(0, sizeof(float) * first));
   });
   for (int r = 0; r < rows.count; ++r) {
-    float* row = scores.row(r);
-    for (int i = rows.begin; i < rows.context; i += kLanes) store(row + i, load(row + i) * job.scale);
+    float* at = scores.row(r);
+    for (int i = rows.begin; i < rows.context; i += kLanes) store(at + i, load(at + i) * job.scale);
   }
 }
 
@@ -72,7 +78,7 @@ void unit_mix(const Attention& job, const QueryRows& rows, Rows weights, const f
   constexpr int kDepth = kPageTokens / 2;
   const CacheView& cache = job.cache;
   const int size = cache.head_size, whole = rows.context / kPageTokens * kPageTokens;
-  across_blocks<1>(rows.count, size, [&]<int, int kVectors>(int first) {
+  across_blocks(size, [&]<int kVectors>(int first) {
     const auto values_of = [&](int page) {
       return keys_of(cache, page) + key_words<Half>(cache) + first;
     };
@@ -85,7 +91,7 @@ void unit_mix(const Attention& job, const QueryRows& rows, Rows weights, const f
                          : Words{};
       }
     }
-    Block<1, kVectors> block(rows.count, kDepth);
+    Block<kVectors> block(rows.count, kDepth);
     block.clear();
     for (int page = rows.begin; page < rows.context; page += kPageTokens) {
       const Word* values = page < whole ? values_of(page) : reinterpret_cast<const Word*>(last);

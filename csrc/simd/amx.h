@@ -10,16 +10,16 @@
 
 namespace multigraft::ISA::unit {
 
-// Registers 0 to 3 hold sums. The upper rows feed the first two, and the lower rows the others.
-inline constexpr int kUpper = 4, kLower = 5, kWeights = 6;
+// Registers 0 to 3 hold sums. Loading into the last two as well measures slower, not faster.
+inline constexpr int kInputs = 4, kColumns = 5;
 
-// Setting the shapes is slow, and reading them is not. Another library may have changed them.
-INLINE void configure(int upper_rows, int lower_rows, int depth) {
-  constexpr uint64_t kLine = 64, kTwice = 0x101, kPalette = 1;
-  const uint64_t bytes = 4 * depth, upper = upper_rows, lower = lower_rows;
-  const __m512i wanted = _mm512_setr_epi64(
-      kPalette, 0, kLine * 0x1000100010001, bytes * 0x10001 | kLine * 0x10001 << 32, 0, 0,
-      upper * kTwice | lower * kTwice << 16 | upper << 32 | lower << 40 | depth * kTwice << 48, 0);
+// `depth` is in words. Setting the registers' shapes is slow, and reading them is not.
+INLINE void configure(uint64_t rows, uint64_t depth) {
+  constexpr uint64_t kPalette = 1, kLine = 64;
+  // From byte 16, each register has two bytes for its width. From byte 48, it has one for its rows.
+  const __m512i wanted =
+      _mm512_setr_epi64(kPalette, 0, kLine * 0x1000100010001, 4 * depth | kLine << 16, 0, 0,
+                        rows * 0x101010101 | depth << 40, 0);
   __m512i current;
   asm volatile("sttilecfg %0" : "=m"(current));
   if (_mm512_cmpneq_epi64_mask(current, wanted)) asm volatile("ldtilecfg %0" ::"m"(wanted));
@@ -40,7 +40,7 @@ INLINE void store(void* dst, size_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" ::"r"(dst), "r"(stride), "i"(kRegister) : "memory");
 }
 
-template <int kSums, int kInputs, int kColumns>
+template <int kSums>
 INLINE void add_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs), "i"(kColumns));
 }

@@ -1,5 +1,6 @@
 """Each CPU kernel on odd shapes, through programs whose logits expose its output."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -248,3 +249,22 @@ def test_attend_with_flat_scores_and_with_scores_that_overflow_exp(cpu, sharpnes
     sequence = rig.sequence(MAX_POSITIONS)
     rig.check(sequence[:-1], tolerance=tolerance(cpu, 3, exact=2e-4))
     rig.check(sequence[MAX_POSITIONS - 1 :], tolerance=tolerance(cpu, 3, exact=2e-4))
+
+
+@pytest.mark.parametrize("head_size", [16, 64, 80, 128])  # which the matrix unit takes
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 21, "soft_cap": 3.0}, {"slopes": (0.5, 0.06, 0.01) * 2}],
+    ids=["plain", "window", "slopes"],
+)
+def test_attend_in_any_chunks_over_stale_nan(cpu, head_size, options):
+    first, op, *rest = attention(6, 2, head_size)
+    table = random_weight(first.tokens)
+    table[0] = np.nan
+    rig = Rig(cpu, (first, replace(op, **options), *rest), {"tokens": table})
+    sequence = rig.sequence(150)
+    [whole] = rig.logits(sequence)
+    assert_close(whole, rig.expected(sequence), tolerance(cpu, 3))
+    assert not rig.backend.run([rig.scoring(replace(sequence, tokens=[0] * 160))])[0].finite
+    for start, stop in pairwise([0, 1, 2, 5, 15, 16, 17, 33, 70, 71, 137, 150]):
+        np.testing.assert_array_equal(rig.logits(sequence[start:stop])[0], whole[start:stop])
