@@ -16,10 +16,11 @@ struct InstructionSet {
 
 #ifdef __x86_64__
 // Linux lends the matrix unit's registers only to a process that asks. Every processor that has
-// them multiplies bfloat16.
+// them multiplies bfloat16. It asks once, so that all of a process's engines round alike.
 bool is_granted_matrix_unit() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted;
 }
 #endif
 
