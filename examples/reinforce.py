@@ -1,6 +1,6 @@
 """Teach a model to avoid the letter e: sample with multigraft, step with PEFT, swap the adapter.
 
-    python examples/reinforce.py [--steps 12]
+    python examples/reinforce.py [--steps 18]
 
 Needs torch and peft. The new weights reach the engine with no file and no restart.
 """
@@ -15,7 +15,16 @@ from transformers import AutoModelForCausalLM
 from multigraft import LLM, RequestOutput, SamplingParams
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = ["Once upon a time", "The old sailor said", "In the morning we", "My favourite food is"]
+PROMPTS = [
+    "Once upon a time",
+    "The old sailor said",
+    "In the morning we",
+    "My favourite food is",
+    "He looked up and",
+    "A good teacher will",
+    "After the storm, the",
+    "They wanted to",
+]
 HELD_OUT = ["She opened the door and", "The best way to learn", "Last summer, the", "We went to"]
 NUM_TOKENS = 10
 LEARNING_RATE = 5e-3
@@ -74,7 +83,7 @@ def evaluate(llm: LLM, label: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=BASE_MODEL)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=18)
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
@@ -93,7 +102,7 @@ def main() -> None:
         llm.load_adapter("policy", policy)
         evaluate(llm, "before")
         for step in range(1, arguments.steps + 1):
-            outputs = sample(llm, PROMPTS, n=6)
+            outputs = sample(llm, PROMPTS, n=4)
             optimizer.zero_grad()
             loss(policy, outputs).backward()
             optimizer.step()
