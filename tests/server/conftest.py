@@ -8,6 +8,7 @@ import pytest
 
 from multigraft import LLM
 from tests.engine.rig import until
+from tests.server.rig import tokens
 from tests.server.running import serving
 
 
@@ -71,3 +72,13 @@ def bystander(api):
     assert expected
     assert answers.result() | {ask()} == {expected}
     until(lambda: api.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+@pytest.fixture
+def rig(shared):
+    """After each test every block is back, and a new request gets its usual answer."""
+    usual = tokens(shared.ask())
+    yield shared
+    shared.until_idle()
+    assert tokens(shared.ask()) == usual
+    assert "Traceback" not in shared.server.log.read_text()

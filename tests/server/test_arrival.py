@@ -19,15 +19,6 @@ def shared(tiny_model):
         yield rig
 
 
-@pytest.fixture
-def rig(shared):
-    usual = tokens(shared.ask())
-    yield shared
-    shared.until_idle()
-    assert tokens(shared.ask()) == usual
-    assert "Traceback" not in shared.server.log.read_text()
-
-
 def sent(rig, data):
     address = rig.http.base_url
     connection = socket.create_connection((address.host, address.port), timeout=20)

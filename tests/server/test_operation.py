@@ -24,16 +24,6 @@ def shared(tiny_model):
         yield rig
 
 
-@pytest.fixture
-def rig(shared):
-    """After each test every block is back, and a new request gets its usual answer."""
-    usual = tokens(shared.ask())
-    yield shared
-    shared.until_idle()
-    assert tokens(shared.ask()) == usual
-    assert "Traceback" not in shared.server.log.read_text()
-
-
 def ended(rig, reason):
     samples = rig.server.samples("vllm:request_success_total")
     return sum(each.value for each in samples if each.labels["finished_reason"] == reason)
