@@ -38,5 +38,7 @@ async def together():
         return [future.result() for future in invoked] + awaited
 
 
+# Others decode while an adapter loads, so a short answer could end before its requests start.
+llm.invoke("Hi", max_tokens=1, lora_request=requests[1])
 watch.gather(len(calls))
 print(json.dumps({"texts": asyncio.run(together()), "largest_batch": watch.largest_batch()}))
