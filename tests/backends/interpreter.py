@@ -5,24 +5,16 @@ import math
 import numpy as np
 
 from multigraft.backends.interface import NO_TOKEN, Scores
-from multigraft.model.ops import (
-    Activate,
-    Angles,
-    Attend,
-    Embed,
-    Experts,
-    Linear,
-    Norm,
-    NormHeads,
-    Rope,
-    Select,
-)
+from multigraft.model import ops
 
 ACTIVATIONS = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "identity": lambda x: x,
 }
 
 
@@ -33,41 +25,65 @@ def forward(program, read, tokens, adapters=(), cached=lambda values: values, vo
     """
     modules = _Modules(read, adapters)
     positions, buffers = np.arange(len(tokens)), {}
+    kv, value = {}, modules.value
+
+    def part(columns):
+        return buffers[columns.buffer][:, columns.start : columns.start + columns.width]
+
+    def put(op, y):
+        buffers[op.dst] = buffers[op.dst] + y if op.accumulate else y
+
     for op in program:
         match op:
-            case Embed():
+            case ops.Embed():
                 buffers[op.dst] = op.scale * modules.embed(op.tokens, list(tokens))
                 if op.positions:
                     buffers[op.dst] += modules.embed(op.positions, positions)
-            case Angles():
+            case ops.Angles():
                 angles = np.outer(positions, op.rotary.frequencies)
                 buffers[op.dst] = op.rotary.magnitude * np.hstack([np.cos(angles), np.sin(angles)])
-            case Norm():
-                y = modules.norm(op, buffers[op.src])
-                buffers[op.dst] = buffers[op.dst] + y if op.accumulate else y
-            case NormHeads():
+            case ops.Norm():
+                put(op, modules.norm(op, buffers[op.src], op.num_groups))
+            case ops.NormHeads():
                 end = op.column + op.num_heads * op.weight.shape[0]
                 before, x, after = np.hsplit(buffers[op.qkv], [op.column, end])
-                heads = [modules.norm(op, head) for head in np.hsplit(x, op.num_heads)]
-                buffers[op.qkv] = np.hstack([before, *heads, after])
-            case Linear():
+                buffers[op.qkv] = np.hstack([before, modules.norm(op, x, op.num_heads), after])
+            case ops.Linear():
                 outputs = vocab_size if op is program[-1] else 0
                 y = np.hstack([modules.project(buffers[op.src], p, outputs) for p in op.parts])
                 y = op.scale * y
-                y = _soft_cap(y.clip(-op.clip, op.clip) if op.clip else y, op.soft_cap)
-                buffers[op.dst] = buffers[op.dst] + y if op.accumulate else y
-            case Rope():
+                put(op, _soft_cap(y.clip(-op.clip, op.clip) if op.clip else y, op.soft_cap))
+            case ops.Gather():
+                buffers[op.dst] = np.hstack([part(each) for each in op.parts])
+            case ops.Gate():
+                gate = ACTIVATIONS[op.function](part(op.gate))
+                put(op, part(op.src) * gate.repeat(op.src.width // op.gate.width, axis=1))
+            case ops.Scale():
+                buffers[op.buffer] = buffers[op.buffer] * value(op.weight)
+            case ops.ScaleByPosition():
+                part(op.columns)[:] *= 1 + op.beta * np.log1p(positions // op.period)[:, None]
+            case ops.Convolve():
+                buffers[op.dst] = _convolve(op, part(op.src), value)
+            case ops.DeltaRule():
+                buffers[op.dst] = _delta_rule(op, buffers[op.qkv], part(op.b), part(op.a), value)
+            case ops.SelectiveScan():
+                buffers[op.dst] = _selective_scan(op, buffers[op.xbc], part(op.dt), value)
+            case ops.Rope():
                 buffers[op.qkv] = _rope(op, buffers[op.qkv], buffers[op.angles])
-            case Attend():
-                buffers[op.dst] = _attend(op, buffers[op.qkv], cached)
-            case Activate():
+            case ops.Attend():
+                queries, new = np.hsplit(buffers[op.qkv], [op.dst.width])
+                kv[op.layer] = cached(new) if new.size else kv[op.layer]
+                buffers[op.dst] = _attend(op, queries, kv[op.layer], value)
+            case ops.Activate():
                 x, up = np.hsplit(buffers[op.src], [op.dst.width])
                 buffers[op.dst] = ACTIVATIONS[op.function](x) * (up if up.size else 1)
-            case Experts():
-                y = _mix(op, buffers[op.src], buffers[op.router], modules.project)
-                buffers[op.dst] = buffers[op.dst] + y
-            case Select():
+            case ops.Experts():
+                shares = route(op.routing, buffers[op.router], value)
+                put(op, _mix(op, buffers[op.src], shares, modules.project))
+            case ops.Select():
                 buffers = {buffer: buffers[buffer] for buffer in op.buffers}
+            case _:
+                raise TypeError(op)
     return buffers[program[-1].dst]
 
 
@@ -79,8 +95,8 @@ class _Modules:
 
     def project(self, x, part, outputs=0):
         outputs = outputs or part.weight.shape[0]
-        weight = _sized(self._value(part.weight), outputs)
-        bias = _sized(self._value(part.bias), outputs) if part.bias else 0
+        weight = _sized(self.value(part.weight), outputs)
+        bias = _sized(self.value(part.bias), outputs) if part.bias else 0
         for delta, strength in self._changes(part.module):
             weight = weight + strength * _delta(delta, weight.shape, transposed=False)
             if delta.gain is not None:
@@ -92,21 +108,23 @@ class _Modules:
         return x @ weight.T + bias
 
     def embed(self, table, ids):
-        weight = _sized(self._value(table), max(ids) + 1)
+        weight = _sized(self.value(table), max(ids) + 1)
         for delta, strength in self._changes(table.module):
             weight = weight + strength * _delta(delta, weight.shape, transposed=True)
             weight = weight if delta.gain is None else weight * delta.gain
         return weight[ids]
 
-    def norm(self, op, x):
-        weight, bias = self._value(op.weight), self._value(op.bias)
+    def norm(self, op, x, num_groups):
+        weight, bias = self.value(op.weight), self.value(op.bias)
         for delta, strength in self._changes(op.weight.module):
             weight = weight if delta.gain is None else delta.gain
             bias = bias if delta.bias is None else bias + strength * delta.bias
-        x = x - x.mean(1, keepdims=True) if op.centred else x
-        return x / np.sqrt((x**2).mean(1, keepdims=True) + op.eps) * weight + bias
+        groups = x.reshape(len(x), num_groups, -1)
+        groups = groups - groups.mean(2, keepdims=True) if op.centred else groups
+        groups = groups / np.sqrt((groups**2).mean(2, keepdims=True) + op.eps)
+        return (groups.reshape(-1, len(weight)) * weight + bias).reshape(x.shape)
 
-    def _value(self, weight):
+    def value(self, weight):
         return 0.0 if weight is None else self._read(weight).astype(np.float64)
 
     def _changes(self, module):
@@ -135,15 +153,76 @@ def _soft_cap(x, cap):
     return cap * np.tanh(x / cap) if cap else x
 
 
-def _mix(op, x, router, project):
-    shares = np.exp(log_softmax(router))
-    np.put_along_axis(shares, np.argsort(-router, kind="stable")[:, op.top_k :], 0, axis=1)
-    shares = shares / shares.sum(1, keepdims=True) if op.normalize else shares
-    f = ACTIVATIONS[op.function]
+def route(routing, logits, value):
+    """Each expert's share in each row, which is zero where it is not chosen."""
+    scores = ACTIVATIONS["sigmoid"](logits) if routing.sigmoid else np.exp(log_softmax(logits))
+    merits = (scores + value(routing.choice_bias)).reshape(len(logits), routing.num_groups, -1)
+    best_two = np.sort(merits)[:, :, -2:].sum(2)
+    merits[~_is_among_best(best_two, routing.top_groups)] = -np.inf
+    shares = scores * _is_among_best(merits.reshape(logits.shape), routing.top_k)
+    if routing.normalize:
+        shares = shares / (shares.sum(1, keepdims=True) + routing.eps)
+    return shares * routing.scale * (value(routing.expert_scales) if routing.expert_scales else 1)
+
+
+def _is_among_best(values, count):
+    return np.argsort(np.argsort(-values, kind="stable")) < count
+
+
+def _mix(op, x, shares, project):
+    def activated(gate, up=1):
+        if not isinstance(op.function, ops.ClampedSwiglu):
+            return ACTIVATIONS[op.function](gate) * up
+        alpha, limit = op.function
+        gate = np.minimum(gate, limit)
+        return gate * ACTIVATIONS["sigmoid"](alpha * gate) * (1 + up.clip(-limit, limit))
+
     return sum(
-        share[:, None] * project(f(project(x, gate)) * project(x, up), down)
-        for share, (gate, up, down) in zip(shares.T, op.experts, strict=True)
+        share[:, None] * project(activated(*(project(x, up) for up in ups)), down)
+        for share, (*ups, down) in zip(shares.T, op.experts, strict=True)
     )
+
+
+def _convolve(op, x, value):
+    taps = value(op.weight)[:, 0].T
+    padded = np.vstack([np.zeros((len(taps) - 1, x.shape[1])), x])
+    total = sum(tap * padded[i : i + len(x)] for i, tap in enumerate(taps))
+    return ACTIVATIONS[op.function](total + value(op.bias))
+
+
+def _per_head(x, num_groups, num_heads):
+    """(rows, heads, size), from one vector for each group of heads."""
+    return x.reshape(len(x), num_groups, -1).repeat(num_heads // num_groups, axis=1)
+
+
+def _delta_rule(op, qkv, b, a, value):
+    heads, width = op.num_value_heads, op.num_key_heads * op.key_size
+    q, k, v = np.hsplit(qkv, [width, 2 * width])
+    q, k = (_per_head(x, op.num_key_heads, heads) for x in (q, k))
+    q, k = (x / np.sqrt((x**2).sum(2, keepdims=True) + 1e-6) for x in (q, k))
+    v, beta = _per_head(v, heads, heads), ACTIVATIONS["sigmoid"](b)
+    decay = np.exp(-np.exp(value(op.a_log)) * np.logaddexp(0, a + value(op.dt_bias)))
+    state, rows = np.zeros((heads, op.key_size, op.value_size)), []
+    for t in range(len(qkv)):
+        state = state * decay[t, :, None, None]
+        change = beta[t, :, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], state))
+        state = state + k[t, :, :, None] * change[:, None]
+        rows.append(np.einsum("hk,hkv->hv", q[t], state).ravel() / math.sqrt(op.key_size))
+    return np.array(rows)
+
+
+def _selective_scan(op, xbc, dt, value):
+    heads = op.num_heads
+    x, b, c = np.hsplit(xbc, [op.dst.width, op.dst.width + op.num_groups * op.state_size])
+    x, b, c = _per_head(x, heads, heads), *(_per_head(y, op.num_groups, heads) for y in (b, c))
+    step = np.logaddexp(0, dt + value(op.dt_bias)).clip(*op.dt_limit)
+    decay = np.exp(-np.exp(value(op.a_log)) * step)
+    state, rows = np.zeros((heads, op.state_size, op.head_size)), []
+    for t in range(len(xbc)):
+        added = b[t, :, :, None] * (step[t, :, None] * x[t])[:, None]
+        state = state * decay[t, :, None, None] + added
+        rows.append((np.einsum("hn,hnp->hp", c[t], state) + value(op.skip)[:, None] * x[t]).ravel())
+    return np.array(rows)
 
 
 def _rope(op, qkv, angles):
@@ -155,15 +234,17 @@ def _rope(op, qkv, angles):
     return np.hstack(heads)
 
 
-def _attend(op, qkv, cached):
-    heads = qkv.reshape(len(qkv), -1, op.head_size).swapaxes(0, 1)  # (heads, rows, head size)
-    q, k, v = np.split(heads, [op.num_heads, op.num_heads + op.num_kv_heads])
-    k, v = (cached(x).repeat(op.num_heads // op.num_kv_heads, axis=0) for x in (k, v))
-    distances = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
+def _attend(op, queries, kv, value):
+    count = len(queries)
+    q = _per_head(queries, op.num_heads, op.num_heads).swapaxes(0, 1)  # (heads, rows, head size)
+    k, v = (_per_head(x, op.num_kv_heads, op.num_heads).swapaxes(0, 1) for x in np.hsplit(kv, 2))
+    distances = np.subtract.outer(np.arange(count), np.arange(count))
     scores = _soft_cap(op.scale * q @ k.swapaxes(1, 2), op.soft_cap)
     scores = scores - np.multiply.outer(op.slopes or [0.0], distances)
-    scores = np.where((distances >= 0) & (distances < (op.window or len(qkv))), scores, -np.inf)
-    return np.hstack(np.exp(log_softmax(scores)) @ v)
+    scores = np.where((distances >= 0) & (distances < (op.window or count)), scores, -np.inf)
+    sinks = value(op.sinks)[:, None, None] if op.sinks else -np.inf
+    scores = np.concatenate([scores, np.full((op.num_heads, count, 1), sinks)], axis=2)
+    return np.hstack(np.exp(log_softmax(scores))[:, :, :-1] @ v)
 
 
 def log_softmax(x):

@@ -92,7 +92,8 @@ class Rig:
 
     def expected(self, sequence, vocab_size=0):
         def read(weight):
-            return self._stored(self._read(weight)) if weight.shape[1:] else self._read(weight)
+            values = self._read(weight)
+            return self._stored(values) if values.ndim == 2 else values
 
         def stored(modules):
             return {name: stored_change(change) for name, change in modules.items()}

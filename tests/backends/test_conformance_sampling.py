@@ -5,7 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 from multigraft.backends.interface import NO_TOKEN, SampleSpec, Sampling
-from multigraft.model.ops import Activate, Buffer, Embed, Linear, Projection, Select, Weight
+from multigraft.model.operands import Buffer, Projection, Weight
+from multigraft.model.ops import Activate, Embed, Linear, Select
 from tests.backends.interpreter import process, sample, score
 from tests.backends.rig import Rig
 

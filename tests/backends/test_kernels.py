@@ -7,19 +7,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from multigraft.model.ops import (
-    Activate,
-    Angles,
-    Attend,
-    Buffer,
-    Embed,
-    Linear,
-    Norm,
-    Projection,
-    Rope,
-    Select,
-    Weight,
-)
+from multigraft.model.operands import Buffer, Projection, Weight
+from multigraft.model.ops import Activate, Angles, Attend, Embed, Linear, Norm, Rope, Select
 from tests.backends.interpreter import ACTIVATIONS
 from tests.backends.programs import MAX_POSITIONS, expose, random_adapter, random_weight, rotary
 from tests.backends.rig import Rig, assert_close

@@ -5,7 +5,8 @@ import pytest
 
 from multigraft.backends.cpu import binding
 from multigraft.backends.cpu.quantization import formats, stored_bytes
-from multigraft.model.ops import Activate, Buffer, Select
+from multigraft.model.operands import Buffer
+from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections
 from tests.backends.cpus import CPUS, cpu_target
 from tests.backends.programs import GPT2, LLAMA, MIXTURE, random_adapter, random_weight

@@ -12,7 +12,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    TokenizersBackend,
+)
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _WORDS = " the and of to in is that it for you with was on as are what hello world story user"
@@ -25,6 +30,7 @@ _TEMPLATE = (
 )
 
 WINDOW = 20
+_LEARNED = "layer_scalar", "expert_bias", "e_score_correction_bias"  # buffers, not parameters
 _TOKENS = {
     "vocab_size": len(PIECES) + len(SPECIAL),
     "bos_token_id": None,
@@ -64,7 +70,151 @@ _LONGROPE = {
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_BY_KIND = {
+    _SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+    _FULL: {
+        "rope_type": "proportional",
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.5,
+        "factor": 2.0,
+    },
+}
+_EXPERTS = {"moe_intermediate_size": 24, "num_experts": 6, "num_experts_per_tok": 3}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 40}
+_QWEN3_5 = _BIASED | {
+    "num_hidden_layers": 3,
+    "layer_types": [_LINEAR, _FULL, _LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+    "rope_parameters": _LLAMA["rope_parameters"] | {"partial_rotary_factor": 0.75},
+}
+_MROPE = {"mrope_section": [2, 2, 2], "mrope_interleaved": True}
+_QWEN3_5_TEXT = _QWEN3_5 | {"rope_parameters": _QWEN3_5["rope_parameters"] | _MROPE}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+_GEMMA4_UNIFIED = _BIASED | {
+    "sliding_window": WINDOW,
+    "num_hidden_layers": 4,
+    "layer_types": [_SLIDING, _FULL] * 2,
+    "rope_parameters": _BY_KIND,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 6.0,
+}
+_GEMMA4 = _GEMMA4_UNIFIED | {
+    "vocab_size_per_layer_input": _TOKENS["vocab_size"],
+    "hidden_size_per_layer_input": 12,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+_LFM2 = {key: value for key, value in _LLAMA.items() if key != "rms_norm_eps"} | {
+    "norm_eps": 0.05,
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", _FULL, "conv"],
+    "conv_bias": True,
+}
+_MULTIPLIERS = {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.6,
+}
+_MINISTRAL3 = _LLAMA | {
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rope_parameters": _YARN["rope_parameters"] | {"llama_4_scaling_beta": 0.5},
+}
+
 SETTINGS = {
+    "gemma4": _GEMMA4 | {"model_type": "gemma4_text"},
+    "gemma4_multimodal": {
+        "model_type": "gemma4",
+        "text_config": _GEMMA4 | {"attention_k_eq_v": False, "pad_token_id": 0},
+        "vision_config": _VISION | {"num_attention_heads": 2, "num_key_value_heads": 2},
+    },
+    "gemma4_unified": _GEMMA4_UNIFIED | {"model_type": "gemma4_unified_text"},
+    "gpt_oss": _BIASED
+    | _WINDOWED
+    | _YARN
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.2},
+    "granite4": _BIASED
+    | _MULTIPLIERS
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": [_LINEAR, _FULL],
+        "position_embedding_type": "rope",
+        "num_local_experts": 4,
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 16,
+        "mamba_proj_bias": True,
+    },
+    "lfm2": _LFM2 | {"block_multiple_of": 16, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": _LFM2
+    | _WINDOWED
+    | {
+        "layer_types": ["conv", _SLIDING, _FULL],
+        "rope_parameters": _BY_KIND,
+        "attention_bias": True,
+        "head_dim": 16,
+    },
+    "ministral3": _MINISTRAL3 | _WINDOWED,
+    "mistral3": {
+        "text_config": _MINISTRAL3 | {"model_type": "ministral3"},
+        "vision_config": _VISION | {"num_attention_heads": 2, "head_dim": 4, "patch_size": 4},
+    },
+    "nemotron_h": _TOKENS
+    | {
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "hybrid_override_pattern": "M*-EM",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "layer_norm_epsilon": 0.05,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 10,
+        "chunk_size": 16,
+        "time_step_limit": [0.8, 2.0],
+        "use_bias": True,
+        "mlp_bias": True,
+        "n_routed_experts": 9,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "moe_intermediate_size": 24,
+        "moe_shared_expert_intermediate_size": 40,
+        "moe_latent_size": 20,
+    },
+    "olmo3": _BIASED
+    | _WINDOWED
+    | {
+        "layer_types": [_SLIDING, _FULL],
+        "max_position_embeddings": 256,
+        "rope_parameters": _BY_KIND | {_FULL: _YARN["rope_parameters"]},
+    },
+    "qwen3_5": _QWEN3_5_TEXT | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": _QWEN3_5_TEXT | _SHARED | {"model_type": "qwen3_5_moe_text"},
+    "qwen3_5_multimodal": {
+        "model_type": "qwen3_5",
+        "text_config": _QWEN3_5_TEXT,
+        "vision_config": _QWEN_VISION | {"out_hidden_size": 48, "num_position_embeddings": 4},
+        "tie_word_embeddings": True,
+    },
+    "qwen3_next": _QWEN3_5 | _SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "gemma": _BIASED | {"num_key_value_heads": 1},
     "gemma2": _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0},
     "gemma3": _GEMMA3 | {"model_type": "gemma3_text", "final_logit_softcapping": 6.0},
@@ -74,14 +224,7 @@ SETTINGS = {
         "vision_config": _VISION | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
     },
-    "granite": _BIASED
-    | {
-        "mlp_bias": True,
-        "attention_multiplier": 0.15,
-        "embedding_multiplier": 3.0,
-        "logits_scaling": 1.5,
-        "residual_multiplier": 0.6,
-    },
+    "granite": _BIASED | _MULTIPLIERS | {"mlp_bias": True},
     "llama3": _BIASED | {"model_type": "llama", "mlp_bias": True, "rope_parameters": _LLAMA3},
     "ministral": _LLAMA
     | _WINDOWED
@@ -130,19 +273,29 @@ def small_model(family: str, folder: Path) -> Path:
     return folder
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+
+
 def random_module(family, **changes):
     """The same weights on every call. For Qwen 1, this is the equal Qwen 2 model."""
     settings = copy.deepcopy({"model_type": family} | SETTINGS[family] | changes)
-    module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).eval()
+    config = AutoConfig.for_model(**settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)  # Some families draw their first A_log and dt_bias.
+        module = auto_class(config).from_config(config).eval()
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in module.named_parameters():
+    buffers = [(name, each) for name, each in module.named_buffers() if name.endswith(_LEARNED)]
+    for name, parameter in (*module.named_parameters(), *buffers):
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith(("model.norm.weight", "norm_f.weight")):
+        if name.endswith("A_log"):  # so that a state lasts for many tokens
+            parameter.data = noise - 2
+        elif name.endswith(("model.norm.weight", "norm_f.weight", "embedding_norm.weight")):
             parameter.data += noise - 1  # of both signs, or a tied head would repeat its input
         elif parameter.ndim == 1:  # a norm starts at 1 or 0, and a bias at 0
             parameter.data += 0.3 * noise
         else:
-            is_table = re.search("embed_tokens|wte|lm_head", name)
+            is_table = re.search("embed_tokens|embeddings|wte|lm_head", name)
             parameter.data = noise * (1.5 if is_table else 1.2) / parameter.shape[-1] ** 0.5
     return module
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.interface import Backend
 from multigraft.errors import InvalidRequestError, ModelError
-from multigraft.model.ops import Program, Weight
+from multigraft.model.operands import Weight
+from multigraft.model.ops import Program
 from multigraft.utils import checks
 
 logger = logging.getLogger("multigraft")

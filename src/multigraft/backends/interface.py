@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-NO_TOKEN = -1
+from multigraft.backends.cache_size import CacheSize
+
+NO_TOKEN = NO_SLOT = -1
 MAX_ADDED_TOKENS = 2**16  # by which an adapter may grow the vocabulary
 
 
@@ -77,14 +79,19 @@ class SequenceInput(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]; the cache holds all before it
-    # The block table, which covers at least the positions up to start + len(tokens). An entry that
-    # lies wholly behind every layer's sliding window may be any block.
-    blocks: Sequence[int]
+    # A block table for each window of the `CacheLayout`. Each covers at least the positions up to
+    # start + len(tokens). An entry that lies wholly behind its window may be any block.
+    blocks: Sequence[Sequence[int]]
     adapters: Sequence[tuple[object, float]] = ()  # (what `prepare_adapter` gave, strength)
     sample_spec: SampleSpec | None = None
     targets: Sequence[int] = ()  # known next tokens, to be scored on unprocessed logits
     num_target_logprobs: int = 0
     target_vocab_size: int = 0  # as in `SampleSpec`; 0 for the model's
+    # The slot of the recurrent state after `start` tokens. It is not read if `start` is 0.
+    state: int = NO_SLOT
+    # (position, slot) pairs, by rising position from start + 1 to start + len(tokens): the state
+    # after that many tokens goes into that slot. No input of the step reads a slot that one writes.
+    state_writes: Sequence[tuple[int, int]] = ()
 
 
 class Scores(NamedTuple):
@@ -97,7 +104,7 @@ class Scores(NamedTuple):
 
 
 class SequenceOutput(NamedTuple):
-    finite: bool  # if not, the other fields and the KV that the sequence wrote mean nothing
+    finite: bool  # if not, the other fields and all that the sequence cached mean nothing
     token: int  # NO_TOKEN without a `sample_spec`, or when its masks leave no token
     scores: Sequence[Scores]  # one for each target, then the sampled token's if requested
 
@@ -111,14 +118,15 @@ class DeviceLostError(Exception):
 
 
 class Backend(Protocol):
-    """Runs a program over a paged KV cache. Only the engine thread calls `run`."""
+    """Runs a program over a paged KV cache and state slots. Only the engine thread calls `run`."""
 
     block_size: int
-    num_blocks: int
+    cache_size: CacheSize
     max_rows: int  # tokens in one batch
     adapter_budget_bytes: int
     bytes_per_value: int  # of LoRA A and B, once prepared
     # Whether a step may also write the KV of a token that it samples, if the blocks cover it.
+    # A model with recurrent state never runs ahead.
     runs_ahead: bool
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:
@@ -128,7 +136,7 @@ class Backend(Protocol):
         """
 
     def run(self, batch: Batch) -> StepResult:
-        """Run one step. A step writes only its inputs' own positions, so it can be run again."""
+        """A step writes only its inputs' own positions and slots, so it can be repeated."""
 
     def after_fork(self) -> None:
         """Become usable in a child process. The cache's contents may be lost."""

@@ -30,7 +30,7 @@ from multigraft.lora.source.hub import pin
 from multigraft.lora.versions import Versions
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
-from multigraft.model.program import break_even_context, widest_window
+from multigraft.model.program import break_even_context
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
 from multigraft.text.vocabulary import Vocabularies
 from multigraft.utils import checks
@@ -79,7 +79,6 @@ class Engine:
             max_loras=config.max_loras,
             shares_cache=config.enable_prefix_caching,
             runs_ahead=backend.runs_ahead,
-            window=widest_window(model.program),
         )
         self._request_ids = itertools.count()
         self._starting = threading.Lock()

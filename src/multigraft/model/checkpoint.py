@@ -13,8 +13,9 @@ from multigraft.errors import ModelError
 from multigraft.model.damage import describe_damage, describe_renaming
 from multigraft.model.extras import is_extra, refuse_quantized
 from multigraft.model.json_file import read_json
-from multigraft.model.ops import Weight
-from multigraft.model.spec import Mixture, Spec
+from multigraft.model.operands import Stack, Weight
+from multigraft.model.ops import Experts, Program
+from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
 
 
@@ -64,7 +65,9 @@ PICKLED = CheckpointFormat("pytorch_model.bin", "pytorch_model.bin.index.json", 
 class Checkpoint:
     """A model's stored tensors. No file stays open, so any thread or process can read them."""
 
-    def __init__(self, folder: Path, file_format: CheckpointFormat, spec: Spec) -> None:
+    def __init__(
+        self, folder: Path, file_format: CheckpointFormat, spec: Spec, program: Program
+    ) -> None:
         self._folder, self._spec = folder, spec
         self._tensors: dict[str, StoredTensor] = {}
         for file in file_format.needed_files(folder):
@@ -77,9 +80,10 @@ class Checkpoint:
                     name = name.replace(stored, known)
                 self._tensors[name] = tensor
         refuse_quantized(self._tensors, folder)
-        if spec.mixture:
-            for layer in range(len(spec.layers)):
-                self._unstack_experts(layer, spec.mixture)
+        for op in program:
+            if isinstance(op, Experts):
+                for stack in op.stacks:
+                    self._unstack(op, stack)
 
     def has_own_head(self) -> bool:
         """Whether the head is stored with other values than the embedding's."""
@@ -90,7 +94,10 @@ class Checkpoint:
 
     def check(self, weights: Collection[Weight]) -> None:
         """Refuse a weight that is not stored, and a tensor that would be ignored."""
-        taken = {self.locate(weight).name for weight in sorted(weights, key=lambda w: w.name)}
+        stored = sorted((weight for weight in weights if weight.is_stored), key=lambda w: w.name)
+        taken = {self.locate(weight).name for weight in stored}
+        dropped = (f"{m}.{end}" for m in self._spec.names.unused for end in ("weight", "bias"))
+        taken |= {tensor.name for name in dropped if (tensor := self._find(name))}
         if head := self._find(f"{self._spec.names.head}.weight"):
             taken.add(head.name)  # A head that no op takes is a copy of the embedding.
         unused = [
@@ -126,29 +133,33 @@ class Checkpoint:
 
     def read(self, weight: Weight) -> NDArray[Any]:
         """A C-contiguous array of `weight.shape`, in the stored dtype."""
-        tensor = self.locate(weight).read()
-        if weight.offset:
-            return np.asarray(tensor.astype(np.float32) + np.float32(weight.offset))
+        tensor = self.locate(weight).read() if weight.is_stored else np.zeros(weight.shape)
+        if weight.offset or weight.factor != 1:
+            shifted = tensor.astype(np.float32) + np.float32(weight.offset)
+            return np.asarray(shifted * np.float32(weight.factor))
         return np.ascontiguousarray(tensor.T if weight.transposed else tensor)
 
     def _find(self, name: str) -> StoredTensor | None:
         bare = name.removeprefix(self._spec.names.trunk)
         return self._tensors.get(name) or self._tensors.get(bare)
 
-    def _unstack_experts(self, layer: int, mixture: Mixture) -> None:
-        """transformers 5 can save all of a layer's experts in two tensors."""
-        stem = mixture.mlp_out.rpartition("{}")[0].format(layer)
-        stacks = ("gate_up_proj", mixture.mlp_in), ("down_proj", (mixture.mlp_out,))
-        sizes = mixture.inner_size, self._spec.hidden_size
-        for (name, modules), (outputs, inputs) in zip(stacks, (sizes, sizes[::-1]), strict=True):
-            if stack := self._find(stem + name):
-                _checked(stack, (mixture.num_experts, len(modules) * outputs, inputs))
+    def _unstack(self, op: Experts, stack: Stack) -> None:
+        """Name each expert's part of a tensor that holds all of a layer's experts."""
+        count, first = len(stack.parts), op.experts[0][stack.parts[0]]
+        outputs, inputs = first.weight.shape
+        shape = len(op.experts), count * outputs, inputs
+        matrices, biases = self._find(stack.name), self._find(stack.bias_name)
+        if matrices and stack.transposed:
+            matrices = _checked(matrices, (shape[0], inputs, shape[1])).swapped()
+        for whole, ending in (matrices, "weight"), (first.bias and biases, "bias"):
+            if not whole:
+                continue
+            _checked(whole, shape if ending == "weight" else shape[:2])
+            for place, part in enumerate(stack.parts):
+                start, step = (place, count) if stack.interleaved else (place * outputs, 1)
                 self._tensors |= {
-                    f"{module.format(layer, expert)}.weight": stack.rows(
-                        expert, i * outputs, outputs
-                    )
-                    for expert in range(mixture.num_experts)
-                    for i, module in enumerate(modules)
+                    f"{expert[part].module}.{ending}": whole.rows(index, start, outputs, step)
+                    for index, expert in enumerate(op.experts)
                 }
 
 

@@ -1,5 +1,6 @@
 """Read a model's config.json, and refuse what no family would compute rightly."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from multigraft.errors import ModelError
 from multigraft.model.extras import UNQUANTIZED
-from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields
+from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields, gemma4
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.rope import check_rope
@@ -34,7 +35,6 @@ _FIXED: Mapping[str, object] = {
     "attention_chunk_size": None,
     "configuration_files": [],
     "is_causal": True,
-    "per_layer_config": {},
     "rope_interleaved": False,
 }
 # Releases mix these names, and the computation is the same.
@@ -85,12 +85,13 @@ def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     text = settings.get("text_config")
     for group in (settings, text) if isinstance(text, dict) else (settings,):
         _refuse_options(group)
+        _refuse_layer_options(group, kind)
     names = settings.get("architectures") or []
     if not isinstance(names, list):
         raise ModelError(f"architectures is {names!r}; expected a list of class names")
     stems = _LLAMAS if kind in _LLAMAS else [kind.removesuffix("_text").replace("_", "")]
     for name in names:
-        if not re.fullmatch(_ARCHITECTURE.format("|".join(stems)), str(name)):
+        if not re.fullmatch(_ARCHITECTURE.format("|".join(stems)), str(name).replace("_", "")):
             raise ModelError(
                 f"architectures names {name!r}, which is not the causal language model of "
                 f"model_type {kind!r}; if it computes the same, remove it from the list"
@@ -107,6 +108,15 @@ def _refuse_options(settings: Mapping[str, Any]) -> None:
             raise ModelError(f"{key} is {settings[key]!r}; only {off!r} is supported")
 
 
+def _refuse_layer_options(settings: Mapping[str, Any], kind: str) -> None:
+    layers = settings.get("per_layer_config") or {}
+    allowed = gemma4.PER_LAYER_FIELDS if kind.startswith("gemma4") else frozenset()
+    if not isinstance(layers, dict) or not all(isinstance(each, dict) for each in layers.values()):
+        raise ModelError(f"per_layer_config is {layers!r}; expected an object for each layer")
+    if others := {key for each in layers.values() for key in each} - allowed:
+        raise ModelError(f"per_layer_config sets {min(others)}, which may not differ by layer")
+
+
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings for transformers, checked where its own error would not name the field."""
     for name in _SIZES:
@@ -114,6 +124,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
             fields.size(SimpleNamespace(**settings), name)
     check_rope(settings)
     kept = {key: value for key, value in settings.items() if key not in _UNUSED}
+    if isinstance(limit := kept.get("time_step_limit"), list):  # transformers 5 tags infinity.
+        kept["time_step_limit"] = [math.inf if x == {"__float__": "Infinity"} else x for x in limit]
     if isinstance(text := kept.get("text_config"), dict):
         kept["text_config"] = _checked(text)
     return kept

@@ -25,7 +25,8 @@ from multigraft.model.files import (
 from multigraft.model.generation import generation_defaults
 from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
-from multigraft.model.ops import Program, Weight
+from multigraft.model.operands import Weight
+from multigraft.model.ops import Program
 from multigraft.model.program import build_program, weights
 from multigraft.model.spec import Spec
 
@@ -54,7 +55,7 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     folder, model = _outline(source, fetch, max_model_len)
     file_format = fetch_weights(source, folder, fetch)
-    checkpoint = Checkpoint(folder, file_format, model.spec)
+    checkpoint = Checkpoint(folder, file_format, model.spec, model.program)
     if model.spec.tied_head and checkpoint.has_own_head():
         model = model.untied()  # as in transformers
     checkpoint.check(weights(model.program))

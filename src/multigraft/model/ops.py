@@ -1,45 +1,61 @@
 """The coarse ops that every back end runs. Each acts on all the rows of a step, a row a token."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from multigraft.model.spec import Activation, Rotary
+from multigraft.model.operands import Buffer, Columns, Projection, Stack, Weight
+from multigraft.model.rope import Rotary
 
-
-@dataclass(frozen=True)
-class Buffer:
-    """Activations of shape (rows, width)."""
-
-    name: str
-    width: int
-    narrow: bool = False  # Only GEMMs read the buffer, so it may have their precision.
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity"]
+_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A checkpoint tensor. A matrix's shape is (outputs, inputs), however it is stored."""
-
-    name: str
-    shape: tuple[int, ...]
-    transposed: bool = False
-    offset: float = 0.0  # added to the stored values as they are read
+class _Op:
+    """An op declares its operands as fields, so code that lists them can skip none."""
 
     @property
-    def module(self) -> str:
-        """The name by which adapters find an embedding or a norm."""
-        return self.name.rpartition(".")[0]
+    def weights(self) -> list[Weight]:
+        return list(_find(self, Weight))
+
+    @property
+    def projections(self) -> list[Projection]:
+        return list(_find(self, Projection))
+
+    @property
+    def reads(self) -> list[Buffer]:
+        """The buffers whose earlier values matter, which include any that change in place."""
+        fields = vars(self)
+        operands = [v for k, v in fields.items() if k != "dst" or fields.get("accumulate")]
+        return list(_find(tuple(operands), Buffer))
+
+    @property
+    def replaces(self) -> Buffer | None:
+        return None if vars(self).get("accumulate") else vars(self).get("dst")
+
+    @property
+    def kv_values(self) -> int:
+        """How many values the op stores in the KV cache for each token."""
+        return 0
+
+    @property
+    def state_values(self) -> int:
+        """The size of a sequence's recurrent state, which is float32 and starts as zeros."""
+        return 0
+
+
+def _find(value: Any, kind: type[_T]) -> Iterator[_T]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for each in value if isinstance(value, tuple) else vars(value).values():
+            if not isinstance(each, str | int | float | None):
+                yield from _find(each, kind)
 
 
 @dataclass(frozen=True)
-class Projection:
-    """One linear module. Adapters find it by the module's name."""
-
-    module: str
-    weight: Weight
-    bias: Weight | None = None
-
-
-@dataclass(frozen=True)
-class Embed:
+class Embed(_Op):
     """dst = scale * tokens[token] + positions[position]"""
 
     dst: Buffer
@@ -49,7 +65,7 @@ class Embed:
 
 
 @dataclass(frozen=True)
-class Angles:
+class Angles(_Op):
     """dst = magnitude * [cos(position * frequencies), sin(position * frequencies)]"""
 
     dst: Buffer
@@ -57,8 +73,11 @@ class Angles:
 
 
 @dataclass(frozen=True)
-class Norm:
-    """dst = or += x / sqrt(mean(x^2) + eps) * weight + bias; x is src, less its mean if centred"""
+class Norm(_Op):
+    """dst = or += x / sqrt(mean(x^2) + eps) * weight + bias; x is src, less its mean if centred
+
+    Each group of columns has its own means. The weight is as wide as src, or as one group.
+    """
 
     src: Buffer
     dst: Buffer
@@ -67,10 +86,11 @@ class Norm:
     eps: float
     centred: bool
     accumulate: bool = False  # then dst is not narrow
+    num_groups: int = 1
 
 
 @dataclass(frozen=True)
-class NormHeads:
+class NormHeads(_Op):
     """As `Norm`, in place, on each of `num_heads` heads of the weight's size from `column` on."""
 
     qkv: Buffer
@@ -83,7 +103,7 @@ class NormHeads:
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(_Op):
     """dst = or += the parts side by side, each src W' + bias as its adapters change it.
 
     That is then scaled, held within -clip to clip, and made soft_cap * tanh(y / soft_cap).
@@ -99,7 +119,58 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Rope:
+class Gather(_Op):
+    """dst = the parts side by side. They are not narrow, and dst may be."""
+
+    parts: tuple[Columns, ...]
+    dst: Buffer
+
+
+@dataclass(frozen=True)
+class Activate(_Op):
+    """dst = f(src), or f(first half of src) * second half when src is twice as wide.
+
+    No other op reads this value of src, so a back end need not store it.
+    """
+
+    src: Buffer
+    dst: Buffer
+    function: Activation
+
+
+@dataclass(frozen=True)
+class Gate(_Op):
+    """dst = or += src * f(gate). Of a narrower gate, each value covers a run of src's columns.
+
+    src and dst may be narrow, unless dst accumulates.
+    """
+
+    src: Columns
+    gate: Columns
+    dst: Buffer
+    function: Activation
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Scale(_Op):
+    """buffer *= weight, which is one number."""
+
+    buffer: Buffer
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class ScaleByPosition(_Op):
+    """columns *= 1 + beta * log(1 + position // period)"""
+
+    columns: Columns
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
+class Rope(_Op):
     """Rotate the first `num_heads` heads of `qkv` in place: value i pairs with value i + pairs."""
 
     qkv: Buffer
@@ -109,10 +180,12 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Attend:
-    """Put the keys and values of `qkv` in the cache, then attend causally over the cache.
+class Attend(_Op):
+    """Put the keys and values of `qkv` in the cache of `layer`, then attend causally over it.
 
+    If `qkv` holds only queries, an earlier op with the same window has filled that cache.
     A score is scaled, then capped as in `Linear`, then loses its head's slope times the distance.
+    A head's sink is one more score in its softmax, as stored, and has a value of zero.
     """
 
     qkv: Buffer
@@ -125,44 +198,155 @@ class Attend:
     window: int = 0  # the positions that a token sees, its own among them; 0 for all
     soft_cap: float = 0.0
     slopes: tuple[float, ...] = ()  # one a head, or none
+    sinks: Weight | None = None  # (heads,)
+
+    @property
+    def kv_values(self) -> int:
+        return self.qkv.width - self.dst.width
 
 
 @dataclass(frozen=True)
-class Activate:
-    """dst = f(src), or f(first half of src) * second half when src is twice as wide.
+class Convolve(_Op):
+    """dst[t] = f(bias + the sum over i of weight[:, 0, i] * src[t - taps + 1 + i]), by column.
 
-    No other op reads this value of src, so a back end need not store it.
+    The state is the last taps - 1 rows of src.
     """
 
-    src: Buffer
+    src: Columns
     dst: Buffer
+    weight: Weight  # (columns, 1, taps)
+    bias: Weight | None
     function: Activation
+
+    @property
+    def state_values(self) -> int:
+        return (self.weight.shape[2] - 1) * self.src.width
 
 
 @dataclass(frozen=True)
-class Experts:
-    """dst += share * down(f(gate(src)) * up(src)), for each of a row's `top_k` experts in turn.
+class DeltaRule(_Op):
+    """Gated DeltaNet. Each value head has a state S of (key_size, value_size), and for each token:
 
-    Shares are the softmax of `router`. Among equal shares, the lower index is chosen.
+        S *= exp(-exp(a_log) * softplus(a + dt_bias))
+        S += outer(k, sigmoid(b) * (v - k S))
+        dst = q S / sqrt(key_size)
+
+    q and k are first divided by sqrt(sum(x^2) + 1e-6). Neighbouring value heads share them.
+    """
+
+    qkv: Buffer
+    b: Columns  # one for each value head, as are the next three
+    a: Columns
+    a_log: Weight
+    dt_bias: Weight
+    dst: Buffer
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def state_values(self) -> int:
+        return self.key_size * self.dst.width
+
+
+@dataclass(frozen=True)
+class SelectiveScan(_Op):
+    """Mamba-2. Each head has a state S of (state_size, head_size), and for each token:
+
+        step = softplus(dt + dt_bias), held within dt_limit
+        S = exp(-exp(a_log) * step) * S + outer(B, step * x)
+        dst = C S + skip * x
+
+    `xbc` holds each head's x, then each group's B, then its C. Neighbouring heads form a group.
+    """
+
+    xbc: Buffer
+    dt: Columns  # one for each head, as are the next three
+    a_log: Weight
+    dt_bias: Weight
+    skip: Weight
+    dst: Buffer
+    num_groups: int
+    num_heads: int
+    state_size: int
+    head_size: int
+    dt_limit: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def state_values(self) -> int:
+        return self.state_size * self.dst.width
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits become the shares of `top_k` experts, in the order of the fields.
+
+    Among equal experts or groups, the lower index is chosen.
+    """
+
+    top_k: int
+    sigmoid: bool = False  # whether scores are the logits' sigmoids, and not their softmax
+    choice_bias: Weight | None = None  # (experts,): added to the scores for choosing only
+    num_groups: int = 1  # of neighbouring experts; a group counts as the sum of its best two
+    top_groups: int = 1  # the best groups, from which the experts are chosen
+    normalize: bool = True  # whether the chosen scores are divided by their sum plus `eps`
+    eps: float = 0.0
+    scale: float = 1.0
+    expert_scales: Weight | None = None  # (experts,)
+
+
+class ClampedSwiglu(NamedTuple):
+    """g * sigmoid(alpha * g) * (1 + u), with g at most `limit` and u within -limit to limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Experts(_Op):
+    """dst = or += share * down(f(gate(src)) * up(src)), for each of a row's experts in turn.
+
+    An expert without a gate gives down(f(up(src))).
     """
 
     src: Buffer
     router: Buffer
     dst: Buffer
-    experts: tuple[tuple[Projection, Projection, Projection], ...]  # gate, up, down; no biases
-    top_k: int
-    normalize: bool  # the chosen shares, so that they sum to 1
-    function: Activation
+    experts: tuple[tuple[Projection, ...], ...]  # each one's gate if it has one, up and down
+    routing: Routing
+    function: Activation | ClampedSwiglu
+    accumulate: bool = True
+    stacks: tuple[Stack, ...] = ()  # for checkpoints and adapters
 
 
 @dataclass(frozen=True)
-class Select:
+class Select(_Op):
     """Keep only the rows that need logits. A dropped row that is not finite fails its sequence."""
 
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[Buffer, ...]  # all that later ops read
 
 
-Op = Embed | Angles | Norm | NormHeads | Linear | Rope | Attend | Activate | Experts | Select
+Op = (
+    Embed
+    | Angles
+    | Norm
+    | NormHeads
+    | Linear
+    | Gather
+    | Activate
+    | Gate
+    | Scale
+    | ScaleByPosition
+    | Rope
+    | Attend
+    | Convolve
+    | DeltaRule
+    | SelectiveScan
+    | Experts
+    | Select
+)
 
-# One `Select` follows the last `Attend`, and the last op is the `Linear` that gives the logits.
+# One `Select` follows the last op that stores KV or state, and the last op is the `Linear` that
+# gives the logits.
 Program = tuple[Op, ...]

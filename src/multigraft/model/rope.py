@@ -6,15 +6,15 @@ The frequencies are computed in float32, as in training: a far position multipli
 import math
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.spec import Rotary
 
-_KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
+_KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 _LAYER_TYPES = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
 _SHARED = "rope_theta", "rope_local_base_freq", "partial_rotary_factor", _ORIGINAL
@@ -29,6 +29,14 @@ _NEEDED = {
     "su": _LONGROPE,
     "yarn": (_ORIGINAL,),
 }
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions, with any scaling already applied."""
+
+    frequencies: tuple[float, ...]  # radians a position, one for each rotated pair
+    magnitude: float = 1.0
 
 
 def is_number(value: Any) -> bool:
@@ -86,7 +94,8 @@ def rotary(
             f"head's {head_size} values"
         )
     original = rope.get("original_max_position_embeddings") or length
-    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    span = head_size if kind == "proportional" else size  # whose halves pair up
+    exponents = np.arange(0, size, 2, dtype=np.float32) / span
 
     with np.errstate(all="ignore"):
         periods = (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
@@ -94,6 +103,8 @@ def rotary(
         frequencies = 1 / periods
         if kind == "linear":
             frequencies, length = frequencies / rope["factor"], int(length * rope["factor"])
+        elif kind == "proportional":
+            frequencies = frequencies / (rope.get("factor") or 1)
         elif kind == "llama3":
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             turns = original * frequencies / math.tau
@@ -115,7 +126,8 @@ def rotary(
         raise ModelError(f"rope parameters {dict(rope)} must give positive, finite frequencies")
     if length < 1:
         raise ModelError(f"rope parameters {dict(rope)} must leave at least one position")
-    return Rotary(tuple(frequencies.tolist()), magnitude), int(length)
+    unturned = (0.0,) * ((span - size) // 2)
+    return Rotary((*frequencies.tolist(), *unturned), magnitude), int(length)
 
 
 def _slow_down(frequencies: NDArray[Any], factor: float, ramp: NDArray[Any]) -> NDArray[Any]:

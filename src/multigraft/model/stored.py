@@ -47,11 +47,17 @@ class StoredTensor:
         address = self.in_memory is not None and self.in_memory.ctypes.data
         return self.file, self.start, self.strides, address
 
-    def rows(self, index: int, first: int, count: int) -> Self:
-        """`tensor[index, first : first + count]`"""
+    def rows(self, index: int, first: int, count: int, step: int = 1) -> Self:
+        """`tensor[index, first::step][:count]`"""
         values = index * self.strides[0] + first * self.strides[1]
         start = self.start + values * DTYPES[self.dtype].itemsize
-        return replace(self, shape=(count, *self.shape[2:]), strides=self.strides[1:], start=start)
+        strides = step * self.strides[1], *self.strides[2:]
+        return replace(self, shape=(count, *self.shape[2:]), strides=strides, start=start)
+
+    def swapped(self) -> Self:
+        """The tensor with its last two axes exchanged."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def equals(self, other: Self) -> bool:
         """Whether the values are equal, in any dtypes. Rows are read a part at a time."""

@@ -13,7 +13,8 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
-from multigraft.model.ops import Program, Weight
+from multigraft.model.operands import Weight
+from multigraft.model.ops import Program
 from multigraft.utils import checks
 
 # GEMMs reach full speed well below this many rows, and more would make streams stutter.

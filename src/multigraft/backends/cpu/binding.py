@@ -12,6 +12,7 @@ from multigraft.backends.cpu import _native
 from multigraft.backends.cpu.quantization import formats
 from multigraft.backends.interface import ModuleDelta
 from multigraft.model import ops
+from multigraft.model.operands import Buffer, Weight
 
 _MIN_CENTRED_ROWS = 1024
 _MIN_MEAN_SHARE = 0.02  # of the rows' squared length; random rows give one over their number
@@ -21,18 +22,18 @@ class Binding:
     def __init__(
         self,
         program: ops.Program,
-        read: Callable[[ops.Weight], NDArray[Any]],
+        read: Callable[[Weight], NDArray[Any]],
         isa: str,
         bfloat16: bool,
         quantization: str | None,
         num_threads: int,
     ) -> None:
         self.model, self._read = _native.Model(isa, bfloat16, num_threads), read
-        self._buffers: dict[ops.Buffer, _native.Buffer] = {}
-        self._matrices: dict[ops.Weight, _native.Matrix] = {}  # so that a tied head is packed once
+        self._buffers: dict[Buffer, _native.Buffer] = {}
+        self._matrices: dict[Weight, _native.Matrix] = {}  # so that a tied head is packed once
         self._sites: dict[str, _native.Site] = {}
         self._tables: set[str] = set()
-        self._centres: dict[ops.Weight, _native.Matrix] = {}
+        self._centres: dict[Weight, _native.Matrix] = {}
         self._formats = formats(program, quantization)
         if bfloat16 and isinstance(head := program[-1], ops.Linear):
             self._pack_centred(head.parts[0].weight)
@@ -101,10 +102,10 @@ class Binding:
         inner = op.experts[0][0].weight.shape[0]
         expert = partial(
             _native.Expert,
-            buffer(ops.Buffer("expert's src", op.src.width, narrow=True)),
-            buffer(ops.Buffer("expert's inner", 2 * inner)),
-            buffer(ops.Buffer("expert's activated", inner, narrow=True)),
-            buffer(ops.Buffer("expert's dst", op.dst.width)),
+            buffer(Buffer("expert's src", op.src.width, narrow=True)),
+            buffer(Buffer("expert's inner", 2 * inner)),
+            buffer(Buffer("expert's activated", inner, narrow=True)),
+            buffer(Buffer("expert's dst", op.dst.width)),
         )
         function = _native.Activation[op.function]
         experts = [
@@ -114,7 +115,7 @@ class Binding:
         ends = buffer(op.src), buffer(op.router), buffer(op.dst)
         return self.model.experts(*ends, experts, op.top_k, op.normalize)
 
-    def _pack_centred(self, weight: ops.Weight) -> None:
+    def _pack_centred(self, weight: Weight) -> None:
         """Subtract the LM head's mean row if it is large, which would use up bf16's precision."""
         values = self._read(weight)
         if values.dtype != ml_dtypes.bfloat16 and len(values) >= _MIN_CENTRED_ROWS:
@@ -128,21 +129,21 @@ class Binding:
                 values = values - exact
         self._pack(weight, values)
 
-    def _pack(self, weight: ops.Weight, values: NDArray[Any]) -> None:
+    def _pack(self, weight: Weight, values: NDArray[Any]) -> None:
         kind = _native.Format[self._formats.get(weight, "plain")]
         self._matrices[weight] = self.model.pack(_exported(values), kind)
 
-    def _buffer(self, buffer: ops.Buffer) -> _native.Buffer:
+    def _buffer(self, buffer: Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
             self._buffers[buffer] = self.model.buffer(buffer.width, buffer.narrow)
         return self._buffers[buffer]
 
-    def _matrix(self, weight: ops.Weight) -> _native.Matrix:
+    def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:
             self._pack(weight, self._read(weight))
         return self._matrices[weight]
 
-    def _vector(self, weight: ops.Weight | None) -> list[float]:
+    def _vector(self, weight: Weight | None) -> list[float]:
         return self._read(weight).astype(np.float32).tolist() if weight else []
 
     def _norm(self, op: ops.Norm | ops.NormHeads) -> tuple[list[float], list[float], float, bool]:

@@ -2,7 +2,8 @@
 
 import math
 
-from multigraft.model.ops import Embed, Experts, Linear, Program, Weight
+from multigraft.model.operands import Weight
+from multigraft.model.ops import Embed, Experts, Linear, Program
 from multigraft.model.program import projections, weights
 
 _BITS = {"int8": 8.5, "int4": 4.5}  # with a 16-bit scale for each 32 values

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cuda.metadata import DeviceMetadata
-from multigraft.model.ops import Buffer
+from multigraft.model.operands import Buffer
 
 
 class ForwardContext:

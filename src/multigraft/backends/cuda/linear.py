@@ -14,6 +14,7 @@ from multigraft.backends.cuda.forward_context import ForwardContext
 from multigraft.backends.cuda.kernels import experts, lora, rows
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
+from multigraft.model.operands import Projection
 
 Reduce = Callable[[Tensor], object]  # sums in place over the ranks
 
@@ -105,7 +106,7 @@ class MoeLayer:
 
 def _routed_deltas(
     groups: Sequence[lora_fallback.BlendRows],
-    parts: Sequence[Sequence[ops.Projection]],
+    parts: Sequence[Sequence[Projection]],
     lora_modules: lora.LoraModules,
     routes: lora.ExpertRoutes,
     num_inputs: int,

@@ -15,6 +15,7 @@ from multigraft.backends.cuda.kernels import attention, rows
 from multigraft.backends.cuda.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Read, Weights
 from multigraft.model import ops
+from multigraft.model.operands import Weight
 
 Bound = Callable[[ForwardContext], None]
 
@@ -109,7 +110,7 @@ def _fused_rope(program: ops.Program, index: int) -> ops.Rope | None:
 def _embed(
     op: ops.Embed, tokens: Tensor, positions: Tensor | None, context: ForwardContext
 ) -> None:
-    def look_up(weight: ops.Weight, table: Tensor, ids: Tensor) -> Tensor:
+    def look_up(weight: Weight, table: Tensor, ids: Tensor) -> Tensor:
         if context.lora.tiles or context.lora.fallback:
             return lora_fallback.embed(context.lora.fallback, weight.module, table, ids)
         return table.index_select(0, ids).float()

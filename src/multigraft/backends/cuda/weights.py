@@ -11,7 +11,7 @@ from torch import Tensor
 from multigraft.backends.cuda.adapters import ModuleSlot
 from multigraft.backends.cuda.device import Device, host_tensor
 from multigraft.backends.cuda.kernels import lora
-from multigraft.model.ops import Projection, Weight
+from multigraft.model.operands import Projection, Weight
 
 Read = Callable[[Weight], NDArray[Any]]
 

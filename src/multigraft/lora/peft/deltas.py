@@ -10,7 +10,7 @@ from multigraft.backends.interface import ModuleDelta, Rows
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.dora import row_norms
 from multigraft.lora.peft.modules import ModuleTensors
-from multigraft.model.ops import Weight
+from multigraft.model.operands import Weight
 
 Array = NDArray[Any]
 Read = Callable[[Weight], Array]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Program, Weight
+from multigraft.model.operands import Weight
+from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Program
 
 STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
 

@@ -1,11 +1,12 @@
 """Read one field of a config, and name it if it is wrong."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from multigraft.errors import ModelError
+from multigraft.model.ops import Activation
 from multigraft.model.rope import is_number
-from multigraft.model.spec import Activation
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu": "gelu",
@@ -16,12 +17,14 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
     "silu": "silu",
     "swish": "silu",
 }
 
 # Far above any real model's. Memory is taken for each layer, head and expert as a config is read.
-MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 4096, 4096, 2**15
+MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 4096, 4096, 2**16
+_MAX_TAPS = 64
 
 
 def size(config: Any, name: str, most: int = 2**31 - 1) -> int:
@@ -29,6 +32,16 @@ def size(config: Any, name: str, most: int = 2**31 - 1) -> int:
     if type(value) is not int or value < 1:
         raise ModelError(f"{name} is {value!r}; expected a positive integer")
     return at_most(name, value, most)
+
+
+def count(config: Any, name: str, most: int) -> int:
+    """As `size`, and 0 too."""
+    return size(config, name, most) if getattr(config, name) != 0 else 0
+
+
+def taps(config: Any, name: str) -> int:
+    """A convolution's length."""
+    return size(config, name, _MAX_TAPS)
 
 
 def at_most(name: str, value: int, most: int) -> int:
@@ -47,10 +60,22 @@ def positive(config: Any, name: str, absent: float | None = None) -> float:
 
 
 def epsilon(config: Any, name: str) -> float:
-    value = getattr(config, name)
+    value: Any = getattr(config, name, None)
     if not is_number(value) or value < 0:
         raise ModelError(f"{name} is {value!r}; expected a small positive number")
     return float(value)
+
+
+def interval(config: Any, name: str) -> tuple[float, float]:
+    match getattr(config, name):
+        case None:
+            return 0.0, math.inf
+        case (low, high) if (
+            is_number(low) and (is_number(high) or high == math.inf) and low <= high
+        ):
+            return float(low), float(high)
+        case value:
+            raise ModelError(f"{name} is {value!r}; expected a lower and an upper limit")
 
 
 def flag(config: Any, name: str) -> bool:
@@ -90,13 +115,18 @@ def divisor(config: Any, name: str, of: str) -> int:
     return value
 
 
+def layer_types(config: Any, *known: str) -> list[str]:
+    kinds, layers = getattr(config, "layer_types", None), size(config, "num_hidden_layers")
+    if not kinds or len(kinds) != at_most("layer_types", layers, MAX_LAYERS) or {*kinds} - {*known}:
+        raise ModelError(f"layer_types is {kinds}; expected {' or '.join(known)} {layers} times")
+    return list(kinds)
+
+
 def windows(config: Any) -> list[int]:
     """Each layer's sliding window, or 0."""
-    layers = size(config, "num_hidden_layers")
-    usual = "full_attention" if config.sliding_window is None else "sliding_attention"
-    kinds = getattr(config, "layer_types", None) or [usual] * layers
-    if len(kinds) != layers or not {*kinds} <= {"full_attention", "sliding_attention"}:
-        raise ModelError(
-            f"layer_types is {kinds}; expected full_attention or sliding_attention {layers} times"
-        )
-    return [size(config, "sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+    if getattr(config, "layer_types", None):
+        kinds = layer_types(config, "full_attention", "sliding_attention")
+        slides = [kind == "sliding_attention" for kind in kinds]
+    else:
+        slides = [config.sliding_window is not None] * size(config, "num_hidden_layers")
+    return [size(config, "sliding_window") if each else 0 for each in slides]

@@ -1,46 +1,48 @@
 """GPT-2."""
 
+from dataclasses import replace
 from typing import Any
 
+from multigraft.model.blocks.attention import Attention
+from multigraft.model.blocks.mlp import Mlp
+from multigraft.model.builder import NormStyle
 from multigraft.model.families import fields
-from multigraft.model.spec import Layer, Names, Spec
+from multigraft.model.spec import Names, Spec
+
+_LAYER = "transformer.h.{}."
 
 
 def gpt2(config: Any, max_model_len: int | None) -> Spec:
     hidden, heads, layers = (fields.size(config, name) for name in ("n_embd", "n_head", "n_layer"))
     size = fields.head_size(config, "n_embd", "n_head")
-    scale = size**-0.5 if config.scale_attn_weights else 1.0
-    by_layer = config.scale_attn_by_inverse_layer_idx
-    layer = "transformer.h.{}."
-    return Spec(
-        names=Names(
-            embed="transformer.wte",
-            positions="transformer.wpe",
-            attention_norm=layer + "ln_1",
-            qkv=(layer + "attn.c_attn",),
-            attention_out=layer + "attn.c_proj",
-            mlp_norm=layer + "ln_2",
-            mlp_in=(layer + "mlp.c_fc",),
-            mlp_out=layer + "mlp.c_proj",
-            final_norm="transformer.ln_f",
-            trunk="transformer.",
-        ),
-        vocab_size=fields.size(config, "vocab_size"),
-        max_positions=fields.size(config, "n_positions"),
-        layers=tuple(Layer(scale / (i + 1) if by_layer else scale) for i in range(layers)),
-        hidden_size=hidden,
-        inner_size=4 * hidden if config.n_inner is None else fields.size(config, "n_inner"),
+    attention = Attention(
+        norm=_LAYER + "ln_1",
+        qkv=(_LAYER + "attn.c_attn",),
+        out=_LAYER + "attn.c_proj",
         num_heads=heads,
         num_kv_heads=heads,
         head_size=size,
-        activation=fields.activation(config, "activation_function"),
-        norm_eps=fields.epsilon(config, "layer_norm_epsilon"),
-        tied_head=config.tie_word_embeddings,
-        gated=False,
-        layer_norm=True,
-        norm_bias=True,
+        scale=size**-0.5 if config.scale_attn_weights else 1.0,
         qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
+        out_bias=True,
+    )
+    mlp = Mlp(
+        norm=_LAYER + "ln_2",
+        up=(_LAYER + "mlp.c_fc",),
+        down=_LAYER + "mlp.c_proj",
+        inner_size=4 * hidden if config.n_inner is None else fields.size(config, "n_inner"),
+        activation=fields.activation(config, "activation_function"),
+        gated=False,
+        biased=True,
+    )
+    divisors = range(1, layers + 1) if config.scale_attn_by_inverse_layer_idx else [1] * layers
+    return Spec(
+        names=Names("transformer.wte", "transformer.ln_f", "transformer.wpe", trunk="transformer."),
+        vocab_size=fields.size(config, "vocab_size"),
+        max_positions=fields.size(config, "n_positions"),
+        hidden_size=hidden,
+        layers=tuple((replace(attention, scale=attention.scale / n), mlp) for n in divisors),
+        norms=NormStyle(fields.epsilon(config, "layer_norm_epsilon"), centred=True, biased=True),
+        tied_head=config.tie_word_embeddings,
         transposed=True,
     )

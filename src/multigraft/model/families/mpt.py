@@ -6,21 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from multigraft.errors import ModelError
+from multigraft.model.blocks.attention import Attention
+from multigraft.model.blocks.mlp import Mlp
+from multigraft.model.builder import NormStyle
 from multigraft.model.families import fields
-from multigraft.model.spec import Layer, Names, Spec
+from multigraft.model.spec import Names, Spec
 
 _LAYER = "transformer.blocks.{}."
-_NAMES = Names(
-    embed="transformer.wte",
-    attention_norm=_LAYER + "norm_1",
-    qkv=(_LAYER + "attn.Wqkv",),
-    attention_out=_LAYER + "attn.out_proj",
-    mlp_norm=_LAYER + "norm_2",
-    mlp_in=(_LAYER + "ffn.up_proj",),
-    mlp_out=_LAYER + "ffn.down_proj",
-    final_norm="transformer.norm_f",
-    trunk="transformer.",
-)
+_NAMES = Names("transformer.wte", "transformer.norm_f", trunk="transformer.")
 # transformers leaves its defaults out of the file. MosaicML's code writes every key.
 _DEFAULTS = {
     "alibi": True,
@@ -51,41 +44,50 @@ _NORMS = "low_precision_layernorm", "layernorm", "low_precision_rmsnorm", "rmsno
 
 def mpt(settings: Mapping[str, Any], max_model_len: int | None) -> Spec:
     config = _flattened(settings)
-    hidden, heads = fields.size(config, "d_model"), fields.size(config, "n_heads")
-    size = fields.head_size(config, "d_model", "n_heads")
-    alibi, biased = fields.flag(config, "alibi"), not fields.flag(config, "no_bias")
-    layer_norm = fields.one_of(config, "norm_type", *_NORMS).endswith("layernorm")
-    names = _NAMES
-    if fields.flag(config, "learned_pos_emb") and not alibi:
-        names = replace(names, positions="transformer.wpe")
-    if fields.flag(config, "qk_ln"):
-        names = replace(names, query_key_norms=(_LAYER + "attn.q_ln", _LAYER + "attn.k_ln"))
-    scale = fields.positive(config, "softmax_scale", absent=size**-0.5)
-    epsilon = "norm_eps" if "norm_eps" in settings else "layer_norm_epsilon"
+    hidden, biased = fields.size(config, "d_model"), not fields.flag(config, "no_bias")
+    attention = _attention(config, biased)
+    mlp = Mlp(
+        norm=_LAYER + "norm_2",
+        up=(_LAYER + "ffn.up_proj",),
+        down=_LAYER + "ffn.down_proj",
+        inner_size=int(hidden * fields.positive(config, "expansion_ratio", absent=4)),
+        activation="gelu",
+        gated=False,
+        biased=biased,
+    )
+    has_positions = fields.flag(config, "learned_pos_emb") and not attention.slopes
+    centred = fields.one_of(config, "norm_type", *_NORMS).endswith("layernorm")
+    eps = fields.epsilon(config, "norm_eps" if "norm_eps" in settings else "layer_norm_epsilon")
     by_width = getattr(config, "logit_scale", None) == "inv_sqrt_d_model"
     return Spec(
-        names=names,
+        names=replace(_NAMES, positions="transformer.wpe" if has_positions else None),
         vocab_size=fields.size(config, "vocab_size"),
         max_positions=fields.size(config, "max_seq_len"),
-        layers=(Layer(scale),) * fields.size(config, "n_layers"),
         hidden_size=hidden,
-        inner_size=int(hidden * fields.positive(config, "expansion_ratio", absent=4)),
+        layers=((attention, mlp),) * fields.size(config, "n_layers"),
+        norms=NormStyle(eps, centred, biased and centred),
+        tied_head=fields.flag(config, "tie_word_embeddings"),
+        logit_scale=hidden**-0.5 if by_width else fields.positive(config, "logit_scale", absent=1),
+    )
+
+
+def _attention(config: Any, biased: bool) -> Attention:
+    heads, size = fields.size(config, "n_heads"), fields.head_size(config, "d_model", "n_heads")
+    alibi, norms = fields.flag(config, "alibi"), (_LAYER + "attn.q_ln", _LAYER + "attn.k_ln")
+    return Attention(
+        norm=_LAYER + "norm_1",
+        qkv=(_LAYER + "attn.Wqkv",),
+        out=_LAYER + "attn.out_proj",
         num_heads=heads,
         num_kv_heads=_kv_heads(config),
         head_size=size,
-        activation="gelu",
-        norm_eps=fields.epsilon(config, epsilon),
-        tied_head=fields.flag(config, "tie_word_embeddings"),
-        gated=False,
-        layer_norm=layer_norm,
-        norm_bias=biased and layer_norm,
-        whole_query_key_norms=True,
-        slopes=_slopes(heads, fields.positive(config, "alibi_bias_max", absent=8)) if alibi else (),
-        logit_scale=hidden**-0.5 if by_width else fields.positive(config, "logit_scale", absent=1),
-        qkv_clip=fields.positive(config, "clip_qkv") if getattr(config, "clip_qkv", 0) else 0.0,
+        scale=fields.positive(config, "softmax_scale", absent=size**-0.5),
         qkv_bias=biased,
-        attention_out_bias=biased,
-        mlp_bias=biased,
+        out_bias=biased,
+        qkv_clip=fields.positive(config, "clip_qkv") if getattr(config, "clip_qkv", 0) else 0.0,
+        slopes=_slopes(heads, fields.positive(config, "alibi_bias_max", absent=8)) if alibi else (),
+        query_key_norms=norms if fields.flag(config, "qk_ln") else None,
+        whole_norms=True,
     )
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.interface import ModuleDelta, Rows
 from multigraft.model import ops
+from multigraft.model.operands import Buffer, Projection, Weight
 
 Indices = NDArray[np.intp]  # rising
 _OUTPUTS, _INPUTS = 0, 1
@@ -24,7 +25,7 @@ class Shard:
     def __init__(self, program: ops.Program, read: Read, rank: int, count: int) -> None:
         self._read, self._rank, self._count = read, rank, count
         self._ops = list(program)
-        self._weights: dict[ops.Weight, tuple[ops.Weight, int, Indices]] = {}
+        self._weights: dict[Weight, tuple[Weight, int, Indices]] = {}
         self._modules: dict[str, tuple[int, Indices]] = {}
         self.partial_ops: set[int] = set()
         self.has_whole_attention = False
@@ -37,7 +38,7 @@ class Shard:
                 self._cut_experts(index, op)
         self.program: ops.Program = tuple(self._ops)
 
-    def read(self, weight: ops.Weight) -> NDArray[Any]:
+    def read(self, weight: Weight) -> NDArray[Any]:
         if weight not in self._weights:
             return self._read(weight)
         whole, axis, own = self._weights[weight]
@@ -113,8 +114,8 @@ class Shard:
         self.partial_ops.add(index)
 
     def _cut_around(
-        self, index: int, src: ops.Buffer, outputs: Indices, dst: ops.Buffer, inputs: Indices
-    ) -> tuple[ops.Buffer, ops.Buffer]:
+        self, index: int, src: Buffer, outputs: Indices, dst: Buffer, inputs: Indices
+    ) -> tuple[Buffer, Buffer]:
         """Cut the linear ops that write `src` and read `dst`, and return the narrower buffers."""
         first = self._producer(index, src)
         last = next(i for i in range(index, len(self._ops)) if isinstance(self._ops[i], ops.Linear))
@@ -132,8 +133,8 @@ class Shard:
         self.partial_ops.add(last)
         return src, dst
 
-    def _cut_projection(self, part: ops.Projection, axis: int, own: Indices) -> ops.Projection:
-        def cut(whole: ops.Weight) -> ops.Weight:
+    def _cut_projection(self, part: Projection, axis: int, own: Indices) -> Projection:
+        def cut(whole: Weight) -> Weight:
             shape = tuple(len(own) if i == axis else n for i, n in enumerate(whole.shape))
             self._weights[weight := replace(whole, shape=shape)] = whole, axis, own
             return weight
@@ -143,7 +144,7 @@ class Shard:
             return replace(part, weight=cut(part.weight), bias=part.bias and cut(part.bias))
         return replace(part, weight=cut(part.weight), bias=None if self._rank else part.bias)
 
-    def _producer(self, index: int, buffer: ops.Buffer) -> int:
+    def _producer(self, index: int, buffer: Buffer) -> int:
         earlier = enumerate(self._ops[:index])
         return max(i for i, op in earlier if isinstance(op, ops.Linear) and op.dst == buffer)
 

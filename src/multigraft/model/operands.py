@@ -1,0 +1,73 @@
+"""What ops read and write: activations, and the tensors of a checkpoint."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Activations of shape (rows, width)."""
+
+    name: str
+    width: int
+    narrow: bool = False  # A GEMM's input, which may have the GEMM's precision.
+
+    def columns(self, start: int = 0, width: int | None = None) -> "Columns":
+        return Columns(self, start, self.width - start if width is None else width)
+
+    def split(self, *widths: int) -> list["Columns"]:
+        return [Columns(self, sum(widths[:i]), width) for i, width in enumerate(widths)]
+
+
+class Columns(NamedTuple):
+    """Neighbouring columns of a buffer."""
+
+    buffer: Buffer
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A checkpoint tensor. A matrix's shape is (outputs, inputs), however it is stored.
+
+    It is read as (stored + offset) * factor. A weight that is not stored counts as zeros there.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+    offset: float = 0.0
+    factor: float = 1.0
+    is_stored: bool = True
+
+    @property
+    def module(self) -> str:
+        """The name by which adapters find an embedding or a norm."""
+        return self.name.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One linear module. Adapters find it by the module's name."""
+
+    module: str
+    weight: Weight
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A tensor in which transformers holds the same projections of all of a layer's experts.
+
+    Its shape is (experts, outputs, inputs), and its biases' is (experts, outputs).
+    """
+
+    name: str
+    parts: tuple[int, ...]  # the places, in an expert, of the projections that share the outputs
+    transposed: bool = False  # stored as (experts, inputs, outputs)
+    interleaved: bool = False  # the parts take the outputs in turns, not one half each
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}_bias"
