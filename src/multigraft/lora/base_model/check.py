@@ -1,6 +1,7 @@
 """Compare the base model that an adapter records with another. The hub is never asked."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -16,8 +17,10 @@ from multigraft.lora.base_model.names import hub_id, is_quantized, same_by_name,
 from multigraft.model.checkpoint import SAFETENSORS
 from multigraft.model.hub import Hub, expand_home, is_hub_id
 from multigraft.model.load import Model, open_model
-from multigraft.model.program import weights
+from multigraft.model.operands import Weight
+from multigraft.model.program import projections
 
+_NUMBER = re.compile(r"\.\d+\.")  # of a layer or an expert
 _MAX_REMEMBERED = 256
 _MAX_NAME_CHARS = 4096  # of a path
 _MAX_VALUES = 2**16  # compared in each tensor
@@ -155,11 +158,12 @@ def _same_weights(first: Path, second: Path | Model) -> bool | None:
 
 
 def _samples(model: Model) -> Iterator[NDArray[np.float32]]:
-    """Values from each matrix of the last layer, since a merge may have changed only one."""
-    names, last = model.spec.names, len(model.spec.layers) - 1
-    by_name = {weight.name: weight for weight in weights(model.program)}
-    attention = *names.qkv, names.attention_out
-    for module in (names.final_norm, *attention, *names.mlp_in, names.mlp_out):
-        if weight := by_name.get(f"{module.format(last)}.weight"):
-            values = model.read(weight).reshape(-1)
-            yield values[:: -(-values.size // _MAX_VALUES)].astype(np.float32)
+    """Values from the last matrix of each kind, since a merge may have changed only one kind."""
+    last = {
+        _NUMBER.sub(".", name): each.weight for name, each in projections(model.program).items()
+    }
+    del last[model.spec.names.head]  # A trainer may have added tokens to its copy.
+    norm = Weight(f"{model.spec.names.final_norm}.weight", (model.spec.hidden_size,))
+    for weight in (norm, *last.values()):
+        values = model.read(weight).reshape(-1)
+        yield values[:: -(-values.size // _MAX_VALUES)].astype(np.float32)

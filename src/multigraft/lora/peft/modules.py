@@ -115,9 +115,10 @@ class TensorMapper:
             # PEFT saves spare copies beside the trained one, and no answer depends on them.
             if (saved := saved_module_of(path)) and self._is_saved(saved):
                 return
+            example = next(t.name for t in self._targets.values() if t.kind == "linear")
             raise AdapterError(
                 f"{info.name} is not a tensor that an adapter can have on {self._model.name}; "
-                f"expected names such as {PREFIX}{self._names.mlp_out.format(0)}.{ENDINGS['a']}. "
+                f"expected names such as {PREFIX}{example}.{ENDINGS['a']}. "
                 "Use the base it was made for, or merge it with PEFT and serve that as the model"
             )
         module = self.modules.setdefault(target.name, ModuleTensors(target, target.weight.shape))
@@ -129,6 +130,7 @@ class TensorMapper:
             return target
         # Stacks share one module, so only the nesting of PEFT's layers tells them apart.
         names = [f"{module_name}.{stack}" for stack in reversed(STACKS)]
+        names = [name for name in names if self._name_map.to_engine(name) in self._targets]
         names = [name for name in names if self._matcher.has_parameter(name)] or names
         if depth >= len(names):
             return None

@@ -9,6 +9,8 @@ from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.keys import ENDINGS, unwrapped, without_adapter_name
 from multigraft.lora.peft.tensor_info import TensorInfo
 from multigraft.lora.trainers.view import View
+from multigraft.model.blocks.attention import Attention
+from multigraft.model.blocks.mlp import Mixture
 from multigraft.model.spec import Spec
 
 # mlx-lm and Tinker save A or B of all a layer's experts as one tensor of three axes.
@@ -66,11 +68,13 @@ class TrainerLayout:
         torchtune trains most families with interleaved rotary pairs, and does not reorder DoRA's
         magnitudes. Qwen is trained in transformers' order, so there B has to be put back.
         """
-        spec, half = self._spec, self._spec.head_size // 2
         is_dora = any(path.endswith(ENDINGS["magnitude"]) for path in self.paths)
         self.config = replace(self.config, use_dora=is_dora)
+        if not (blocks := self._spec.blocks(Attention)):
+            return
+        block, half = blocks[0], blocks[0].head_size // 2
         # Spec has no family's name. Gemma 3 has those norms too, and alone has an offset in them.
-        is_qwen = spec.qkv_bias or (spec.names.query_key_norms and not spec.norm_offset)
+        is_qwen = block.qkv_bias or (block.query_key_norms and not self._spec.norms.offset)
         role, grid = ("b", (2, half)) if is_qwen else ("magnitude", (half, 2))
         endings = tuple(f".{name}.{ENDINGS[role]}" for name in ("q_proj", "k_proj"))
         if not any(path.endswith(endings) for path in self.paths):
@@ -88,7 +92,7 @@ class TrainerLayout:
 
     def _experts(self, path: str, info: TensorInfo) -> list[Named]:
         """A first axis of 1 holds an A or a B that all the experts share."""
-        mixture, match = self._spec.mixture, _EXPERTS.fullmatch(path)
+        mixture, match = next(iter(self._spec.blocks(Mixture)), None), _EXPERTS.fullmatch(path)
         count, *shape = info.shape
         if not (mixture and match and match[2] in _EXPERT_PARTS):
             return []
@@ -97,7 +101,7 @@ class TrainerLayout:
                 f"{info.name} is for {count} experts and the base has {mixture.num_experts}, "
                 "so it was made for another model"
             )
-        module = (*mixture.mlp_in, mixture.mlp_out)[_EXPERT_PARTS[match[2]]]
+        module = f"{mixture.experts}.{{}}.{mixture.parts[_EXPERT_PARTS[match[2]]]}"
         return [
             (
                 f"{module.format(match[1], expert)}.{ENDINGS[match[3].lower()]}",
