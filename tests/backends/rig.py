@@ -1,14 +1,15 @@
 """Drives a back end, and compares what it gives with the interpreter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.backends.interface import SequenceInput
+from multigraft.backends.interface import NO_SLOT, SequenceInput
+from multigraft.model.cache import cache_layout
 from tests.backends.interpreter import forward
 from tests.backends.programs import MAX_POSITIONS, random_weight
 
@@ -26,12 +27,13 @@ class Sequence:
     """The part of a sequence that one step runs: `sequence[start:stop]`."""
 
     tokens: list
-    blocks: list
+    blocks: list  # a table for each window
     adapters: tuple = ()  # (deltas by module, strength)
     start: int = 0
+    slots: dict = field(default_factory=dict)  # of recurrent state, by position
 
     def __getitem__(self, span):
-        return Sequence(self.tokens[: span.stop], self.blocks, self.adapters, span.start or 0)
+        return replace(self, tokens=self.tokens[: span.stop], start=span.start or 0)
 
 
 class Rig:
@@ -50,8 +52,10 @@ class Rig:
         self.backend = target.build(program, self._read, config, MAX_POSITIONS)
         self.width = program[-1].dst.width
         self._rng = np.random.default_rng(0)
-        self._blocks_rng = np.random.default_rng(1)
-        self._free_blocks = self._blocks_rng.permutation(min(self.backend.num_blocks, 400)).tolist()
+        rng, size = np.random.default_rng(1), self.backend.cache_size
+        self._free_blocks = [rng.permutation(min(n, 400)).tolist() for n in size.num_blocks]
+        self._free_slots = rng.permutation(min(size.num_slots, 400)).tolist()
+        self._has_state = cache_layout(program).state_values > 0
         self._prepared = {}
 
     def sequence(self, tokens, *adapters):
@@ -62,17 +66,30 @@ class Rig:
         if isinstance(tokens, int):
             # Token 0 is left for tests to poison.
             tokens = self._rng.integers(1, self.program[0].tokens.shape[0], tokens).tolist()
-        blocks = [self._free_blocks.pop() for _ in range(0, len(tokens), self.backend.block_size)]
+        starts = range(0, len(tokens), self.backend.block_size)
+        blocks = [[free.pop() for _ in starts] for free in self._free_blocks]
         pairs = tuple((item, 1.0) if isinstance(item, dict) else item for item in adapters)
         return Sequence(tokens, blocks, pairs)
 
+    def slot(self):
+        """A state slot that nothing else uses."""
+        return self._free_slots.pop()
+
     def seq_input(self, sequence, **fields):
+        """It keeps the state at its start and at its end, and gives up the sequence's others."""
         for modules, _ in sequence.adapters:
             if id(modules) not in self._prepared:
                 self._prepared[id(modules)] = modules, self.backend.prepare_adapter(modules)
         adapters = [(self._prepared[id(m)][1], strength) for m, strength in sequence.adapters]
         tokens = sequence.tokens[sequence.start :]
-        return SequenceInput(tokens, sequence.start, sequence.blocks, adapters)._replace(**fields)
+        result = SequenceInput(tokens, sequence.start, sequence.blocks, adapters)
+        if self._has_state:
+            slots, end = sequence.slots, len(sequence.tokens)
+            self._free_slots += [slots.pop(at) for at in [*slots] if at != sequence.start]
+            slots[end] = self.slot()
+            state = slots[sequence.start] if sequence.start else NO_SLOT
+            result = result._replace(state=state, state_writes=[(end, slots[end])])
+        return result._replace(**fields)
 
     def scoring(self, sequence, num_rows=None):
         """An input that asks for all the logits of its last rows, by default of every row."""

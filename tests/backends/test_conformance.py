@@ -70,7 +70,7 @@ def test_sequences_share_the_blocks_of_a_prefix(target, tolerance, block_size):
     forks = []
     for shared, length in ((32, 33), (32, 50), (64, 90)):
         own = rig.sequence(length - shared)
-        blocks = first.blocks[: shared // block_size] + own.blocks
+        blocks = [first.blocks[0][: shared // block_size] + own.blocks[0]]
         forks.append(Sequence(first.tokens[:shared] + own.tokens, blocks, start=shared))
     rig.check(*forks, first[66:68], tolerance=tolerance)
     rig.check(first[68:], tolerance=tolerance)
@@ -78,10 +78,10 @@ def test_sequences_share_the_blocks_of_a_prefix(target, tolerance, block_size):
 
 def test_first_and_last_blocks_work_and_spare_blocks_are_untouched(target, tolerance):
     rig = Rig(target, LLAMA, kv_cache_memory_bytes=2**20)
-    last = rig.backend.num_blocks - 1
-    other = Sequence(rig.sequence(12).tokens, [1])
+    last = rig.backend.cache_size.num_blocks[0] - 1
+    other = Sequence(rig.sequence(12).tokens, [[1]])
     rig.check(other[:11], tolerance=tolerance)
-    rig.check(Sequence(rig.sequence(32).tokens, [last, 0, 1]), tolerance=tolerance)
+    rig.check(Sequence(rig.sequence(32).tokens, [[last, 0, 1]]), tolerance=tolerance)
     rig.check(other[11:], tolerance=tolerance)
 
 
@@ -262,12 +262,12 @@ MALFORMED = {
     "token past 32 bits": lambda backend: {"tokens": [2**32 + 1, 1]},
     "no tokens": lambda backend: {"tokens": []},
     "negative start": lambda backend: {"start": -1},
-    "start past the length": lambda backend: {"start": MAX_POSITIONS - 1, "blocks": range(41)},
-    "negative block": lambda backend: {"blocks": [-1]},
-    "block past the cache": lambda backend: {"blocks": [backend.num_blocks]},
-    "no blocks": lambda backend: {"blocks": []},
+    "start past the length": lambda backend: {"start": MAX_POSITIONS - 1, "blocks": [range(41)]},
+    "negative block": lambda backend: {"blocks": [[-1]]},
+    "block past the cache": lambda backend: {"blocks": [backend.cache_size.num_blocks]},
+    "no blocks": lambda backend: {"blocks": [[]]},
     "too few blocks": lambda backend: {"start": backend.block_size - 1},
-    "too many rows": lambda backend: {"tokens": [1] * backend.max_rows, "blocks": [0, 1]},
+    "too many rows": lambda backend: {"tokens": [1] * backend.max_rows, "blocks": [[0, 1]]},
     "too many targets": lambda backend: {"targets": [1, 2]},
     "negative target": lambda backend: {"targets": [-1]},
     "target past the vocabulary": lambda backend: {"targets": [VOCAB_SIZE]},
@@ -279,9 +279,9 @@ MALFORMED = {
 @pytest.mark.parametrize("fault", MALFORMED)
 def test_malformed_work_raises_and_leaves_the_back_end_usable(target, tolerance, fault):
     rig = Rig(target, GPT2, max_num_batched_tokens=32)
-    bystander = Sequence([5, 6, 7, 8], [50])
+    bystander = Sequence([5, 6, 7, 8], [[50]])
     rig.check(bystander[:3], tolerance=tolerance)
-    good = rig.seq_input(Sequence([1, 2], [0]), sample_spec=GREEDY)
+    good = rig.seq_input(Sequence([1, 2], [[0]]), sample_spec=GREEDY)
     with pytest.raises(Exception) as caught:
         rig.backend.run(
             [rig.seq_input(bystander[3:]), good._replace(**MALFORMED[fault](rig.backend))]

@@ -126,7 +126,7 @@ def test_blocks_behind_every_window_are_not_read(exact_target):
     outputs = rig.backend.run([rig.seq_input(dirty), rig.seq_input(sequence[:80])])
     assert [output.finite for output in outputs] == [False, True]
     # The token at 80 sees the 33 positions from 48 on.
-    freed = replace(sequence, blocks=dirty.blocks * 3 + sequence.blocks[3:])
+    freed = replace(sequence, blocks=[dirty.blocks[0] * 3 + sequence.blocks[0][3:]])
     rig.check(freed[80:81], tolerance=5e-5)
     rig.check(freed[81:], tolerance=5e-5)
 

@@ -10,9 +10,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
+from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.utils import checks
@@ -44,7 +46,10 @@ class CpuBackend:
         plan = budget.divide(machine.memory_bytes(), program, config, max_model_len)
         block_bytes = plan.token_bytes * self.block_size
         checks.integer("kv_cache_memory_bytes", plan.cache_bytes, block_bytes, plan.spare_bytes)
-        self.num_blocks = min(plan.cache_bytes // block_bytes, 2**24)
+        windows = cache_layout(program).windows
+        self.cache_size = CacheSize((min(plan.cache_bytes // block_bytes, 2**24),) * len(windows))
+        self._widest = windows.index(0) if 0 in windows else len(windows) - 1
+        num_blocks = self.cache_size.num_blocks[self._widest] if windows else 2**10
         self.adapter_budget_bytes = plan.adapter_bytes
 
         num_threads = config.num_threads or machine.num_cores()
@@ -55,9 +60,9 @@ class CpuBackend:
             _native.Runner,
             self._binding.model,
             self.max_rows,
-            min(max_model_len, self.num_blocks * self.block_size),
+            min(max_model_len, num_blocks * self.block_size),
             self.block_size,
-            self.num_blocks,
+            num_blocks,
             num_threads,
             config.logprobs_mode.startswith("processed"),
             config.logprobs_mode.endswith("logprobs"),
@@ -68,6 +73,8 @@ class CpuBackend:
         return self._binding.adapter(modules)
 
     def run(self, batch: Batch) -> StepResult:
+        # The native cache has one table for all layers.
+        batch = [(*x[:2], (x.blocks or [range(40)])[self._widest], *x[3:8]) for x in batch]
         return [
             SequenceOutput(finite, token, [Scores(*each) for each in scores])
             for finite, token, scores in self._runner.run(batch)

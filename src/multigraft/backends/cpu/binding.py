@@ -113,7 +113,7 @@ class Binding:
             for gate, up, down in op.experts
         ]
         ends = buffer(op.src), buffer(op.router), buffer(op.dst)
-        return self.model.experts(*ends, experts, op.top_k, op.normalize)
+        return self.model.experts(*ends, experts, op.routing.top_k, op.routing.normalize)
 
     def _pack_centred(self, weight: Weight) -> None:
         """Subtract the LM head's mean row if it is large, which would use up bf16's precision."""
