@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.request import Request, SamplingRules
@@ -53,7 +54,10 @@ class Record:
 
 class World:
     def __init__(self, adapter_room=100, max_cpu_loras=None, **config):
-        roomy = {"block_size": 4, "num_blocks": 1000, "max_rows": 256, "max_num_seqs": 64}
+        roomy = {"block_size": 4, "windows": (0,), "max_rows": 256, "max_num_seqs": 64}
+        num_tables = len((roomy | config)["windows"])
+        size = (config.pop("num_blocks", 1000),) * num_tables, config.pop("num_slots", 0)
+        roomy["cache_size"] = CacheSize(*size)
         self.config = SchedulerConfig(break_even_context=50, **roomy | config)
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
@@ -82,9 +86,9 @@ class World:
         assert not all(self.turn() for _ in range(20_000)), "it never comes to rest"
         scheduler = self.scheduler
         assert not (scheduler.running or scheduler.ready or scheduler.waiting)
-        assert scheduler.blocks.num_used == 0
+        assert scheduler.cache.fullest().num_used == 0
 
 
-def alone(request, window=0):
-    samples, _ = model.alone(request, window=window)
+def alone(request, config=None):
+    samples, _ = model.alone(request, (), config or World().config)
     return {sample: [token for token, _ in pairs] for sample, pairs in enumerate(samples)}

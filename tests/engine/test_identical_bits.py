@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from multigraft import LLM, SamplingParams
-from multigraft.model.program import kv_values_per_token
+from multigraft.model.cache import cache_layout
 
 PROMPT_TOKENS, NEW_TOKENS = 45, 24
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=5, ignore_eos=True)
@@ -91,7 +91,7 @@ def test_in_chunks(rig, alone):
 
 def test_preempted(rig, roomy, alone):
     """The cache fits an older request and the probe at first. The younger one then gives way."""
-    token_bytes = kv_values_per_token(roomy.engine.model.program)
+    token_bytes = sum(cache_layout(roomy.engine.model.program).kv_values)
     token_bytes *= roomy.engine.backend.bytes_per_value
     options = {"kv_cache_memory_bytes": 7 * 16 * token_bytes, "max_model_len": 112}
     with rig.open(enable_prefix_caching=False, **options) as llm:

@@ -90,6 +90,7 @@ class Stats:
     num_waiting: int  # requests not yet started, and sequences that wait for room
     num_preemptions: int
     num_steps: int
+    # These two count the fullest pool of the cache: one table's blocks, or the state slots.
     kv_blocks_used: int  # held by a request; the rest of the prefix cache counts as free
     kv_blocks_total: int
     adapter_bytes_used: int

@@ -1,4 +1,4 @@
-"""The KV cache's blocks: their reference counts, and the prefix cache."""
+"""The blocks of one table of the KV cache: their reference counts, and the prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,9 @@ class BlockPool:
     def num_used(self) -> int:
         return len(self._holders)
 
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of.get(digest)
+
     def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = []
         for digest in hashes:
@@ -26,14 +29,16 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def acquire(self, cached: Sequence[int], num_new: int) -> list[int] | None:
-        """Hold the cached blocks and some new ones, or nothing if there are too few."""
-        if self.num_used + sum(block in self._idle for block in cached) + num_new > self.num_blocks:
-            return None
+    def has_room(self, cached: Sequence[int], num_new: int) -> bool:
+        num_idle = sum(map(self._idle.__contains__, cached))
+        return len(self._holders) + num_idle + num_new <= self.num_blocks
+
+    def acquire(self, cached: Sequence[int], num_new: int) -> list[int]:
+        """Hold the cached blocks and some new ones, for which the pool `has_room`."""
         for block in cached:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
-        return [*cached, *(self._take() for _ in range(num_new))]
+        return [*cached, *[self._take() for _ in range(num_new)]]
 
     def release(self, blocks: Sequence[int]) -> None:
         # A prefix's tail is of no use without its head, so the last block is evicted first.
@@ -49,16 +54,30 @@ class BlockPool:
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offer a full block to later sequences."""
-        if digest not in self._block_of:
-            self._block_of[digest], self._hash_of[block] = block, digest
+        if (old := self._block_of.get(digest)) is not None:
+            if old in self._holders:
+                return
+            # An idle copy is older than the blocks after it, which its eviction would cut off.
+            self.forget(old)
+        self._block_of[digest], self._hash_of[block] = block, digest
+
+    def forget(self, block: int) -> None:
+        """Take a block out of the prefix cache. Its holders keep it."""
+        del self._block_of[self._hash_of.pop(block)]
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)
 
     def _take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        elif self._num_touched < self.num_blocks:
-            block, self._num_touched = self._num_touched, self._num_touched + 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+        if not self._empty:
+            if self._num_touched < self.num_blocks:
+                self._empty.append(self._num_touched)
+                self._num_touched += 1
+            else:
+                self.forget(self._victim())
+        block = self._empty.pop()
         self._holders[block] = 1
         return block
+
+    def _victim(self) -> int:
+        return next(iter(self._idle))

@@ -1,13 +1,13 @@
-"""Decides which tokens each step computes, and holds the blocks that they need."""
+"""Decides which tokens each step computes, and which sequences wait for room."""
 
 import bisect
 import itertools
-import math
 from dataclasses import dataclass
 from operator import attrgetter
 
-from multigraft.core.blocks import BlockPool
+from multigraft.backends.cache_size import CacheSize
 from multigraft.core.budget import TokenBudget
+from multigraft.core.cache import Cache, Hit
 from multigraft.core.request import Request
 from multigraft.core.sequence import RequestListener, Sequence, SequenceGroup
 from multigraft.core.waiting import Adapters, WaitingQueue
@@ -20,25 +20,28 @@ _SENIORITY = attrgetter("seniority")
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     block_size: int
-    num_blocks: int
+    cache_size: CacheSize
+    windows: tuple[int, ...]  # of each table, as in `CacheLayout`
     max_rows: int
     max_num_seqs: int
     break_even_context: float
     max_loras: int | None = None
     shares_cache: bool = True
     runs_ahead: bool = False
-    window: int = 0  # how far back any layer looks; 0 for all the way
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig, adapters: Adapters) -> None:
-        self.blocks = BlockPool(config.num_blocks)
+        self.cache = Cache(
+            *(config.windows, config.cache_size),
+            *(config.block_size, config.max_rows, config.shares_cache),
+        )
         self.waiting = WaitingQueue(adapters, config.max_loras)
-        self.ready: list[Sequence] = []  # of started groups, without blocks; oldest first
-        self.running: list[Sequence] = []  # with blocks; oldest first
+        self.ready: list[Sequence] = []  # of started groups, without cache; oldest first
+        self.running: list[Sequence] = []  # with cache; oldest first
         self.num_preemptions = 0
         self._config = config
-        self._max_running = min(config.max_num_seqs, config.max_rows)
+        self._max_running = min(config.cache_size.seats(config.max_num_seqs), config.max_rows)
         self._numbers = itertools.count()
 
     def add(self, request: Request, listener: RequestListener) -> SequenceGroup:
@@ -58,18 +61,11 @@ class Scheduler:
         for sequence in self.running:
             if sequence.num_pending > 1 and budget.has_room:
                 plan.append(_chunk(sequence, budget))
-        return plan if preempted else plan + self._admit(budget)
-
-    def advance(self, sequence: Sequence, num_tokens: int) -> None:
-        """Count tokens that a step has computed, and publish the blocks that they filled."""
-        size, start = self._config.block_size, sequence.num_computed
-        sequence.num_computed += num_tokens
-        for index in range(start // size, sequence.num_computed // size):
-            self.blocks.publish(sequence.blocks[index], sequence.hashes()[index])
-        if window := self._config.window:
-            num_unseen = max(sequence.num_computed + 1 - window, 0) // size
-            self.blocks.release(sequence.blocks[sequence.num_released : num_unseen])
-            sequence.num_released = num_unseen
+        if not preempted:
+            plan += self._admit(budget)
+        if self.cache.slots:
+            self.cache.slots.assign(plan)
+        return plan
 
     def finish(self, sequence: Sequence) -> None:
         group = sequence.group
@@ -93,25 +89,21 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.blocks.release(sequence.blocks[sequence.num_released :])
-        sequence.blocks, sequence.num_computed, sequence.num_released = [], 0, 0
+        self.cache.free(sequence)
 
     def _grow(self) -> bool:
-        """Give each sequence a KV slot for its newest token, preempting the youngest if needed."""
+        """Give each sequence the blocks for its next chunk, preempting the youngest if needed."""
         before = self.num_preemptions
-        for sequence in list(self.running):
-            while 0 < len(sequence.blocks) * self._config.block_size < len(sequence.tokens):
-                if new := self.blocks.acquire((), 1):
-                    sequence.blocks += new
-                else:
-                    youngest = self.running[-1]
-                    self._free(youngest)
-                    bisect.insort(self.ready, youngest, key=_SENIORITY)
-                    self.num_preemptions += 1
+        for sequence in [each for each in self.running if each.capacity < len(each.tokens)]:
+            while sequence.capacity and not self.cache.grow(sequence, len(sequence.tokens)):
+                youngest = self.running[-1]
+                self._free(youngest)
+                bisect.insort(self.ready, youngest, key=_SENIORITY)
+                self.num_preemptions += 1
         for sequence in self.running if self._config.runs_ahead else ():
-            # A back end that runs ahead also gets a slot for the next token, if a block is free.
-            if len(sequence.blocks) * self._config.block_size == len(sequence.tokens):
-                sequence.blocks += self.blocks.acquire((), 1) or []
+            # A back end that runs ahead also gets a place for the next token, if blocks are free.
+            if sequence.capacity == len(sequence.tokens):
+                self.cache.grow(sequence, sequence.capacity + 1)
         return self.num_preemptions > before
 
     def _admit(self, budget: TokenBudget) -> Plan:
@@ -124,38 +116,38 @@ class Scheduler:
                     break
                 index = self._ready_next_sample(group)
             sequence = self.ready[index]
-            if (cached := self._reusable_blocks(sequence)) is None:
+            if (hit := self._lookup(sequence)) is None:
                 index += 1
-            elif self._allocate(sequence, cached):
+            elif self._allocate(sequence, hit):
                 plan.append(_chunk(sequence, budget))
             else:
                 break
         return plan
 
-    def _reusable_blocks(self, sequence: Sequence) -> list[int] | None:
-        """The cached blocks to start from, or None if the sequence should wait for more."""
+    def _lookup(self, sequence: Sequence) -> Hit | None:
+        """The cached prefix to start from, or None if the sequence should wait for a longer one."""
         group, size = sequence.group, self._config.block_size
         if group.is_scoring and sequence.sample > 0:
             return None
         # The last token is always computed, as is each token whose logits are still to be scored.
         num_known = len(group.prompt_scores) if group.is_scoring else len(sequence.tokens) - 1
         hashes = sequence.hashes()[: num_known // size]
-        cached = self.blocks.cached_prefix(hashes)
-        index = len(cached)
-        if index < len(hashes) and any(
-            other.num_computed < (index + 1) * size <= len(other.tokens)
-            and other.hashes()[index] == hashes[index]
-            for other in self.running
-        ):
-            return None
-        return cached
+        hit = self.cache.lookup(hashes)
+        if (index := hit.num_blocks) == len(hashes):
+            return hit
+        known = len(hashes) * size
+        for other in self.running:
+            if other.num_computed < known and other.is_computing(hashes, index):
+                common = other.num_common_blocks(hashes) * size
+                if other.num_computed < common:
+                    other.branches.add(common)
+                    return None
+        return hit
 
-    def _allocate(self, sequence: Sequence, cached: list[int]) -> bool:
-        group, size = sequence.group, self._config.block_size
-        blocks = self.blocks.acquire(cached, math.ceil(len(sequence.tokens) / size) - len(cached))
-        if blocks is None:
+    def _allocate(self, sequence: Sequence, hit: Hit) -> bool:
+        group = sequence.group
+        if not self.cache.allocate(sequence, hit, is_new=not group.num_samples_admitted):
             return False
-        sequence.blocks, sequence.num_computed = blocks, len(cached) * size
         self.ready.remove(sequence)
         bisect.insort(self.running, sequence, key=_SENIORITY)
         if sequence.sample == group.num_samples_admitted:

@@ -1,13 +1,15 @@
 """A request inside the engine, and its samples."""
 
+import bisect
 import hashlib
 import struct
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
-from multigraft.backends.interface import SampleSpec, Scores, SequenceInput
+from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceInput
 from multigraft.core.adapter import LoadedAdapter
 from multigraft.core.request import Matcher, Request
 from multigraft.errors import MultigraftError
@@ -67,7 +69,7 @@ class SequenceGroup:
 
 
 class Sequence:
-    """One sample. `num_computed` counts the tokens whose KV is in the cache."""
+    """One sample. `num_computed` counts the tokens whose KV and state are in the cache."""
 
     def __init__(
         self, group: SequenceGroup, sample: int, block_size: int, shares_cache: bool
@@ -76,8 +78,12 @@ class Sequence:
         self.seniority = group.turn, sample
         self.tokens = array("i", group.request.prompt)
         self.num_computed = 0
-        self.blocks: list[int] = []
-        self.num_released = 0  # of its first blocks, which lie behind the window
+        self.blocks: list[list[int]] = []  # a table for each window
+        self.capacity = 0  # the positions that every table covers; 0 unless it is running
+        self.state = NO_SLOT
+        self.state_writes: abc.Sequence[tuple[int, int]] = ()  # of the step that is planned
+        self.branches: set[int] = set()  # positions at which other sequences part from this one
+        self.latest_snapshot = b""  # the hash of the one that its next block boundary replaces
         self._block_size = block_size
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
         # Without a shared cache, a request's samples still share their prompt.
@@ -108,11 +114,35 @@ class Sequence:
             )
         return hashes
 
+    def is_computing(self, hashes: list[bytes], index: int) -> bool:
+        """Whether it has a block still to fill, and begins with these blocks up to this one."""
+        size = self._block_size
+        count = len(self.tokens) // size
+        return (
+            self.num_computed < count * size
+            and index < count
+            and self.hashes()[index] == hashes[index]
+        )
+
+    def num_common_blocks(self, hashes: list[bytes]) -> int:
+        own = self.hashes()
+        indices = range(min(len(own), len(hashes)))
+        return bisect.bisect(indices, False, key=lambda index: own[index] != hashes[index])
+
     def step_input(self, num_tokens: int) -> SequenceInput:
         group, start, end = self.group, self.num_computed, self.num_computed + num_tokens
         sample_spec = self._sample_spec() if end == len(self.tokens) else None
         seq_input = SequenceInput(
-            self.tokens[start:end], start, self.blocks, self._adapters, sample_spec
+            self.tokens[start:end],
+            start,
+            self.blocks,
+            self._adapters,
+            sample_spec,
+            (),
+            0,
+            0,
+            self.state,
+            self.state_writes,
         )
         if not group.is_scoring:
             return seq_input

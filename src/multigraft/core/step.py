@@ -38,7 +38,7 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
     if not output.finite:
         cause = "its adapter's weights or strength" if group.adapters else "the weights and dtype"
         raise GenerationError(f"the model gave NaN or infinite values; check {cause}")
-    scheduler.advance(sequence, count)
+    scheduler.cache.advance(sequence, count)
     sampled = sequence.num_pending == 0
     scores = list(output.scores)
     token_scores = scores.pop() if sampled and group.request.rules.num_logprobs >= 0 else None

@@ -13,6 +13,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import Stats
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import make_backend
 from multigraft.backends.interface import Backend
 from multigraft.core.scheduler import SchedulerConfig
@@ -28,6 +29,7 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.source.hub import pin
 from multigraft.lora.versions import Versions
+from multigraft.model.cache import cache_layout
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import break_even_context
@@ -60,7 +62,9 @@ class Engine:
         backend = make_backend(model.program, model.read, config, length)
         self.backend: Backend | None = backend
         self.block_size = backend.block_size
-        self.max_model_len = _fit_to_cache(length, config, backend)
+        self.cache_size, layout = backend.cache_size, cache_layout(model.program)
+        sizer = CacheSizer(layout, backend.bytes_per_value, backend.block_size, backend.max_rows)
+        self.max_model_len = _fit_to_cache(length, config, sizer, backend.cache_size)
 
         max_adapter_values = backend.adapter_budget_bytes // backend.bytes_per_value
         reader = AdapterReader(self.model, config.max_lora_rank, max_adapter_values)
@@ -72,7 +76,8 @@ class Engine:
         )
         self._scheduler_config = SchedulerConfig(
             block_size=backend.block_size,
-            num_blocks=backend.num_blocks,
+            cache_size=backend.cache_size,
+            windows=layout.windows,
             max_rows=backend.max_rows,
             max_num_seqs=config.max_num_seqs,
             break_even_context=break_even_context(model.program),
@@ -224,8 +229,11 @@ def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
         part.close()
 
 
-def _fit_to_cache(length: int, config: EngineConfig, backend: Backend) -> int:
-    capacity = backend.num_blocks * backend.block_size
+def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
+    if (seats := size.seats(config.max_num_seqs)) < config.max_num_seqs:
+        message = "The cache has %d state slots, so at most %d sequences run at once."
+        logger.warning(message, size.num_slots, seats)
+    capacity = sizer.longest(size, length)
     if length <= capacity:
         return length
     if config.max_model_len is None:

@@ -212,7 +212,7 @@ class EngineLoop:
 
     def _publish_stats(self) -> None:
         """Stats go out before outputs, so that a caller with an output sees current stats."""
-        scheduler = self._scheduler
+        scheduler, pool = self._scheduler, self._scheduler.cache.fullest()
         if self.store.retired:
             self.store.drop_retired(refs_of(self._groups()))
         self._client.adapter_refs = self.store.refs
@@ -221,8 +221,8 @@ class EngineLoop:
             num_waiting=len(scheduler.ready) + len(scheduler.waiting),
             num_preemptions=scheduler.num_preemptions,
             num_steps=self._num_steps,
-            kv_blocks_used=scheduler.blocks.num_used,
-            kv_blocks_total=scheduler.blocks.num_blocks,
+            kv_blocks_used=pool.num_used,
+            kv_blocks_total=pool.num_blocks,
             adapter_bytes_used=self.store.bytes_used,
         )
         self._deliver()

@@ -146,7 +146,7 @@ class Metrics:
             yield counter
         cache = {
             "block_size": self._engine.block_size,
-            "num_gpu_blocks": stats.kv_blocks_total,
+            "num_gpu_blocks": max(self._engine.cache_size.num_blocks, default=0),
             "enable_prefix_caching": config.enable_prefix_caching,
             "engine": self._labels["engine"],
         }

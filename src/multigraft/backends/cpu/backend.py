@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.backends.cache_size import CacheSize
+from multigraft.backends.cache_size import CacheSizer
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
@@ -44,10 +44,14 @@ class CpuBackend:
         self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         plan = budget.divide(machine.memory_bytes(), program, config, max_model_len)
-        block_bytes = plan.token_bytes * self.block_size
-        checks.integer("kv_cache_memory_bytes", plan.cache_bytes, block_bytes, plan.spare_bytes)
-        windows = cache_layout(program).windows
-        self.cache_size = CacheSize((min(plan.cache_bytes // block_bytes, 2**24),) * len(windows))
+        sizer = CacheSizer(
+            cache_layout(program), self.bytes_per_value, self.block_size, self.max_rows
+        )
+        checks.integer(
+            "kv_cache_memory_bytes", plan.cache_bytes, sizer.least_bytes(), plan.spare_bytes
+        )
+        windows = sizer.layout.windows
+        self.cache_size = sizer.divide(plan.cache_bytes, config, max_model_len)
         self._widest = windows.index(0) if 0 in windows else len(windows) - 1
         num_blocks = self.cache_size.num_blocks[self._widest] if windows else 2**10
         self.adapter_budget_bytes = plan.adapter_bytes
@@ -60,7 +64,7 @@ class CpuBackend:
             _native.Runner,
             self._binding.model,
             self.max_rows,
-            min(max_model_len, num_blocks * self.block_size),
+            sizer.longest(self.cache_size, max_model_len),
             self.block_size,
             num_blocks,
             num_threads,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.errors import ModelError
+from multigraft.model.cache import cache_layout
 from multigraft.model.ops import Program
-from multigraft.model.program import kv_values_per_token
 
 _INTERPRETER_BYTES = 300 << 20
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
@@ -17,7 +17,6 @@ class MemoryBudget(NamedTuple):
     spare_bytes: int  # beside the weights and the interpreter
     cache_bytes: int
     adapter_bytes: int
-    token_bytes: int
 
 
 def divide(memory: int, program: Program, config: EngineConfig, max_model_len: int) -> MemoryBudget:
@@ -29,8 +28,9 @@ def divide(memory: int, program: Program, config: EngineConfig, max_model_len: i
             f"the weights take {weight_bytes:,} bytes and this process may use {memory:,}; "
             "use a smaller model or dtype, or give it more memory"
         )
-    token_bytes = value_bytes * max(kv_values_per_token(program), 1)
-    ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * max_model_len * token_bytes)
+    layout = cache_layout(program)
+    context_bytes = value_bytes * max_model_len * sum(layout.kv_values)
+    ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * context_bytes)
     cache_bytes = config.kv_cache_memory_bytes or min(ample, int(_CACHE_SHARE * spare))
     adapter_bytes = config.adapter_memory_bytes or int(_ADAPTER_SHARE * spare)
-    return MemoryBudget(spare, cache_bytes, adapter_bytes, token_bytes)
+    return MemoryBudget(spare, cache_bytes, adapter_bytes)

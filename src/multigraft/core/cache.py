@@ -1,0 +1,140 @@
+"""What each sequence holds of the cache: blocks in a table for each window, and state slots."""
+
+import math
+import sys
+from typing import NamedTuple
+
+from multigraft.backends.cache_size import CacheSize, window_blocks
+from multigraft.backends.interface import NO_SLOT
+from multigraft.core.blocks import BlockPool
+from multigraft.core.sequence import Sequence
+from multigraft.core.snapshots import SlotPool
+
+
+class Hit(NamedTuple):
+    """Counts of a sequence's first blocks."""
+
+    num_blocks: int  # that it need not compute, as every table and a snapshot cover their end
+    num_seen: int  # whose KV shows that an earlier sequence began with them
+
+
+class Table(BlockPool):
+    def __init__(self, num_blocks: int, window: int, block_size: int, max_rows: int) -> None:
+        super().__init__(num_blocks)
+        self.window, self._block_size = window, block_size
+        self._max_held = window_blocks(window, max_rows, block_size)
+
+    def first(self, position: int) -> int:
+        """The index of the first block that the token at this position sees."""
+        return max(position + 1 - self.window, 0) // self._block_size if self.window else 0
+
+    def stop(self, position: int, length: int) -> int:
+        """How long a table must be for a sequence of this length to go on from this position."""
+        whole = math.ceil(length / self._block_size)
+        return min(whole, self.first(position) + self._max_held) if self.window else whole
+
+
+class Cache:
+    """A running sequence holds the blocks from each table's `first` to its table's end."""
+
+    def __init__(
+        self,
+        windows: tuple[int, ...],
+        size: CacheSize,
+        block_size: int,
+        max_rows: int,
+        shares_cache: bool,
+    ) -> None:
+        self.tables = [
+            Table(num_blocks, window, block_size, max_rows)
+            for window, num_blocks in zip(windows, size.num_blocks, strict=True)
+        ]
+        self.slots = SlotPool(size.num_slots, block_size, shares_cache) if size.num_slots else None
+        self._windowed = [(index, each) for index, each in enumerate(self.tables) if each.window]
+        self._whole = next((table for table in self.tables if not table.window), None)
+        self._pools: list[BlockPool] = [*self.tables, *filter(None, [self.slots])] or [BlockPool(1)]
+        self._block_size = block_size
+
+    def fullest(self) -> BlockPool:
+        if len(self._pools) == 1:
+            return self._pools[0]
+        return max(self._pools, key=lambda pool: pool.num_used / pool.num_blocks)
+
+    def lookup(self, hashes: list[bytes]) -> Hit:
+        num_seen = len(self._whole.cached_prefix(hashes)) if self._whole else 0
+        count = num_seen if self._whole else len(hashes)
+        while count and (usable := self._upper_bound(hashes, count)) < count:
+            count = usable
+        return Hit(count, num_seen)
+
+    def allocate(self, sequence: Sequence, hit: Hit, is_new: bool) -> bool:
+        """Start a sequence from its hit, or change nothing if a table has too few blocks."""
+        size, hashes = self._block_size, sequence.hashes()
+        position, parts = hit.num_blocks * size, []
+        for table in self.tables:
+            cached = table.cached_prefix(hashes[table.first(position) : hit.num_blocks])
+            num_new = table.stop(position, len(sequence.tokens)) - hit.num_blocks
+            if not table.has_room(cached, num_new):
+                return False
+            parts.append((table, cached, num_new))
+        sequence.num_computed = position
+        sequence.blocks = [
+            [0] * table.first(position) + table.acquire(cached, num_new)
+            for table, cached, num_new in parts
+        ]
+        self._measure(sequence)
+        if self.slots:
+            if position and (slot := self.slots.find(hashes[hit.num_blocks - 1])) is not None:
+                self.slots.resume(sequence, slot, is_new)
+            if hit.num_seen > hit.num_blocks + 1:  # One block is not worth a slot.
+                sequence.branches.add(hit.num_seen * size)
+        return True
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Add the blocks for the next chunk of this length, or none if a table has too few."""
+        parts = []
+        for table, blocks in zip(self.tables, sequence.blocks, strict=True):
+            num_new = table.stop(sequence.num_computed, length) - len(blocks)
+            if not table.has_room((), num_new):
+                return False
+            parts.append((table, blocks, num_new))
+        for table, blocks, num_new in parts:
+            blocks += table.acquire((), num_new)
+        self._measure(sequence)
+        return True
+
+    def advance(self, sequence: Sequence, num_tokens: int) -> None:
+        """Count tokens that a step has computed, publish what they filled and free what is past."""
+        size, start = self._block_size, sequence.num_computed
+        sequence.num_computed = end = start + num_tokens
+        if end % size < num_tokens:
+            hashes = sequence.hashes()
+            for table, blocks in zip(self.tables, sequence.blocks, strict=True):
+                for index in range(start // size, end // size):
+                    table.publish(blocks[index], hashes[index])
+        if self._windowed:
+            for index, table in self._windowed:
+                if unseen := sequence.blocks[index][table.first(start) : table.first(end)]:
+                    table.release(unseen)
+        if self.slots:
+            self.slots.commit(sequence)
+
+    def free(self, sequence: Sequence) -> None:
+        for table, blocks in zip(self.tables, sequence.blocks, strict=True):
+            table.release(blocks[table.first(sequence.num_computed) :])
+        if self.slots:
+            self.slots.free(sequence)
+        sequence.blocks, sequence.num_computed, sequence.capacity = [], 0, 0
+        sequence.state, sequence.state_writes = NO_SLOT, ()
+
+    def _upper_bound(self, hashes: list[bytes], count: int) -> int:
+        """`count` if a sequence can go on after that many blocks, or else the next to try."""
+        if self.slots and self.slots.find(hashes[count - 1]) is None:
+            return count - 1
+        for _, table in self._windowed:
+            first = table.first(count * self._block_size)
+            count = first + len(table.cached_prefix(hashes[first:count]))
+        return count
+
+    def _measure(self, sequence: Sequence) -> None:
+        sequence.capacity = min(map(len, sequence.blocks), default=sys.maxsize) * self._block_size

@@ -1,0 +1,146 @@
+"""The slots of recurrent state, and which states are kept as snapshots for the prefix cache."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from multigraft.core.blocks import BlockPool
+from multigraft.core.sequence import Sequence
+
+INTERVAL = 512  # the most tokens from one snapshot to the next
+# A chat template may rewrite the last few tokens of a prompt once the answer follows them.
+PROMPT_TAIL = 8
+_SHARED_USES = 2  # one use is a chat's next turn, and two show a prefix that requests share
+
+
+@dataclass(slots=True)
+class _Snapshot:
+    saving: int  # the tokens that its loss would cost; 0 once a later one supersedes it
+    num_uses: int
+    priority: int = 0
+
+
+class SlotPool(BlockPool):
+    """A snapshot is a slot, published under the hash of the block that ends at its position.
+
+    Slots are few, so eviction is GreedyDual: a snapshot outlasts newer ones that save fewer tokens,
+    until enough of those have been evicted.
+    """
+
+    def __init__(self, num_slots: int, block_size: int, shares_cache: bool) -> None:
+        super().__init__(num_slots)
+        self._block_size, self._shares_cache = block_size, shares_cache
+        self._interval = max(INTERVAL // block_size, 1) * block_size
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._clock = 0  # the highest priority that has been evicted
+
+    def resume(self, sequence: Sequence, slot: int, is_new: bool) -> None:
+        """Start a sequence from a snapshot, which its first step reads in place."""
+        [sequence.state] = self.acquire([slot], 0)
+        snapshot = self._snapshots[slot]
+        snapshot.num_uses += is_new
+        self._value(snapshot, snapshot.saving or sequence.num_computed)
+
+    def assign(self, plan: Iterable[tuple[Sequence, int]]) -> None:
+        """Name the slots that a step writes. The seats ensure one each; snapshots get the rest."""
+        for sequence, count in plan:
+            sequence.state_writes = [(sequence.num_computed + count, self._take())]
+        size = self._block_size
+        for sequence, count in plan:
+            start, writes = sequence.num_computed, []
+            # The latest position saves the most, so it asks first.
+            for position in range((start + count - 1) // size * size, start, -size):
+                saving = self._saving(sequence, position)
+                if saving is not None and self._can_keep(self._digest(sequence, position), saving):
+                    writes.append((position, self._take()))
+            if writes:
+                sequence.state_writes = [*reversed(writes), *sequence.state_writes]
+
+    def commit(self, sequence: Sequence) -> None:
+        """After a finite step, go on from the last state that it wrote, and publish snapshots."""
+        slots = [slot for _, slot in sequence.state_writes]
+        for position, slot in sequence.state_writes:
+            if position % self._block_size == 0:
+                self._publish(sequence, position, slot)
+        if sequence.state >= 0:
+            self.release([sequence.state])
+        sequence.state, sequence.state_writes = slots.pop(), ()
+        self.release(slots)
+
+    def free(self, sequence: Sequence) -> None:
+        slots = [sequence.state, *(slot for _, slot in sequence.state_writes)]
+        self.release([slot for slot in slots if slot >= 0])
+
+    def forget(self, block: int) -> None:
+        super().forget(block)
+        del self._snapshots[block]
+
+    def _saving(self, sequence: Sequence, position: int) -> int | None:
+        """The tokens that a snapshot here would save, or None if none is wanted."""
+        if position in sequence.branches:
+            return position
+        prompt_end = self._prompt_end(sequence)
+        if not self._shares_cache:
+            has_samples = sequence.group.request.rules.num_samples > 1
+            return position if position == prompt_end and has_samples else None
+        if position == prompt_end:
+            return position
+        if position % self._interval:
+            return None
+        return self._interval if position + self._interval > prompt_end else 0
+
+    def _can_keep(self, digest: bytes, saving: int) -> bool:
+        if self.find(digest) is not None:
+            return False
+        if saving:
+            return self.has_room((), 1)
+        # One that its own prompt will supersede evicts none that is of use.
+        num_useful = sum(self._snapshots[slot].saving > 0 for slot in self._idle)
+        return self.has_room((), num_useful + 1)
+
+    def _publish(self, sequence: Sequence, position: int, slot: int) -> None:
+        digest, prompt_end = self._digest(sequence, position), self._prompt_end(sequence)
+        if self.find(digest) is not None:
+            return
+        saving = self._saving(sequence, position)
+        if position > prompt_end:
+            # An output's latest state at a block boundary is kept as it passes, with no copy.
+            old = self.find(sequence.latest_snapshot)
+            if old is not None and not self._snapshots[old].num_uses:
+                self.forget(old)
+            if saving is None:
+                saving, sequence.latest_snapshot = position - prompt_end, digest
+        elif saving is None:
+            return
+        elif position == prompt_end:
+            saving -= self._supersede(sequence, position)
+        self.publish(slot, digest)
+        self._snapshots[slot] = snapshot = _Snapshot(0, int(position in sequence.branches))
+        self._value(snapshot, saving)
+
+    def _supersede(self, sequence: Sequence, prompt_end: int) -> int:
+        """Let a prompt's earlier snapshots go first. Returns where the last shared one is."""
+        size, shared = self._block_size, 0
+        kept = {*sequence.branches, prompt_end // self._interval * self._interval}
+        for index, digest in enumerate(sequence.hashes()[: prompt_end // size - 1], 1):
+            if (slot := self.find(digest)) is None:
+                continue
+            if self._snapshots[slot].num_uses >= _SHARED_USES:
+                shared = index * size
+            elif index * size not in kept:
+                self._value(self._snapshots[slot], 0)
+        return shared
+
+    def _value(self, snapshot: _Snapshot, saving: int) -> None:
+        snapshot.saving, snapshot.priority = saving, saving and self._clock + saving
+
+    def _victim(self) -> int:
+        slot = min(self._idle, key=lambda slot: self._snapshots[slot].priority)
+        self._clock = max(self._clock, self._snapshots[slot].priority)
+        return slot
+
+    def _prompt_end(self, sequence: Sequence) -> int:
+        length = max(len(sequence.group.request.prompt) - PROMPT_TAIL, 0)
+        return length - length % self._block_size
+
+    def _digest(self, sequence: Sequence, position: int) -> bytes:
+        return sequence.hashes()[position // self._block_size - 1]
