@@ -6,9 +6,11 @@ import math
 import pytest
 
 from multigraft.errors import ModelError
+from multigraft.model.blocks.attention import Attention
+from multigraft.model.blocks.mlp import Mlp
 from multigraft.model.config import read_config
 from multigraft.model.program import build_program, weights
-from tests.model.small import SETTINGS
+from tests.model.settings import SETTINGS
 
 _SIZES = (
     "vocab_size",
@@ -75,17 +77,20 @@ def read(tmp_path):
 def test_release(read, settings, parameters, length, windows):
     spec = read(settings)
     assert sum(math.prod(weight.shape) for weight in weights(build_program(spec))) == parameters
-    assert (spec.max_positions, {layer.window for layer in spec.layers}) == (length, windows)
+    assert (spec.max_positions, {each.window for each in spec.blocks(Attention)}) == (
+        length,
+        windows,
+    )
 
 
 def test_gelu_of_the_first_gemma_is_its_tanh_form(read):
-    assert read(GEMMA | {"hidden_activation": None}).activation == "gelu_tanh"
-    assert read(GEMMA | {"hidden_activation": "gelu"}).activation == "gelu"
+    assert read(GEMMA | {"hidden_activation": None}).blocks(Mlp)[0].activation == "gelu_tanh"
+    assert read(GEMMA | {"hidden_activation": "gelu"}).blocks(Mlp)[0].activation == "gelu"
 
 
 def test_phi3_has_its_long_factors_when_they_are_asked_for(read):
     short, long = (read(PHI3, length) for length in (4096, 4097))
-    assert [spec.layers[0].rotary.frequencies[0] for spec in (short, long)] == [1.0, 0.5]
+    assert [spec.blocks(Attention)[0].rotary.frequencies[0] for spec in (short, long)] == [1.0, 0.5]
     assert long.max_positions == 131072
 
 
@@ -169,6 +174,8 @@ _YARN_OPTIONS = dict.fromkeys(("attention_factor", "beta_fast", "mscale", "mscal
     "settings",
     [
         *map(small, ("gemma3", "granite", "llama3", "mixtral", "phi3", "qwen3_moe", "smollm3")),
+        *map(small, ("gemma4", "gpt_oss", "granite4", "lfm2", "lfm2_moe", "lfm3", "ministral3")),
+        *map(small, ("nemotron_h", "olmo3", "qwen3_5_moe", "qwen3_next")),
         GEMMA3,
         QWEN1,
         QWEN2 | {"rope_theta": 1e6, "rope_scaling": YARN | _YARN_OPTIONS, "architectures": []},

@@ -1,6 +1,5 @@
 """Read a model's config.json, and refuse what no family would compute rightly."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from multigraft.errors import ModelError
 from multigraft.model.extras import UNQUANTIZED
 from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields, gemma4
+from multigraft.model.families.spellings import respelled
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.rope import check_rope
@@ -21,11 +21,15 @@ _COUNTS = {"num_labels": 2**16} | dict.fromkeys(
 )
 # transformers divides by these sizes, or compares them, before a family sees the config.
 _SIZES = (
+    "full_attention_interval",
+    "global_head_dim",
     "head_dim",
     "hidden_size",
+    "mamba_expand",
+    "mamba_n_heads",
     "no_rope_layer_interval",
     "num_attention_heads",
-    "num_local_experts",
+    "num_global_key_value_heads",
     "sliding_window_pattern",
 )
 # No answer depends on these keys, so a value that transformers dislikes must not stop the model.
@@ -36,6 +40,17 @@ _FIXED: Mapping[str, object] = {
     "configuration_files": [],
     "is_causal": True,
     "rope_interleaved": False,
+}
+# Types whose names are close to a family's.
+_LOOKALIKES = {
+    r"qwen4.*": "Qwen 4 is another architecture than Qwen 3.5",
+    r"mistral(_large)?4": "Mistral 4 is another architecture than Mistral 3",
+    r".+_assistant": "it is a drafter for speculative decoding; pass the model that it drafts for",
+}
+# The best-known releases of these types are quantized.
+_BFLOAT16_RELEASES = {
+    "gpt_oss": "unsloth/gpt-oss-20b-BF16",
+    "mistral3": "mistralai/Ministral-3-8B-Instruct-2512-BF16",
 }
 # Releases mix these names, and the computation is the same.
 _LLAMAS = "llama", "ministral", "mistral"
@@ -58,11 +73,14 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
         # Unlike from_pretrained, for_model knows only transformers' own classes: no remote code.
         config = import_transformers().AutoConfig.for_model(**_checked(settings))
         spec, text = family(config, max_model_len), config.get_text_config()
-        window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
+        written = settings.get("text_config") if text is not config else None
+        written = written or settings
+        window = written.get("use_sliding_window", True) and written.get("sliding_window")
         length = min(spec.max_positions, max_model_len or spec.max_positions)
         if window and window < length and not hasattr(type(text), "sliding_window"):
             raise ModelError(f"this family has no sliding_window; set max_model_len={window}")
-        return spec, settings.get("eos_token_id", text.eos_token_id)
+        eos = settings.get("eos_token_id")
+        return spec, text.eos_token_id if eos is None else eos
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
 
@@ -76,15 +94,11 @@ def _refuse_huge_counts(settings: Mapping[str, Any]) -> None:
 
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise ModelError(
-            f"model_type {kind!r} (architectures {settings.get('architectures')}) is not "
-            f"supported; these are: {', '.join(FAMILIES)}"
-        )
-    text = settings.get("text_config")
+    kind, text = _known_type(settings), settings.get("text_config")
+    if isinstance(text, dict) and text.get("model_type"):
+        _known_type(text)
     for group in (settings, text) if isinstance(text, dict) else (settings,):
-        _refuse_options(group)
+        _refuse_options(group, kind)
         _refuse_layer_options(group, kind)
     names = settings.get("architectures") or []
     if not isinstance(names, list):
@@ -98,11 +112,25 @@ def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
             )
 
 
-def _refuse_options(settings: Mapping[str, Any]) -> None:
+def _known_type(settings: Mapping[str, Any]) -> str:
+    kind = settings.get("model_type")
+    if isinstance(kind, str) and kind in FAMILIES:
+        return kind
+    notes = (f" ({note})" for name, note in _LOOKALIKES.items() if re.fullmatch(name, str(kind)))
+    raise ModelError(
+        f"model_type {kind!r} (architectures {settings.get('architectures')}) is not "
+        f"supported{next(notes, '')}; these are: {', '.join(FAMILIES)}"
+    )
+
+
+def _refuse_options(settings: Mapping[str, Any], kind: str) -> None:
     for key in ("quantization_config", "quantization", "compression_config"):
         if value := settings.get(key):
             method = value.get("quant_method", "unnamed") if isinstance(value, dict) else value
-            raise ModelError(f"{key} marks a quantized checkpoint ({method}), {UNQUANTIZED}")
+            example = f", such as {_BFLOAT16_RELEASES[kind]}" if kind in _BFLOAT16_RELEASES else ""
+            raise ModelError(
+                f"{key} marks a quantized checkpoint ({method}), {UNQUANTIZED}{example}"
+            )
     for key, off in _FIXED.items():
         if settings.get(key) not in (None, off):
             raise ModelError(f"{key} is {settings[key]!r}; only {off!r} is supported")
@@ -123,9 +151,7 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         if settings.get(name) is not None:
             fields.size(SimpleNamespace(**settings), name)
     check_rope(settings)
-    kept = {key: value for key, value in settings.items() if key not in _UNUSED}
-    if isinstance(limit := kept.get("time_step_limit"), list):  # transformers 5 tags infinity.
-        kept["time_step_limit"] = [math.inf if x == {"__float__": "Infinity"} else x for x in limit]
+    kept = {key: value for key, value in respelled(settings).items() if key not in _UNUSED}
     if isinstance(text := kept.get("text_config"), dict):
         kept["text_config"] = _checked(text)
     return kept

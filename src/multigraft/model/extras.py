@@ -22,7 +22,9 @@ _ENDINGS = (
 _EXTRA = re.compile(
     rf"(model\.|transformer\.)?({'|'.join(_MODULES)})(\..+)?|(.+\.)?({'|'.join(_ENDINGS)})"
 )
-_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales|SCB|absmax|weight_(packed|scale(_inv)?))\Z")
+_QUANTIZED = re.compile(
+    r"(\.(qweight|qzeros|scales|SCB|absmax|weight_(packed|scale(_inv)?))|_proj_(blocks|scales))\Z"
+)
 _MAX_NAME_LENGTH = 256  # The time to match grows with the square of a name's length.
 
 

@@ -1,6 +1,7 @@
 """What ops read and write: activations, and the tensors of a checkpoint."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -16,7 +17,8 @@ class Buffer:
         return Columns(self, start, self.width - start if width is None else width)
 
     def split(self, *widths: int) -> list["Columns"]:
-        return [Columns(self, sum(widths[:i]), width) for i, width in enumerate(widths)]
+        starts = accumulate(widths, initial=0)
+        return [Columns(self, start, width) for start, width in zip(starts, widths, strict=False)]
 
 
 class Columns(NamedTuple):

@@ -49,13 +49,18 @@ def check_rope(settings: Mapping[str, Any]) -> None:
     rope = _group(settings, "rope_scaling") or _group(settings, "rope_parameters")
     shared = {name: settings[name] for name in _SHARED if name in settings}
     for group in [_group(rope, name) for name in _LAYER_TYPES if name in rope] or [rope]:
-        kind = group.get("rope_type", group.get("type", "default"))
+        kind = rope_type(group)
         if kind != "su":  # transformers reads "su" as longrope, for Phi-3.
             _check_kind(kind)
         needed = "rope_theta", "rope_local_base_freq", *_NEEDED.get(kind, ())
         for name, value in (shared | group).items():
             if value is not None or name in needed:
                 _check_value(name, value, kind)
+
+
+def rope_type(group: Mapping[str, Any]) -> Any:
+    """The kind of scaling, under either of the keys that configs use for it."""
+    return group.get("rope_type", group.get("type", "default"))
 
 
 def _check_kind(kind: object) -> None:

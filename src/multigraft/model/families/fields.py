@@ -1,6 +1,7 @@
 """Read one field of a config, and name it if it is wrong."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,10 +71,8 @@ def interval(config: Any, name: str) -> tuple[float, float]:
     match getattr(config, name):
         case None:
             return 0.0, math.inf
-        case (low, high) if (
-            is_number(low) and (is_number(high) or high == math.inf) and low <= high
-        ):
-            return float(low), float(high)
+        case (low, int() | float() as high) if is_number(low) and low <= high:
+            return float(low), float(high) if is_number(high) else math.inf  # past float32's range
         case value:
             raise ModelError(f"{name} is {value!r}; expected a lower and an upper limit")
 
@@ -117,8 +116,11 @@ def divisor(config: Any, name: str, of: str) -> int:
 
 def layer_types(config: Any, *known: str) -> list[str]:
     kinds, layers = getattr(config, "layer_types", None), size(config, "num_hidden_layers")
-    if not kinds or len(kinds) != at_most("layer_types", layers, MAX_LAYERS) or {*kinds} - {*known}:
-        raise ModelError(f"layer_types is {kinds}; expected {' or '.join(known)} {layers} times")
+    at_most("the length of layer_types", layers, MAX_LAYERS)
+    if not kinds or len(kinds) != layers:
+        raise ModelError(f"layer_types is {reprlib.repr(kinds)}; expected {layers} entries")
+    if others := [kind for kind in kinds if kind not in known]:
+        raise ModelError(f"layer_types has {others[0]!r}; expected {' or '.join(known)}")
     return list(kinds)
 
 

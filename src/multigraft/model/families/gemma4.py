@@ -17,6 +17,7 @@ PER_LAYER_FIELDS = frozenset({"head_dim", "num_key_value_heads"})
 
 def gemma4(config: Any, max_model_len: int | None) -> Spec:
     fields.one_of(config, "use_bidirectional_attention", None, "vision")
+    fields.one_of(config, "attn_logit_softcapping", None)  # transformers ignores this cap.
     kinds = fields.layer_types(config, "full_attention", "sliding_attention")
     num_own = len(kinds) - fields.count(config, "num_kv_shared_layers", len(kinds) - 1)
     last_own = {kind: index for index, kind in enumerate(kinds[:num_own])}

@@ -22,6 +22,7 @@ def granite(config: Any, max_model_len: int | None) -> Spec:
 
 
 def granite4(config: Any, max_model_len: int | None) -> Spec:
+    fields.one_of(config, "normalization_function", "rmsnorm")  # transformers ignores it.
     kinds = fields.layer_types(config, "full_attention", "linear_attention")
     attention, length = llama.attention(config), fields.size(config, "max_position_embeddings")
     if fields.one_of(config, "position_embedding_type", "nope", "rope") == "rope":

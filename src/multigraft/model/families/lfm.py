@@ -55,6 +55,8 @@ def lfm3(config: Any, max_model_len: int | None) -> Spec:
 
 
 def _lfm2(config: Any, max_model_len: int | None, feed_forward: Iterable[Branch]) -> Spec:
+    for name in ("block_use_swiglu", "use_pos_enc"):  # transformers ignores these.
+        fields.one_of(config, name, True)
     block, length = llama.rotary_attention(config, max_model_len)
     norms = LAYER + "self_attn.q_layernorm", LAYER + "self_attn.k_layernorm"
     block = replace(block, out=LAYER + "self_attn.out_proj", query_key_norms=norms)

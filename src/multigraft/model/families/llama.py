@@ -38,7 +38,8 @@ def rotary_attention(
 ) -> tuple[Attention, int]:
     """Also returns how many positions it is good for. `kind` picks a layer type's own rope."""
     block, rope = attention(config), config.rope_parameters
-    rope = rope[kind] if kind else rope
+    if kind and not (rope := (rope or {}).get(kind)):
+        raise ModelError(f"rope_parameters or rope_scaling has no entry for {kind}")
     share = rope.get("partial_rotary_factor")
     if not (partial or rope["rope_type"] == "proportional" or share in (None, 1)):
         raise ModelError(f"partial_rotary_factor is {share!r}; only 1 is supported")

@@ -14,7 +14,8 @@ def mistral(config: Any, max_model_len: int | None) -> Spec:
 
 
 def mixtral(config: Any, max_model_len: int | None) -> Spec:
-    mixture = llama.mixture(config, llama.LAYER + "block_sparse_moe", "intermediate_size")
+    module = llama.LAYER + "block_sparse_moe"
+    mixture = llama.mixture(config, module, "intermediate_size", "num_local_experts")
     spec = llama.decoder(
         config, max_model_len, replace(mixture, parts=("w1", "w3", "w2")), windowed=True
     )
@@ -23,10 +24,13 @@ def mixtral(config: Any, max_model_len: int | None) -> Spec:
 
 def ministral3(config: Any, max_model_len: int | None) -> Spec:
     fields.one_of(config, "layer_types", None)  # transformers gives every layer the same window.
-    rope = SimpleNamespace(**config.rope_parameters)
-    beta = fields.epsilon(rope, "llama_4_scaling_beta")
+    spec, rope = mistral(config, max_model_len), SimpleNamespace(**config.rope_parameters)
+    if getattr(rope, "llama_4_scaling_beta", None) in (None, 0):
+        fields.one_of(config, "llama_4_scaling", None)  # Only vLLM reads it from there.
+        return spec
+    beta = fields.positive(rope, "llama_4_scaling_beta")
     growth = beta, fields.size(rope, "original_max_position_embeddings")
-    return mistral(config, max_model_len).with_blocks(Attention, query_growth=growth)
+    return spec.with_blocks(Attention, query_growth=growth)
 
 
 def mistral3(config: Any, max_model_len: int | None) -> Spec:

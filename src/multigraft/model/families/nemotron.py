@@ -14,10 +14,9 @@ _NAMES = Names("model.embeddings", "model.norm_f", respellings=(("backbone.", "m
 
 
 def nemotron_h(config: Any, max_model_len: int | None) -> Spec:
-    # transformers ignores these three.
+    # transformers ignores these two.
     fields.one_of(config, "sliding_window", None)
     fields.one_of(config, "attention_bias", False)
-    fields.one_of(config, "n_shared_experts", 1)
     makers: dict[str, Any] = {
         "full_attention": lambda config: llama.attention(config, _MIXER),
         "linear_attention": _mamba,
@@ -52,6 +51,7 @@ def _mlp(config: Any, module: str = _MIXER, size: str = "intermediate_size") -> 
 
 
 def _mixture(config: Any) -> Mixture:
+    fields.one_of(config, "n_shared_experts", 1)  # transformers ignores it.
     mixture = llama.mixture(config, _MIXER, count="n_routed_experts", activation="mlp_hidden_act")
     groups = fields.divisor(config, "n_group", "n_routed_experts")
     top_groups, each = fields.size(config, "topk_group", groups), mixture.num_experts // groups

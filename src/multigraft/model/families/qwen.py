@@ -35,7 +35,11 @@ def qwen3_next(config: Any, max_model_len: int | None) -> Spec:
 
 def qwen3_5(config: Any, max_model_len: int | None) -> Spec:
     """Text has one position on all three of M-RoPE's axes, so its rope is the plain one."""
-    is_sparse = config.model_type == "qwen3_5_moe_text"
+    if is_sparse := type(config).model_type == "qwen3_5_moe_text":
+        # Qwen3-Next has these options, and transformers ignores them here.
+        fields.one_of(config, "decoder_sparse_step", 1)
+        fields.one_of(config, "mlp_only_layers", [])
+        fields.one_of(config, "norm_topk_prob", True)
     block = _with_shared_expert(config) if is_sparse else llama.mlp(config)
     spec = _hybrid(config, max_model_len, [block] * fields.size(config, "num_hidden_layers"))
     # transformers saves even the text model alone under the multimodal model's names.
@@ -67,6 +71,10 @@ def _with_shared_expert(config: Any) -> Mixture:
 
 
 def _hybrid(config: Any, max_model_len: int | None, feed_forward: Iterable[Block]) -> Spec:
+    # vLLM acts on these options, and transformers ignores them.
+    fields.one_of(config, "attn_output_gate", True)
+    fields.one_of(config, "dual_chunk_attention_config", None)
+    fields.one_of(config, "output_gate_type", "silu", "swish")
     attention, length = llama.rotary_attention(config, max_model_len, partial=True)
     delta_net = GatedDeltaNet(
         norm=llama.INPUT_NORM,
