@@ -19,8 +19,7 @@ def test_the_pool_evicts_the_tail_of_the_prefix_that_was_used_longest_ago():
         for block, digest in zip(blocks, hashes, strict=True):
             pool.publish(block, digest)
         pool.release(blocks)
-    assert pool.acquire(pool.cached_prefix([b"a1", b"a2"]), 3) is None
-    assert pool.num_used == 0
+    assert not pool.has_room(pool.cached_prefix([b"a1", b"a2"]), 3)
     pool.acquire((), 1)
     assert len(pool.cached_prefix([b"a1", b"a2"])) == 1
     assert len(pool.cached_prefix([b"b1", b"b2"])) == 2
@@ -161,11 +160,11 @@ def test_a_failed_chunk_ends_one_request_and_stays_out_of_the_cache(poison):
 
 
 def test_blocks_behind_the_window_are_freed_so_that_long_answers_share_a_small_cache():
-    world = World(window=8, num_blocks=30)
+    world = World(windows=(8,), num_blocks=30)
     groups = [world.add(request([first] * 5, max_tokens=100)) for first in range(8)]
     while world.turn():
-        assert world.scheduler.blocks.num_used <= 3 * len(groups)
+        assert world.scheduler.cache.fullest().num_used <= 3 * len(groups)
     assert world.scheduler.num_preemptions == 0
     assert [group.listener.samples for group in groups] == [
-        alone(group.request, 8) for group in groups
+        alone(group.request, world.config) for group in groups
     ]

@@ -58,7 +58,7 @@ class World:
         num_tables = len((roomy | config)["windows"])
         size = (config.pop("num_blocks", 1000),) * num_tables, config.pop("num_slots", 0)
         roomy["cache_size"] = CacheSize(*size)
-        self.config = SchedulerConfig(break_even_context=50, **roomy | config)
+        self.config = SchedulerConfig(**{"break_even_context": 50} | roomy | config)
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
         self.scheduler = Scheduler(self.config, self.store)

@@ -1,5 +1,7 @@
 """Blocks and bytes add up, and limits hold. Each figure is worked out afresh."""
 
+from collections import Counter
+
 from multigraft.core.waiting import refs_of
 from tests.simulation.model import first_seen
 
@@ -14,18 +16,46 @@ def check_plan(plan, config):
         assert len(refs) <= config.max_loras, "a step exceeds max_loras"
 
 
+def check_writes(plan, scheduler, seen):
+    """A step's writes of state are as `SequenceInput` says, and spoil no snapshot."""
+    if not (pool := scheduler.cache.slots):
+        return
+    read = Counter(sequence.state for sequence in scheduler.running if sequence.num_computed)
+    written = [slot for sequence, _ in plan for _, slot in sequence.state_writes]
+    assert len(set(written)) == len(written), "two states go into one slot"
+    assert not set(written) & {*read, *pool._hash_of}, "a step writes a slot that is in use"
+    for sequence, count in plan:
+        positions = [sequence.num_computed, *(position for position, _ in sequence.state_writes)]
+        assert positions == sorted(set(positions)), "a step's writes are out of order"
+        assert positions[-1] == positions[0] + count, "a step's last state is not written"
+        seen["snapshot inside a chunk"] += len(positions) > 2
+    seen["snapshot shared"] += max(read.values(), default=0) > 1
+
+
 def check_blocks(scheduler, config):
-    pool, holders, size = scheduler.blocks, {}, config.block_size
-    for sequence in scheduler.running:
-        num_unseen = first_seen(sequence.num_computed, config.window) // size
-        assert sequence.num_released <= num_unseen, "a block in the window was let go"
-        assert (len(sequence.blocks) - 1) * size <= len(sequence.tokens), "blocks are hoarded"
-        for block in sequence.blocks[sequence.num_released :]:
-            holders[block] = holders.get(block, 0) + 1
+    cache, running, size = scheduler.cache, scheduler.running, config.block_size
+    for index, window in enumerate(config.windows):
+        held = []
+        for sequence in running:
+            blocks = sequence.blocks[index]
+            assert (len(blocks) - 1) * size <= len(sequence.tokens), "blocks are hoarded"
+            own = blocks[first_seen(sequence.num_computed, window) // size :]
+            reach = window + config.max_rows
+            assert not window or (len(own) - 2) * size < reach, "a window holds too many blocks"
+            held += own
+        _check_pool(cache.tables[index], held, config.cache_size.num_blocks[index])
+    if pool := cache.slots:
+        held = [sequence.state for sequence in running if sequence.num_computed]
+        _check_pool(pool, held, config.cache_size.num_slots)
+        assert pool._snapshots.keys() == pool._hash_of.keys(), "a snapshot is half forgotten"
+
+
+def _check_pool(pool, held, num_blocks):
+    holders = {block: held.count(block) for block in held}
     assert holders == pool._holders, "the blocks' counts differ from their holders"
     touched = sorted([*holders, *pool._idle, *pool._empty])
     assert touched == list(range(pool._num_touched)), "a block is lost, or in two places"
-    assert len(touched) <= config.num_blocks, "there are more blocks than the cache has"
+    assert len(touched) <= num_blocks, "there are more blocks than the cache has"
     assert len(pool._block_of) == len(pool._hash_of), "the prefix cache's two maps differ"
 
 

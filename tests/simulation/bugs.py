@@ -34,6 +34,7 @@ class _Replacer(ast.NodeTransformer):
 
 
 BLOCKS, SCHEDULER, SEQUENCE = "core/blocks.py", "core/scheduler.py", "core/sequence.py"
+CACHE, SNAPSHOTS, SIZE = "core/cache.py", "core/snapshots.py", "backends/cache_size.py"
 STEP, WAITING = "core/step.py", "core/waiting.py"
 LOOP, STORE = "engine/loop.py", "lora/store.py"
 
@@ -110,25 +111,116 @@ BUGS = [
         "a NaN row's blocks enter the prefix cache",
         STEP,
         "output.finite",
-        "output.finite or scheduler.advance(sequence, count)",
+        "output.finite or scheduler.cache.advance(sequence, count)",
     ),
     Bug(
-        "the window lets a block go one token early",
+        "the block for running ahead comes with several more",
         SCHEDULER,
-        "sequence.num_computed + 1 - window",
-        "sequence.num_computed + 2 - window",
+        "self.cache.grow(sequence, sequence.capacity + 1)",
+        "self.cache.grow(sequence, sequence.capacity + 9)",
+    ),
+    Bug(
+        "a recomputed block displaces a copy and leaves its hash",
+        BLOCKS,
+        "self.forget(old)",
+        "pass",
+    ),
+    # Windows.
+    Bug(
+        "the window lets a block go one token early",
+        CACHE,
+        "position + 1 - self.window",
+        "position + 2 - self.window",
     ),
     Bug(
         "blocks behind the window are released twice",
-        SCHEDULER,
-        "sequence.blocks[sequence.num_released :]",
-        "sequence.blocks",
+        CACHE,
+        "blocks[table.first(sequence.num_computed) :]",
+        "blocks",
+    ),
+    Bug("blocks behind the window are kept", CACHE, "table.release(unseen)", "pass"),
+    Bug(
+        "a windowed table takes the whole prompt at once",
+        CACHE,
+        "min(whole, self.first(position) + self._max_held)",
+        "whole",
     ),
     Bug(
-        "the block for running ahead is taken at every step",
+        "a window that straddles blocks lacks one",
+        SIZE,
+        "math.ceil((window + num_rows - 2) / block_size) + 1",
+        "math.ceil((window + num_rows - 1) / block_size)",
+    ),
+    Bug(
+        "a hit ignores the windowed tables",
+        CACHE,
+        "count = first + len(table.cached_prefix(hashes[first:count]))",
+        "pass",
+    ),
+    Bug(
+        "a hit that one table shortens is not checked again",
+        CACHE,
+        "count = usable",
+        "count = usable; break",
+    ),
+    Bug(
+        "a sequence grows only when every table is full",
+        CACHE,
+        "min(map(len, sequence.blocks), default=sys.maxsize)",
+        "max(map(len, sequence.blocks), default=sys.maxsize)",
+    ),
+    # Recurrent state.
+    Bug(
+        "a hit needs no snapshot",
+        CACHE,
+        "self.slots and self.slots.find(hashes[count - 1]) is None",
+        "False",
+    ),
+    Bug(
+        "a snapshot has the hash of the block before",
+        SNAPSHOTS,
+        "position // self._block_size - 1",
+        "max(position // self._block_size - 2, 0)",
+    ),
+    Bug(
+        "a state inside a block becomes a snapshot",
+        SNAPSHOTS,
+        "position % self._block_size == 0",
+        "position >= self._block_size",
+    ),
+    Bug("a snapshot is read without being held", SNAPSHOTS, "self.acquire([slot], 0)", "[slot]"),
+    Bug(
+        "a step updates the state in place",
+        SNAPSHOTS,
+        "(sequence.num_computed + count, self._take())",
+        "(sequence.num_computed + count, self.acquire([sequence.state], 0)[0] "
+        "if sequence.num_computed else self._take())",
+    ),
+    Bug(
+        "a sequence goes on from the first state that its step wrote",
+        SNAPSHOTS,
+        "slots.pop()",
+        "slots.pop(0)",
+    ),
+    Bug("a step's snapshots come in falling order", SNAPSHOTS, "reversed(writes)", "writes"),
+    Bug(
+        "a failed step keeps the slots that it wrote",
+        SNAPSHOTS,
+        "[sequence.state, *(slot for _, slot in sequence.state_writes)]",
+        "[sequence.state]",
+    ),
+    Bug(
+        "a preempted sequence keeps the number of its slot",
+        CACHE,
+        "sequence.state, sequence.state_writes = NO_SLOT, ()",
+        "sequence.state_writes = ()",
+    ),
+    Bug("a snapshot is taken when no slot is free", SNAPSHOTS, "self.has_room((), 1)", "True"),
+    Bug(
+        "each seat counts one slot",
         SCHEDULER,
-        "len(sequence.blocks) * self._config.block_size == len(sequence.tokens)",
-        "len(sequence.blocks) * self._config.block_size >= len(sequence.tokens)",
+        "config.cache_size.seats(config.max_num_seqs)",
+        "min(config.cache_size.num_slots or 64, config.max_num_seqs)",
     ),
     # Steps.
     Bug("a request ends twice", SCHEDULER, "group.ended = True", "pass"),

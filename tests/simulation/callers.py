@@ -8,13 +8,13 @@ from tests.simulation.model import alone
 class Caller:
     """The caller of one request."""
 
-    def __init__(self, processed, blend, window):
+    def __init__(self, processed, blend, config):
         """`blend` has the content and the strength of each adapter, as of the request's arrival."""
         self.name, self.request, self.blend = processed.raw.request_id, processed.request, blend
         self.items, self.output = [], None
         self.num_tokens = 0
         self.is_streaming = self.aborted = False
-        self.solo = alone(self.request, blend, window)
+        self.solo = alone(self.request, blend, config)
         self.excuses = set() if self.solo else {GenerationError}  # errors that it may end with
 
     def receive(self, letter):

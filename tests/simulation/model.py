@@ -25,9 +25,14 @@ class Hashes:
 
     def __init__(self, config):
         self._config = config
-        self._cache = [_GARBAGE] * (config.num_blocks * config.block_size)
+        size = config.cache_size
+        self._tables = [[_GARBAGE] * (count * config.block_size) for count in size.num_blocks]
+        self._states = dict.fromkeys(range(size.num_slots), _GARBAGE)
 
     def run(self, batch):
+        written = [slot for seq_input in batch for _, slot in seq_input.state_writes]
+        # A real step runs its sequences in any order, so a slot that it writes cannot be read.
+        self._states.update(dict.fromkeys(written, _GARBAGE))
         outputs = [self._compute(seq_input) for seq_input in batch]
         if any(RAISES in seq_input.tokens for seq_input in batch):
             self.spoil(batch, _GARBAGE)
@@ -36,30 +41,37 @@ class Hashes:
 
     def spoil(self, batch, value):
         for seq_input in batch:
-            for slot in self._slots(
-                seq_input, seq_input.start, seq_input.start + len(seq_input.tokens)
-            ):
-                self._cache[slot] = value
+            for position in range(seq_input.start, seq_input.start + len(seq_input.tokens)):
+                self._write(seq_input, position, value)
+            self._states.update((slot, value) for _, slot in seq_input.state_writes)
 
-    def _slots(self, seq_input, start, end):
-        size, blocks = self._config.block_size, seq_input.blocks
-        return [blocks[position // size] * size + position % size for position in range(start, end)]
+    def _write(self, seq_input, position, value):
+        index, offset = divmod(position, self._config.block_size)
+        for cache, blocks in zip(self._tables, seq_input.blocks, strict=True):
+            cache[blocks[index] * self._config.block_size + offset] = value
 
     def _compute(self, seq_input):
-        cache, window, end = (
-            self._cache,
-            self._config.window,
-            seq_input.start + len(seq_input.tokens),
-        )
+        config, size = self._config, self._config.block_size
         blend = tuple([(weights.content, strength) for weights, strength in seq_input.adapters])
-        slots, rows = self._slots(seq_input, 0, end), []
+        tables = list(zip(config.windows, self._tables, seq_input.blocks, strict=True))
+        rows, writes = [], dict(seq_input.state_writes)
+        state = [self._states[seq_input.state]] if self._states and seq_input.start else []
         for position, token in enumerate(seq_input.tokens, seq_input.start):
-            seen = [cache[slot] for slot in slots[first_seen(position, window) : position]]
-            cache[slots[position]] = value = attend(token, position, blend, seen)
-            rows.append(value)
-        is_covered = end < len(seq_input.blocks) * self._config.block_size
-        if self._config.runs_ahead and seq_input.sample_spec and is_covered:
-            cache[self._slots(seq_input, end, end + 1)[0]] = _GARBAGE
+            seen = [
+                cache[blocks[each // size] * size + each % size]
+                for window, cache, blocks in tables
+                for each in range(first_seen(position, window), position)
+            ]
+            rows.append(value := attend(token, position, blend, seen + state))
+            self._write(seq_input, position, value)
+            if self._states:
+                state = [value]
+            if position + 1 in writes:
+                self._states[writes[position + 1]] = value
+        end = seq_input.start + len(rows)
+        is_covered = all(end < len(blocks) * size for blocks in seq_input.blocks)
+        if config.runs_ahead and seq_input.sample_spec and is_covered:
+            self._write(seq_input, end, _GARBAGE)
         if None in rows:
             return SequenceOutput(False, 0, ())
         scored = rows[len(rows) - len(seq_input.targets) - bool(seq_input.sample_spec) :]
@@ -81,7 +93,7 @@ def _scores(value):
     return Scores(value, 1, (), ())
 
 
-def alone(request, blend=(), window=0):
+def alone(request, blend, config):
     """Each sample's (token, score) pairs and the prompt's scores, with no scheduler and no blocks.
 
     None if the model fails on this request.
@@ -90,7 +102,9 @@ def alone(request, blend=(), window=0):
 
     def push(values, token):
         position = len(values)
-        values.append(attend(token, position, blend, values[first_seen(position, window) :]))
+        seen = [each for w in config.windows for each in values[first_seen(position, w) :]]
+        state = values[-1:] if config.cache_size.num_slots else []
+        values.append(attend(token, position, blend, seen + state))
 
     for token in prompt:
         push(values, token)

@@ -13,7 +13,7 @@ from functools import wraps
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from multigraft.core import waiting
+from multigraft.core import snapshots, waiting
 from multigraft.engine import loop
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue
@@ -75,6 +75,8 @@ class Simulation:
             (waiting, "MAX_OVERTAKES", setup.max_overtakes),
             (waiting, "_LOOKAHEAD", setup.lookahead),
             (waiting, "_MAX_REFUSALS", setup.max_refusals),
+            (snapshots, "INTERVAL", setup.snapshot_interval),
+            (snapshots, "PROMPT_TAIL", setup.prompt_tail),
             (loop, "Loader", SlowLoader),
             (loop, "OutputProcessor", _StrictOutputProcessor),
             (loop, "time", SimpleNamespace(monotonic=lambda: self.now)),
@@ -135,6 +137,7 @@ class Simulation:
         self.waits.before()
         plan = self._real_schedule()
         accounts.check_plan(plan, self.setup.config)
+        accounts.check_writes(plan, self.scheduler, self.seen)
         self.waits.after(plan, self.loaded_for)
         self.loaded_for.clear()
         return plan
@@ -198,7 +201,7 @@ class Simulation:
             blend = tuple(
                 (self.folders.contents[ref], by) for ref, by in processed.request.adapters
             )
-            caller = Caller(processed, blend, self.setup.config.window)
+            caller = Caller(processed, blend, self.setup.config)
             caller.is_streaming = is_streaming
             requests[index], callers[index], self.open[id(processed.request)] = (
                 processed,
@@ -250,4 +253,10 @@ class Simulation:
                     self.seen["answered"] += letter.error is None and not caller.aborted
                     self.seen["blended"] += len(caller.blend) > 1 and caller.num_tokens > 0
                     self.seen["cached"] += letter.num_cached_tokens > 0
+                    if letter.num_cached_tokens:
+                        config = self.setup.config
+                        self.seen["cached with state"] += config.cache_size.num_slots > 0
+                        self.seen["cached past a window"] += any(
+                            0 < window < letter.num_cached_tokens for window in config.windows
+                        )
         self.woken.clear()

@@ -18,6 +18,7 @@ REACHED = (
     *("overtaken to the limit", "waited a whole turn", "abort", "rewrite", "unload"),
     *("broken adapter", "NaN adapter", "no memory for an adapter", "step failed", "NaN row"),
     *("device lost", "closed early"),
+    *("cached with state", "cached past a window", "snapshot inside a chunk", "snapshot shared"),
 )
 
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.interface import Sampling
 from multigraft.core.request import Request, SamplingRules
 from multigraft.core.scheduler import SchedulerConfig
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
+from multigraft.model.cache import CacheLayout
 from tests.simulation.model import NAN, RAISES, VOCAB
 
 MAX_LENGTH = 16
@@ -24,6 +26,8 @@ class Setup:
     max_overtakes: int
     lookahead: int
     max_refusals: int
+    snapshot_interval: int
+    prompt_tail: int
     # The traffic. A rate is a chance in each tick, which is a step or a pause.
     num_ticks: int
     arrival_rate: float
@@ -35,16 +39,25 @@ class Setup:
 
 def draw_setup(rng):
     block_size = rng.choice([1, 2, 4, 4])
+    max_rows = rng.choice([1, 3, 5, 5, 8, 16, 64, 64])
+    windows = rng.choice(
+        [(0,), (0,), (0,), (1,), (3,), (6,), (0, 3), (0, 6), (0, 2, 5), (2, 5), ()]
+    )
+    num_slots = rng.choice([2, 3, 5, 5, 8, 8, 20]) if rng.random() < 0.45 or not windows else 0
+    num_blocks = tuple(
+        _least_blocks(window, block_size, max_rows) + rng.choice([0, 0, 0, 8, 80]) // block_size
+        for window in windows
+    )
     config = SchedulerConfig(
         block_size=block_size,
-        num_blocks=(MAX_LENGTH + rng.choice([0, 0, 0, 8, 80])) // block_size,
-        max_rows=rng.choice([1, 3, 5, 5, 8, 16, 64, 64]),
+        cache_size=CacheSize(num_blocks, num_slots),
+        windows=windows,
+        max_rows=max_rows,
         max_num_seqs=rng.choice([1, 2, 3, 4, 6, 64, 64]),
         break_even_context=rng.choice([4, 100]),
         max_loras=rng.choice([None, None, 1, 2]),
         shares_cache=rng.random() < 0.8,
-        runs_ahead=rng.random() < 0.5,
-        window=rng.choice([0, 0, 0, 1, 3, 6]),
+        runs_ahead=rng.random() < 0.5 and not num_slots,
     )
     return Setup(
         config,
@@ -53,6 +66,8 @@ def draw_setup(rng):
         max_overtakes=rng.randint(1, 3),
         lookahead=rng.choice([3, 512, 512]),
         max_refusals=rng.choice([1, 2, 8]),
+        snapshot_interval=rng.choice([2, 4, 8]),
+        prompt_tail=rng.choice([0, 1, 2]),
         num_ticks=rng.randint(8, 28),
         arrival_rate=rng.choice([0.2, 0.35, 0.5]),
         fault_rate=rng.choice([0, 0.05, 0.1, 0.2]),
@@ -60,6 +75,13 @@ def draw_setup(rng):
         adapter_share=rng.choice([0.3, 0.8, 1]),
         longest=rng.choice([2, 5, 9, 12]),
     )
+
+
+@cache
+def _least_blocks(window, block_size, max_rows):
+    """The smallest table with which the engine would accept `MAX_LENGTH`."""
+    sizer = CacheSizer(CacheLayout((window,), (1,), 0), 1, block_size, max_rows)
+    return sizer.least_bytes(MAX_LENGTH) // block_size
 
 
 def draw_blend(rng, setup, refs):

@@ -51,7 +51,7 @@ class Waits:
     def _check_admission(self, youngest):
         """A sequence that has left the queue is passed only while another computes its prompt."""
         for each in self._ready:
-            if not each.blocks and each.seniority < youngest.seniority:
+            if not each.capacity and each.seniority < youngest.seniority:
                 assert any(
                     other.group is each.group or other.hashes()[:1] == each.hashes()[:1]
                     for other in self._scheduler.running

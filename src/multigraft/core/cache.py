@@ -10,12 +10,14 @@ from multigraft.core.blocks import BlockPool
 from multigraft.core.sequence import Sequence
 from multigraft.core.snapshots import SlotPool
 
+_MAX_SEEN = 2**16
+
 
 class Hit(NamedTuple):
     """Counts of a sequence's first blocks."""
 
     num_blocks: int  # that it need not compute, as every table and a snapshot cover their end
-    num_seen: int  # whose KV shows that an earlier sequence began with them
+    num_seen: int  # with which an earlier sequence began
 
 
 class Table(BlockPool):
@@ -52,6 +54,8 @@ class Cache:
         self.slots = SlotPool(size.num_slots, block_size, shares_cache) if size.num_slots else None
         self._windowed = [(index, each) for index, each in enumerate(self.tables) if each.window]
         self._whole = next((table for table in self.tables if not table.window), None)
+        # Where no table spans the context, blocks with no contents show where sequences branch.
+        self._seen = self._whole or BlockPool(_MAX_SEEN)
         self._pools: list[BlockPool] = [*self.tables, *filter(None, [self.slots])] or [BlockPool(1)]
         self._block_size = block_size
 
@@ -61,7 +65,7 @@ class Cache:
         return max(self._pools, key=lambda pool: pool.num_used / pool.num_blocks)
 
     def lookup(self, hashes: list[bytes]) -> Hit:
-        num_seen = len(self._whole.cached_prefix(hashes)) if self._whole else 0
+        num_seen = len(self._seen.cached_prefix(hashes))
         count = num_seen if self._whole else len(hashes)
         while count and (usable := self._upper_bound(hashes, count)) < count:
             count = usable
@@ -112,6 +116,11 @@ class Cache:
             for table, blocks in zip(self.tables, sequence.blocks, strict=True):
                 for index in range(start // size, end // size):
                     table.publish(blocks[index], hashes[index])
+            if self.slots and not self._whole:
+                for digest in hashes[start // size : end // size]:
+                    [block] = self._seen.acquire((), 1)
+                    self._seen.publish(block, digest)
+                    self._seen.release([block])
         if self._windowed:
             for index, table in self._windowed:
                 if unseen := sequence.blocks[index][table.first(start) : table.first(end)]:
@@ -132,7 +141,7 @@ class Cache:
         if self.slots and self.slots.find(hashes[count - 1]) is None:
             return count - 1
         for _, table in self._windowed:
-            first = table.first(count * self._block_size)
+            first = min(table.first(count * self._block_size), max(count - 1, 0))
             count = first + len(table.cached_prefix(hashes[first:count]))
         return count
 
