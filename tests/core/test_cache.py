@@ -113,10 +113,13 @@ FLOODS = {
 @pytest.mark.parametrize("max_rows", [256, 8192])
 @pytest.mark.parametrize("flood", FLOODS)
 def test_other_traffic_leaves_chats_their_snapshots(flood, max_rows):
-    world, chats = world_of(max_rows=max_rows), [text(f"chat {n}", 2008) for n in range(10)]
+    world, chats = (
+        world_of(max_rows=max_rows, num_slots=50),
+        [text(n, 2008) for n in range(300, 320)],
+    )
     for prompt in chats + FLOODS[flood]:
         ask(world, prompt, 20)
-    assert [ask(world, chat + text(2, 30)) for chat in chats] == [2000] * 10
+    assert [ask(world, chat + text(2, 30)) for chat in chats] == [2000] * 20
 
 
 def test_snapshots_that_nobody_uses_give_way_in_the_end():
@@ -134,7 +137,7 @@ def test_a_recomputed_block_is_not_evicted_before_the_blocks_that_follow_it():
     ask(world, text(1, 320))
     assert ask(world, prompt[:100] + text(2, 60)) == 0  # It has the blocks, but no snapshot.
     ask(world, text(3, 320))
-    assert ask(world, prompt[:100] + text(2, 70)) == 144
+    assert ask(world, prompt[:100] + text(2, 70)) == 160
 
 
 @pytest.mark.parametrize("windows", [(0, 100), (100,)])

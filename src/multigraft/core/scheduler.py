@@ -58,7 +58,7 @@ class Scheduler:
         plan = [(sequence, 1) for sequence in self.running if sequence.num_pending == 1]
         for sequence, _ in plan:
             budget.take_token(sequence.num_computed)
-        for sequence in self.running:
+        for sequence in self.running if len(plan) < len(self.running) else ():
             if sequence.num_pending > 1 and budget.has_room:
                 plan.append(_chunk(sequence, budget))
         if not preempted:

@@ -10,6 +10,7 @@ INTERVAL = 512  # the most tokens from one snapshot to the next
 # A chat template may rewrite the last few tokens of a prompt once the answer follows them.
 PROMPT_TAIL = 8
 _SHARED_USES = 2  # one use is a chat's next turn, and two show a prefix that requests share
+_MAX_WEIGHT = 16  # of a much used snapshot, so that it does not stay long after its last use
 
 
 @dataclass(slots=True)
@@ -86,6 +87,8 @@ class SlotPool(BlockPool):
             return position
         if position % self._interval:
             return None
+        if position > prompt_end:
+            return min(self._interval, position - prompt_end)
         return self._interval if position + self._interval > prompt_end else 0
 
     def _can_keep(self, digest: bytes, saving: int) -> bool:
@@ -124,14 +127,16 @@ class SlotPool(BlockPool):
         for index, digest in enumerate(sequence.hashes()[: prompt_end // size - 1], 1):
             if (slot := self.find(digest)) is None:
                 continue
-            if self._snapshots[slot].num_uses >= _SHARED_USES:
-                shared = index * size
-            elif index * size not in kept:
-                self._value(self._snapshots[slot], 0)
+            snapshot, position = self._snapshots[slot], index * size
+            if snapshot.num_uses >= _SHARED_USES:
+                shared = position
+            else:
+                self._value(snapshot, min(snapshot.saving, position - shared) * (position in kept))
         return shared
 
     def _value(self, snapshot: _Snapshot, saving: int) -> None:
-        snapshot.saving, snapshot.priority = saving, saving and self._clock + saving
+        weight = min(max(snapshot.num_uses, 1), _MAX_WEIGHT)
+        snapshot.saving, snapshot.priority = saving, saving and self._clock + weight * saving
 
     def _victim(self) -> int:
         slot = min(self._idle, key=lambda slot: self._snapshots[slot].priority)

@@ -231,8 +231,8 @@ def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
 
 def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
     if (seats := size.seats(config.max_num_seqs)) < config.max_num_seqs:
-        message = "The cache has %d state slots, so at most %d sequences run at once."
-        logger.warning(message, size.num_slots, seats)
+        message = "max_num_seqs is cut from %d to %d, for the cache's %d state slots."
+        logger.warning(message, config.max_num_seqs, seats, size.num_slots)
     capacity = sizer.longest(size, length)
     if length <= capacity:
         return length
