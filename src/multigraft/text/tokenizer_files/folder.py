@@ -18,7 +18,7 @@ FAST, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 LEGACY_FILES = "added_tokens.json", "special_tokens_map.json"
 _PIECES, _MERGES = "tokenizer.model", "merges.txt"
 VOCABULARIES = (FAST,), (qwen1.VOCABULARY,), (_PIECES,), ("vocab.json", _MERGES)  # best first
-OTHER_VOCABULARIES = "tekken.json", "tiktoken.model"  # transformers converts these for a model.
+OTHER_VOCABULARIES = "tekken.json", "tiktoken.model"  # Only a model may have these.
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
 

@@ -8,7 +8,7 @@ from multigraft.model.damage import describe_absence
 from multigraft.model.families import READ_DIRECTLY
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
-from multigraft.text.tokenizer_files import qwen1
+from multigraft.text.tokenizer_files import qwen1, tekken
 from multigraft.text.tokenizer_files.folder import (
     FAST,
     OTHER_VOCABULARIES,
@@ -29,12 +29,15 @@ def load_tokenizer(folder: Path, advice: str) -> "TokenizersBackend":
         raise ModelError(f"{folder} has no usable tokenizer: {cause}. {advice}") from error
     hf.name_or_path = str(folder)
     _leave_prompts_open(hf)
+    tekken.mend_pattern(hf.backend_tokenizer)
     return hf
 
 
 def _load(folder: Path) -> "TokenizersBackend":
     if vocabulary_files(folder) == (qwen1.VOCABULARY,):
         return cast("TokenizersBackend", qwen1.load_qwen1(folder))
+    if not vocabulary_files(folder) and (folder / tekken.VOCABULARY).exists():
+        return cast("TokenizersBackend", tekken.load_tekken(folder))
     transformers = import_transformers()
     hf = transformers.AutoTokenizer.from_pretrained(
         folder,

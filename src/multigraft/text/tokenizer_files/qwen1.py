@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
+from multigraft.text.tokenizer_files.saved_settings import with_saved_settings
 
 VOCABULARY = "qwen.tiktoken"
 
@@ -33,8 +33,7 @@ _DEFAULTS = {
 
 
 def load_qwen1(folder: Path) -> Any:
-    """A transformers tokenizer. What a fine-tune has saved overrules the defaults."""
-    transformers = import_transformers()
+    import_transformers()
     from tokenizers import normalizers
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -46,22 +45,7 @@ def load_qwen1(folder: Path) -> Any:
     backend = converter(folder / VOCABULARY, _WORDS, extra_special_tokens=_SPECIAL).converted()
     backend.normalizer = normalizers.NFC()
 
-    saved: dict[str, Any] = {}
-    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
-        if path.exists() and "added_tokens_decoder" not in saved:  # as transformers does
-            saved |= read_json(path, ModelError)
-    options = {key: saved.get(key) or value for key, value in _DEFAULTS.items()}
-    # transformers 4 saves some tokens as objects.
-    options |= {
-        k: v["content"] for k, v in options.items() if isinstance(v, dict) and "content" in v
-    }
-    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
-        paths["default"] = default
-    if texts := {name: path.read_text("utf-8") for name, path in paths.items()}:
-        templates = {"default": options["chat_template"], **texts}
-        options["chat_template"] = templates if len(templates) > 1 else templates["default"]
-    return transformers.TokenizersBackend(tokenizer_object=backend, **options)
+    return with_saved_settings(backend, folder, _DEFAULTS)
 
 
 def _read_ranks(tiktoken_url: Any) -> dict[bytes, int]:
