@@ -27,8 +27,8 @@ class TextRules:
         """A special token among `markers` is never skipped, because a parser has to find it."""
         self.token_bytes, self.include_stop = tokenizer.token_bytes, include_stop
         self.stops = {string: string for string in stop if string}
-        special = self.token_bytes.special if skip_special_tokens else {}
-        self.skipped_ids = self.token_bytes.special_ids if special else frozenset()
+        special = self.token_bytes.skippable if skip_special_tokens else {}
+        self.skipped_ids = self.token_bytes.skippable_ids if special else frozenset()
         if kept := {special[marker] for marker in markers if marker in special}:
             self.skipped_ids -= kept
 

@@ -8,8 +8,20 @@ from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tool_calls.formats import REASONING_FORMATS
 from multigraft.utils import checks
 
-_CLOSINGS = {each.opening.encode(): each.closing.encode() for each in REASONING_FORMATS.values()}
-_MARKERS = frozenset({*_CLOSINGS, *_CLOSINGS.values()})
+# The first token of a closing marker ends the reasoning, and a model that wrote it writes the rest.
+_FORMATS = {
+    token.encode(): each
+    for each in REASONING_FORMATS.values()
+    for token in each.tokens
+    if each.closing.startswith(token)
+}
+_CLOSINGS = {each.opening.encode(): closing for closing, each in _FORMATS.items()}
+_OPENING_TOKENS = frozenset(
+    token.encode()
+    for each in REASONING_FORMATS.values()
+    for token in each.tokens
+    if token in each.opening
+)
 
 
 class State(NamedTuple):
@@ -30,10 +42,10 @@ class ThinkingBudget:
         self._closing_tokens = {
             closing: checks.token_ids(
                 "thinking_token_budget's marker",
-                tokenizer.encode(closing.decode(), add_special_tokens=False),
+                tokenizer.encode(each.end, add_special_tokens=False),
                 vocab_size,
             )
-            for closing in _CLOSINGS.values()
+            for closing, each in _FORMATS.items()
         }
 
     def start(self, prompt: Sequence[int]) -> State:
@@ -41,7 +53,7 @@ class ThinkingBudget:
         pieces = []
         for token in reversed(prompt):
             piece = self._token_bytes.within_text(token)
-            if token in self._control_ids and piece not in _MARKERS:
+            if token in self._control_ids and piece not in _OPENING_TOKENS:
                 break
             pieces.append(piece)
         turn = b"".join(reversed(pieces))
@@ -61,10 +73,12 @@ class ThinkingBudget:
         piece = self._token_bytes.within_text(token)
         text, closing, num_tokens = state.tail + piece, state.closing, state.num_tokens + 1
         if closing:
-            if closing in text or num_tokens == self._budget + len(self._closing_tokens[closing]):
+            # A forced closing goes on to the start of the answer.
+            has_closed = closing in text and num_tokens <= self._budget
+            if has_closed or num_tokens == self._budget + len(self._closing_tokens[closing]):
                 return None
             return State(closing, text[-len(closing) :], num_tokens)
-        if token in self._token_bytes.special_ids and piece not in _MARKERS:
+        if token in self._token_bytes.skippable_ids and piece not in _OPENING_TOKENS:
             return state  # A special token is hidden from the reasoning parser.
         text = text.lstrip()
         for opening, closing in _CLOSINGS.items():

@@ -5,6 +5,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from multigraft.text.panics import explained_panics
+from multigraft.text.tool_calls.formats import REASONING_FORMATS
 from multigraft.utils.fork import after_fork
 
 if TYPE_CHECKING:
@@ -26,6 +27,13 @@ class TokenBytes:
         self.added = {token.content: (index, token.special) for index, token in added.items()}
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = frozenset(self.special.values())
+        formats = [each for each in REASONING_FORMATS.values() if each.tokens <= self.added.keys()]
+        # Without its markers, reasoning would run into the answer, so they are never skipped.
+        self.reasoning_markers = frozenset().union(*(each.tokens for each in formats))
+        self.skippable = {k: v for k, v in self.special.items() if k not in self.reasoning_markers}
+        self.skippable_ids = frozenset(self.skippable.values())
+        # The format of a model whose chats must keep reasoning apart from content.
+        self.separate_reasoning = next((each for each in formats if each.key), None)
         self._literal = self._literal_tokens()
         self._reset_lock()
         after_fork(self._reset_lock)

@@ -15,7 +15,11 @@ from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.model.hub import Hub
 from multigraft.model.library import import_transformers
 from multigraft.text.chat.inputs import ChatInputs, Render
-from multigraft.text.chat.messages import template_messages, with_known_roles
+from multigraft.text.chat.messages import (
+    template_messages,
+    with_known_roles,
+    with_reasoning_apart,
+)
 from multigraft.text.chat.omissions import render_whole
 from multigraft.text.chat.renderer import Renderer, Template, template_failure
 from multigraft.text.chat.turn_markers import QuotingPrompt, TurnMarkers, find_markers
@@ -186,6 +190,9 @@ class Tokenizer:
             schemas = [_schema(tool) for tool in tools] if tools else None
             template = _choose_template(self.chat_template, chat_template, schemas)
             conversation = with_known_roles(conversation, template)
+            reasoning = self.token_bytes.separate_reasoning
+            if reasoning and reasoning.opening in template:
+                conversation = [with_reasoning_apart(each, reasoning) for each in conversation]
             inputs = ChatInputs(conversation, schemas, variables.pop("documents", None))
             is_trusted = chat_template is None and self.chat_template == self._trusted
             facts = self.template_facts(template)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from multigraft.errors import InvalidRequestError
+from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
+from multigraft.text.tool_calls.parser import OutputParser
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _DEVELOPER = re.compile(r"""['"]developer['"]""")
@@ -28,6 +30,16 @@ def with_known_roles(messages: list[dict[str, Any]], template: str) -> list[dict
     if all(each["role"] != "developer" for each in messages) or _DEVELOPER.search(template):
         return messages
     return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+
+
+def with_reasoning_apart(message: dict[str, Any], reasoning: ReasoningFormat) -> dict[str, Any]:
+    """An answer with its reasoning under the template's key, even if it came back as one text."""
+    if message["role"] != "assistant" or "content" not in message:
+        return message
+    parser = OutputParser(OutputFormats(reasoning=reasoning), ())
+    thought, content, _ = parser.push(message["content"], is_last=True)
+    thought, message = message.get("reasoning") or thought, message | {"content": content}
+    return {reasoning.key: thought} | message if thought else message
 
 
 def with_short_ids(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

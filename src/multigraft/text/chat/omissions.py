@@ -5,14 +5,14 @@ after each text, and a text whose tag is missing did not reach the model.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from multigraft.errors import InvalidRequestError
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
-from multigraft.text.chat.repairs import REPAIRS
+from multigraft.text.chat.repairs import FALLBACKS, REPAIRS
 
 # These keys only label a message, so a template may drop them.
 _LABELS = {"role", "name", "id", "tool_call_id"}
@@ -30,17 +30,38 @@ def render_whole(
     render: Render, inputs: ChatInputs, template: str, requires_tools: bool
 ) -> tuple[Render, str]:
     """A way to render that writes these inputs out whole, and their prompt."""
-    prompt, omitted = render(inputs), _omissions(render, inputs, requires_tools)
+    render, prompt = _render_or_fall_back(render, inputs)
+    omitted = _omissions(render, inputs, requires_tools)
+    ignored = _nameless_calls(render, inputs, omitted)
+    omitted = [each for each in omitted if each not in ignored]
     for repair in REPAIRS:
         if positions := {each.position for each in omitted if each.field == "messages"}:
             repaired = partial(repair, render, positions, template)
             with suppress(InvalidRequestError):
                 text, left = repaired(inputs), _omissions(repaired, inputs, requires_tools)
+                left = [each for each in left if each not in ignored]
                 if len(left) < len(omitted):
                     render, prompt, omitted = repaired, text, left
     if omitted:
         raise _refusal(omitted[0], inputs)
     return render, prompt
+
+
+def _render_or_fall_back(render: Render, inputs: ChatInputs) -> tuple[Render, str]:
+    try:
+        return render, render(inputs)
+    except InvalidRequestError:
+        for change in (each for each in FALLBACKS if each(inputs) != inputs):
+            render = partial(_render_changed, render, change)
+            with suppress(InvalidRequestError):
+                return render, render(inputs)
+        raise
+
+
+def _render_changed(
+    render: Render, change: Callable[[ChatInputs], ChatInputs], inputs: ChatInputs
+) -> str:
+    return render(change(inputs))
 
 
 def _omissions(render: Render, inputs: ChatInputs, requires_tools: bool) -> list[Omission]:
@@ -52,17 +73,20 @@ def _omissions(render: Render, inputs: ChatInputs, requires_tools: bool) -> list
     if isinstance(documents, list | tuple):
         documents = [tags.in_data(Omission("documents", i), d) for i, d in enumerate(documents)]
     try:
-        omitted = tags.missing_from(render(ChatInputs(messages, tools, documents)))
+        return tags.missing_from(render(ChatInputs(messages, tools, documents)))
     except InvalidRequestError:  # A template that objects to a tagged text has read it.
         return []
+
+
+def _nameless_calls(render: Render, inputs: ChatInputs, omitted: list[Omission]) -> set[Omission]:
+    """A template for a single tool may write its calls without the name."""
     calls = [each for each in omitted if each.key == "tool_calls"]
-    # A template for a single tool may write its calls without the name.
-    if calls and len(calls) == sum(each.key == "tool_calls" for each in tags.places):
+    if calls and len(calls) == sum(len(each.get("tool_calls", ())) for each in inputs.messages):
         bare = [{k: v for k, v in each.items() if k != "tool_calls"} for each in inputs.messages]
         with suppress(InvalidRequestError):
             if render(inputs._replace(messages=bare)) != render(inputs):
-                return [each for each in omitted if each.key != "tool_calls"]
-    return omitted
+                return set(calls)
+    return set()
 
 
 class _Tags:

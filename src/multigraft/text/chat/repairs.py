@@ -1,13 +1,38 @@
-"""Other ways to render the messages at some positions, where a template drops part of them."""
+"""Other ways to render a chat, where a template drops part of it or fails on an ordinary one."""
 
 import json
 import re
 from collections.abc import Collection
+from itertools import takewhile
+from typing import Any
 
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
 from multigraft.text.tool_calls.formats import CALL_FORMATS, CallFormat
 
 _MAX_CHARS_BEFORE_NAME = 32  # from the start of a call, as in `[TOOL_CALLS][{"name": "`
+
+
+def one_call_a_message(render: Render, _: Collection[int], __: str, inputs: ChatInputs) -> str:
+    """gpt-oss's template writes only a message's first call, and names each result after it."""
+    messages: list[dict[str, Any]] = []
+    waiting: dict[int, Any] = {}  # the calls that have had no result yet, by their places
+    places: dict[str, int] = {}
+    words: dict[str, Any] = {}
+    for message in (*inputs.messages, {"role": ""}):
+        if message["role"] == "tool" and waiting:
+            place = places.pop(str(message.get("tool_call_id")), -1)
+            due = [waiting.pop(place if place in waiting else next(iter(waiting)))]
+        else:
+            due, waiting = [*waiting.values()], {}
+        for call in due:
+            messages.append(words | {"tool_calls": [call]})
+            words = {"role": words["role"]}
+        if calls := message.get("tool_calls"):
+            words, waiting = message, dict(enumerate(calls))
+            places = {str(call.get("id")): place for place, call in reversed(waiting.items())}
+        else:
+            messages.append(message)
+    return render(inputs._replace(messages=messages[:-1]))
 
 
 def words_before_calls(
@@ -60,6 +85,40 @@ def system_in_last_question(
     return render(inputs._replace(messages=messages))
 
 
+def words_as_an_answer(render: Render, _: Collection[int], __: str, inputs: ChatInputs) -> str:
+    """gpt-oss's template takes content beside calls for reasoning, which later turns drop."""
+    return render(_words_apart(inputs))
+
+
+def instructions_joined(render: Render, _: Collection[int], __: str, inputs: ChatInputs) -> str:
+    """gpt-oss's template has one place for a system message or a developer's."""
+    messages = inputs.messages
+    if first := [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]:
+        content = "\n\n".join(each.get("content", "") for each in first)
+        messages = [first[0] | {"content": content}, *messages[len(first) :]]
+    return render(inputs._replace(messages=messages))
+
+
+def _words_apart(inputs: ChatInputs) -> ChatInputs:
+    messages = []
+    for message in inputs.messages:
+        if message.get("content") and message.get("tool_calls"):
+            messages.append({key: message[key] for key in ("role", "content")})
+            messages.append(message | {"content": ""})
+        else:
+            messages.append(message)
+    return inputs._replace(messages=messages)
+
+
+def _described_tools(inputs: ChatInputs) -> ChatInputs:
+    def described(tool: Any) -> Any:
+        if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
+            return tool
+        return tool | {"function": function | {"description": function.get("description") or ""}}
+
+    return inputs._replace(tools=inputs.tools and [*map(described, inputs.tools)])
+
+
 def _call_format(template: str) -> CallFormat:
     return next(
         (call_format for call_format in CALL_FORMATS.values() if call_format.opening in template),
@@ -67,4 +126,14 @@ def _call_format(template: str) -> CallFormat:
     )
 
 
-REPAIRS = (words_before_calls, calls_in_content, system_in_last_question)
+# A later repair changes the messages first, so those that move messages come last.
+REPAIRS = (
+    one_call_a_message,
+    words_before_calls,
+    calls_in_content,
+    system_in_last_question,
+    words_as_an_answer,
+    instructions_joined,
+)
+# gpt-oss's template fails on a tool with no description, and on content beside a reasoned call.
+FALLBACKS = (_described_tools, _words_apart)

@@ -38,6 +38,7 @@ def _turn_end(
             for name in names
             if name and name in table.added and name in text  # An unknown token is not in it.
             if name in table.special or _MARKUP.fullmatch(name.strip())
+            if name not in table.reasoning_markers  # gpt-oss's <|end|> also closes its reasoning.
         ]
 
     last, between = after_answer(chat, False), []

@@ -18,7 +18,7 @@ _TURNS = [{"role": role, "content": "a"} for role in ("system", "user", "assista
 # These markers stand within a turn, and clients write them in their messages on purpose.
 _WITHIN_TURNS = frozenset().union(
     *(OutputFormats(calls=each).markers for each in CALL_FORMATS.values()),
-    *(OutputFormats(reasoning=each).markers for each in REASONING_FORMATS.values()),
+    *(each.tokens for each in REASONING_FORMATS.values() if not each.key),
 )
 # Tokenizers also add words and runs of spaces, which have no other spelling.
 _MARKUP = re.compile(r"\w[^\w\s]|[^\w\s]\s*\w")

@@ -1,7 +1,10 @@
 """How models write tool calls and reasoning, under the names of vLLM's parsers."""
 
+import re
 from dataclasses import dataclass
 from types import MappingProxyType
+
+_TOKEN = re.compile(r"<[^>]+>|\[[^\]]+\]")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,19 @@ class CallFormat:
 class ReasoningFormat:
     opening: str = "<think>"
     closing: str = "</think>"
+    before_answer: str = ""  # which an answer without reasoning has too
+    # The key of a message that holds its reasoning, if the template allows none in the content.
+    key: str = ""
+
+    @property
+    def end(self) -> str:
+        """All that stands between the reasoning and the answer."""
+        return self.closing + self.before_answer
+
+    @property
+    def tokens(self) -> frozenset[str]:
+        """The parts of the markers that a vocabulary may have as added tokens."""
+        return frozenset(_TOKEN.findall(self.opening + self.end))
 
 
 CALL_FORMATS = MappingProxyType(
@@ -41,6 +57,13 @@ REASONING_FORMATS = MappingProxyType(
         "deepseek_r1": ReasoningFormat(),
         "qwen3": ReasoningFormat(),
         "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+        "gemma4": ReasoningFormat("<|channel>thought", "<channel|>", key="reasoning"),
+        "openai_gptoss": ReasoningFormat(
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant",
+            before_answer="<|channel|>final<|message|>",
+            key="thinking",
+        ),
     }
 )
 
@@ -54,5 +77,6 @@ class OutputFormats:
 
     @property
     def markers(self) -> frozenset[str]:
-        values = (value for each in vars(self).values() if each for value in vars(each).values())
-        return frozenset(value for value in values if value and isinstance(value, str))
+        values = vars(self.calls).values() if self.calls else ()
+        calls = frozenset(value for value in values if value and isinstance(value, str))
+        return calls | self.reasoning.tokens if self.reasoning else calls

@@ -50,6 +50,9 @@ class OutputParser:
     def _read(self, formats: OutputFormats, is_reasoning: bool) -> Read[None]:
         if formats.reasoning:
             yield from self._read_reasoning(formats.reasoning, is_reasoning)
+            header = formats.reasoning.before_answer
+            if header and (yield from self._cursor.literal(header)):
+                self._cursor.taken()
         if formats.calls:
             yield from self._read_calls(formats.calls)
         yield from self._cursor.copy_until("", self._content.append)

@@ -32,8 +32,11 @@ def translate(params: Mapping[str, Any], added: Mapping[str, tuple[int, bool]]) 
 
 def _frame(start: str | None, end: str | None, added: Mapping[str, tuple[int, bool]]) -> str:
     def mark(text: str) -> str:
-        token, is_special = added.get(text, (0, False))
-        return f"<[{token}]>" if is_special else json.dumps(text)
+        """A marker may be several special tokens, with words between them."""
+        ids = {name: token for name, (token, special) in added.items() if special and name in text}
+        names = "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)"
+        parts = filter(None, re.split(f"({names})", text))
+        return " ".join(f"<[{ids[part]}]>" if part in ids else json.dumps(part) for part in parts)
 
     # Forcing allows one spelling of a fixed text, which a request's other limits may rule out.
     options = '%llguidance {"no_forcing": true}\n'
