@@ -77,9 +77,9 @@ class SlotPool(BlockPool):
 
     def _saving(self, sequence: Sequence, position: int) -> int | None:
         """The tokens that a snapshot here would save, or None if none is wanted."""
-        if position in sequence.branches:
-            return position
         prompt_end = self._prompt_end(sequence)
+        if position in sequence.branches:
+            return position - prompt_end if position > prompt_end else position
         if not self._shares_cache:
             has_samples = sequence.group.request.rules.num_samples > 1
             return position if position == prompt_end and has_samples else None
@@ -114,17 +114,17 @@ class SlotPool(BlockPool):
                 saving, sequence.latest_snapshot = position - prompt_end, digest
         elif saving is None:
             return
-        elif position == prompt_end:
+        elif position == prompt_end or position in sequence.branches:
             saving -= self._supersede(sequence, position)
         self.publish(slot, digest)
         self._snapshots[slot] = snapshot = _Snapshot(0, int(position in sequence.branches))
         self._value(snapshot, saving)
 
-    def _supersede(self, sequence: Sequence, prompt_end: int) -> int:
+    def _supersede(self, sequence: Sequence, end: int) -> int:
         """Let a prompt's earlier snapshots go first. Returns where the last shared one is."""
         size, shared = self._block_size, 0
-        kept = {*sequence.branches, prompt_end // self._interval * self._interval}
-        for index, digest in enumerate(sequence.hashes()[: prompt_end // size - 1], 1):
+        kept = {*sequence.branches, end // self._interval * self._interval}
+        for index, digest in enumerate(sequence.hashes()[: end // size - 1], 1):
             if (slot := self.find(digest)) is None:
                 continue
             snapshot, position = self._snapshots[slot], index * size
