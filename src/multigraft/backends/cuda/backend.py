@@ -1,4 +1,4 @@
-"""The CUDA back end on one device: sizing the KV cache, warming up and handling failed steps."""
+"""The CUDA back end on one device: sizing the cache, warming up and handling failed steps."""
 
 import math
 import weakref
@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.cuda.adapters import AdapterPool, DeviceAdapter
 from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.geometry import geometry_of
 from multigraft.backends.cuda.graphs import graph_sizes
-from multigraft.backends.cuda.kernels import attention
-from multigraft.backends.cuda.metadata import Geometry, num_logits
+from multigraft.backends.cuda.metadata import num_logits
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.runner import ModelRunner
-from multigraft.backends.cuda.split_batch import in_halves
+from multigraft.backends.cuda.split_batch import SCRATCH_SLOTS, in_halves
+from multigraft.backends.cuda.state_tables import check_slots
 from multigraft.backends.cuda.tp.collectives import SINGLE_GPU, TensorParallelGroup
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.interface import (
@@ -31,7 +33,7 @@ from multigraft.backends.interface import (
 )
 from multigraft.errors import EngineClosedError, ModelError
 from multigraft.model import ops
-from multigraft.model.program import kv_values_per_token, widest_window
+from multigraft.model.cache import cache_layout
 from multigraft.utils import checks, fork
 
 _MAX_ROWS = 8192
@@ -39,7 +41,6 @@ _LEAST_LOGITS = 256  # rows of logits at a time, or one for each sequence if tha
 _BLOCK_MULTIPLE = 16
 _ADAPTER_SHARE = 0.2  # of the memory that the weights and a step leave
 _GRAPH_BYTES = 512 << 20
-_PROGRAMS_A_CORE = 4
 
 
 class CudaBackend:
@@ -61,9 +62,9 @@ class CudaBackend:
         fork.after_fork(self._mark_forked)
         self._max_sequences = min(config.max_num_seqs, self.max_rows)
         self._max_logits = max(self._max_sequences, _LEAST_LOGITS)
-        self._geometry = _geometry(program, self._device, self.block_size, max_model_len)
+        self._geometry = geometry_of(program, self._device, self.block_size, max_model_len)
         self._graph_sizes = graph_sizes(0 if config.enforce_eager else self._max_sequences)
-        self.runs_ahead = bool(self._graph_sizes)
+        self._num_scratch = SCRATCH_SLOTS * self._geometry.has_state
         weakref.finalize(self, _release, vars(self)).atexit = False
         with self._device.current():
             free, total = self._device.memory()
@@ -81,7 +82,11 @@ class CudaBackend:
             )
             unused = max(free - int(config.gpu_memory_utilization * total), 0)
             self._plan_memory(program, config, unused)
-            self._runner = self._new_runner(self.num_blocks, self._graph_sizes)
+            num_blocks, num_slots = self.cache_size
+            self._scratch = range(num_slots, num_slots + self._num_scratch)
+            held = CacheSize(num_blocks, self._scratch.stop)
+            self._runner = self._new_runner(held, self._graph_sizes)
+        self.runs_ahead = self._runner.runs_ahead
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
@@ -107,8 +112,17 @@ class CudaBackend:
         num_rows = sum(len(seq_input.tokens) for seq_input in batch)
         if num_rows > self.max_rows:
             raise ValueError(f"a batch has {num_rows} tokens, and at most {self.max_rows} fit")
+        if self.cache_size.num_slots:
+            check_slots(batch, self.cache_size.num_slots)
+        return self._run(batch, num_rows)
+
+    def after_fork(self) -> None:
+        if self._device.is_gpu and self._is_forked:
+            raise forked_error()
+
+    def _run(self, batch: Batch, num_rows: int) -> list[SequenceOutput]:
         if num_rows > 1 and sum(map(num_logits, batch)) > self._max_logits:
-            return in_halves(batch, self.run)
+            return self._in_halves(batch)
         try:
             with self._device.current():
                 return self._runner.run(batch) if batch else []
@@ -119,11 +133,13 @@ class CudaBackend:
         except Exception:
             self._check_device()
             raise
-        return in_halves(batch, self.run)  # out here, the failed step's memory is free again
+        return self._in_halves(batch)  # out here, the failed step's memory is free again
 
-    def after_fork(self) -> None:
-        if self._device.is_gpu and self._is_forked:
-            raise forked_error()
+    def _in_halves(self, batch: Batch) -> list[SequenceOutput]:
+        def run(half: Batch) -> list[SequenceOutput]:
+            return self._run(half, sum(len(seq_input.tokens) for seq_input in half))
+
+        return in_halves(batch, run, self._scratch)
 
     def _mark_forked(self) -> None:
         self._is_forked = True
@@ -138,24 +154,28 @@ class CudaBackend:
         """`unused` is how much of the free memory lies beyond gpu_memory_utilization."""
         cache_bytes, reserve = config.kv_cache_memory_bytes, 0
         if cache_bytes is None:
-            reserve = self._device.peak_bytes(self._profile_step) + _GRAPH_BYTES * self.runs_ahead
+            reserve = self._device.peak_bytes(self._profile_step)
+            reserve += _GRAPH_BYTES if self._graph_sizes else 0
         free, _ = self._device.memory()
         spare = free - unused - reserve
         self.adapter_budget_bytes = config.adapter_memory_bytes or max(
             int(min(_ADAPTER_SHARE * spare, free - (cache_bytes or 0))), 0
         )
-        block_bytes = self.bytes_per_value * max(kv_values_per_token(program), 1) * self.block_size
+        sizer = CacheSizer(
+            cache_layout(program), self.bytes_per_value, self.block_size, self.max_rows
+        )
+        least = sizer.least_bytes()
         if cache_bytes is None:
             cache_bytes = spare - self.adapter_budget_bytes
-            if cache_bytes < block_bytes:
+            if cache_bytes < least:
                 raise ModelError(
                     f"the weights, a step and the adapters leave no GPU memory for the cache "
-                    f"({block_bytes - cache_bytes:,} bytes are lacking); raise "
+                    f"({least - cache_bytes:,} bytes are lacking); raise "
                     "gpu_memory_utilization or tensor_parallel_size, or lower "
                     "max_num_batched_tokens or adapter_memory_bytes"
                 )
-        checks.integer("kv_cache_memory_bytes", cache_bytes, block_bytes, free)
-        self.num_blocks = min(cache_bytes // block_bytes, 2**24, 2**31 // self.block_size)
+        checks.integer("kv_cache_memory_bytes", cache_bytes, least, free)
+        self.cache_size = sizer.divide(cache_bytes, config, self._geometry.max_length)
 
     def _profile_step(self) -> None:
         """Run the largest step, with an adapter and logprobs, writing all its KV to one block."""
@@ -164,14 +184,16 @@ class CudaBackend:
         sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
         sample_spec = SampleSpec(sampling, self._geometry.vocab_size, num_logprobs=20)
         seq_input = self._dummy_input(length, [(self._dummy_adapter(), 1.0)], sample_spec)
-        self._new_runner(1, ()).run([seq_input] * count)
+        # The scratch slots are counted here, since they lie outside the cache's budget.
+        size = CacheSize((1,) * len(self._geometry.windows), self._num_scratch)
+        self._new_runner(size, ()).run([seq_input] * count)
 
     def _dummy_input(
         self, length: int, adapters: list[tuple[DeviceAdapter, float]], sample_spec: SampleSpec
     ) -> SequenceInput:
-        return SequenceInput(
-            [0] * length, 0, [0] * math.ceil(length / self.block_size), adapters, sample_spec
-        )
+        """It reads and writes no state slot."""
+        blocks = [[0] * math.ceil(length / self.block_size)] * len(self._geometry.windows)
+        return SequenceInput([0] * length, 0, blocks, adapters, sample_spec)
 
     def _dummy_adapter(self) -> DeviceAdapter:
         name, slot = next(iter(self._slots.items()))
@@ -204,24 +226,4 @@ def forked_error() -> EngineClosedError:
     return EngineClosedError(
         "a GPU cannot be used after fork; make the engine in the child process before the parent "
         "uses CUDA, or start the child with multiprocessing's 'spawn' method"
-    )
-
-
-def _geometry(program: ops.Program, device: Device, block_size: int, max_length: int) -> Geometry:
-    first, last = program[0], program[-1]
-    assert isinstance(first, ops.Embed) and isinstance(last, ops.Linear)
-    attends = [op for op in program if isinstance(op, ops.Attend)]
-    group = max((op.num_heads // op.num_kv_heads for op in attends), default=1)
-    kv_heads = max((op.num_kv_heads for op in attends), default=1)
-    head_size = max((op.head_size for op in attends), default=1)
-    return Geometry(
-        block_size=block_size,
-        max_length=max_length,
-        vocab_size=last.dst.width,
-        num_embeddings=first.tokens.shape[0],
-        window=widest_window(program),
-        group=group,
-        num_kv_heads=kv_heads,
-        shapes=attention.shapes(group, head_size, device.dtype),
-        ample_tiles=math.ceil(_PROGRAMS_A_CORE * device.num_cores / kv_heads),
     )

@@ -1,48 +1,72 @@
-"""The state of one forward pass: its metadata, KV cache and activations."""
+"""The state of one forward pass: its metadata, cache and activations."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.metadata import DeviceMetadata
-from multigraft.model.operands import Buffer
+from multigraft.model.operands import Buffer, Columns
+
+Cache = dict[int, Tensor]  # blocks of KV or slots of state, by the index of the op that writes them
+Reduce = Callable[[Tensor], object]  # sums in place over the ranks
 
 
 class ForwardContext:
     """A residual add is deferred until its buffer is read, so that a norm can fuse the add."""
 
-    def __init__(
-        self, metadata: DeviceMetadata, cache: list[Tensor], logits: Tensor | None
-    ) -> None:
+    def __init__(self, metadata: DeviceMetadata, cache: Cache, logits: Tensor | None) -> None:
         self.metadata, self.cache, self.logits = metadata, cache, logits
-        self.lora = metadata.lora
+        self.lora, self.attention = metadata.lora, metadata.attention
+        self._rows: Tensor | slice = slice(None)
         self.finite: Tensor | None = None  # for each row, if some were dropped
-        self._values: dict[str, Tensor] = {}
-        self._addends: dict[str, Tensor] = {}
+        self._values: dict[Buffer, Tensor] = {}
+        self._addends: dict[Buffer, Tensor] = {}
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.metadata.tokens[self._rows]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.metadata.positions[self._rows]
+
+    @property
+    def state(self) -> StateTables:
+        assert self.metadata.state is not None
+        return self.metadata.state
 
     def __getitem__(self, buffer: Buffer) -> Tensor:
         values, addend = self.take_sum(buffer)
         return values if addend is None else values.add_(addend)
 
     def __setitem__(self, buffer: Buffer, values: Tensor) -> None:
-        self._values[buffer.name] = values
-        self._addends.pop(buffer.name, None)
+        self._values[buffer] = values
+        self._addends.pop(buffer, None)
+
+    def columns(self, part: Columns) -> Tensor:
+        return self[part.buffer][:, part.start : part.start + part.width]
 
     def put(self, buffer: Buffer, values: Tensor, accumulate: bool) -> None:
         if accumulate:
             self[buffer] = self[buffer]
-            self._addends[buffer.name] = values
+            self._addends[buffer] = values
         else:
             self[buffer] = values
 
     def take_sum(self, buffer: Buffer) -> tuple[Tensor, Tensor | None]:
         """Return the buffer, and the deferred addend that the caller must add in place."""
-        return self._values[buffer.name], self._addends.pop(buffer.name, None)
+        return self._values[buffer], self._addends.pop(buffer, None)
 
-    def select(self, buffers: tuple[Buffer, ...]) -> None:
-        if (rows := self.metadata.selected) is None:
+    def select(self, buffers: tuple[Buffer, ...], reduce: Reduce | None) -> None:
+        if self.metadata.selection is None:
             return
-        kept = {buffer.name: self[buffer] for buffer in buffers}
-        sums = [values.sum(1, dtype=torch.float32) for values in kept.values()]
-        self.finite = torch.stack(sums).isfinite().all(0)
-        self._values = {name: values[rows] for name, values in kept.items()}
-        self.lora = self.metadata.selected_lora
+        rows, self.attention, self.lora = self.metadata.selection
+        kept = {buffer: self[buffer] for buffer in buffers}
+        sums = torch.stack([values.sum(1, dtype=torch.float32) for values in kept.values()])
+        if reduce:  # Only one rank answers, and the fault may be in another's heads.
+            reduce(sums)
+        self.finite = sums.isfinite().all(0)
+        self._values = {buffer: values[rows] for buffer, values in kept.items()}
+        self._rows = rows

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.forward_context import Cache
 from multigraft.backends.cuda.metadata import HostMetadata
 from multigraft.backends.cuda.model import CudaModel
 
@@ -20,9 +21,7 @@ def graph_sizes(max_sequences: int) -> list[int]:
 class CudaGraphs:
     """Each graph reads its metadata from the `Staging` buffer, and writes to the same `logits`."""
 
-    def __init__(
-        self, device: Device, model: CudaModel, cache: list[Tensor], logits: Tensor
-    ) -> None:
+    def __init__(self, device: Device, model: CudaModel, cache: Cache, logits: Tensor) -> None:
         self._device, self._model, self._cache, self.logits = device, model, cache, logits
         self._replays: dict[tuple[int, bool], Callable[[], object]] = {}
         if device.is_gpu:

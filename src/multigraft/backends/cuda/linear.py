@@ -3,20 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from multigraft.backends.cuda import lora_fallback
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.forward_context import ForwardContext
+from multigraft.backends.cuda.forward_context import ForwardContext, Reduce
 from multigraft.backends.cuda.kernels import experts, lora, rows
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 from multigraft.model.operands import Projection
-
-Reduce = Callable[[Tensor], object]  # sums in place over the ranks
 
 
 class LinearLayer:
@@ -32,15 +29,7 @@ class LinearLayer:
         self._float32_output, self._last = float32_output, last
         self._weight = weights.matrix(tuple(part.weight for part in op.parts))
         self._lora_modules = weights.add_modules([op.parts])
-        self._bias = None
-        if any(part.bias for part in op.parts):
-            biases = [
-                weights.read(p.bias).astype(np.float32) if p.bias else np.zeros(p.weight.shape[0])
-                for p in op.parts
-            ]
-            self._bias = weights.device.tensor(
-                np.hstack(biases), torch.float32 if float32_output else None
-            )
+        self._bias = weights.biases(op.parts, torch.float32 if float32_output else None)
 
     def __call__(self, context: ForwardContext) -> None:
         op, modules = self._op, [part.module for part in self._op.parts]
@@ -77,31 +66,37 @@ class LinearLayer:
 class MoeLayer:
     def __init__(self, op: ops.Experts, weights: Weights, reduce: Reduce | None) -> None:
         self._op, self._device, self._reduce = op, weights.device, reduce
+        self._routing_vectors = [
+            weights.vector(each) if each else None
+            for each in (op.routing.choice_bias, op.routing.expert_scales)
+        ]
         self._stages = []
-        for parts in ([each[:2] for each in op.experts], [each[2:] for each in op.experts]):
-            matrix = weights.matrix(tuple(part.weight for each in parts for part in each))
+        for parts in ([each[:-1] for each in op.experts], [each[-1:] for each in op.experts]):
+            joined = [part for each in parts for part in each]
+            matrix = weights.matrix(tuple(part.weight for part in joined))
             matrix = matrix.view(len(parts), -1, matrix.shape[1])
-            self._stages.append((parts, matrix, weights.add_modules(parts)))
+            biases = weights.biases(joined, torch.float32)
+            self._stages.append((parts, matrix, biases, weights.add_modules(parts)))
 
     def __call__(self, context: ForwardContext) -> None:
         op, dtype = self._op, self._device.dtype
-        routing = experts.route(op, context[op.router])
-        inner = self._gemm(0, context, context[op.src].to(dtype), routing)
-        inner = rows.activate(op.function, inner, inner.shape[1] // 2, dtype)
-        y = self._gemm(1, context, inner, routing)
-        y = (y.view(-1, op.top_k, y.shape[1]) * routing.shares[:, :, None]).sum(1)
+        routes = experts.route(op.routing, context[op.router], *self._routing_vectors)
+        inner = self._gemm(0, context, context[op.src].to(dtype), routes)
+        inner = rows.activate(op.function, inner, op.experts[0][0].weight.shape[0], dtype)
+        y = self._gemm(1, context, inner, routes)
+        y = (y.view(-1, op.routing.top_k, y.shape[1]) * routes.shares[:, :, None]).sum(1)
         if self._reduce:
             self._reduce(y)
-        context.put(op.dst, y, accumulate=True)
+        context.put(op.dst, y, op.accumulate)
 
     def _gemm(
-        self, stage: int, context: ForwardContext, x: Tensor, routing: experts.Routing
+        self, stage: int, context: ForwardContext, x: Tensor, routes: experts.Routes
     ) -> Tensor:
-        parts, matrix, lora_modules = self._stages[stage]
-        routes = lora.ExpertRoutes(routing.picks, self._op.top_k)
-        deltas = list(_routed_deltas(context.lora.fallback, parts, lora_modules, routes, len(x)))
-        gemm = partial(experts.grouped_gemm, weights=matrix, routing=routing)
-        return _with_lora(self._device, x, gemm, lora_modules, context.lora.tiles, routes, deltas)
+        parts, matrix, biases, lora_modules = self._stages[stage]
+        picks = lora.ExpertRoutes(routes.picks, self._op.routing.top_k)
+        deltas = list(_routed_deltas(context.lora.fallback, parts, lora_modules, picks, len(x)))
+        gemm = partial(experts.grouped_gemm, weights=matrix, biases=biases, routes=routes)
+        return _with_lora(self._device, x, gemm, lora_modules, context.lora.tiles, picks, deltas)
 
 
 def _routed_deltas(

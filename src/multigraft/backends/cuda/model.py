@@ -1,5 +1,6 @@
 """Binds each op of the list to its weights and kernels, once, and runs the forward pass."""
 
+import itertools
 from collections.abc import Callable, Set
 from functools import partial
 from typing import assert_never
@@ -8,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multigraft.backends.cuda import linear, lora_fallback
+from multigraft.backends.cache_size import CacheSize
+from multigraft.backends.cuda import linear, lora_fallback, recurrent
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.forward_context import ForwardContext
+from multigraft.backends.cuda.forward_context import Cache, ForwardContext, Reduce
+from multigraft.backends.cuda.geometry import kind_of
 from multigraft.backends.cuda.kernels import attention, rows
 from multigraft.backends.cuda.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Read, Weights
 from multigraft.model import ops
+from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 
 Bound = Callable[[ForwardContext], None]
@@ -29,25 +33,32 @@ class CudaModel:
         read: Read,
         device: Device,
         partial_ops: Set[int],
-        reduce: linear.Reduce,
+        reduce: Reduce,
     ) -> None:
         weights = Weights(device, read)
-        self._device, self._logits = device, program[-1]
-        self._attends = [op for op in program if isinstance(op, ops.Attend)]
+        self._device, self._program = device, program
+        reduced = {*partial_ops}
+        if partial_ops:
+            reduced |= {index for index, op in enumerate(program) if isinstance(op, ops.Select)}
         self._bound = [
-            (op, _bind(program, index, weights, reduce if index in partial_ops else None))
+            (op, _bind(program, index, weights, reduce if index in reduced else None))
             for index, op in enumerate(program)
         ]
         self.slots = weights.slots
 
-    def new_cache(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        return [
-            self._device.empty(num_blocks, 2 * op.num_kv_heads, block_size, op.head_size)
-            for op in self._attends
-        ]
+    def new_cache(self, size: CacheSize, block_size: int) -> Cache:
+        num_blocks = dict(zip(cache_layout(self._program).windows, size.num_blocks, strict=True))
+        empty, cache = self._device.empty, {}
+        for index, op in enumerate(self._program):
+            if isinstance(op, ops.Attend) and op.kv_values:
+                shape = 2 * op.num_kv_heads, block_size, op.head_size
+                cache[index] = empty(num_blocks[op.window], *shape)
+            elif isinstance(op, ops.Convolve | ops.DeltaRule | ops.SelectiveScan):
+                cache[index] = empty(size.num_slots, op.state_values, dtype=torch.float32)
+        return cache
 
     def forward(
-        self, metadata: DeviceMetadata, cache: list[Tensor], out: Tensor | None = None
+        self, metadata: DeviceMetadata, cache: Cache, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the selected rows' logits and, if rows were dropped, which rows were finite."""
         context = ForwardContext(metadata, cache, out)
@@ -57,18 +68,18 @@ class CudaModel:
                 return self._device.empty(
                     0, metadata.vocab_size, dtype=torch.float32
                 ), context.finite
-        assert isinstance(self._logits, ops.Linear)
-        return context[self._logits.dst], context.finite
+        assert isinstance(op, ops.Linear)
+        return context[op.dst], context.finite
 
 
-def _bind(
-    program: ops.Program, index: int, weights: Weights, reduce: linear.Reduce | None
-) -> Bound:
+def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | None) -> Bound:
     device = weights.device
     match op := program[index]:
         case ops.Embed():
             positions = weights.matrix((op.positions,)) if op.positions else None
-            return partial(_embed, op, weights.matrix((op.tokens,)), positions)
+            tables = (each.tokens for each in program if isinstance(each, ops.Embed))
+            is_short = op.tokens.shape[0] < next(tables).shape[0]
+            return partial(_embed, op, weights.matrix((op.tokens,)), positions, is_short)
         case ops.Angles():
             return partial(
                 _angles, op, device.tensor(np.array(op.rotary.frequencies), torch.float32)
@@ -85,15 +96,34 @@ def _bind(
                 return lambda _: None
             return lambda context: rows.rotate(op, context[op.qkv], context[op.angles])
         case ops.Attend():
-            layer = sum(isinstance(earlier, ops.Attend) for earlier in program[:index])
+            writer = max(
+                i
+                for i, each in enumerate(program[: index + 1])
+                if isinstance(each, ops.Attend) and each.layer == op.layer and each.kv_values
+            )
             slopes = device.tensor(np.array(op.slopes), torch.float32) if op.slopes else None
-            return partial(_attend, op, _fused_rope(program, index), layer, slopes)
+            sinks = weights.vector(op.sinks) if op.sinks else None
+            return partial(_attend, op, _fused_rope(program, index), writer, slopes, sinks)
         case ops.Activate():
             return partial(_activate, op, device.dtype)
+        case ops.Gate():
+            return partial(_gate, op, device.dtype if op.dst.narrow else torch.float32)
+        case ops.Gather():
+            return _bind_gather(op, device)
+        case ops.Scale():
+            return partial(_scale, op, float(weights.read(op.weight).item()))
+        case ops.ScaleByPosition():
+            return partial(_scale_by_position, op)
+        case ops.Convolve():
+            return recurrent.Convolution(op, index, weights)
+        case ops.DeltaRule():
+            return recurrent.DeltaNet(op, index, weights)
+        case ops.SelectiveScan():
+            return recurrent.Mamba(op, index, weights)
         case ops.Experts():
             return linear.MoeLayer(op, weights, reduce)
         case ops.Select():
-            return lambda context: context.select(op.buffers)
+            return lambda context: context.select(op.buffers, reduce)
         case _:
             assert_never(op)
 
@@ -101,30 +131,32 @@ def _bind(
 def _fused_rope(program: ops.Program, index: int) -> ops.Rope | None:
     """The RoPE just before the op at `index`, if that op's KV cache write can fuse it."""
     match program[index - 1 : index + 1]:
-        case ops.Rope() as rope, ops.Attend() as op:
+        case ops.Rope() as rope, ops.Attend() as op if op.kv_values:
             turned = op.qkv, op.num_heads + op.num_kv_heads, op.head_size
             return rope if (rope.qkv, rope.num_heads, rope.head_size) == turned else None
     return None
 
 
 def _embed(
-    op: ops.Embed, tokens: Tensor, positions: Tensor | None, context: ForwardContext
+    op: ops.Embed, tokens: Tensor, positions: Tensor | None, is_short: bool, context: ForwardContext
 ) -> None:
+    """`is_short` says that some of the model's tokens have no row in this table."""
+
     def look_up(weight: Weight, table: Tensor, ids: Tensor) -> Tensor:
-        if context.lora.tiles or context.lora.fallback:
+        if is_short or context.lora.tiles or context.lora.fallback:
             return lora_fallback.embed(context.lora.fallback, weight.module, table, ids)
         return table.index_select(0, ids).float()
 
-    x = look_up(op.tokens, tokens, context.metadata.tokens)
+    x = look_up(op.tokens, tokens, context.tokens)
     if op.scale != 1:
         x *= op.scale
     if op.positions and positions is not None:
-        x += look_up(op.positions, positions, context.metadata.positions)
+        x += look_up(op.positions, positions, context.positions)
     context[op.dst] = x
 
 
 def _angles(op: ops.Angles, frequencies: Tensor, context: ForwardContext) -> None:
-    angles = context.metadata.positions[:, None] * frequencies
+    angles = context.positions[:, None] * frequencies
     both = torch.cat([angles.cos(), angles.sin()], 1)
     context[op.dst] = both if op.rotary.magnitude == 1 else both * op.rotary.magnitude
 
@@ -157,16 +189,48 @@ def _norm(
 def _attend(
     op: ops.Attend,
     rope: ops.Rope | None,
-    layer: int,
+    writer: int,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     context: ForwardContext,
 ) -> None:
-    qkv, cache, metadata = context[op.qkv], context.cache[layer], context.metadata
-    rows.rotate_and_store(op, qkv, context[rope.angles] if rope else None, cache, metadata.slots)
+    qkv, cache, metadata = context[op.qkv], context.cache[writer], context.metadata
+    if op.kv_values:
+        angles = context[rope.angles] if rope else None
+        rows.rotate_and_store(op, qkv, angles, cache, metadata.slots[op.window])
     context[op.dst] = dst = cache.new_empty((len(qkv), op.dst.width))
-    for tiles in metadata.attention:
-        attention.attend(op, qkv, dst, cache, metadata.blocks, slopes, tiles)
+    for tiles in context.attention[kind_of(op)]:
+        attention.attend(op, qkv, dst, cache, metadata.blocks, slopes, sinks, tiles)
 
 
 def _activate(op: ops.Activate, dtype: torch.dtype, context: ForwardContext) -> None:
     context[op.dst] = rows.activate(op.function, context[op.src], op.dst.width, dtype)
+
+
+def _gate(op: ops.Gate, dtype: torch.dtype, context: ForwardContext) -> None:
+    y = rows.gate(op.function, context.columns(op.gate), context.columns(op.src), dtype)
+    context.put(op.dst, y, op.accumulate)
+
+
+def _bind_gather(op: ops.Gather, device: Device) -> Bound:
+    """Neighbouring parts from one buffer take one launch, since there may be two for each head."""
+    sources = []
+    for buffer, parts in itertools.groupby(op.parts, lambda part: part.buffer):
+        columns = np.hstack([np.arange(start, start + width) for _, start, width in parts])
+        sources.append((buffer, device.tensor(columns, torch.int32)))
+
+    def gather(context: ForwardContext) -> None:
+        pieces = [context[buffer].index_select(1, columns) for buffer, columns in sources]
+        y = torch.cat(pieces, 1) if pieces[1:] else pieces[0]
+        context[op.dst] = y.to(device.dtype) if op.dst.narrow else y
+
+    return gather
+
+
+def _scale(op: ops.Scale, factor: float, context: ForwardContext) -> None:
+    context[op.buffer].mul_(factor)
+
+
+def _scale_by_position(op: ops.ScaleByPosition, context: ForwardContext) -> None:
+    periods = context.positions[:, None] // op.period
+    context.columns(op.columns).mul_(1 + op.beta * periods.log1p())

@@ -6,9 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.device import Device, Staging
+from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.graphs import CudaGraphs
-from multigraft.backends.cuda.metadata import Geometry, HostMetadata, blend_of, num_logits
+from multigraft.backends.cuda.lora_mapping import blend_of
+from multigraft.backends.cuda.metadata import HostMetadata, num_logits
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.sampler import Sampler
 from multigraft.backends.interface import Batch, SequenceInput, SequenceOutput
@@ -24,20 +27,23 @@ class ModelRunner:
         device: Device,
         model: CudaModel,
         geometry: Geometry,
-        num_blocks: int,
+        cache_size: CacheSize,
         graph_sizes: Sequence[int],
         logprobs_mode: str,
         broadcast: Callable[[Tensor], object],
     ) -> None:
         """`broadcast` makes a tensor the same on all ranks."""
         self._device, self._model, self._geometry = device, model, geometry
-        self._num_blocks, self._graph_sizes = num_blocks, graph_sizes
+        self._num_blocks, self._graph_sizes = cache_size.num_blocks, graph_sizes
+        self.runs_ahead = bool(graph_sizes) and not geometry.has_state
         self._logprobs_mode, self._broadcast = logprobs_mode, broadcast
         most = max(graph_sizes, default=0)
-        self._cache = model.new_cache(num_blocks, geometry.block_size)
+        self._cache = model.new_cache(cache_size, geometry.block_size)
         logits = device.empty(most, geometry.vocab_size, dtype=torch.float32)
         self._graphs = CudaGraphs(device, model, self._cache, logits)
-        most_blocks = most * (geometry.max_length // geometry.block_size + 1)
+        most_blocks = (
+            most * len(geometry.windows) * (geometry.max_length // geometry.block_size + 1)
+        )
         self._staging = Staging(device, most_blocks + _STAGING_SPARE)
         self._ahead: dict[Hashable, int] = {}  # the inputs launched ahead, and their logits' rows
         self._num_steady = 0
@@ -102,10 +108,10 @@ class ModelRunner:
     def _next_step(self, batch: Batch) -> HostMetadata | None:
         """The next decode step's metadata, without its tokens, if it has blocks and a graph."""
         geometry = self._geometry
-        if not self._graph_sizes or any(
-            seq_input.start + 2
-            > min(geometry.max_length, len(seq_input.blocks) * geometry.block_size)
+        if not self.runs_ahead or any(
+            seq_input.start + 2 > min(geometry.max_length, len(table) * geometry.block_size)
             for seq_input in batch
+            for table in seq_input.blocks
         ):
             return None
         metadata = self._metadata([_after(seq_input, 0) for seq_input in batch])
@@ -117,7 +123,7 @@ class ModelRunner:
         return (
             seq_input.tokens[0],
             seq_input.start,
-            tuple(self._geometry.visible_blocks(seq_input)),
+            self._geometry.visible_blocks(seq_input),
             blend,
         )
 

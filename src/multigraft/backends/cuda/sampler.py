@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from multigraft.backends.cuda.kernels import sampling
-from multigraft.backends.cuda.metadata import check_range, integers, num_logits
+from multigraft.backends.cuda.metadata import num_logits
+from multigraft.backends.cuda.tables import check_range, integers
 from multigraft.backends.interface import (
     MAX_ADDED_TOKENS,
     NO_TOKEN,

@@ -1,32 +1,46 @@
 """Run a batch that is too large as two smaller ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from multigraft.backends.cuda.metadata import num_logits
 from multigraft.backends.interface import Batch, SequenceOutput
 
+# A part of a sequence may read one of these slots and write another, and be halved through a third.
+SCRATCH_SLOTS = 3
 
-def in_halves(batch: Batch, run: Callable[[Batch], list[SequenceOutput]]) -> list[SequenceOutput]:
-    """The batch must have at least two tokens."""
+
+def in_halves(
+    batch: Batch, run: Callable[[Batch], list[SequenceOutput]], scratch: Sequence[int]
+) -> list[SequenceOutput]:
+    """The batch must have at least two tokens. A `scratch` slot carries state between halves."""
     if len(batch) > 1:
         middle = len(batch) // 2
         return run(batch[:middle]) + run(batch[middle:])
     [seq_input] = batch
     middle = len(seq_input.tokens) // 2
     num_targets = max(num_logits(seq_input) - (len(seq_input.tokens) - middle), 0)
+    position, writes, state = seq_input.start + middle, seq_input.state_writes, seq_input.state
+    early = [write for write in writes if write[0] <= position]
+    late = writes[len(early) :]
+    if scratch:
+        state = min(set(scratch) - {state, *(slot for _, slot in writes)})
+        early.append((position, state))
     [first] = run(
         [
             seq_input._replace(
                 tokens=seq_input.tokens[:middle],
                 sample_spec=None,
                 targets=seq_input.targets[:num_targets],
+                state_writes=early,
             )
         ]
     )
     rest = seq_input._replace(
         tokens=seq_input.tokens[middle:],
-        start=seq_input.start + middle,
+        start=position,
         targets=seq_input.targets[num_targets:],
+        state=state,
+        state_writes=late,
     )
     [second] = run([rest])
     return [

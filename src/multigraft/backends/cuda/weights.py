@@ -35,6 +35,16 @@ class Weights:
     def vector(self, weight: Weight) -> Tensor:
         return self.device.tensor(self.read(weight), torch.float32)
 
+    def biases(self, parts: Sequence[Projection], dtype: torch.dtype | None) -> Tensor | None:
+        """The parts' biases side by side, if any has one."""
+        if not any(part.bias for part in parts):
+            return None
+        values = [
+            self.read(p.bias).astype(np.float32) if p.bias else np.zeros(p.weight.shape[0])
+            for p in parts
+        ]
+        return self.device.tensor(np.hstack(values), dtype)
+
     def add_modules(self, experts: Sequence[Sequence[Projection]]) -> lora.LoraModules:
         first = len(self.slots)
         for part in (part for parts in experts for part in parts):

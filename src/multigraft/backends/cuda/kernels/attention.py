@@ -32,11 +32,11 @@ def shapes(group: int, head_size: int, dtype: torch.dtype) -> tuple[AttentionSha
     least = max(triton.next_power_of_2(group), 16)
     if dtype.itemsize == 2 and head_size <= 128:
         return AttentionShape(least, 64, 4, 3), AttentionShape(max(least, 128), 64, 8, 3)
-    keys = 32 if dtype.itemsize * head_size <= 512 else 16
+    head_bytes = dtype.itemsize * triton.next_power_of_2(head_size)
+    keys, stages = 32 if head_bytes <= 512 else 16, 2 if head_bytes <= 1024 else 1
     queries, warps = (64, 4) if head_size <= 64 else (128 // dtype.itemsize, 8)  # more would spill
-    return AttentionShape(least, keys, warps, 2), AttentionShape(
-        max(least, queries), keys, warps, 2
-    )
+    decode = AttentionShape(least, keys, warps, stages)
+    return decode, decode._replace(queries=max(least, min(queries, 2**15 // head_bytes)))
 
 
 class AttentionTiles(NamedTuple):
@@ -53,6 +53,7 @@ def attend(
     cache: Tensor,
     blocks: Tensor,
     slopes: Tensor | None,
+    sinks: Tensor | None,
     tiles: AttentionTiles,
 ) -> None:
     """`cache` is (blocks, key heads and then value heads, block size, head size)."""
@@ -60,15 +61,16 @@ def attend(
     size = max(tiles.num_partials, 1) * op.num_kv_heads * shape.queries
     partials = qkv.new_empty((size, padded + 4), dtype=torch.float32)
     _attend[op.num_kv_heads, len(tiles.table) // TILE_FIELDS.value](
-        qkv, dst, cache, blocks, tiles.table, slopes, partials, tiles.arrivals, op.scale,
-        op.soft_cap, op.window, op.num_heads, op.num_kv_heads, op.head_size, cache.shape[2],
-        shape.queries, shape.keys, padded, _LOG2_E, num_warps=shape.warps, num_stages=shape.stages,
+        qkv, dst, cache, blocks, tiles.table, slopes, sinks, partials, tiles.arrivals, op.scale,
+        op.qkv.width, op.soft_cap, op.window, op.num_heads, op.num_kv_heads, op.head_size,
+        cache.shape[2], shape.queries, shape.keys, padded, _LOG2_E, num_warps=shape.warps,
+        num_stages=shape.stages,
     )  # fmt: skip
 
 
 @triton.jit
 def _attend(
-    qkv, dst, cache, blocks, tiles, slopes, partials, arrivals, scale,
+    qkv, dst, cache, blocks, tiles, slopes, sinks, partials, arrivals, scale, STRIDE: tl.constexpr,
     CAP: tl.constexpr, WINDOW: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     PADDED: tl.constexpr, LOG2_E: tl.constexpr,
@@ -85,7 +87,7 @@ def _attend(
     token, head = query // GROUP, kv_head * GROUP + query % GROUP
     row, live = (first_row + token).to(tl.int64), token < num_tokens
     inside = live[:, None] & (column < SIZE)
-    q = tl.load(qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * SIZE)[:, None] + column, inside, 0.0)
+    q = tl.load(qkv + (row * STRIDE + head * SIZE)[:, None] + column, inside, 0.0)
     q = q.to(cache.dtype.element_ty)
     if slopes is not None:
         slope = tl.load(slopes + head)[:, None] * LOG2_E
@@ -98,6 +100,9 @@ def _attend(
     top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, for a split that a token cannot see
     total = tl.full((QUERIES,), 0, tl.float32)
     out = tl.full((QUERIES, PADDED), 0, tl.float32)
+    if sinks is not None:  # The first split counts the sink.
+        top = tl.where(split == 0, tl.maximum(tl.load(sinks + head) * LOG2_E, top), top)
+        total += tl.where(split == 0, 1.0, 0.0)
     for first in range(low, high, KEYS):
         key = first + tl.arange(0, KEYS)
         block = tl.load(blocks + key // BLOCK_SIZE, key < high, 0).to(tl.int64)

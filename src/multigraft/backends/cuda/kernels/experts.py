@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from multigraft.model.ops import Experts
+from multigraft.model.ops import Routing
 
 
-class Routing(NamedTuple):
+class Routes(NamedTuple):
     """A pair is one pick of one row, numbered row * top_k + pick."""
 
     shares: Tensor  # (rows, top_k)
@@ -19,10 +19,12 @@ class Routing(NamedTuple):
     pairs: Tensor  # (experts, rows): each expert's first `count`, in any order
 
 
-def route(op: Experts, logits: Tensor) -> Routing:
+def route(
+    routing: Routing, logits: Tensor, choice_bias: Tensor | None, scales: Tensor | None
+) -> Routes:
     rows, experts = logits.shape
-    routing = Routing(
-        logits.new_empty((rows, op.top_k), dtype=torch.float32),
+    routes = Routes(
+        logits.new_empty((rows, routing.top_k), dtype=torch.float32),
         logits.new_empty((rows, experts), dtype=torch.int32),
         logits.new_zeros(experts, dtype=torch.int32),
         logits.new_empty((experts, rows), dtype=torch.int32),
@@ -30,44 +32,76 @@ def route(op: Experts, logits: Tensor) -> Routing:
     block = triton.next_power_of_2(experts)
     tile = max(512 // block, 1)
     _route[(triton.cdiv(rows, tile),)](
-        logits, *routing, rows, experts, op.top_k, op.normalize, tile, block
-    )
-    return routing
+        logits, choice_bias, scales, *routes, rows, experts, routing.top_k, routing.sigmoid,
+        routing.num_groups, routing.top_groups, routing.normalize, routing.eps, routing.scale,
+        tile, block,
+    )  # fmt: skip
+    return routes
+
+
+@triton.jit
+def _ranks(x, keys, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """Number the best `COUNT` keys of each row, the lower among equals first. Others get -1."""
+    rank = tl.full(x.shape, -1, tl.int32)
+    for index in range(COUNT):
+        best = tl.max(tl.where(rank < 0, x, -float("inf")), 1)[:, None]
+        first = tl.min(tl.where((rank < 0) & (x == best), keys, BLOCK), 1)[:, None]
+        rank = tl.where(keys == first, index, rank)
+    return rank
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _route(
-    logits, shares, picks, counts, pairs, num_rows, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    NORMALIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    logits, choice_bias, scales, shares, picks, counts, pairs, num_rows, EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr, SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    NORMALIZE: tl.constexpr, EPS: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
     live = (row < num_rows) & (expert < EXPERTS)
     x = tl.load(logits + row * EXPERTS + expert, live, -float("inf")).to(tl.float32)
-    weights = tl.exp(x - tl.max(x, 1)[:, None])
-    x = tl.where(x == x, x, -float("inf"))  # a row of NaN must still pick real experts
-    pick = tl.full((ROWS, BLOCK), -1, tl.int32)
-    for index in range(TOP_K):
-        best = tl.max(tl.where(pick < 0, x, -float("inf")), 1)[:, None]
-        first = tl.min(tl.where((pick < 0) & (x == best), expert, BLOCK), 1)[:, None]
-        pick = tl.where(expert == first, index, pick)
-    total = tl.sum(weights * (pick >= 0) if NORMALIZE else weights, 1)[:, None]
+    if SIGMOID:
+        scores = 1 / (1 + tl.exp(-x))
+    else:
+        scores = tl.exp(x - tl.max(x, 1)[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
+    # Where only their order matters, logits stand in for scores, which may round to equals.
+    if choice_bias is not None:
+        x = scores + tl.load(choice_bias + expert, expert < EXPERTS, 0.0)
+    elif TOP_GROUPS < GROUPS:
+        x = scores
+    x = tl.where(live & (x == x), x, -float("inf"))  # a row of NaN must still pick real experts
+    if TOP_GROUPS < GROUPS:
+        group, merits = expert // (EXPERTS // GROUPS), x
+        if EXPERTS > GROUPS:
+            for index in range(GROUPS):
+                own = tl.where(group == index, x, -float("inf"))
+                best_two = tl.sum(tl.where(_ranks(own, expert, 2, BLOCK) >= 0, own, 0.0), 1)
+                merits = tl.where(group == index, best_two[:, None], merits)
+        x = tl.where(_ranks(merits, group, TOP_GROUPS, BLOCK) >= 0, x, -float("inf"))
+    pick = _ranks(x, expert, TOP_K, BLOCK)
+    # As a product, this carries the NaN of an expert that was not picked too.
+    total = tl.sum(scores * (pick >= 0), 1)[:, None]
+    weights = scores * SCALE / (total + EPS if NORMALIZE else 1 + 0 * total)
+    if scales is not None:
+        weights *= tl.load(scales + expert, expert < EXPERTS, 0.0)
     tl.store(picks + row * EXPERTS + expert, pick, live)
     live &= pick >= 0
-    tl.store(shares + row * TOP_K + pick, weights / total, live)
+    tl.store(shares + row * TOP_K + pick, weights, live)
     place = tl.atomic_add(counts + expert + 0 * row, 1, live, sem="relaxed")
     tl.store(pairs + expert * num_rows + place, row * TOP_K + pick, live)
 
 
-def grouped_gemm(x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+def grouped_gemm(x: Tensor, weights: Tensor, biases: Tensor | None, routes: Routes) -> Tensor:
     """Return a row for each pair. `x` has a row for each pair, or for each row of the step."""
     experts, outputs, inputs = weights.shape
-    num_rows, top_k = routing.shares.shape
+    num_rows, top_k = routes.shares.shape
     y = x.new_empty((num_rows * top_k, outputs))
     rows, columns, depth = (16, 64, 256) if len(y) <= 16 * experts else (64, 128, 128)
     tiles = min(len(y), len(y) // rows + experts)
     _grouped_gemm[tiles, triton.cdiv(outputs, columns)](
-        x, weights, y, routing.counts, routing.pairs, num_rows, experts, outputs, inputs,
+        x, weights, biases, y, routes.counts, routes.pairs, num_rows, experts, outputs, inputs,
         len(y) // len(x), triton.next_power_of_2(experts), rows, columns, depth // x.itemsize,
     )  # fmt: skip
     return y
@@ -75,7 +109,7 @@ def grouped_gemm(x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _grouped_gemm(
-    x, weights, y, counts, pairs, num_rows, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, weights, biases, y, counts, pairs, num_rows, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, PAIRS_A_ROW: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -97,4 +131,6 @@ def _grouped_gemm(
         inputs = tl.load(x + k[None, :], live & (k < INPUTS)[None, :], 0.0)
         matrix = tl.load(weights + k[:, None], (column < OUTPUTS) & (k < INPUTS)[:, None], 0.0)
         total = tl.dot(inputs, matrix, total, input_precision="ieee")
+    if biases is not None:
+        total += tl.load(biases + expert * OUTPUTS + column, column < OUTPUTS, 0.0)
     tl.store(y + pair * OUTPUTS + column, total, live & (column < OUTPUTS))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from multigraft.model.ops import Attend, Norm, NormHeads, Rope
+from multigraft.model.ops import Attend, ClampedSwiglu, Norm, NormHeads, Rope
 
 _TILE_VALUES = 4096  # narrow rows share a program, up to this many values
 
@@ -18,27 +18,28 @@ def norm(
     bias: Tensor | None,
     addend: Tensor | None = None,
 ) -> None:
-    """Normalize each slice of the weight's length. `addend` is first added to `src` in place."""
-    width = len(weight)
+    """Normalize each group or head of `src`. `addend` is first added to `src` in place."""
+    width = src.shape[1] // (op.num_groups if isinstance(op, Norm) else op.num_heads)
     block, heads = triton.next_power_of_2(width), src.shape[1] // width
     count, items = len(src) * heads, min(max(_TILE_VALUES // block, 1), 32)
     _norm[(triton.cdiv(count, items),)](
         src, addend, dst, weight, bias, count, src.stride(0), dst.stride(0), op.eps,
-        width, heads, op.centred, items, block, num_warps=8,
+        width, heads, len(weight) > width, op.centred, items, block, num_warps=8,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count"])
 def _norm(
     src, addend, dst, weight, bias, count, src_stride, dst_stride, eps,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr, HEADS: tl.constexpr, WIDE_WEIGHT: tl.constexpr, CENTRED: tl.constexpr,
     ITEMS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     item = (tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None]).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
     row, within = item // HEADS, item % HEADS * WIDTH + column
     live = (item < count) & (column < WIDTH)
-    gain = tl.load(weight + column, column < WIDTH)
+    own = within if WIDE_WEIGHT else column
+    gain = tl.load(weight + own, column < WIDTH)
     x = tl.load(src + row * src_stride + within, live, 0.0).to(tl.float32)
     if addend is not None:
         x += tl.load(addend + item * WIDTH + column, live, 0.0).to(tl.float32)
@@ -47,41 +48,69 @@ def _norm(
         x = tl.where(live, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     y = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain
     if bias is not None:
-        y += tl.load(bias + column, column < WIDTH)
+        y += tl.load(bias + own, column < WIDTH)
     tl.store(dst + row * dst_stride + within, y, live)
 
 
-def activate(function: str, src: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    dst = src.new_empty((len(src), width), dtype=dtype)
+def activate(function: str | ClampedSwiglu, src: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return gate(function, src[:, :width], src[:, width:] if src.shape[1] > width else None, dtype)
+
+
+def gate(function: str | ClampedSwiglu, x: Tensor, up: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """f(x) * up. If `x` is narrower, each of its values covers a run of the columns of `up`."""
+    width, stride = (x.shape[1], 0) if up is None else (up.shape[1], up.stride(0))
+    name, alpha, limit = (function, 0.0, 0.0) if isinstance(function, str) else ("", *function)
+    dst = x.new_empty((len(x), width), dtype=dtype)
     block = min(triton.next_power_of_2(width), 1024)
     rows = _TILE_VALUES // block if width <= block else 1
-    _activate[triton.cdiv(len(src), rows), triton.cdiv(width, block)](
-        src, dst, len(src), width, src.shape[1], function, rows, block
-    )
+    _gate[triton.cdiv(len(x), rows), triton.cdiv(width, block)](
+        x, up, dst, len(x), width, width // x.shape[1], x.stride(0), stride, name, alpha, limit,
+        rows, block,
+    )  # fmt: skip
     return dst
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _activate(
-    src, dst, num_rows, WIDTH: tl.constexpr, STRIDE: tl.constexpr, FUNCTION: tl.constexpr,
+def _gate(
+    src, up, dst, num_rows, WIDTH: tl.constexpr, RUN: tl.constexpr, STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = (row < num_rows) & (column < WIDTH)
-    x = tl.load(src + row * STRIDE + column, live, 0.0).to(tl.float32)
+    x = tl.load(src + row * STRIDE + column // RUN, live, 0.0).to(tl.float32)
+    if FUNCTION == "":  # `ClampedSwiglu`
+        x = tl.where(x > LIMIT, LIMIT, x)
+        y = x / (1 + tl.exp(-ALPHA * x))
+    else:
+        y = activation(x, FUNCTION)
+    if up is not None:
+        u = tl.load(up + row * UP_STRIDE + column, live, 0.0).to(tl.float32)
+        if FUNCTION == "":
+            u = 1 + tl.where(u > LIMIT, LIMIT, tl.where(u < -LIMIT, -LIMIT, u))
+        y *= u
+    tl.store(dst + row * WIDTH + column, y, live)
+
+
+@triton.jit
+def activation(x, FUNCTION: tl.constexpr):
     if FUNCTION == "silu":
         y = x / (1 + tl.exp(-x))
     elif FUNCTION == "gelu":
         y = x * (1 + tl.erf(x * 0.7071067811865476)) / 2
     elif FUNCTION == "gelu_tanh":
         y = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    else:
-        tl.static_assert(FUNCTION == "relu")
+    elif FUNCTION == "relu":
         y = tl.where(x < 0, 0.0, x)  # a maximum would swallow NaN
-    if STRIDE > WIDTH:
-        y *= tl.load(src + row * STRIDE + WIDTH + column, live, 0.0).to(tl.float32)
-    tl.store(dst + row * WIDTH + column, y, live)
+    elif FUNCTION == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
+    elif FUNCTION == "sigmoid":
+        y = 1 / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(FUNCTION == "identity")
+        y = x
+    return y
 
 
 def rotate(op: Rope, qkv: Tensor, angles: Tensor) -> None:

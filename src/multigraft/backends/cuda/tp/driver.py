@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import torch
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.backend import forked_error
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
@@ -64,7 +65,10 @@ class ParallelBackend:
             if isinstance(error, DeviceLostError):
                 raise ModelError(f"the ranks could not start: {error}") from error
             raise
-        self.block_size, self.num_blocks, self.max_rows, *rest = map(min, zip(*sizes, strict=True))
+        caches, *others = zip(*sizes, strict=True)
+        num_blocks, num_slots = zip(*caches, strict=True)
+        self.cache_size = CacheSize(tuple(map(min, zip(*num_blocks, strict=True))), min(num_slots))
+        self.block_size, self.max_rows, *rest = map(min, others)
         self.adapter_budget_bytes, self.bytes_per_value, self.runs_ahead = rest
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:

@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.adapters import DeviceAdapter
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
 from multigraft.backends.cuda.tp.collectives import TensorParallelGroup
@@ -41,15 +42,15 @@ class Worker:
         max_model_len: int,
         devices: list[torch.device],
         store: str,
-    ) -> tuple[int, ...]:
+    ) -> tuple[CacheSize, int, int, int, int, bool]:
         torch_device, count = devices[self._rank], len(devices)
         if torch_device.type == "cuda":
             torch.cuda.set_device(torch_device)
         transport = "nccl" if len(set(devices)) == count else "gloo"  # NCCL needs a GPU for each
         distributed.init_process_group(transport, store, rank=self._rank, world_size=count)
         shard = self._shard = Shard(program, read, self._rank, count)
-        if shard.has_whole_attention and self._rank == 0:
-            logger.warning("These heads do not split %d ways, so each GPU holds them all.", count)
+        if shard.has_whole_heads and self._rank == 0:
+            logger.warning("Some heads do not split %d ways, so each GPU holds them all.", count)
         tp_group = TensorParallelGroup(count, shard.partial_ops)
         with explained_memory_errors(config):
             own = CudaBackend(
@@ -58,7 +59,7 @@ class Worker:
             own.warm_up()
         self._backend = own
         adapters = own.adapter_budget_bytes, own.bytes_per_value
-        return own.block_size, own.num_blocks, own.max_rows, *adapters, own.runs_ahead
+        return own.cache_size, own.block_size, own.max_rows, *adapters, own.runs_ahead
 
     def load(
         self, number: int, modules: dict[str, ModuleDelta], dropped: list[int]

@@ -1,0 +1,80 @@
+"""The sizes of a program that decide how a step's tables are laid out."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.kernels import attention
+from multigraft.backends.interface import SequenceInput
+from multigraft.model import ops
+from multigraft.model.cache import cache_layout
+
+_PROGRAMS_A_CORE = 4
+
+
+class AttentionKind(NamedTuple):
+    """Layers that agree in these share their tiles."""
+
+    window: int
+    group: int  # query heads for each KV head
+    num_kv_heads: int
+    head_size: int
+
+
+def kind_of(op: ops.Attend) -> AttentionKind:
+    group = op.num_heads // op.num_kv_heads
+    return AttentionKind(op.window, group, op.num_kv_heads, op.head_size)
+
+
+class Tiling(NamedTuple):
+    shapes: tuple[attention.AttentionShape, ...]
+    ample_tiles: int  # to fill the device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    block_size: int
+    max_length: int
+    vocab_size: int
+    num_embeddings: int
+    windows: tuple[int, ...]  # of each block table
+    has_state: bool
+    tilings: Mapping[AttentionKind, Tiling]
+    selected_kinds: tuple[AttentionKind, ...]  # of the attention that follows the `Select`
+
+    def visible_blocks(self, seq_input: SequenceInput) -> tuple[Sequence[int], ...]:
+        start, end = seq_input.start + 1, self.num_blocks(seq_input)
+        return tuple(
+            tuple(table[max(start - (window or start), 0) // self.block_size : end])
+            for window, table in zip(self.windows, seq_input.blocks, strict=True)
+        )
+
+    def num_blocks(self, seq_input: SequenceInput) -> int:
+        return (seq_input.start + len(seq_input.tokens) - 1) // self.block_size + 1
+
+
+def geometry_of(program: ops.Program, device: Device, block_size: int, max_length: int) -> Geometry:
+    def kinds(part: Iterable[ops.Op]) -> tuple[AttentionKind, ...]:
+        return tuple(dict.fromkeys(kind_of(op) for op in part if isinstance(op, ops.Attend)))
+
+    first, last, layout = program[0], program[-1], cache_layout(program)
+    assert isinstance(first, ops.Embed) and isinstance(last, ops.Linear)
+    select = next(index for index, op in enumerate(program) if isinstance(op, ops.Select))
+    return Geometry(
+        block_size=block_size,
+        max_length=max_length,
+        vocab_size=last.dst.width,
+        num_embeddings=first.tokens.shape[0],
+        windows=layout.windows,
+        has_state=any(isinstance(op, ops.Convolve) or op.state_values for op in program),
+        tilings={
+            kind: Tiling(
+                attention.shapes(kind.group, kind.head_size, device.dtype),
+                math.ceil(_PROGRAMS_A_CORE * device.num_cores / kind.num_kv_heads),
+            )
+            for kind in kinds(program)
+        },
+        selected_kinds=kinds(program[select:]),
+    )
