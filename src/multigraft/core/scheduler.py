@@ -33,8 +33,11 @@ class SchedulerConfig:
 class Scheduler:
     def __init__(self, config: SchedulerConfig, adapters: Adapters) -> None:
         self.cache = Cache(
-            *(config.windows, config.cache_size),
-            *(config.block_size, config.max_rows, config.shares_cache),
+            config.windows,
+            config.cache_size,
+            config.block_size,
+            config.max_rows,
+            config.shares_cache,
         )
         self.waiting = WaitingQueue(adapters, config.max_loras)
         self.ready: list[Sequence] = []  # of started groups, without cache; oldest first
