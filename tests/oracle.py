@@ -6,14 +6,16 @@ from contextlib import contextmanager
 import numpy as np
 import peft
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from multigraft import SamplingParams
+from tests.model.small import auto_class
 
 
 class Oracle:
     def __init__(self, model):
-        self.module = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        loader = auto_class(AutoConfig.from_pretrained(model))
+        self.module = loader.from_pretrained(model, dtype=torch.float32).eval()
 
     def logits(self, tokens, adapter=None):
         """A row for each token: the logits of the next one."""

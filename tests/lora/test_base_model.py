@@ -16,6 +16,7 @@ from multigraft.model.load import open_model
 from tests.lora.blocking import BlockingRegistry
 
 LLAMA, QWEN = "meta-llama/Llama-3.1-8B-Instruct", "Qwen/Qwen2.5-7B"
+NEMOTRON = "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
 
 
 @pytest.fixture
@@ -66,6 +67,15 @@ def cache(hub, folder, repository, branch):
         ("upstage/SOLAR-10.7B-v1.0", "unsloth/solar-10.7b-bnb-4bit", True),
         ("owner/tiny-model", "unsloth/tiny-model", True),
         ("gpt2", "openai-community/gpt2", True),
+        ("openai/gpt-oss-20b", "unsloth/gpt-oss-20b-BF16", True),
+        ("lmsys/gpt-oss-20b-bf16", "unsloth/gpt-oss-20b-unsloth-bnb-4bit", True),
+        ("lmsys/gpt-oss-20b-bf16", "mlx-community/gpt-oss-20b-MXFP4-Q8", True),
+        ("google/gemma-4-E4B-it", "unsloth/gemma-4-E4B-it-UD-MLX-4bit", True),
+        (NEMOTRON, "unsloth/Nemotron-3-Nano-30B-A3B", True),
+        (NEMOTRON, "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-Base-BF16", False),
+        ("google/gemma-4-E4B-it", "/models/gemma-4-E2B-it", False),
+        ("Qwen/Qwen3.5-27B", "/models/Qwen3.6-27B", False),
+        ("LiquidAI/LFM2.5-350M", "/models/LFM2.5-350M-instruct", None),
         (LLAMA, "meta-llama/Llama-3.1-8B", False),
         (LLAMA, "unsloth/llama-3-8b-Instruct-bnb-4bit", False),
         (QWEN, "Qwen/Qwen2.5-Coder-7B", False),

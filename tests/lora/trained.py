@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from multigraft import LLM
-from tests.model.small import random_module, save_tokenizer
+from tests.model.small import auto_class, random_module, save_tokenizer
 from tests.oracle import all_tokens, largest_error, scored_greedy
 
 VOCAB_SIZE = 336  # of every base here, and more than the tokenizer has
@@ -49,7 +49,7 @@ class Family:
         _resize(module, VOCAB_SIZE)
         module.save_pretrained(self.path)
         save_tokenizer(self.path)
-        self.module = transformers.AutoModelForCausalLM.from_pretrained(self.path).eval()
+        self.module = auto_class(module.config).from_pretrained(self.path).eval()
 
     def open(self, dtype):
         options = {"num_threads": 1, "max_model_len": 64, "max_logprobs": -1}
@@ -97,5 +97,6 @@ def _gpt2():
 def _resize(module, size):
     before = len(module.get_input_embeddings().weight)
     module.resize_token_embeddings(size, mean_resizing=False)
-    for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
+    tables = [each for name, each in module.named_modules() if name.endswith("tokens_per_layer")]
+    for layer in (module.get_input_embeddings(), module.get_output_embeddings(), *tables):
         layer.weight.data[before:].normal_(std=0.2)

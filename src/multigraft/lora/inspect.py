@@ -1,5 +1,6 @@
 """Say what an adapter holds, whether an engine would take it, and whether it has any effect."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -75,7 +76,7 @@ class Inspector:
         report.features = sorted([*plan.features, *text_features])
         report.ranks = sorted(set(plan.ranks.values()))
         modules = [name for name, *_ in plan.plain] + [each.target.name for each in plan.others]
-        report.targets = sorted({module.rpartition(".")[2] for module in modules})
+        report.targets = sorted({re.sub(r"\.\d+$", "", x).rpartition(".")[2] for x in modules})
         report.vocab_size, report.blends = plan.vocab_size, plan.blends
         report.num_values, report.num_bytes = plan.num_values, found.num_bytes
         report.digest = summary.digest

@@ -51,7 +51,7 @@ def test_vision_tensors_are_reported(families, caplog):
     trained = family.train(target_modules=["q_proj"])
     with family.open("float32") as llm:
         assert trained.error(llm) < 1e-3
-    assert re.search("2 tensors for images, such as .*vision_tower", caplog.text)
+    assert re.search("2 tensors, such as .*vision_tower", caplog.text)
 
 
 def test_an_adapter_for_images_alone(families):

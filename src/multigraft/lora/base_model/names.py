@@ -14,8 +14,9 @@ _QUANTIZED = re.compile(
 )
 # These words say how a model was packed, or who copied it.
 _PACKING = re.compile(
-    r"meta|hf|ms|unsloth|b?f(p|loat)?(16|32)|safetensors|(re)?shard(s|ed)|\d+[gm]b|quantized|text"
-    r"|copy|clone|mirror|backup|fork|reupload(ed)?|ungated|local|reference|peft|compatible"
+    r"meta|nvidia|hf|ms|unsloth|ud|b?f(p|loat)?(16|32)|safetensors|(re)?shard(s|ed)|\d+[gm]b"
+    r"|quantized|text|copy|clone|mirror|backup|fork|reupload(ed)?|ungated|local|reference"
+    r"|peft|compatible"
 )
 _TUNINGS = {"base": "base", "pt": "base", "chat": "chat", "instruct": "instruct", "it": "instruct"}
 # Unsloth shortened these names.
@@ -36,7 +37,7 @@ _USUAL_FOLDERS = re.compile(
 _WITHOUT_OWNER = "distilgpt2", "gpt2", "gpt2-large", "gpt2-medium", "gpt2-xl"
 _SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/([^/]+)")
 # The chat models of these families have no suffix, so people add one to a folder's name.
-_PLAIN_CHAT_NAMES = re.compile(r"deepseek|granite4|phi|qwen3|qwq|smollm3")
+_PLAIN_CHAT_NAMES = re.compile(r"deepseek|gptoss|granite4|lfm|nemotron|phi|qwen3|qwq|smollm3")
 _SIZE = re.compile(r"[\d.]+[bB]\b")
 _NUMBER = re.compile(r"\d+(?:\.\d+)*")
 

@@ -1,6 +1,7 @@
 """Turn a module's adapter tensors into a `ModuleDelta`, its difference from the base."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from multigraft.backends.interface import ModuleDelta, Rows
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.dora import row_norms
-from multigraft.lora.peft.modules import ModuleTensors
+from multigraft.lora.peft.modules import ModuleTensors, unchangeable
+from multigraft.lora.peft.target_modules import Place
 from multigraft.model.operands import Weight
+from multigraft.model.stored import DTYPES
 
 Array = NDArray[Any]
 Read = Callable[[Weight], Array]
@@ -19,17 +22,40 @@ _CHUNK_ROWS = 1024  # keeps temporaries small beside a large table
 
 
 def module_deltas(
-    module: ModuleTensors, arrays: Mapping[str, Array], read: Read
+    modules: Sequence[ModuleTensors], arrays: Mapping[str, Array], read: Read
 ) -> Iterator[tuple[str, ModuleDelta]]:
     """`arrays` are by tensor name. A module that equals the base's is left out."""
-    target = module.target
-    given = arrays_by_role(module, arrays)
-    if target.kind == "stack":
-        yield from unstacked(module, given["a"], given["b"])
-        return
-    delta = (_norm if target.kind == "norm" else _matrix)(module, given, read)
-    if any(part is not None for part in (delta.a, *delta[3:])):
-        yield target.name, delta
+    check_parameters(modules, arrays, read)
+    parts: dict[str, list[tuple[Array, Array]]] = {}
+    for module in modules:
+        target, given = module.target, arrays_by_role(module, arrays)
+        if target.experts:
+            yield from unstacked(module, given["a"], given["b"])
+        elif target.place:
+            parts.setdefault(target.place.module, []).append(_placed(module, target.place, given))
+        elif target.kind != "parameter":
+            delta = (_norm if target.kind == "norm" else _matrix)(module, given, read)
+            if any(part is not None for part in (delta.a, *delta[3:])):
+                yield target.name, delta
+    for name, pairs in parts.items():
+        yield name, ModuleDelta(np.vstack([a for a, _ in pairs]), np.hstack([b for _, b in pairs]))
+
+
+def check_parameters(
+    modules: Sequence[ModuleTensors], arrays: Mapping[str, Array], read: Read
+) -> None:
+    """A copy of a parameter must have the base's values, in a dtype that a trainer may load."""
+    for module in modules:
+        if module.target.kind == "parameter":
+            info, base = module.tensors["weight"], read(as_stored(module.target.weight))
+            with np.errstate(over="ignore"):
+                rounded = [_floats(_floats(base).astype(dtype)) for dtype in DTYPES.values()]
+            if not any(np.array_equal(_floats(arrays[info.name]), each) for each in rounded):
+                raise unchangeable(info, module.target)
+
+
+def as_stored(weight: Weight) -> Weight:
+    return replace(weight, offset=0.0, factor=1.0)
 
 
 def arrays_by_role(module: ModuleTensors, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -49,6 +75,8 @@ def unstacked(module: ModuleTensors, a: Array, b: Array) -> Iterator[tuple[str, 
         b = b.reshape(-1, rank, len(experts)).transpose(2, 0, 1)
     if module.is_swapped:
         a, b = b.swapaxes(1, 2), a.swapaxes(1, 2)
+    if module.target.interleaved:
+        b = b.reshape(len(experts), -1, len(experts[0]), rank).swapaxes(1, 2)
     a = np.ascontiguousarray(a)
     b = np.ascontiguousarray(b).reshape(len(experts), len(experts[0]), -1, rank)
     for index, names in enumerate(experts):
@@ -56,8 +84,16 @@ def unstacked(module: ModuleTensors, a: Array, b: Array) -> Iterator[tuple[str, 
             yield name, ModuleDelta(a[index], b[index, part], module.scale)
 
 
+def _placed(module: ModuleTensors, place: Place, given: Mapping[str, Array]) -> tuple[Array, Array]:
+    """A part's A and B for the whole layer. Each part has its own scale, so B takes it."""
+    b = np.zeros((place.num_outputs, module.rank), np.float32)
+    b[place.start : place.start + module.shape[0]] = module.scale * _floats(given["b"])
+    return _floats(given["a"]), b
+
+
 def _norm(module: ModuleTensors, given: Mapping[str, Array], read: Read) -> ModuleDelta:
-    gain = _floats(given["weight"]) + module.target.weight.offset if "weight" in given else None
+    own = module.target.weight
+    gain = (_floats(given["weight"]) + own.offset) * own.factor if "weight" in given else None
     return ModuleDelta(gain=gain, bias=_bias(module, given, read))
 
 

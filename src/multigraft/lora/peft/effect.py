@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from multigraft.backends.interface import ModuleDelta
-from multigraft.lora.peft.deltas import Array, Read, arrays_by_role, unstacked
+from multigraft.lora.peft.deltas import Array, Read, arrays_by_role, as_stored, unstacked
 from multigraft.lora.peft.modules import ModuleTensors
 
 _NEGLIGIBLE = 1e-9  # added to a layer's output, where float32's rounding is far larger
@@ -72,13 +72,12 @@ def _is_initial(module: ModuleTensors, role: str, array: Array, read: Read) -> b
         return bool((array == 1).all())
     if role == "b_bias":
         return not (module.scale and array.any())
-    base = read(target.bias if role == "bias" and target.bias else target.weight)
+    base = read(target.bias if role == "bias" and target.bias else as_stored(target.weight))
     if role == "magnitude":
         base = np.linalg.norm(base.astype(np.float32), axis=0 if target.kind == "table" else 1)
     elif role == "tokens":
         base = base[list(module.tokens)]
     elif role == "weight":
-        base = base - target.weight.offset if target.weight.offset else base
         array = array.T if target.weight.transposed else array
     chunks = (slice(start, start + _CHUNK_ROWS) for start in range(0, len(base), _CHUNK_ROWS))
     pairs = ((array[rows].astype(np.float32), base[rows].astype(np.float32)) for rows in chunks)

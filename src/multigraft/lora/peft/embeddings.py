@@ -24,33 +24,37 @@ def tie(embedding: ModuleTensors, head: ModuleTensors) -> None:
         raise _missing(head, "its trainable_tokens_delta")
 
 
-def resize(embedding: ModuleTensors, head: ModuleTensors) -> int:
-    """Give both modules the adapter's vocabulary size, and return that size."""
-    base, width = embedding.target.weight.shape
+def resize(embedding: ModuleTensors, head: ModuleTensors, *others: ModuleTensors) -> int:
+    """Give each module the adapter's vocabulary size, and return that size.
+
+    `others` are further tables with a row for each token.
+    """
+    base, sides = embedding.target.weight.shape[0], (embedding, head, *others)
     size, source = base, "trainable_token_indices"
     axes = {"weight": 0, "table_a": 1, "b": 0}
     stated = [
         (info.shape[axis], info.name)
         for role, axis in axes.items()
-        for side in (embedding, head)
+        for side in sides
         if (info := side.tensors.get(role)) and len(info.shape) == 2
     ]
     if stated:
         size, source = stated[0]
-    elif tokens := embedding.tokens + head.tokens:
+    elif tokens := [token for side in sides for token in side.tokens]:
         size = max(base, max(tokens) + 1)
     if not 0 < size <= base + MAX_ADDED_TOKENS:
         raise AdapterError(
             f"{source} is for {size} tokens and the base has {base}; an adapter may add at most "
             f"{MAX_ADDED_TOKENS}, so merge it with PEFT and serve that as the model"
         )
-    for side in (embedding, head):
-        side.shape = size, width
+    for index, side in enumerate(sides):
+        side.shape = size, side.shape[1]
         if "weight" not in side.tensors and not set(side.tokens).issuperset(range(base, size)):
+            option = ", or save with save_embedding_layers=True" if index < 2 else ""
             raise AdapterError(
                 f"{source} is for {size} tokens and the base has {base}, but the added tokens' "
-                f"rows of {side.target.name} were not saved; add that module to modules_to_save, "
-                "or save with save_embedding_layers=True"
+                f"rows of {side.target.name} were not saved; add that module to modules_to_save"
+                + option
             )
     return size
 

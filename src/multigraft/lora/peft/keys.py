@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from multigraft.errors import AdapterError
@@ -34,7 +34,8 @@ _ADAPTER_NAME = re.compile(
     r"\.(?:lora_(?:[AB]|embedding_[AB]|magnitude_vector)|ia3_l|trainable_tokens_delta)"
     r"\.(?!weight$|bias$)([^.]+)(?:\.weight|\.bias)?$"
 )
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+# Towers for images and audio, and the layers that draft tokens for speculative decoding.
+_OUTSIDE = re.compile(r"(model\.)?(\w*(audio|vision|visual)\w*|multi_modal_projector|mtp)\.")
 _WRAPPERS = {
     "_checkpoint_wrapped_module",  # activation checkpointing
     "_fsdp_wrapped_module",
@@ -43,36 +44,12 @@ _WRAPPERS = {
     "pretrained_model",  # TRL's model with a value head
 }
 _PREFIXES = re.compile(rf"^(?:{re.escape(PREFIX)})+")  # one for each call of get_peft_model
-# A multimodal parent's names in transformers 5 and 4, and the text model's own.
-_PARENTS = ("model.language_model.", "model."), ("language_model.", "")
 
 
 class Key(NamedTuple):
     module: str
     role: str
     depth: int  # how many of PEFT's layers wrap the layer that holds the tensor
-
-
-class ModuleNameMap:
-    """Maps module names between the trainer's model, whose names the config uses, and ours."""
-
-    def __init__(self, paths: Iterable[str], has_old_mixture: bool) -> None:
-        paths = list(paths)
-        parents = (pair for pair in _PARENTS if any(path.startswith(pair[0]) for path in paths))
-        self._parent = next(parents, ("", ""))
-        is_renamed = has_old_mixture and not any(".block_sparse_moe." in path for path in paths)
-        self._mixture = (".mlp.", ".block_sparse_moe.") if is_renamed else ("", "")
-
-    def to_engine(self, module: str) -> str:
-        return self._rename(module, 0, 1)
-
-    def to_trainer(self, module: str) -> str:
-        return self._rename(module, 1, 0)
-
-    def _rename(self, module: str, old: int, new: int) -> str:
-        if module.startswith(self._parent[old]):
-            module = self._parent[new] + module.removeprefix(self._parent[old])
-        return module.replace(self._mixture[old], self._mixture[new])
 
 
 def unwrapped(name: str) -> str:
@@ -118,5 +95,5 @@ def saved_module_of(path: str) -> str | None:
     return match[1] if match else None
 
 
-def is_vision_tensor(path: str) -> bool:
-    return bool(_VISION.match(path))
+def is_outside_decoder(path: str) -> bool:
+    return bool(_OUTSIDE.match(path))

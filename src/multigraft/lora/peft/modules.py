@@ -1,7 +1,7 @@
 """Group an adapter's tensors by module, and check their names against its config."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,20 +10,21 @@ from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.keys import (
     ENDINGS,
     PREFIX,
-    ModuleNameMap,
-    is_vision_tensor,
+    Key,
+    is_outside_decoder,
     parse_key,
     saved_module_of,
 )
 from multigraft.lora.peft.matching import TargetMatcher
-from multigraft.lora.peft.target_modules import STACKS, TargetModule
+from multigraft.lora.peft.target_modules import STACKS, Kind, TargetModule
 from multigraft.lora.peft.tensor_info import TensorInfo
-from multigraft.lora.trainers.layouts import TrainerLayout
+from multigraft.lora.trainers.layouts import Named, TrainerLayout
+from multigraft.lora.trainers.modules import trainer_targets
 from multigraft.model.load import Model
 
 _TUNED = {"a", "b", "b_bias", "table_a", "table_b", "magnitude", "ia3"}
-_NUMBER = re.compile(r"\.\d+\.")  # of a layer or an expert
-_SWAP_FIXED = (0, 19, 1)  # Earlier releases of PEFT took a stack's outputs for its inputs.
+_NUMBER = re.compile(r"\.\d+\b")  # of a layer or an expert
+_SWAP_FIXED = (0, 19, 1)  # Earlier releases of PEFT took every stack for a transposed one.
 
 
 @dataclass
@@ -57,23 +58,24 @@ class TensorMapper:
         infos: Sequence[TensorInfo],
     ) -> None:
         self.modules: dict[str, ModuleTensors] = {}
-        self.vision_tensors: list[str] = []
-        layout = TrainerLayout(model.spec, config, infos)
-        self._model, self._targets, self._config = model, targets, layout.config
+        self.unused_tensors: list[str] = []
+        layout = TrainerLayout(model.spec, targets, config, infos)
+        self._model, self._config, self._name_map = model, layout.config, layout.name_map
         self._names = model.spec.names
         self._matcher = TargetMatcher(layout.config)
         self._ties = config.ensure_weight_tying and model.spec.tied_head
-        self._name_map = ModuleNameMap(
-            layout.paths, any(".block_sparse_moe." in name for name in targets)
-        )
-        for path, info in layout:
-            self._add(info, path)
+        keyed = [(path, parse_key(path), info) for path, info in self._in_use(layout)]
+        tuned = {self._name_map.to_engine(key.module) for _, key, _ in keyed if key}
+        self._targets = trainer_targets(model.spec, targets, tuned)
+        for path, key, info in keyed:
+            self._add(info, path, key)
         self._tuned = [name for name, m in self.modules.items() if not _TUNED.isdisjoint(m.tensors)]
         if not self._tuned:
             raise self._without_tensors()
         self._has_single_experts = any(m.target.kind == "expert" for m in self.modules.values())
-        for target in targets.values():
-            self._fill(self.modules.get(target.name) or ModuleTensors(target, target.weight.shape))
+        for name, target in self._targets.items():
+            if target.kind != "parameter":
+                self._fill(self.modules.get(name) or ModuleTensors(target, target.weight.shape))
         self._orient([module for module in self.modules.values() if module.target.kind == "stack"])
 
     @cached_property
@@ -82,10 +84,10 @@ class TensorMapper:
 
     def _without_tensors(self) -> AdapterError:
         kind = "IA3" if self._config.peft_type == "IA3" else "LoRA"
-        if self.vision_tensors:
+        if self.unused_tensors:
             return AdapterError(
-                f"its only {kind} tensors are for images, such as {self.vision_tensors[0]}, so "
-                "it changes no text; target the language model's modules"
+                f"its only {kind} tensors are for images, audio or other modules that change no "
+                f"text, such as {self.unused_tensors[0]}; target the language model's modules"
             )
         return AdapterError(
             f"it holds no {kind} tensors; save it with PEFT's save_pretrained, and under "
@@ -95,7 +97,8 @@ class TensorMapper:
     def _orient(self, stacks: Sequence[ModuleTensors]) -> None:
         """Shapes outrank peft_version, which a converter may copy. Square stacks show nothing."""
         origin = self._config.origin
-        is_swapped = origin.peft_version is not None and origin.peft_version < _SWAP_FIXED
+        is_old = origin.peft_version is not None and origin.peft_version < _SWAP_FIXED
+        is_swapped = is_old and not any(module.target.weight.transposed for module in stacks)
         for module in stacks:
             outputs, inputs = module.shape
             if outputs != inputs and (a := module.tensors.get("a")):
@@ -105,36 +108,50 @@ class TensorMapper:
             module.is_swapped = is_swapped
             module.is_grouped = module.target.name.rpartition(".")[2] in origin.grouped_stacks
 
-    def _add(self, info: TensorInfo, path: str) -> None:
-        if is_vision_tensor(path):
-            self.vision_tensors.append(info.name)
-            return
-        key = parse_key(path)
+    def _in_use(self, layout: TrainerLayout) -> Iterator[Named]:
+        dropped = tuple(f"{self._name_map.to_trainer(name)}." for name in self._names.unused)
+        for path, info in layout:
+            if is_outside_decoder(path) or path.startswith(dropped):
+                self.unused_tensors.append(info.name)
+            else:
+                yield path, info
+
+    def _add(self, info: TensorInfo, path: str, key: Key | None) -> None:
         target = key and self._target(key.module, key.depth)
-        if not key or not target or (key.role == "frozen" and not self._is_tied(target)):
-            # PEFT saves spare copies beside the trained one, and no answer depends on them.
-            if (saved := saved_module_of(path)) and self._is_saved(saved):
-                return
-            example = next(t.name for t in self._targets.values() if t.kind == "linear")
-            raise AdapterError(
-                f"{info.name} is not a tensor that an adapter can have on {self._model.name}; "
-                f"expected names such as {PREFIX}{example}.{ENDINGS['a']}. "
-                "Use the base it was made for, or merge it with PEFT and serve that as the model"
-            )
+        if key and target and (key.role != "frozen" or self._is_tied(target)):
+            role = key.role
+        elif target := self._find(path.replace(".base_layer", ""), "parameter"):
+            role = "weight"
+        elif (saved := saved_module_of(path)) and self._is_saved(saved):
+            return  # PEFT saves spare copies beside the trained one, and no answer depends on them.
+        else:
+            raise self._misfit(info, key)
         module = self.modules.setdefault(target.name, ModuleTensors(target, target.weight.shape))
-        if (first := module.tensors.setdefault(key.role, info)) is not info:
+        if (first := module.tensors.setdefault(role, info)) is not info:
             raise AdapterError(f"{first.name} and {info.name} name one tensor; remove one")
+
+    def _misfit(self, info: TensorInfo, key: Key | None) -> AdapterError:
+        if key and (target := self._find(f"{key.module}.weight", "parameter")):
+            return unchangeable(info, target)
+        example = next(each.name for each in self._targets.values() if each.kind == "linear")
+        return AdapterError(
+            f"{info.name} is not a tensor that an adapter can have on {self._model.name}; "
+            f"expected names such as {PREFIX}{example}.{ENDINGS['a']}. "
+            "Use the base it was made for, or merge it with PEFT and serve that as the model"
+        )
+
+    def _find(self, name: str, kind: Kind) -> TargetModule | None:
+        target = self._targets.get(self._name_map.to_engine(name))
+        return target if target and target.kind == kind else None
 
     def _target(self, module_name: str, depth: int) -> TargetModule | None:
         if target := self._targets.get(self._name_map.to_engine(module_name)):
-            return target
+            return None if target.kind == "parameter" else target
         # Stacks share one module, so only the nesting of PEFT's layers tells them apart.
-        names = [f"{module_name}.{stack}" for stack in reversed(STACKS)]
-        names = [name for name in names if self._name_map.to_engine(name) in self._targets]
+        names = [f"{module_name}.{stack}" for stack in ("weight", *reversed(STACKS))]
+        names = [name for name in names if self._find(name, "stack")]
         names = [name for name in names if self._matcher.has_parameter(name)] or names
-        if depth >= len(names):
-            return None
-        return self._targets.get(self._name_map.to_engine(names[depth]))
+        return self._find(names[depth], "stack") if depth < len(names) else None
 
     def _is_tied(self, target: TargetModule) -> bool:
         return self._model.spec.tied_head and target.name in (self._names.embed, self._names.head)
@@ -158,7 +175,7 @@ class TensorMapper:
         # A tied head may take its weight and its trained tokens from the embedding.
         if not (self._is_tied(target) and target.name == self._names.head):
             needed += ["tokens"] if module.tokens else []
-            if module.is_saved and target.kind not in ("stack", "expert"):
+            if module.is_saved and target.kind not in ("stack", "expert", "slice", "part"):
                 needed.append("weight")
         needed += ["bias"] if module.is_saved and target.bias else []
         if missing := [role for role in needed if role not in tensors]:
@@ -166,7 +183,7 @@ class TensorMapper:
                 f"{PREFIX}{name}.{ENDINGS[missing[0]]} is missing, though the config targets its "
                 "module; save the adapter again, and check that it was made for this model"
             )
-        if tensors or target.name in (self._names.embed, self._names.head):
+        if tensors or target.by_token or target.name == self._names.head:
             self.modules[target.name] = module
 
     def _tuned_roles(self, module: ModuleTensors, name: str) -> list[str]:
@@ -196,13 +213,23 @@ class TensorMapper:
             return False
         # Since transformers 5, experts and routers are not the linear layers that a name can match.
         if target.kind in ("expert", "router") and not (is_present or self._has_single_experts):
-            return False
+            # Gemma 4's router still is one, which shows in the tensors of other layers.
+            is_linear = _kind(target.name) in self._trained_kinds
+            if self._config.target_parameters or not is_linear:
+                return False
         # PEFT picks absent targets by the model's type, and drops a tied head from the list.
         if not self._config.target_modules or (self._ties and target.name == self._names.head):
             return is_present
         return self._matcher.has_module(name, lambda: _kind(target.name) in self._trained_kinds)
 
 
+def unchangeable(info: TensorInfo, target: TargetModule) -> AdapterError:
+    return AdapterError(
+        f"{info.name} changes {target.name}, and an adapter can change only linear layers, "
+        "embeddings and norms; leave it untrained, or merge with PEFT and serve that as the model"
+    )
+
+
 def _kind(module_name: str) -> str:
     """The module's name without the numbers of its layer and its expert."""
-    return _NUMBER.sub(".", module_name)
+    return _NUMBER.sub("", module_name)

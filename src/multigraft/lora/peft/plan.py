@@ -18,7 +18,7 @@ from multigraft.backends.interface import ModuleDelta
 from multigraft.core.adapter import Adapter
 from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.config import PeftConfig
-from multigraft.lora.peft.deltas import module_deltas
+from multigraft.lora.peft.deltas import check_parameters, module_deltas
 from multigraft.lora.peft.effect import why_no_effect
 from multigraft.lora.peft.embeddings import resize, tie
 from multigraft.lora.peft.modules import ModuleTensors, TensorMapper
@@ -39,7 +39,7 @@ _FEATURES_BY_ROLE = {
     "table_a": "embedding",
     "tokens": "trainable_token_indices",
 }
-_FEATURES_BY_KIND = {"expert": "experts", "stack": "experts", "router": "routers"}
+_FEATURES_BY_KIND = dict.fromkeys(("expert", "stack", "slice"), "experts") | {"router": "routers"}
 _logger = logging.getLogger("multigraft")
 
 
@@ -95,14 +95,14 @@ class AdapterReader:
             name: ModuleDelta(arrays[a], arrays[b], scale) for name, a, b, scale in plan.plain
         }
         try:
-            for module in plan.others:
-                deltas.update(module_deltas(module, arrays, self.model.read))
+            deltas.update(module_deltas(plan.others, arrays, self.model.read))
         except ModelError as error:
             raise AdapterError(f"it needs the base model's weights, and {error}") from error
         return Adapter(digest, deltas)
 
     def inspect(self, plan: AdapterPlan, file: BufferedIOBase) -> WeightsSummary:
         digest, arrays = _read_arrays(plan, file)
+        check_parameters(plan.others, arrays, self.model.read)
         pairs = {name: [a, b] for name, a, b, _ in plan.plain} | {
             module.target.name: [module.tensors[role].name for role in module.lora_roles]
             for module in plan.others
@@ -141,7 +141,8 @@ class AdapterReader:
         ends = mapper.modules[spec.names.embed], mapper.modules[spec.names.head]
         if spec.tied_head:
             tie(*ends)
-        vocab_size = resize(*ends)
+        tables = [m for m in mapper.modules.values() if m.target.by_token and m is not ends[0]]
+        vocab_size = resize(*ends, *tables)
         modules = [module for _, module in sorted(mapper.modules.items()) if module.tensors]
         for module in modules:
             check_shapes(module, self.model.name)
@@ -158,10 +159,10 @@ class AdapterReader:
         if vocab_size != spec.vocab_size:
             features.add("added_tokens" if vocab_size > spec.vocab_size else "fewer_tokens")
         blends = features.isdisjoint({"dora", "ia3", "norms", "added_tokens", "fewer_tokens"})
-        if unused := mapper.vision_tensors:
-            features.add("unused_vision_tensors")
+        if unused := mapper.unused_tensors:
+            features.add("unused_tensors")
             _logger.warning(
-                "an adapter's %d tensors for images, such as %r, have no effect on text",
+                "an adapter's %d tensors, such as %r, are for modules that have no effect on text",
                 *(len(unused), unused[0]),
             )
         plain: list[ModuleTensors] = []
@@ -175,7 +176,7 @@ class AdapterReader:
                 (m.target.name, m.tensors["a"].name, m.tensors["b"].name, m.scale) for m in plain
             ],
             others=others,
-            last_trained_token=max((token for end in ends for token in end.tokens), default=-1),
+            last_trained_token=max((x for m in (*ends, *tables) for x in m.tokens), default=-1),
             structure_digest=self.structure_digest(modules, infos),
         )
 
@@ -230,7 +231,7 @@ def errors_about(source: object) -> Iterator[None]:
 
 def _is_plain(module: ModuleTensors) -> bool:
     target = module.target
-    is_whole = target.kind != "stack" and module.shape == target.weight.shape
+    is_whole = not (target.experts or target.place) and module.shape == target.weight.shape
     is_as_saved = not any(info.view for info in module.tensors.values())
     return is_whole and is_as_saved and module.tensors.keys() == {"a", "b"}
 

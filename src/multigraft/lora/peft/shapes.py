@@ -41,7 +41,11 @@ def count_values(module: ModuleTensors) -> int:
     length, width = max(module.shape[0], target.weight.shape[0]), math.prod(module.shape[1:])
     if target.kind == "norm":
         return _VECTOR_COST * length * len(roles)
-    if target.kind == "stack":
+    if target.kind == "parameter":
+        return 0
+    if target.place:
+        return module.rank * (target.place.num_outputs + width)
+    if target.experts:
         return len(target.experts) * module.rank * (length + len(target.experts[0]) * width)
     num_rows = _PANEL_ROWS * len({token // _PANEL_ROWS for token in module.tokens})
     if "weight" in roles or (module.scales_input and target.shares_input):
@@ -55,15 +59,13 @@ def _wanted(module: ModuleTensors) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor that the module can take, by role."""
     target, rank = module.target, module.rank
     wanted = {"bias": target.bias.shape} if target.bias else {}
-    if target.kind == "norm":
+    if target.kind in ("norm", "parameter"):
         return wanted | {"weight": module.shape}
     outputs, inputs = module.shape
-    if target.kind == "stack":
+    if target.kind in ("stack", "slice", "part"):
         outputs, inputs = (inputs, outputs) if module.is_swapped else (outputs, inputs)
-        return {
-            "a": (len(target.experts) * rank, inputs),
-            "b": (outputs, len(target.experts) * rank),
-        }
+        rank *= len(target.experts) or 1
+        return {"a": (rank, inputs), "b": (outputs, rank)}
     if target.kind == "table":
         wanted |= {"table_a": (rank, outputs), "table_b": (inputs, rank), "magnitude": (inputs,)}
     else:

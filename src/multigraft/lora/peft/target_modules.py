@@ -8,26 +8,49 @@ from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Op, Pr
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # in the order in which PEFT wraps them
 
+Kind = Literal[
+    "linear",
+    "router",
+    "expert",  # one projection of one expert
+    "stack",  # a tensor in which transformers holds all of a layer's experts
+    "slice",  # one expert's share of a stack, which a trainer holds as a linear layer
+    "part",  # some outputs of a linear layer, which a trainer holds as a layer of their own
+    "table",
+    "norm",
+    "parameter",  # any other tensor: an adapter may hold a copy of it, but cannot change it
+]
+
+
+class Place(NamedTuple):
+    """Where a part lies among the outputs of a linear layer."""
+
+    module: str
+    start: int
+    num_outputs: int  # of the whole layer
+
 
 class TargetModule(NamedTuple):
-    """A module, or a stack: a tensor in which transformers holds all of a layer's experts."""
-
     name: str
-    kind: Literal["linear", "router", "expert", "stack", "table", "norm"]
-    weight: Weight  # for a stack, as large as one expert's part
+    kind: Kind
+    weight: Weight  # for a stack, as large as one expert's share
     bias: Weight | None = None
     shares_input: bool = False  # whether another module or op reads the same input
-    experts: tuple[tuple[str, ...], ...] = ()  # of a stack: each expert's modules, top to bottom
+    by_token: bool = False  # a table with a row for each token
+    experts: tuple[tuple[str, ...], ...] = ()  # of a stack or a slice: each expert's modules
+    interleaved: bool = False  # as in `Stack`
+    place: Place | None = None  # of a part
 
 
 def find_target_modules(program: Program) -> dict[str, TargetModule]:
+    """Every stored weight belongs to a target, so no tensor of an adapter can be passed over."""
     routers = {op.router for op in program if isinstance(op, Experts)}
-    shared = _with_shared_input(program)
-    return {
-        target.name: target
-        for index, op in enumerate(program)
-        for target in _targets(op, routers, index in shared)
-    }
+    shared, targets = _with_shared_input(program), []
+    for index, op in enumerate(program):
+        targets += (modules := list(_targets(op, routers, index in shared)))
+        taken = {w.name for each in modules for w in (each.weight, each.bias) if w}
+        others = (w for w in op.weights if w.is_stored and w.name not in taken)
+        targets += (TargetModule(w.name, "parameter", w) for w in others)
+    return {target.name: target for target in targets}
 
 
 def _with_shared_input(program: Program) -> set[int]:
@@ -44,21 +67,26 @@ def _with_shared_input(program: Program) -> set[int]:
 
 def _targets(op: Op, routers: set[Buffer], shares_input: bool) -> Iterator[TargetModule]:
     if isinstance(op, Embed):
-        yield from (TargetModule(w.module, "table", w) for w in op.weights)
+        yield from (TargetModule(w.module, "table", w, by_token=w is op.tokens) for w in op.weights)
     elif isinstance(op, Norm | NormHeads):
         if op.weight.is_stored and op.weight.module != op.weight.name:
             yield TargetModule(op.weight.module, "norm", op.weight, op.bias)
     elif isinstance(op, Linear):
-        kind: Literal["router", "linear"] = "router" if op.dst in routers else "linear"
+        kind: Kind = "router" if op.dst in routers else "linear"
         shares_input |= len(op.parts) > 1
         yield from (TargetModule(p.module, kind, p.weight, p.bias, shares_input) for p in op.parts)
     elif isinstance(op, Experts):
         yield from (TargetModule(p.module, "expert", p.weight) for x in op.experts for p in x)
-        yield from (_stack(op, stack) for stack in op.stacks)
+        for stack in op.stacks:
+            yield from _stack(op, stack)
 
 
-def _stack(op: Experts, stack: Stack) -> TargetModule:
-    outputs, inputs = op.experts[0][stack.parts[0]].weight.shape
+def _stack(op: Experts, stack: Stack) -> Iterator[TargetModule]:
+    first = op.experts[0][stack.parts[0]]
+    outputs, inputs = len(stack.parts) * first.weight.shape[0], first.weight.shape[1]
     modules = tuple(tuple(expert[part].module for part in stack.parts) for expert in op.experts)
-    weight = Weight(stack.name, (len(stack.parts) * outputs, inputs))
-    return TargetModule(stack.name, "stack", weight, experts=modules)
+    weight = Weight(stack.name, (outputs, inputs), stack.transposed)
+    yield TargetModule(stack.name, "stack", weight, experts=modules, interleaved=stack.interleaved)
+    if first.bias:
+        biases = Weight(stack.bias_name, (len(modules), outputs))
+        yield TargetModule(biases.name, "parameter", biases)

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import PeftConfig
-from multigraft.lora.peft.keys import ENDINGS, unwrapped, without_adapter_name
+from multigraft.lora.peft.keys import ENDINGS, is_outside_decoder, unwrapped, without_adapter_name
 from multigraft.lora.peft.tensor_info import TensorInfo
+from multigraft.lora.trainers.modules import Targets
+from multigraft.lora.trainers.names import ModuleNameMap
 from multigraft.lora.trainers.view import View
 from multigraft.model.blocks.attention import Attention
 from multigraft.model.blocks.mlp import Mixture
@@ -15,9 +17,15 @@ from multigraft.model.spec import Spec
 
 # mlx-lm and Tinker save A or B of all a layer's experts as one tensor of three axes.
 _EXPERTS = re.compile(
-    r"model\.layers\.(\d+)\.\w+\.(?:switch_mlp|experts)\.(\w+)\.lora_([abAB])(?:\.weight)?"
+    r"(?:(?:model|language_model|backbone)\.)+layers\.(\d+)\.(?:\w+\.)?"
+    r"(?:switch_mlp|switch_glu|experts)\.(\w+)\.lora_([abAB])(?:\.weight)?"
 )
-_EXPERT_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": 2, "w2": 2}
+# Each projection's place in an expert, by the number of projections that an expert has.
+_EXPERT_PARTS = {
+    3: {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": 2, "w2": 2},
+    2: {"up_proj": 0, "w1": 0, "fc1": 0, "down_proj": 1, "w2": 1, "fc2": 1},
+}
+_HEAD_ALIASES = "model.unembed_tokens", "model.lm_head"
 _MLX_ROLES = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
 _TRANSPOSED = View(is_transposed=True)
 
@@ -27,20 +35,25 @@ Named = tuple[str, TensorInfo]  # The name is a path from the root of the bare m
 class TrainerLayout:
     """Yields an adapter's tensors as PEFT names them. `config` adds what the trainer omits."""
 
-    def __init__(self, spec: Spec, config: PeftConfig, infos: Sequence[TensorInfo]) -> None:
-        self._spec, self.config = spec, config
+    def __init__(
+        self, spec: Spec, targets: Targets, config: PeftConfig, infos: Sequence[TensorInfo]
+    ) -> None:
+        self._spec, self._targets, self.config = spec, targets, config
+        self._mixture = next(iter(spec.blocks(Mixture)), None)
         paths = without_adapter_name([unwrapped(info.name) for info in infos])
         self._named = [(path, each) for path, each in zip(paths, infos, strict=True) if path]
+        inside = (path for path in paths if not is_outside_decoder(path))
+        self.name_map = ModuleNameMap(inside, spec.names, targets)
         self._rename_head()
-        self.paths = [path for path, _ in self._named]
-        self._has_head = any(f".{spec.names.head}." in f".{path}" for path in self.paths)
+        self._paths = [path for path, _ in self._named]
+        self._has_head = any(f".{spec.names.head}." in f".{path}" for path in self._paths)
         if config.origin.has_torchtune_config:
             self._read_torchtune()
 
     def __iter__(self) -> Iterator[Named]:
         for path, info in self._named:
             module, _, leaf = path.rpartition(".")
-            if len(info.shape) == 3 and (experts := self._experts(path, info)):
+            if len(info.shape) != 2 and (experts := self._experts(path, info)) is not None:
                 yield from experts
             elif leaf in _MLX_ROLES:
                 yield from self._from_mlx(module, _MLX_ROLES[leaf], info)
@@ -48,13 +61,20 @@ class TrainerLayout:
                 yield path, info
 
     def _rename_head(self) -> None:
-        """Tinker calls the head unembed_tokens, and exports a tied head under the embedding's name.
+        """Tinker has the head in the trunk, and exports a tied head under the embedding's name.
 
         LoRA on an embedding itself has other names for A and B.
         """
         names, targets = self._spec.names, self.config.target_modules
-        for alias in ("model.unembed_tokens", *[names.embed] * self._spec.tied_head):
-            renamed = {f"{alias}.{ENDINGS[x]}": f"{names.head}.{ENDINGS[x]}" for x in "ab"}
+        pair = ENDINGS["a"], ENDINGS["b"]
+        aliases: dict[str, tuple[str, ...]] = dict.fromkeys(
+            _HEAD_ALIASES, (*pair, "base_layer.weight")
+        )
+        if self._spec.tied_head:
+            aliases[names.embed] = pair
+        for own, endings in aliases.items():
+            alias = self.name_map.to_trainer(own)
+            renamed = {f"{alias}.{ending}": f"{names.head}.{ending}" for ending in endings}
             if not any(path in renamed for path, _ in self._named):
                 continue
             self._named = [(renamed.get(path, path), info) for path, info in self._named]
@@ -68,16 +88,19 @@ class TrainerLayout:
         torchtune trains most families with interleaved rotary pairs, and does not reorder DoRA's
         magnitudes. Qwen is trained in transformers' order, so there B has to be put back.
         """
-        is_dora = any(path.endswith(ENDINGS["magnitude"]) for path in self.paths)
+        is_dora = any(path.endswith(ENDINGS["magnitude"]) for path in self._paths)
         self.config = replace(self.config, use_dora=is_dora)
-        if not (blocks := self._spec.blocks(Attention)):
-            return
+        blocks = self._spec.blocks(Attention)
+        if len(blocks) < len(self._spec.layers) or any(
+            each.sinks or each.value_norm or each.whole_norms for each in blocks
+        ):
+            return  # torchtune has no hybrid model, gpt-oss, Gemma 4 or OLMo.
         block, half = blocks[0], blocks[0].head_size // 2
         # Spec has no family's name. Gemma 3 has those norms too, and alone has an offset in them.
         is_qwen = block.qkv_bias or (block.query_key_norms and not self._spec.norms.offset)
         role, grid = ("b", (2, half)) if is_qwen else ("magnitude", (half, 2))
         endings = tuple(f".{name}.{ENDINGS[role]}" for name in ("q_proj", "k_proj"))
-        if not any(path.endswith(endings) for path in self.paths):
+        if not any(path.endswith(endings) for path in self._paths):
             return
         if not (is_dora or self.config.origin.has_torchtune_copy):
             raise AdapterError(
@@ -90,21 +113,25 @@ class TrainerLayout:
             for path, info in self._named
         ]
 
-    def _experts(self, path: str, info: TensorInfo) -> list[Named]:
+    def _experts(self, path: str, info: TensorInfo) -> list[Named] | None:
         """A first axis of 1 holds an A or a B that all the experts share."""
-        mixture, match = next(iter(self._spec.blocks(Mixture)), None), _EXPERTS.fullmatch(path)
+        if not ((mixture := self._mixture) and (match := _EXPERTS.fullmatch(path))):
+            return None
+        part = _EXPERT_PARTS[len(mixture.parts)].get(match[2])
+        if part is None and match[2] == "w3" and not info.size:
+            return []  # Tinker saves an empty one for experts that have no gate.
+        if part is None or len(info.shape) != 3:
+            return None
         count, *shape = info.shape
-        if not (mixture and match and match[2] in _EXPERT_PARTS):
-            return []
         if count not in (1, mixture.num_experts):
             raise AdapterError(
                 f"{info.name} is for {count} experts and the base has {mixture.num_experts}, "
                 "so it was made for another model"
             )
-        module = f"{mixture.experts}.{{}}.{mixture.parts[_EXPERT_PARTS[match[2]]]}"
+        module, ending = mixture.experts.format(match[1]), ENDINGS[match[3].lower()]
         return [
             (
-                f"{module.format(match[1], expert)}.{ENDINGS[match[3].lower()]}",
+                f"{module}.{expert}.{mixture.parts[part]}.{ending}",
                 info._replace(shape=tuple(shape), view=View(expert % count)),
             )
             for expert in range(mixture.num_experts)
@@ -115,15 +142,15 @@ class TrainerLayout:
         names = self._spec.names
         if module.startswith("model."):
             module = names.trunk + module.removeprefix("model.")
-        is_embedding = f".{module}".endswith(f".{names.embed}")
-        if is_embedding or module == names.positions:
+        target = self._targets.get(self.name_map.to_engine(module))
+        if target and target.kind == "table":
             if role == "magnitude":
                 raise AdapterError(
                     f"{info.name} is mlx-lm's DoRA on an embedding, which is not supported; "
                     "run mlx_lm.fuse and serve its output as the model"
                 )
             # In mlx-lm, a tied head is the adapted embedding.
-            if is_embedding and self._spec.tied_head and not self._has_head:
+            if target.name == names.embed and self._spec.tied_head and not self._has_head:
                 yield f"{names.head}.{ENDINGS['b' if role == 'a' else 'a']}", info
             role = f"table_{role}"
         transposed = info._replace(shape=info.shape[::-1], view=_TRANSPOSED)
