@@ -12,12 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 from load import MODEL, WORKLOADS, make_bodies, post
 from make_adapters import ensure_adapters
-from safetensors.numpy import save_file
+from random_model import write_model
 from servers import SERVE, server
-from shape import ATTENTION, MLP, Shape, model_folder
+from shape import Shape
 
 WORK = replace(WORKLOADS["mixed"], requests=128, prompt_tokens=32, output_tokens=32)
 TINY = {
@@ -28,6 +27,7 @@ TINY = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
+    "max_position_embeddings": 2048,
     "tie_word_embeddings": True,
 }
 
@@ -74,22 +74,10 @@ def speed(repeat: int) -> dict:
     return {"speed_ratios": ratios, "median": statistics.median(ratios)}
 
 
-def write_tiny_model(folder: Path) -> None:
-    width, noise = TINY["hidden_size"], np.random.default_rng(0)
-    shapes = dict.fromkeys(Shape("tiny", TINY).modules(ATTENTION + MLP), (width, width))
-    shapes["model.embed_tokens"] = TINY["vocab_size"], width
-    norms = "norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"
-    shapes |= {f"model.{norm}": (width,) for norm in norms}
-    tensors = {f"{name}.weight": noise.random(size, np.float32) for name, size in shapes.items()}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(TINY))
-
-
 def memory(sizes: list[int]) -> dict:
     with TemporaryDirectory() as folder:
-        write_tiny_model(Path(folder))
-        flags = "--model", folder, "--tokenizer", model_folder(MODEL)
-        flags += "--kv-cache-memory-bytes", "4000000", "--num-threads", "1"
+        write_model(Path(folder), TINY)
+        flags = "--model", folder, "--kv-cache-memory-bytes", "4000000", "--num-threads", "1"
         peaks = {}
         for size in sizes:
             bodies = ({"prompt": f"{n}", "max_tokens": 1, "temperature": 0} for n in range(size))

@@ -19,20 +19,20 @@ def time_pairs(
             stack.enter_context(server(command, log_name=f"server-{index}.log"))
             for index, command in enumerate(commands)
         ]
-        pairs = []
+        pairs, slices = [], [slice_seconds or None] * len(servers)
         for number in range(repeat):
             for port, _ in servers:
                 load.send_all(work, port, load.warm_up_bodies(work))
             order = -1 if number % 2 else 1
-            pairs.append(_alternate(servers[::order], work, slice_seconds or None)[::order])
+            pairs.append(alternate(servers[::order], work, slices)[::order])
         if model == load.MODEL:
             for port, _ in servers:
                 load.logprob_gap(work, port, together=True)
     return pairs
 
 
-def _alternate(
-    servers: list[tuple[int, int]], work: load.Workload, slice_seconds: float | None
+def alternate(
+    servers: list[tuple[int, int]], work: load.Workload, slices: list[float | None]
 ) -> list[float]:
     """Send both servers the same requests, and let only one of them run at any moment."""
     bodies, seconds, runs = load.make_bodies(work), [0.0] * len(servers), {}
@@ -47,7 +47,7 @@ def _alternate(
                 os.killpg(pid, signal.SIGCONT)
                 if index not in runs:
                     runs[index] = pool.submit(load.send_all, work, port, bodies)
-                done, _ = wait([runs[index]], slice_seconds)
+                done, _ = wait([runs[index]], slices[index])
                 os.killpg(pid, signal.SIGSTOP)
                 seconds[index] += time.perf_counter() - start
                 if done:

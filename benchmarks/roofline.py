@@ -6,6 +6,7 @@ work under the other can pass this figure.
 """
 
 import json
+import math
 import statistics
 import subprocess
 import tempfile
@@ -15,7 +16,9 @@ from typing import NamedTuple
 
 from load import Workload
 from make_adapters import RANKS, targets
-from shape import ATTENTION, MLP, Shape
+from shape import Shape
+
+from multigraft.model.ops import Attend, Convolve, DeltaRule, Experts, Linear, Op, Program, Select
 
 # Bandwidth on a shared machine can flip between two levels for seconds at a time.
 NUM_PROBES, PAUSE_SECONDS = 5, 0.5
@@ -29,13 +32,14 @@ class Machine(NamedTuple):
     bandwidth: float
     float_peak: float
     quantized_peak: float
+    float32_peak: float  # for recurrent state
 
     @classmethod
     def median_of(cls, probes: list[dict[str, float]]) -> "Machine":
         rates = {name: statistics.median(each[name] for each in probes) for name in probes[0]}
         bandwidth = rates.pop("bandwidth")
         float_peak = max(rate for name, rate in rates.items() if "int8" not in name)
-        return cls(bandwidth, float_peak, max(rates.values()))
+        return cls(bandwidth, float_peak, max(rates.values()), rates["fp32"])
 
 
 def probe() -> list[dict[str, float]]:
@@ -53,30 +57,86 @@ def probe() -> list[dict[str, float]]:
 
 
 def least_seconds(
-    load: Workload, shape: Shape, machine: Machine, quantization: str | None = None
+    load: Workload,
+    shape: Shape,
+    machine: Machine,
+    quantization: str | None = None,
+    whole_layers: bool = False,
 ) -> float:
-    body = sum(inputs * outputs for inputs, outputs in shape.modules(ATTENTION + MLP).values())
-    head = shape.config["vocab_size"] * shape.config["hidden_size"]
-    adapter = RANKS[load.adapter_prefix] * sum(map(sum, shape.modules(targets(load)).values()))
-    flops_per_pair = 4 * shape.projections["q_proj"][1] * shape.num_layers
-    kv_bytes_per_token = 4 * shape.projections["k_proj"][1] * shape.num_layers
+    """A prompt's tokens but the last stop once the cache is complete, unless `whole_layers`."""
+    program, rows = shape.program, load.clients
+    rank = RANKS[load.adapter_prefix]
+    adapter = {name: rank * sum(size) for name, size in shape.modules(targets(load)).items()}
     # Adapters and attention stay in floating point when the base model is quantized.
     base_peak = machine.quantized_peak if quantization else machine.float_peak
-    token_seconds = 2 * body / base_peak + 2 * adapter / machine.float_peak
-    head_seconds, pair_seconds = 2 * head / base_peak, flops_per_pair / machine.float_peak
 
-    def prefill_seconds(length: int) -> float:
-        return length * token_seconds + length**2 / 2 * pair_seconds
+    def row_seconds(ops: Program) -> float:
+        """One row's arithmetic, but for its attention."""
+        parts = (part for op in ops if isinstance(op, Linear) for part in op.parts)
+        return (
+            2 * sum(weights_reached(op, 1) for op in ops) / base_peak
+            + 2 * sum(adapter.get(part.module, 0) for part in parts) / machine.float_peak
+            + 2 * sum(map(recurrent_products, ops)) / machine.float32_peak
+        )
 
-    lengths, shared = load.lengths(), prefill_seconds(load.shared_tokens)
-    prefill = shared + sum(prefill_seconds(n) - shared + head_seconds for n, _ in lengths)
-    rows, outputs = load.clients, sum(output for _, output in lengths)
-    context = sum((prompt + output / 2) * output for prompt, output in lengths) / outputs
-    arithmetic = rows * (token_seconds + head_seconds + context * pair_seconds)
+    def attention_seconds(ops: Program, start: int, end: int) -> float:
+        attends = (op for op in ops if isinstance(op, Attend))
+        return sum(4 * op.dst.width * pairs(op, start, end) for op in attends) / machine.float_peak
+
+    cut = -1 if whole_layers else [type(op) for op in program].index(Select)
+    early, late = program[:cut], program[cut:]
+    early_seconds, late_seconds = row_seconds(early), row_seconds(late)
+
+    def prefill_seconds(start: int, end: int) -> float:
+        return (end - start) * early_seconds + attention_seconds(early, start, end)
+
+    lengths, shared = load.lengths(), load.shared_tokens
+    prefill = prefill_seconds(0, shared) + sum(
+        prefill_seconds(shared, n) + late_seconds + attention_seconds(late, n - 1, n)
+        for n, _ in lengths
+    )
+    outputs = sum(output for _, output in lengths)
+    attention = sum(attention_seconds(program, n, n + output) for n, output in lengths) / outputs
+    arithmetic = rows * (early_seconds + late_seconds + attention)
+
+    def cached_tokens(op: Attend) -> float:
+        """A shared prefix is read once a step, and so is KV that several layers share."""
+        seen = sum(pairs(op, n, n + output) for n, output in lengths) / outputs
+        context = sum((n + output / 2) * output for n, output in lengths) / outputs
+        return seen + (rows - 1) * min(seen, context - shared)
+
     body_bits, head_bits = WEIGHT_BITS[quantization]
-    weight_bytes = (body * body_bits + head * head_bits) / 8
-    adapter_bytes = 2 * min(rows, load.adapters) * adapter
-    cached = load.shared_tokens + rows * (context - load.shared_tokens)
-    traffic = (weight_bytes + adapter_bytes + cached * kv_bytes_per_token) / machine.bandwidth
+    *body, head = (weights_reached(op, rows) for op in program)
+    step_bytes = (
+        (sum(body) * body_bits + head * head_bits) / 8
+        + 2 * min(rows, load.adapters) * sum(adapter.values())
+        + 2 * sum(op.kv_values * cached_tokens(op) for op in program if op.kv_values)
+        + 2 * 4 * rows * sum(op.state_values for op in program)  # read and written, in float32
+    )
     steps = (outputs - load.requests) / rows
-    return prefill + steps * max(arithmetic, traffic)
+    return prefill + steps * max(arithmetic, step_bytes / machine.bandwidth)
+
+
+def weights_reached(op: Op, rows: int) -> float:
+    """The weights that some of these rows are multiplied by. A table is only looked up."""
+    if isinstance(op, Experts):
+        count, size = len(op.experts), sum(math.prod(each.weight.shape) for each in op.experts[0])
+        return size * count * (1 - (1 - op.routing.top_k / count) ** rows)  # if routing is even
+    return op.src.width * op.dst.width if isinstance(op, Linear) else 0
+
+
+def recurrent_products(op: Op) -> int:
+    """A row's multiply-adds. The decay is left out, since it can be kept as a factor."""
+    if isinstance(op, Convolve):
+        return math.prod(op.weight.shape)
+    return op.state_values * (3 if isinstance(op, DeltaRule) else 2)
+
+
+def pairs(op: Attend, start: int, end: int) -> float:
+    """How many positions the tokens from `start` to `end` see, all together."""
+
+    def up_to(length: int) -> float:
+        seen = min(length, op.window or length)
+        return seen * (length - seen / 2)
+
+    return up_to(end) - up_to(start)

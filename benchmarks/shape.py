@@ -1,51 +1,60 @@
-"""The sizes of a Llama-like model that a benchmark needs."""
+"""What a benchmark needs to know of a model, from the engine's list of its ops."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from multigraft.errors import ModelError
+from multigraft.model.config import read_config
+from multigraft.model.json_file import read_json
+from multigraft.model.ops import Attend, Experts, Linear, Program
+from multigraft.model.program import build_program
+
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
 class Shape:
     model: str  # a hub id or a folder
     config: dict
+    num_layers: int
+    program: Program
 
     @classmethod
     def of(cls, model: str) -> "Shape":
-        return cls(model, json.loads((model_folder(model) / "config.json").read_text()))
+        path = model_folder(model) / "config.json"
+        spec, _ = read_config(path, None)
+        return cls(model, read_json(path, ModelError), len(spec.layers), build_program(spec))
 
     @property
-    def num_layers(self) -> int:
-        return self.config["num_hidden_layers"]
-
-    @property
-    def head_size(self) -> int:
-        config = self.config
-        return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    def is_like_llama(self) -> bool:
+        """Whether every layer has a KV cache of its own, and none has experts."""
+        own = sum(isinstance(op, Attend) and op.kv_values > 0 for op in self.program)
+        return own == self.num_layers and not any(isinstance(op, Experts) for op in self.program)
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """Each projection's (inputs, outputs), by its name within a layer."""
-        hidden, inner = self.config["hidden_size"], self.config["intermediate_size"]
-        queries = self.config["num_attention_heads"] * self.head_size
-        keys = self.config["num_key_value_heads"] * self.head_size
-        attention = (hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)
-        mlp = (hidden, inner), (hidden, inner), (inner, hidden)
-        return dict(zip(ATTENTION + MLP, attention + mlp, strict=True))
+        """Each projection's (inputs, outputs) in the last layer that has it, by its short name."""
+        return {short_name(module): size for module, size in self.modules().items()}
 
-    def modules(self, targets: tuple[str, ...]) -> dict[str, tuple[int, int]]:
-        """The (inputs, outputs) of the target projections of all layers, by full name."""
+    def modules(self, targets: tuple[str, ...] | None = None) -> dict[str, tuple[int, int]]:
+        """The (inputs, outputs) of the targets, by full name.
+
+        By default they are all linear modules but the head, the routers and the routed experts.
+        """
+        routers = {op.router for op in self.program if isinstance(op, Experts)}
         return {
-            f"model.layers.{layer}.{'mlp' if name in MLP else 'self_attn'}.{name}": size
-            for layer in range(self.num_layers)
-            for name, size in self.projections.items()
-            if name in targets
+            part.module: part.weight.shape[::-1]
+            for op in self.program[:-1]
+            if isinstance(op, Linear) and op.dst not in routers
+            for part in op.parts
+            if targets is None or short_name(part.module) in targets
         }
+
+
+def short_name(module: str) -> str:
+    return module.rpartition(".")[2]
 
 
 def model_folder(model: str) -> Path:

@@ -15,9 +15,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import psutil
-from load import MODEL
+from random_model import write_model
 from safetensors.numpy import save_file
-from shape import ATTENTION, MLP, Shape, model_folder
 
 from multigraft import LLM, SamplingParams
 
@@ -40,23 +39,6 @@ ROWS = {
     "own": "a template each",
     "trainer": "and tokenizer files",
 }
-
-
-def write_model(folder: Path) -> None:
-    rng = np.random.default_rng(0)
-    sizes = Shape("tiny", CONFIG).modules(ATTENTION + MLP)
-    sizes["model.embed_tokens"] = WIDTH, CONFIG["vocab_size"]
-    tensors = {
-        name: rng.standard_normal(size[::-1], np.float32) / 8 for name, size in sizes.items()
-    }
-    kinds = "input_layernorm", "post_attention_layernorm"
-    norms = ["model.norm", *(f"model.layers.{i}.{kind}" for i in range(2) for kind in kinds)]
-    tensors |= {name: np.ones(WIDTH, np.float32) for name in norms}
-    folder.mkdir()
-    save_file({f"{k}.weight": v for k, v in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (folder / name).write_bytes((model_folder(MODEL) / name).read_bytes())
 
 
 def write_adapter(folder: Path, number: int, row: str, model: Path) -> None:
@@ -112,7 +94,7 @@ def main() -> None:
     print(f"{f'{args.adapters} adapters':22}{heads}", flush=True)
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
-        write_model(root / "model")
+        write_model(root / "model", CONFIG)
         for row in ROWS:
             for number in range(args.adapters + 1):
                 write_adapter(root / row / f"{number:04}", number, row, root / "model")
