@@ -16,32 +16,56 @@ from triton.backends.compiler import GPUTarget
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.interface import ModuleDelta, SampleSpec, Sampling, SequenceInput
+from multigraft.model.ops import ClampedSwiglu, Routing
 from multigraft.model.program import build_program
-from multigraft.model.spec import Layer
-from tests.backends.programs import _MIXTURE, rotary
+from tests.backends import programs
 
-# One layer with every feature, and with heads and GEMMs large enough for the full tiles.
-SPEC = replace(
-    _MIXTURE,
-    layers=(Layer(0.1, rotary(48), window=100),),
-    hidden_size=1024,
+# Every feature, with heads and GEMMs large enough for the full tiles.
+_ATTENTION = replace(
+    programs._ATTENTION,
     num_heads=8,
     head_size=128,
-    vocab_size=10000,
-    attention_cap=30.0,
+    rotary=programs.rotary(48),
+    window=100,
+    soft_cap=30.0,
     slopes=(0.5,) * 8,
-    mixture=replace(_MIXTURE.mixture, inner_size=1024),
+    sinks="{}.sinks",
+)
+_EXPERTS = replace(
+    programs._EXPERTS,
+    inner_size=1024,
+    num_experts=6,
+    routing=Routing(2, sigmoid=True, num_groups=3, top_groups=2),
+    choice_bias="{}.choice_bias",
+    expert_scales="{}.expert_scales",
+    biased=True,
+    activation=ClampedSwiglu(1.702, 7.0),
+)
+_PLAIN = replace(programs._ATTENTION, rotary=None, num_heads=16)
+[[_MAMBA], *_] = programs._NEMOTRON.layers
+SPEC = programs._with_layers((_ATTENTION, _EXPERTS), hidden_size=1024, vocab_size=10000)
+# The largest heads and states of real models. Adapters would only add to the time to compile.
+MIXERS = programs._with_layers(
+    (replace(_PLAIN, head_size=256),),
+    (replace(_PLAIN, head_size=512, num_kv_heads=1),),
+    (replace(programs._DELTA_NET, key_size=128, value_size=128),),
+    (replace(_MAMBA, state_size=128, head_size=64),),
+    hidden_size=1024,
+    vocab_size=10000,
 )
 
 
-def run_steps(spec):
+def run_steps(spec, adapted, dtype="bfloat16"):
     program = build_program(spec)
-    config = EngineConfig(dtype="bfloat16", kv_cache_memory_bytes=2**24, enforce_eager=True)
+    config = EngineConfig(dtype=dtype, kv_cache_memory_bytes=2**25, enforce_eager=True)
     backend = CudaBackend(program, lambda w: np.zeros(w.shape), config, 256, torch.device("cpu"))
     adapter = backend.prepare_adapter({"head": ModuleDelta(bias=np.zeros(spec.vocab_size))})
     sample_spec = SampleSpec(Sampling(logit_bias=((0, 1.0),)), spec.vocab_size)
+    blocks = [range(8)] * len(backend.cache_size.num_blocks)
     for length in (1, 128):
-        backend.run([SequenceInput([0] * length, 0, range(8), [(adapter, 1.0)], sample_spec)])
+        backend.run(
+            [SequenceInput([0] * length, 0, blocks, [(adapter, 1.0)] * adapted, sample_spec)]
+        )
 
 
 def main(capability):
@@ -59,7 +83,8 @@ def main(capability):
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
 
     triton.JITFunction.run = run
-    run_steps(SPEC)
+    run_steps(SPEC, adapted=True)
+    run_steps(MIXERS, adapted=False)
     print(json.dumps(shared))
 
 

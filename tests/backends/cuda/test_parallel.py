@@ -10,9 +10,12 @@ import torch
 
 from multigraft.backends.cuda.tp.driver import ParallelBackend
 from multigraft.backends.cuda.tp.shard import Shard
-from multigraft.backends.interface import DeviceLostError, Rows
-from multigraft.model.program import build_program, kv_values_per_token, projections
-from multigraft.model.spec import Layer
+from multigraft.backends.interface import DeviceLostError, ModuleDelta, Rows
+from multigraft.model import ops
+from multigraft.model.blocks.attention import Attention
+from multigraft.model.blocks.recurrent import Mamba2
+from multigraft.model.cache import cache_layout
+from multigraft.model.program import build_program, projections
 from tests.backends import programs
 from tests.backends.cuda.targets import PLACE, cuda_target, needs_gpu
 from tests.backends.programs import LLAMA, MPT, random_weight, rotary
@@ -24,16 +27,32 @@ PLACES = [torch.device("cuda", i) for i in range(2)] if TWO_GPUS else [PLACE] * 
 EAGER = PLACE.type == "cuda" and not TWO_GPUS  # gloo cannot be captured in a graph
 
 # All that is cut: a fused projection, biases, norms of heads, slopes, an MLP and experts.
+_FUSED = replace(
+    programs._ATTENTION,
+    qkv=("{}.qkv",),
+    query_key_norms=programs._HEAD_NORMS,
+    scale=0.3,
+    rotary=rotary(7),
+    slopes=(0.5, 0.4, 0.3, 0.2, 0.1, 0.0),
+    qkv_bias=True,
+    out_bias=True,
+)
 PROGRAM = build_program(
-    replace(
-        programs._MIXTURE,
-        names=replace(programs._GEMMA.names, qkv=("{}.qkv",), output_norms=None),
-        layers=(Layer(0.3, rotary(7)),) * 2,
-        mixture=replace(programs._MIXTURE.mixture, num_experts=3, dense_layers=frozenset({0})),
-        slopes=(0.5, 0.4, 0.3, 0.2, 0.1, 0.0),
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
+    programs._with_layers(
+        (_FUSED, replace(programs._MLP, biased=True)),
+        (_FUSED, replace(programs._EXPERTS, num_experts=3)),
+    )
+)
+
+# One of each block of the hybrid programs.
+[_MAMBA], _, [_LATENT] = programs._NEMOTRON.layers
+HYBRID = build_program(
+    programs._with_layers(
+        (replace(programs._LOCAL, gate_in_query=True, sinks="{}.sinks"), programs._CONV),
+        (replace(programs._GLOBAL, head_gate="{}.head_gate", query_growth=(0.4, 2)), _MAMBA),
+        (replace(programs._DELTA_NET, fused_by_head=True), replace(_LATENT, biased=True)),
+        (replace(programs._LOCAL, kv_layer=0), programs._GEMMA4.layers[0][2]),
+        before_layers=(programs._INPUTS,),
     )
 )
 
@@ -67,6 +86,21 @@ def test_two_ranks_answer_as_one_and_a_dead_rank_ends_both():
     assert [process.returncode for process in two.backend.processes] == [-signal.SIGKILL] * 2
 
 
+def test_two_ranks_run_the_hybrid_blocks():
+    rig = Rig(cuda_target("float32")._replace(build=two_ranks), HYBRID, enforce_eager=EAGER)
+    norm = ModuleDelta(gain=1 + noise(1, _MAMBA.num_heads * _MAMBA.head_size, size=0.3))
+    sequence = rig.sequence(6, programs.random_adapter(HYBRID, 2) | {"1.mixer.norm": norm})
+    [output] = rig.backend.run([rig.scoring(sequence[:5], 2)])
+    assert_close(rig.logits_of(output), rig.expected(sequence[3:5]), 5e-5)
+    rig.check(sequence[5:], tolerance=5e-5)
+
+    # The last layer that stores anything gets a NaN in the second rank's heads alone.
+    bad = programs.random_adapter(HYBRID, {"in_proj_qkvz": 1})
+    bad["2.mixer.in_proj_qkvz"].b[-50] = np.nan
+    [output] = rig.backend.run([rig.seq_input(rig.sequence(2, bad))])
+    assert not output.finite
+
+
 @needs_gpu
 def test_collectives_are_captured_in_graphs():
     """One rank is enough for that, so one GPU is too."""
@@ -92,6 +126,37 @@ def test_more_ranks_than_key_heads_share_them():
 @pytest.mark.parametrize(("program", "count"), [(LLAMA, 4), (MPT, 3)], ids=["uneven", "one norm"])
 def test_attention_that_does_not_split_stays_whole(program, count):
     shard = Shard(program, random_weight, 1, count)
-    assert shard.has_whole_attention
-    assert kv_values_per_token(shard.program) == kv_values_per_token(program)
+    assert shard.has_whole_heads
+    assert cache_layout(shard.program) == cache_layout(program)
     assert len(shard.partial_ops) == 2  # the MLPs
+
+
+@pytest.mark.parametrize("name", ["QWEN_NEXT", "NEMOTRON", "LFM", "GPT_OSS", "GEMMA4"])
+def test_every_mixer_mlp_and_expert_of_a_hybrid_is_split(name):
+    program = getattr(programs, name)
+    shard = Shard(program, random_weight, 1, 2)
+    assert not shard.has_whole_heads
+    for index, (own, whole) in enumerate(zip(shard.program, program, strict=True)):
+        if whole.state_values or isinstance(whole, ops.Attend | ops.Activate):
+            assert own.dst.width == whole.dst.width // 2
+        elif isinstance(whole, ops.Experts):
+            assert index in shard.partial_ops
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        programs._with_layers((_MAMBA,)).with_blocks(Mamba2, num_groups=1),
+        programs._with_layers(
+            (programs._ATTENTION,),
+            (replace(programs._LOCAL, window=0, kv_layer=0, whole_norms=True),),
+        ),
+        programs._with_layers((programs._ATTENTION,)).with_blocks(Attention, num_kv_heads=3),
+    ],
+    ids=["one norm for all heads", "KV of a whole layer", "uneven groups"],
+)
+def test_block_that_one_op_or_rank_cannot_split_stays_whole(spec):
+    program = build_program(spec)
+    for rank in range(2):
+        shard = Shard(program, random_weight, rank, 2)
+        assert (shard.program, shard.partial_ops, shard.has_whole_heads) == (program, set(), True)

@@ -13,8 +13,8 @@ from multigraft.backends.cuda.graphs import CudaGraphs
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.interface import DeviceLostError, ModuleDelta, SampleSpec, Sampling
 from multigraft.errors import EngineClosedError, ModelError
+from multigraft.model.ops import Routing
 from multigraft.model.program import build_program
-from multigraft.model.spec import Layer
 from tests.backends import programs
 from tests.backends.cuda.targets import DTYPES, PLACE, cuda_target, needs_gpu
 from tests.backends.forking import run_in_fork
@@ -30,6 +30,7 @@ from tests.backends.rig import Rig, assert_close
 
 EXACT, TOLERANCE = cuda_target("float32"), 5e-5
 ONE_LAYER = build_program(replace(programs._LLAMA, layers=programs._LLAMA.layers[:1]))
+RECURRENT = build_program(programs._with_layers((programs._DELTA_NET,)))
 SCORED = SampleSpec(Sampling(), VOCAB_SIZE, num_logprobs=VOCAB_SIZE)
 
 
@@ -83,9 +84,9 @@ def test_enforce_eager_uses_no_graph(monkeypatch):
 
 def test_long_contexts_are_split(monkeypatch):
     monkeypatch.setattr("multigraft.backends.cuda.metadata._LEAST_SPLIT", 8)
-    monkeypatch.setattr("multigraft.backends.cuda.backend._PROGRAMS_A_CORE", 8)
-    layers = (Layer(0.3, rotary(10)), Layer(0.3, window=70))
-    rig = Rig(EXACT, build_program(replace(programs._LLAMA, layers=layers)))
+    monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
+    windowed = replace(programs._ATTENTION, rotary=None, window=70, sinks="{}.sinks")
+    rig = Rig(EXACT, build_program(programs._with_layers((programs._ATTENTION,), (windowed,))))
     long, short = rig.sequence(150), rig.sequence(3)
     rig.check(long[:140], short[:1], tolerance=TOLERANCE)
     rig.check(long[140:149], short[1:2], tolerance=TOLERANCE)
@@ -98,25 +99,90 @@ def test_input_gain_of_an_expert():
     rig.check(rig.sequence(6, adapter), rig.sequence(2), tolerance=TOLERANCE)
 
 
-def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
-    rig, forward = Rig(EXACT, ONE_LAYER), CudaModel.forward
+def cramp(monkeypatch, max_rows):
+    forward = CudaModel.forward
 
     def cramped(model, tables, *rest):
-        if len(tables.tokens) > 8:
+        result = forward(model, tables, *rest)  # The failure comes after the cache was written.
+        if len(tables.tokens) > max_rows:
             raise torch.OutOfMemoryError
-        return forward(model, tables, *rest)
+        return result
 
     monkeypatch.setattr(CudaModel, "forward", cramped)
+
+
+def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
+    rig = Rig(EXACT, ONE_LAYER)
+    cramp(monkeypatch, 8)
     long, short = rig.sequence(27), rig.sequence(3)
     batch = [rig.scoring(long, 15)._replace(sample_spec=SCORED), rig.scoring(short)]
     for output, sequence in zip(rig.backend.run(batch), (long, short), strict=True):
         assert_close(rig.logits_of(output), rig.expected(sequence)[-16:], TOLERANCE)
 
 
+def test_halves_of_a_sequence_carry_its_state_and_keep_every_snapshot(monkeypatch):
+    rig = Rig(EXACT, RECURRENT)
+    sequence = rig.sequence(20)
+    rig.check(sequence[:3], tolerance=TOLERANCE)
+    slots = {3: sequence.slots[3]} | {at: rig.slot() for at in (6, 11, 19)}
+    seq_input = rig.scoring(sequence[3:19], 10)._replace(state_writes=[*slots.items()][1:])
+    with monkeypatch.context() as patch:
+        cramp(patch, 2)  # Three halvings take all the scratch slots.
+        [output] = rig.backend.run([seq_input])
+    assert_close(rig.logits_of(output), rig.expected(sequence[9:19]), TOLERANCE)
+    forks = (replace(sequence, slots={at: slot})[at : at + 1] for at, slot in slots.items())
+    rig.check(*forks, tolerance=TOLERANCE)
+
+
+def test_graph_with_state_writes_only_its_slots_and_is_never_launched_ahead(monkeypatch):
+    sizes, run = [], CudaGraphs.run
+    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+    rig = Rig(EXACT, RECURRENT)
+    states = rig.backend._runner._cache.values()
+    for state in states:
+        state.normal_()
+    sequences = [started(rig, length) for length in (2, 3, 4, 5)]
+    sizes.clear()
+    for count in (4, 3, 3, 3):  # The graph of four rows then has one of padding.
+        before = [state.clone() for state in states]
+        sequences = decode(rig, sequences[:count])
+        written = sorted(each.slots[each.start] for each in sequences)
+        for old, new in zip(before, states, strict=True):
+            assert (old != new).any(1).nonzero().ravel().tolist() == written
+    assert (sizes, rig.backend.runs_ahead) == ([4] * 4, False)
+
+
+def test_step_launched_ahead_is_not_used_if_any_block_table_has_changed():
+    windowed = replace(programs._ATTENTION, window=5)
+    rig = Rig(EXACT, build_program(programs._with_layers((programs._ATTENTION,), (windowed,))))
+    sequences = [started(rig, 14)]
+    for _ in range(3):
+        sequences = decode(rig, sequences)
+    [sequence], [[_], [spare]] = sequences, rig.sequence(1).blocks
+    *_, cache = rig.backend._runner._cache.values()
+    whole, (first, second) = sequence.blocks
+    cache[spare] = cache[second]
+    cache[spare, :, sequence.start % 16] = np.nan  # what the step that was launched ahead wrote
+    sequences = [replace(sequence, blocks=[whole, [first, spare]])]
+    for _ in range(2):
+        sequences = decode(rig, sequences)
+
+
+def test_warm_up_and_trial_step_run_with_state_and_two_tables(monkeypatch):
+    monkeypatch.setattr(Device, "peak_bytes", lambda _, function: function() or 0)
+    monkeypatch.setattr(Device, "memory", lambda _: (2**22, 2**22))
+    layers = (programs._CONV,), (programs._ATTENTION,), (replace(programs._ATTENTION, window=5),)
+    program = build_program(programs._with_layers(*layers))
+    options = {"max_num_batched_tokens": 2, "enforce_eager": True, "kv_cache_memory_bytes": None}
+    rig = Rig(EXACT, program, **options)
+    rig.backend.warm_up()
+    rig.check(rig.sequence(2), tolerance=TOLERANCE)
+
+
 @needs_gpu
 def test_step_is_shrunk_when_the_allocator_really_refuses():
-    float32_output = replace(programs._LLAMA, layers=programs._LLAMA.layers[:1], inner_size=2**16)
-    rig = Rig(EXACT, build_program(float32_output))
+    wide = programs._with_layers((programs._ATTENTION, replace(programs._MLP, inner_size=2**16)))
+    rig = Rig(EXACT, build_program(wide))
     sequence = rig.sequence(512)  # whose MLP takes 384 MiB
     rig.logits(sequence[:2])
     torch.cuda.empty_cache()
@@ -153,8 +219,8 @@ def test_cache_takes_what_the_trial_step_and_the_adapters_leave(monkeypatch):
         return CudaBackend(LLAMA, random_weight, config, 64, PLACE)
 
     block_bytes = 16 * 2 * 2 * 40 * 2
-    assert build(0.5).num_blocks == 40_000_000 // block_bytes
-    assert build(1.0).num_blocks == 80_000_000 // block_bytes  # no more than is free
+    assert build(0.5).cache_size.num_blocks == (40_000_000 // block_bytes,)
+    assert build(1.0).cache_size.num_blocks == (80_000_000 // block_bytes,)  # all that is free
     with pytest.raises(ModelError, match="gpu_memory_utilization"):
         build(0.1)
 
@@ -171,14 +237,21 @@ def test_forked_child_is_told_what_to_do(monkeypatch):
     run_in_fork(in_child)
 
 
+_WIDE = replace(programs._ATTENTION, num_heads=8, head_size=128, scale=0.1, rotary=rotary(64))
+FULL_SIZED = {
+    "dense": (_WIDE, replace(programs._MLP, inner_size=2816)),
+    "experts": (_WIDE, replace(programs._EXPERTS, routing=Routing(5), inner_size=320)),
+    "wide heads": (replace(_WIDE, head_size=512, scale=0.05),),
+    "delta rule": (replace(programs._DELTA_NET, key_size=128, value_size=128),),
+    "scan": (replace(programs._NEMOTRON.layers[0][0], state_size=128, head_size=64),),
+}
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("mixed", [False, True], ids=["dense", "experts"])
-def test_shapes_that_fill_the_kernels_tiles(dtype, mixed):
-    mixture = replace(programs._MIXTURE.mixture, top_k=5, inner_size=320) if mixed else None
-    sizes = {"hidden_size": 1024, "inner_size": 2816, "num_heads": 8, "head_size": 128}
-    layers = (Layer(0.1, rotary(64)),) * 2
-    program = build_program(replace(programs._LLAMA, layers=layers, mixture=mixture, **sizes))
+@pytest.mark.parametrize("layer", FULL_SIZED)
+def test_shapes_that_fill_the_kernels_tiles(dtype, layer):
+    program = build_program(programs._with_layers(*[FULL_SIZED[layer]] * 2, hidden_size=1024))
     rig = Rig(cuda_target(dtype), program)
     tolerance = {"float32": 2e-4, "float16": 0.02, "bfloat16": 0.1}[dtype]
     adapters = [[random_adapter(program, rank, rank)] for rank in (16, 72)] + [[]]

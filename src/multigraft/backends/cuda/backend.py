@@ -90,8 +90,6 @@ class CudaBackend:
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
-        if not self._device.is_gpu:
-            return
         sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
         sample_spec = SampleSpec(sampling, self._geometry.vocab_size)
         length = min(self.max_rows, self._geometry.max_length, 256)

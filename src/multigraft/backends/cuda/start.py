@@ -52,5 +52,6 @@ def start(program: Program, read: Read, config: EngineConfig, max_model_len: int
         return ParallelBackend(program, read, config, max_model_len, devices)
     with explained_memory_errors(config):
         backend = CudaBackend(program, read, config, max_model_len, devices[0])
-        backend.warm_up()
+        if devices[0].type == "cuda":
+            backend.warm_up()
     return backend

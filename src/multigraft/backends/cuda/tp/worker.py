@@ -56,7 +56,8 @@ class Worker:
             own = CudaBackend(
                 shard.program, shard.read, config, max_model_len, torch_device, tp_group
             )
-            own.warm_up()
+            if torch_device.type == "cuda":
+                own.warm_up()
         self._backend = own
         adapters = own.adapter_budget_bytes, own.bytes_per_value
         return own.cache_size, own.block_size, own.max_rows, *adapters, own.runs_ahead
