@@ -35,7 +35,9 @@ def load_tekken(folder: Path) -> Any:
     special, ranks, pattern = _read(folder / VOCABULARY)
 
     class Converter(TikTokenConverter):
-        load_tiktoken_bpe = staticmethod(lambda _: ranks)
+        @staticmethod
+        def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
+            return ranks
 
         def extract_vocab_merges_from_model(self, tiktoken_url: str) -> Any:
             words, merges = super().extract_vocab_merges_from_model(tiktoken_url)
