@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
+from multigraft.model.blocks.attention import Attention
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import projections
 from tests.backends.interpreter import forward, log_softmax
+from tests.model.settings import SETTINGS
+from tests.model.small import auto_class, random_module, small_model
 
 TOKENS = np.random.default_rng(0).integers(0, 83, 60).tolist()
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -22,14 +25,67 @@ LONGROPE = {
 }
 
 
-def assert_equals_transformers(folder, tokens=TOKENS, max_model_len=None):
+def assert_equals_transformers(folder, tokens=TOKENS, max_model_len=None, reference=None):
     model = open_model(str(folder), Hub(), None, max_model_len)
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if reference is None:
+        loader = auto_class(AutoConfig.from_pretrained(folder))
+        # Only eager attention applies soft caps and sinks.
+        reference = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
-        expected = reference(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+        logits = reference(torch.tensor([tokens]), use_cache=False).logits[0]
+    expected = logits.log_softmax(-1).numpy()
     found = log_softmax(forward(model.program, model.read, tokens))
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
     return model
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_family(tmp_path, family):
+    reference = random_module(family) if family == "qwen1" else None
+    assert_equals_transformers(small_model(family, tmp_path), reference=reference)
+
+
+def around(family, text, kind=None, **changes):
+    """The changes that make a multimodal family hold the text model of another."""
+    inner = {"model_type": text} | SETTINGS[text] | changes
+    return family, {"text_config": inner, "model_type": kind or family}
+
+
+_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+_UNIFIED_VISION = {"mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8, "patch_size": 2}
+_UNIFIED = around("gemma4_multimodal", "gemma4_unified", "gemma4_unified", pad_token_id=0)[1]
+_QWEN_YARN = SETTINGS["qwen3_5"]["rope_parameters"] | YARN
+FORMS = {
+    "gemma4 without per-layer inputs": ("gemma4", {"hidden_size_per_layer_input": 0}),
+    "gemma4 without shared KV": ("gemma4", {"num_kv_shared_layers": 0, "enable_moe_block": False}),
+    "gemma4_unified multimodal": (
+        "gemma4_multimodal",
+        _UNIFIED | {"vision_config": _UNIFIED_VISION},
+    ),
+    "granite4 dense": ("granite4", _DENSE),
+    "granite4 without Mamba": ("granite4", _DENSE | {"layer_types": ["full_attention"] * 2}),
+    "granite4 without positions": ("granite4", {"position_embedding_type": "nope"}),
+    "granite4 without attention": ("granite4", {"layer_types": ["linear_attention"] * 2}),
+    "lfm2 with a given inner size": ("lfm2", {"block_auto_adjust_ff_dim": False}),
+    "lfm2_moe with plain routing": (
+        "lfm2_moe",
+        {"use_expert_bias": False, "norm_topk_prob": False},
+    ),
+    "lfm3 without gate": ("lfm3", {"use_attention_gate": False}),
+    "lfm3 without sandwich norms": ("lfm3", {"use_sandwich_norm": False, "conv_bias": False}),
+    "mistral3 around mistral": around("mistral3", "mistral"),
+    "nemotron_h without latent": ("nemotron_h", {"moe_latent_size": None, "norm_topk_prob": False}),
+    "nemotron_h without attention": ("nemotron_h", {"hybrid_override_pattern": "M-M"}),
+    "qwen3_5 with yarn": ("qwen3_5", {"rope_parameters": _QWEN_YARN}),
+    "qwen3_5_moe multimodal": around("qwen3_5_multimodal", "qwen3_5_moe", "qwen3_5_moe"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_form_of_a_family(tmp_path, form):
+    family, changes = FORMS[form]
+    random_module(family, **changes).save_pretrained(tmp_path)
+    assert_equals_transformers(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -92,10 +148,10 @@ def test_longrope_takes_its_factors_from_the_length(
 
 
 def test_rope_as_older_configs_spell_it(folder, edit):
-    before = open_model(str(folder), Hub(), None, None).spec.layers[0].rotary
+    before = open_model(str(folder), Hub(), None, None).spec.blocks(Attention)[0].rotary
     scaling = {"type": "linear", "factor": 2.0}
     edit(folder / "config.json", rope_parameters=None, rope_theta=100.0, rope_scaling=scaling)
-    after = assert_equals_transformers(folder).spec.layers[0].rotary
+    after = assert_equals_transformers(folder).spec.blocks(Attention)[0].rotary
     assert (before.frequencies[2], after.frequencies[2]) == pytest.approx((0.01, 0.05))
 
 

@@ -19,7 +19,7 @@ from multigraft.model.load import outline_model
 from multigraft.model.program import break_even_context, weights
 from multigraft.model.stored import list_safetensors
 from tests.fuzzing import edited, fuzz, json_values
-from tests.model.small import SETTINGS
+from tests.model.settings import SETTINGS
 
 CONFIGS = {name: {"model_type": name} | settings for name, settings in SETTINGS.items()}
 CONFIGS["mpt"] |= {"max_seq_len": 64}
@@ -74,13 +74,23 @@ def test_any_config_runs_or_is_refused(scratch, family, data):
         ("gemma2", "num_hidden_layers"),
         ("gemma3_multimodal", "text_config.num_hidden_layers"),
         ("gemma3_multimodal", "vision_config.num_labels"),
+        ("gemma4", "global_head_dim"),
+        ("gemma4", "num_experts"),
+        ("gemma4", "num_kv_shared_layers"),
         ("gpt2", "n_layer"),
+        ("gpt_oss", "num_local_experts"),
+        ("lfm2", "conv_L_cache"),
         ("llama3", "head_dim"),
         ("llama3", "num_labels"),
         ("mixtral", "num_local_experts"),
         ("mpt", "n_heads"),
         ("mpt", "attn_config.n_layers"),
+        ("nemotron_h", "mamba_num_heads"),
+        ("nemotron_h", "n_routed_experts"),
+        ("nemotron_h", "ssm_state_size"),
         ("qwen1", "kv_channels"),
+        ("qwen3_5_multimodal", "text_config.linear_key_head_dim"),
+        ("qwen3_next", "linear_num_value_heads"),
         ("qwen3_moe", "num_experts"),
     ],
 )

@@ -22,16 +22,15 @@ _COUNTS = {"num_labels": 2**16} | dict.fromkeys(
 # transformers divides by these sizes, or compares them, before a family sees the config.
 _SIZES = (
     "full_attention_interval",
-    "global_head_dim",
     "head_dim",
     "hidden_size",
-    "mamba_expand",
-    "mamba_n_heads",
     "no_rope_layer_interval",
     "num_attention_heads",
     "num_global_key_value_heads",
+    "num_hidden_layers",
     "sliding_window_pattern",
 )
+_NEVER_NULL_SIZES = "global_head_dim", "mamba_d_head", "mamba_expand", "mamba_n_heads"
 # No answer depends on these keys, so a value that transformers dislikes must not stop the model.
 _UNUSED = frozenset({"dtype", "id2label", "label2id", "problem_type", "torch_dtype"})
 # Options that transformers acts on in any family, with the value that changes nothing.
@@ -137,7 +136,10 @@ def _refuse_options(settings: Mapping[str, Any], kind: str) -> None:
 
 
 def _refuse_layer_options(settings: Mapping[str, Any], kind: str) -> None:
-    layers = settings.get("per_layer_config") or {}
+    if not isinstance(kinds := settings.get("layer_types"), list | None):
+        raise ModelError(f"layer_types is {kinds!r}; expected a list")
+    if (layers := settings.get("per_layer_config")) is None:
+        return
     allowed = gemma4.PER_LAYER_FIELDS if kind.startswith("gemma4") else frozenset()
     if not isinstance(layers, dict) or not all(isinstance(each, dict) for each in layers.values()):
         raise ModelError(f"per_layer_config is {layers!r}; expected an object for each layer")
@@ -147,8 +149,10 @@ def _refuse_layer_options(settings: Mapping[str, Any], kind: str) -> None:
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings for transformers, checked where its own error would not name the field."""
-    for name in _SIZES:
-        if settings.get(name) is not None:
+    for name, value in settings.items():
+        if (name, value) == ("mamba_d_head", "auto"):
+            continue
+        if name in _NEVER_NULL_SIZES or (name in _SIZES and value is not None):
             fields.size(SimpleNamespace(**settings), name)
     check_rope(settings)
     kept = {key: value for key, value in respelled(settings).items() if key not in _UNUSED}

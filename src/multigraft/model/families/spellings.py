@@ -52,9 +52,12 @@ def _lfm3(settings: Settings) -> Settings:
     if not (rope := settings.get("rope_parameters")):
         return settings
     proportional = {
-        kind: group | {"rope_type": "proportional", "factor": 1.0}
+        kind: {key: value for key, value in group.items() if key != "factor"}
+        | {"rope_type": "proportional"}
         for kind, group in rope.items()
-        if isinstance(group, dict) and rope_type(group) == "default"
+        if isinstance(group, dict)
+        and rope_type(group) == "default"
+        and "partial_rotary_factor" in group
     }
     return {**settings, "rope_parameters": rope | proportional}
 
