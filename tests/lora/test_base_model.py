@@ -32,6 +32,26 @@ def tuned(llama, tmp_path):
     return str(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5_moe", {"target_modules": ["q_proj"]}),  # which its last layer lacks
+        ("nemotron_h", {"target_modules": [], "target_parameters": ["experts.up_proj"]}),
+        ("gemma4", {"target_modules": ["k_proj"]}),
+    ],
+)
+def test_a_merge_into_one_kind_of_module_makes_another_model(
+    families, hub, tmp_path, name, options
+):
+    family = families(name)
+    family.train(**options).live.merge_and_unload().save_pretrained(tmp_path / "merged")
+    copy.deepcopy(family.module).bfloat16().save_pretrained(tmp_path / "rounded")
+    base, merged, rounded = (
+        BaseModelId(str(path)) for path in (family.path, tmp_path / "merged", tmp_path / "rounded")
+    )
+    assert (is_same(merged, base, hub), is_same(rounded, base, hub)) == (False, True)
+
+
 def cache(hub, folder, repository, branch):
     root = Path(hub.download_dir, f"models--{repository.replace('/', '--')}")
     commit = branch.encode().hex().ljust(40, "0")

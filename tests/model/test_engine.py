@@ -51,6 +51,8 @@ def save_adapter(oracle, folder):
     modules = oracle.module.named_modules()
     targets = [name for name, each in modules if isinstance(each, torch.nn.Linear)]
     targets.remove("lm_head")
+    if oracle.module.config.model_type == "nemotron_h":  # PEFT refuses this family's out_proj.
+        targets = [name for name in targets if not name.endswith("out_proj")]
     return oracle.save_random_adapter(folder, std=0.15, target_modules=targets, r=4, lora_alpha=4)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import PeftConfig
@@ -12,7 +13,6 @@ from multigraft.lora.trainers.modules import Targets
 from multigraft.lora.trainers.names import ModuleNameMap
 from multigraft.lora.trainers.view import View
 from multigraft.model.blocks.attention import Attention
-from multigraft.model.blocks.mlp import Mixture
 from multigraft.model.spec import Spec
 
 # mlx-lm and Tinker save A or B of all a layer's experts as one tensor of three axes.
@@ -39,7 +39,6 @@ class TrainerLayout:
         self, spec: Spec, targets: Targets, config: PeftConfig, infos: Sequence[TensorInfo]
     ) -> None:
         self._spec, self._targets, self.config = spec, targets, config
-        self._mixture = next(iter(spec.blocks(Mixture)), None)
         paths = without_adapter_name([unwrapped(info.name) for info in infos])
         self._named = [(path, each) for path, each in zip(paths, infos, strict=True) if path]
         inside = (path for path in paths if not is_outside_decoder(path))
@@ -115,27 +114,37 @@ class TrainerLayout:
 
     def _experts(self, path: str, info: TensorInfo) -> list[Named] | None:
         """A first axis of 1 holds an A or a B that all the experts share."""
-        if not ((mixture := self._mixture) and (match := _EXPERTS.fullmatch(path))):
+        match = _EXPERTS.fullmatch(path)
+        if not (match and (columns := self._expert_modules.get(match[1]))):
             return None
-        part = _EXPERT_PARTS[len(mixture.parts)].get(match[2])
+        part = _EXPERT_PARTS[len(columns)].get(match[2])
         if part is None and match[2] == "w3" and not info.size:
             return []  # Tinker saves an empty one for experts that have no gate.
         if part is None or len(info.shape) != 3:
             return None
-        count, *shape = info.shape
-        if count not in (1, mixture.num_experts):
+        modules, (count, *shape) = columns[part], info.shape
+        if count not in (1, len(modules)):
             raise AdapterError(
-                f"{info.name} is for {count} experts and the base has {mixture.num_experts}, "
+                f"{info.name} is for {count} experts and the base has {len(modules)}, "
                 "so it was made for another model"
             )
-        module, ending = mixture.experts.format(match[1]), ENDINGS[match[3].lower()]
         return [
             (
-                f"{module}.{expert}.{mixture.parts[part]}.{ending}",
+                f"{module}.{ENDINGS[match[3].lower()]}",
                 info._replace(shape=tuple(shape), view=View(expert % count)),
             )
-            for expert in range(mixture.num_experts)
+            for expert, module in enumerate(modules)
         ]
+
+    @cached_property
+    def _expert_modules(self) -> dict[str, list[tuple[str, ...]]]:
+        """By layer, and then by the place in an expert, the modules of all the experts."""
+        found: dict[str, list[tuple[str, ...]]] = {}
+        for stack in self._targets.values():
+            if stack.experts:
+                layer = next(filter(str.isdigit, stack.name.split(".")))
+                found.setdefault(layer, []).extend(zip(*stack.experts, strict=True))
+        return found
 
     def _from_mlx(self, module: str, role: str, info: TensorInfo) -> Iterator[Named]:
         """mlx-lm multiplies on the right, so its A and B are the transposes of PEFT's."""
