@@ -69,8 +69,8 @@ LinearLora::Part pack_part(const Model& model, Arena& arena, const Linear& op,
   return part;
 }
 
-LinearLora pack_linear(const Model& model, Arena& arena, std::span<const ModuleDelta> joined) {
-  const Linear& op = *model.linears.at(joined.front().site.index);
+LinearLora pack_linear(const Model& model, Arena& arena, const Linear& op,
+                       std::span<const ModuleDelta> joined) {
   LinearLora lora;
   lora.parts.resize(op.parts.size());
   for (const ModuleDelta& delta : joined) {
@@ -135,8 +135,14 @@ Adapter::Adapter(const Model& model, std::vector<ModuleDelta> deltas)
   for (auto first = deltas.begin(), end = first; first != deltas.end(); first = end) {
     const auto [kind, index, _] = first->site;
     while (end != deltas.end() && end->site.kind == kind && end->site.index == index) ++end;
-    if (kind == Site::kLinear) {
-      const LinearLora& lora = linears.at(index) = pack_linear(model, arena_, {first, end});
+    if (kind == Site::kLinear || kind == Site::kExpert) {
+      const Linear& op = *(kind == Site::kLinear ? model.linears : model.expert_linears).at(index);
+      if (kind == Site::kExpert) {
+        experts.resize(model.mixtures.size());
+        experts[op.mixture].resize(2 * model.mixtures[op.mixture]->experts.size());
+      }
+      LinearLora& lora = (kind == Site::kLinear ? linears : experts[op.mixture])[op.index];
+      lora = pack_linear(model, arena_, op, {first, end});
       max_joined_rank = std::max(max_joined_rank, lora.a.outputs());
     } else if (kind == Site::kEmbedding) {
       embeddings.resize(model.embedding_widths.size());

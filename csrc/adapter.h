@@ -53,14 +53,24 @@ class Adapter {
  public:
   Adapter(const Model& model, std::vector<ModuleDelta> deltas);
 
+  bool changes(const Experts& op) const { return !experts.empty() && !experts[op.index].empty(); }
+  const LinearLora& lora_of(const Linear& op) const {
+    if (op.mixture < 0) return linears[op.index];
+    return experts.empty() || experts[op.mixture].empty() ? kNone : experts[op.mixture][op.index];
+  }
+
   const Model& model;
   // Indexed by `Site::index`. Most adapters leave `embeddings` and `norms` empty.
   std::vector<LinearLora> linears;
   std::vector<EmbeddingLora> embeddings;
   std::vector<NormLora> norms;
+  // By mixture, and empty for one that is left alone: a model may have 50,000 experts.
+  std::vector<std::vector<LinearLora>> experts;
   int max_joined_rank = 0;
 
  private:
+  static inline const LinearLora kNone = {};
+
   Arena arena_;
 };
 

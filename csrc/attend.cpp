@@ -8,13 +8,15 @@ void Runner::apply(const Attend& op, Step& step) {
   const auto cache_of = [&](const TokenSpan& span, int head) {
     const int words = model_.head_words(op);
     return CacheView{
-        cache_.data<Word>() + kSlabPages * (op.page_offset_words + size_t(head) * words),
-        kSlabPages * model_.page_words, span.sequence->pages.data(), size, words};
+        caches_[op.table].data<Word>() + kSlabPages * (op.page_offset_words + size_t(head) * words),
+        kSlabPages * model_.page_words[op.table], span.sequence->pages[op.table].data(), size,
+        words};
   };
   const int num_spans = step.spans.size(), num_tasks = num_spans * op.num_kv_heads;
 
   // Two tokens share each word of values, so one task writes all of a page's new ones.
-  for_each(num_tasks, 16 * size * step.row_set.rows.size() / num_spans, [&](int task, int) {
+  const size_t values_each = 16 * size * step.row_set.rows.size() / num_spans;
+  for_each(op.stores_kv() ? num_tasks : 0, values_each, [&](int task, int) {
     const TokenSpan& span = step.spans[task / op.num_kv_heads];
     const int head = task % op.num_kv_heads;
     for (int i = 0; i < span.num_tokens; ++i) {
@@ -40,7 +42,8 @@ void Runner::apply(const Attend& op, Step& step) {
         {cache_of(span, head / group), rows(op.qkv).from(span.first_row(), sizeof(float) * column),
          rows(op.dst).from(span.first_row(), kernels_.narrow_bytes * column), span.position(),
          span.num_tokens, count, op.scale, op.window, op.soft_cap,
-         op.slopes.empty() ? nullptr : &op.slopes[head], scratch_[thread].attention.data<float>(),
+         op.slopes.empty() ? nullptr : &op.slopes[head],
+         op.sinks.empty() ? nullptr : &op.sinks[head], scratch_[thread].attention.data<float>(),
          cache_of(next, next_head / group), is_warm ? 0 : next.position()});
   });
 }

@@ -10,7 +10,7 @@ namespace multigraft {
 
 class Adapter;
 
-inline constexpr int kNoToken = -1;
+inline constexpr int kNoToken = -1, kNoSlot = -1;
 
 struct SampleSpec {
   std::vector<std::pair<int, float>> logit_bias;
@@ -29,11 +29,13 @@ struct SampleSpec {
 struct SequenceInput {
   std::vector<int> tokens;
   int start;
-  std::vector<int> blocks;
+  std::vector<std::vector<int>> blocks;
   std::vector<std::pair<const Adapter*, float>> adapters;
   std::optional<SampleSpec> sample_spec;
   std::vector<int> targets;
   int num_target_logprobs, target_vocab_size;
+  int state;
+  std::vector<std::pair<int, int>> state_writes;
 
   int num_logit_rows() const { return targets.size() + sample_spec.has_value(); }
 };

@@ -50,7 +50,11 @@ void read(nb::handle value, std::vector<T>& field) {
         continue;
       }
     }
-    field.push_back(nb::cast<T>(nb::borrow(item)));
+    if constexpr (std::is_same_v<T, std::vector<int>>) {
+      read(nb::borrow(item), field.emplace_back());
+    } else {
+      field.push_back(nb::cast<T>(nb::borrow(item)));
+    }
   }
 }
 
@@ -84,7 +88,7 @@ SampleSpec to_sample_spec(const nb::tuple& source) {
 }
 
 SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners) {
-  require(source.size() == 8, "expected a SequenceInput");
+  require(source.size() == 10, "expected a SequenceInput");
   SequenceInput input;
   read(source[0], input.tokens);
   read(source[1], input.start);
@@ -101,6 +105,8 @@ SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners)
   read(source[5], input.targets);
   read(source[6], input.num_target_logprobs);
   read(source[7], input.target_vocab_size);
+  read(source[8], input.state);
+  read(source[9], input.state_writes);
   return input;
 }
 
@@ -163,15 +169,14 @@ std::vector<Site> add(Model& model, Handle<Fields>... fields) {
   return model.add(Kind{take<Fields>(fields)...});
 }
 
-Projection make_projection(Matrix weight, nb::handle bias, std::optional<Matrix> centre) {
-  return {weight, take<Vector>(bias), centre};
+// A constructor that builds a part of an op from its fields, in their order.
+template <class Kind, class... Fields>
+void make(Kind* self, Handle<Fields>... fields) {
+  new (self) Kind{take<Fields>(fields)...};
 }
 
-Experts::Expert make_expert(Buffer src, Buffer inner, Buffer activated, Buffer dst, Matrix gate,
-                            Matrix up, Matrix down, Activation function) {
-  return {{src, inner, {{gate, {}}, {up, {}}}, {}},
-          {inner, activated, function},
-          {activated, dst, {{down, {}}}, {}}};
+Projection make_projection(Matrix weight, nb::handle bias, std::optional<Matrix> centre) {
+  return {weight, take<Vector>(bias), centre};
 }
 
 }  // namespace
@@ -188,7 +193,10 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("identity", Activation::kIdentity);
   nb::enum_<Format>(module, "Format")
       .value("plain", Format::kPlain)
       .value("int8", Format::kInt8)
@@ -197,7 +205,13 @@ NB_MODULE(_native, module) {
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<Site>(module, "Site");
   nb::class_<Epilogue>(module, "Epilogue").def(nb::init<bool, float, float, float>());
-  nb::class_<Experts::Expert>(module, "Expert").def(nb::new_(&make_expert));
+  nb::class_<Columns>(module, "Columns").def(nb::init<Buffer, int, int>());
+  nb::class_<ClampedSwiglu>(module, "ClampedSwiglu").def(nb::init<float, float>());
+  nb::class_<Recurrence>(module, "Recurrence")
+      .def("__init__",
+           make<Recurrence, Buffer, Buffer, Columns, Vector, Vector, int, int, int, int>);
+  nb::class_<Routing>(module, "Routing")
+      .def("__init__", make<Routing, int, bool, Vector, int, int, bool, float, float, Vector>);
   nb::class_<Projection>(module, "Projection")
       .def(nb::new_(&make_projection), nb::arg(), nb::arg(), nb::arg().none());
 
@@ -210,12 +224,23 @@ NB_MODULE(_native, module) {
       .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>>,
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("angles", add<Angles, Buffer, Vector, float>)
-      .def("norm", add<Norm, Buffer, Buffer, int, int, Vector, Vector, float, bool, bool>)
+      .def("norm", add<Norm, Buffer, Buffer, int, int, int, Vector, Vector, float, bool, bool>)
       .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, Epilogue>)
       .def("rope", add<Rope, Buffer, Buffer, int, int>)
-      .def("attend", add<Attend, Buffer, Buffer, int, int, int, float, int, float, Vector>)
+      .def("attend",
+           add<Attend, Buffer, Buffer, int, int, int, int, float, int, float, Vector, Vector>)
+      .def("gather", add<Gather, std::vector<Columns>, Buffer>)
+      .def("gate", add<Gate, Columns, Columns, Buffer, Activation, bool>)
+      .def("scale", add<Scale, Columns, float, float, int>)
+      .def("convolve", add<Convolve, Columns, Buffer, Vector, Vector, Activation>)
+      .def("delta_rule", add<DeltaRule, Recurrence, Columns>)
+      .def("selective_scan", add<SelectiveScan, Recurrence, Vector, float, float>)
       .def("activate", add<Activate, Buffer, Buffer, Activation>)
-      .def("experts", add<Experts, Buffer, Buffer, Buffer, std::vector<Experts::Expert>, int, bool>)
+      .def("experts",
+           add<Experts, Buffer, Buffer, Buffer, std::vector<Projection>, Routing, Activation,
+               std::optional<ClampedSwiglu>, bool>,
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg())
       .def("select", add<Select, std::vector<Buffer>>);
 
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter, nb::keep_alive<1, 2>());
@@ -223,9 +248,11 @@ NB_MODULE(_native, module) {
   nb::class_<Runner>(module, "Runner")
       .def("__init__",
            [](Runner* self, Model& model, int max_rows, int max_context, int block_size,
-              int num_blocks, int num_threads, bool processed, bool logprobs) {
-             new (self) Runner(model.seal(), {max_rows, max_context, block_size, num_blocks},
-                               num_threads, {processed, logprobs});
+              nb::handle num_blocks, int num_slots, int num_threads, bool processed,
+              bool logprobs) {
+             const RunnerConfig config = {max_rows, max_context, block_size,
+                                          take<std::vector<int>>(num_blocks), num_slots};
+             new (self) Runner(model.seal(), config, num_threads, {processed, logprobs});
            },
            nb::keep_alive<1, 2>())
       .def("run", run);

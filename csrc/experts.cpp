@@ -1,5 +1,5 @@
-// Sends each row to its experts. A row's experts are summed in the order of their indices.
-#include <cmath>
+// A mixture as two grouped GEMMs, each one pass of tasks over all the experts that any row chose.
+// A row's experts are summed in the order of their indices.
 #include <cstring>
 
 #include "runner.h"
@@ -8,60 +8,160 @@ namespace multigraft {
 
 namespace {
 
-// Replaces router logits with the chosen experts' weights, and -1 for the other experts. A NaN
-// spreads to all weights.
-void route(float* scores, int count, int top_k, bool normalize) {
-  const float max = *std::max_element(scores, scores + count);
-  float total = 0, chosen = 0;
-  for (int i = 0; i < count; ++i) total += scores[i] = std::exp(scores[i] - max);
-  for (int k = 0; k < top_k; ++k) {  // A negative sign marks a chosen expert.
-    int best = -1;
-    for (int i = 0; i < count; ++i) {
-      if (!std::signbit(scores[i]) && (best < 0 || scores[i] > scores[best])) best = i;
-    }
-    if (best < 0) break;
-    chosen += scores[best];
-    scores[best] = -scores[best];
+// Calls body(first, count, band, num_bands) for even bands of rows that each fit a task's sums.
+void across_bands(int begin, int end, int tile_rows, const auto& body) {
+  if (begin == end) return;
+  const int num_bands = ceil_div(end - begin, kTaskRows);
+  const int band_rows = round_up(ceil_div(end - begin, num_bands), tile_rows);
+  for (int first = begin, band = 0; first < end; first += band_rows, ++band) {
+    body(first, std::min(band_rows, end - first), band, num_bands);
   }
-  const float divisor = normalize && total == total ? chosen : total;
-  for (int i = 0; i < count; ++i) scores[i] = std::signbit(scores[i]) ? -scores[i] / divisor : -1;
+}
+
+void add_bias(const Kernels& kernels, const Linear& op, const Linear::Slice& slice, int count,
+              float* sums) {
+  const std::vector<float>& bias = op.parts[slice.part].bias;
+  if (bias.empty()) return;
+  kernels.finish(sums, count, slice.num_columns, &bias[slice.panel * kPanelColumns], {},
+                 as_rows(sums));
 }
 
 }  // namespace
 
 void Runner::apply(const Experts& op, Step& step) {
-  const Rows shares = rows(op.router);
-  const int num_rows = step.row_set.rows.size();
-  for_each(num_rows, 16 * op.router.width, [&](int row, int) {
-    route(shares.row(row), op.router.width, op.top_k, op.normalize);
+  const std::span<Product> products = dispatch(op, step.row_set);
+  prepare(products);
+  multiply_up(op, products);
+  for (size_t i = 0; i < products.size(); ++i) {
+    products[i].op = &op.experts[dispatch_.experts[i]].down;
+    products[i].src = activated_;
+  }
+  prepare(products);
+  multiply_down(op, products, step.row_set.rows.size());
+}
+
+// Routes the rows, copies them in the order of their experts, and returns those experts' products.
+std::span<Product> Runner::dispatch(const Experts& op, const RowSet& row_set) {
+  const int num_rows = row_set.rows.size(), top_k = op.routing.top_k;
+  dispatch_.choices.resize(num_rows * top_k);
+  for_each(num_rows, 16 * op.router.width, [&](int row, int thread) {
+    scratch_[thread].router.choose(op.routing, rows(op.router).row(row), op.router.width,
+                                   &dispatch_.choices[row * top_k]);
+  });
+  dispatch_.sort(op.router.width, top_k);
+  for_each(dispatch_.rows.size(), op.src.width / 4 + 1, [&](int i, int) {
+    std::memcpy(gathered_.row(i), rows(op.src).row(dispatch_.rows[i]),
+                op.src.width * value_bytes(op.src));
   });
 
-  std::vector<int> places;
-  RowSet row_set;
-  for (size_t index = 0; index < op.experts.size(); ++index) {
-    places.clear();
-    row_set.rows.clear();
-    for (int row = 0; row < num_rows; ++row) {
-      if (shares.row(row)[index] == -1) continue;
-      places.push_back(row);
-      row_set.rows.push_back(step.row_set.rows[row]);
-    }
-    if (places.empty()) continue;
-    row_set.make_segments(kernels_);
-
-    const auto& [in, activate, out] = op.experts[index];
-    for_each(places.size(), op.src.width / 4 + 1, [&](int i, int) {
-      std::memcpy(rows(in.src).row(i), rows(op.src).row(places[i]), rows(op.src).stride);
-    });
-    apply(in, row_set);
-    apply(activate, row_set);
-    apply(out, row_set);
-    for_each(places.size(), op.dst.width, [&](int i, int) {
-      const float share = shares.row(places[i])[index], *values = rows(out.dst).row(i);
-      float* dst = rows(op.dst).row(places[i]);
-      for (int column = 0; column < op.dst.width; ++column) dst[column] += share * values[column];
-    });
+  chosen_rows_.segments.clear();
+  const auto is_changed = [&](const LoraSegment& each) { return each.adapter->changes(op); };
+  if (std::ranges::any_of(row_set.segments, is_changed)) {
+    chosen_rows_.rows.clear();
+    for (int row : dispatch_.rows) chosen_rows_.rows.push_back(row_set.rows[row]);
+    chosen_rows_.make_segments(kernels_, dispatch_.bounds);
   }
+  auto next = chosen_rows_.segments.begin();
+  for (size_t i = 0; i < dispatch_.experts.size(); ++i) {
+    const int begin = dispatch_.bounds[i], end = dispatch_.bounds[i + 1];
+    const auto first = next;
+    while (next != chosen_rows_.segments.end() && next->begin < end) ++next;
+    products_[i].reset(op.experts[dispatch_.experts[i]].up, gathered_, begin, end, {first, next});
+  }
+  return {products_.data(), dispatch_.experts.size()};
+}
+
+// A task is one panel of one expert's activations.
+void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
+  const int per_task = op.experts[0].up.parts.size(), num_slices = op.experts[0].up.slices.size();
+  const int num_tasks = products.size() * (num_slices / per_task);
+  // The panels that a thread will need, if it keeps to its own tasks.
+  const auto panel_at = [&](int index, int thread) {
+    if (index / per_task < pool_->first_task(thread + 1, num_tasks)) {
+      const Linear& up = *products[index / num_slices].op;
+      return up.panel(up.slices[index % num_slices]).span();
+    }
+    const Matrix& down = op.experts[dispatch_.experts[0]].down.parts[0].weight;
+    return down.panel(pool_->first_task(thread, down.num_panels())).span();
+  };
+  pool_->run(num_tasks, [&](int task, int thread) {
+    const int place = task * per_task;
+    const Product& product = products[place / num_slices];
+    const Linear& up = *product.op;
+    const Linear::Slice& front = up.slices[place % num_slices];
+    Scratch& scratch = scratch_[thread];
+    across_bands(product.begin, product.end, kernels_.tile_rows,
+                 [&](int first, int count, int band, int num_bands) {
+      const Rows results = activated_.from(first, kernels_.narrow_bytes * front.column);
+      for (int index = place; index < place + per_task; ++index) {
+        const Linear::Slice& slice = up.slices[index % num_slices];
+        const Span own = up.panel(slice).span();
+        product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+        if (num_bands > 1) {
+          scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, num_bands);
+        } else {
+          scratch.ahead.add_lead(own, panel_at(index + 1, thread));
+        }
+        float* sums = index == place ? scratch.sums : scratch.up_sums;
+        const bool is_last = index + 1 == place + per_task;
+        sum_slice(product, slice, first, count, sums, scratch, results,
+                  is_last ? kernels_.narrow_bytes * slice.num_columns : 0);
+        add_bias(kernels_, up, slice, count, sums);
+      }
+      const Rows src = as_rows(scratch.sums);
+      const Rows ups = per_task == 2 ? as_rows(scratch.up_sums) : Rows{};
+      if (op.swiglu) {
+        kernels_.clamped_swiglu(src, ups, count, front.num_columns, *op.swiglu, results);
+      } else {
+        kernels_.activate(src, ups, count, front.num_columns, op.function, results);
+      }
+    });
+  });
+}
+
+// A task is one panel of dst for a range of its rows, through all of their experts in turn.
+void Runner::multiply_down(const Experts& op, std::span<const Product> products, int num_rows) {
+  constexpr int kTasksPerThread = 8;
+  const int num_panels = ceil_div(op.dst.width, kPanelColumns), num_threads = pool_->num_threads();
+  // Each range reads the weights again, which pays only where experts have tiles to spare.
+  const int num_ranges = std::clamp<int>(
+      dispatch_.rows.size() / products.size() / (2 * kernels_.tile_rows), 1,
+      num_threads > 1 ? ceil_div(kTasksPerThread * num_threads, num_panels) : 1);
+  pool_->run(num_panels * num_ranges, [&](int task, int thread) {
+    const int panel = task / num_ranges, range = task % num_ranges;
+    const int first_row = int64_t{num_rows} * range / num_ranges;
+    const int end_row = int64_t{num_rows} * (range + 1) / num_ranges;
+    const Linear::Slice& slice = op.experts[0].down.slices[panel];
+    const Rows dst = rows(op.dst).from(0, sizeof(float) * slice.column);
+    for (int row = first_row; !op.accumulate && row < end_row; ++row) {
+      std::fill_n(dst.row(row), slice.num_columns, 0.f);
+    }
+    Scratch& scratch = scratch_[thread];
+    const int* places = dispatch_.rows.data();
+    for (size_t i = 0; i < products.size(); ++i) {
+      const Product& product = products[i];
+      const auto place_of = [&](int row) {
+        return std::lower_bound(places + product.begin, places + product.end, row) - places;
+      };
+      const bool is_last = i + 1 == products.size();
+      const Matrix& following = products[is_last ? 0 : i + 1].op->parts[0].weight;
+      const Span own = product.op->panel(slice).span();
+      const Span next = following.panel(is_last ? (task + 1) / num_ranges : panel).span();
+      across_bands(place_of(first_row), place_of(end_row), kernels_.tile_rows,
+                   [&](int first, int count, int band, int num_bands) {
+        product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+        if (num_bands > 1) {
+          scratch.ahead.add_part(own, next, band, num_bands);
+        } else {
+          scratch.ahead.add_lead(own, next);
+        }
+        sum_slice(product, slice, first, count, scratch.sums, scratch);
+        add_bias(kernels_, *product.op, slice, count, scratch.sums);
+        kernels_.scatter(scratch.sums, count, slice.num_columns, places + first,
+                         &dispatch_.shares[first], dst);
+      });
+    }
+  });
 }
 
 }  // namespace multigraft

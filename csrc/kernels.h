@@ -25,7 +25,7 @@ constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
 
 enum class Dtype { kFloat32, kFloat16, kBfloat16 };
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kIdentity };
 
 // Quantized weights come in groups of 32 inputs. A panel's group is words[steps][kPanelColumns],
 // each with four inputs' levels as bytes, and then a bfloat16 scale for each column. In kInt4, the
@@ -123,6 +123,20 @@ struct NormArgs {
   void* dst;  // may be src
 };
 
+// dst = or += src * function(gate), where each value of the gate covers `run` columns.
+struct GateArgs {
+  const void* src;  // or null, for ones
+  const float* gate;
+  void* dst;  // may be src or the gate
+  int width, run;
+  Activation function;
+  bool narrow_src = false, narrow_dst = false, accumulate = false;
+};
+
+struct ClampedSwiglu {
+  float alpha, limit;
+};
+
 // One layer's KV cache for one KV head and one sequence. A page holds keys as
 // words[head_size][kPageTokens], then values as words[kPageTokens][head_size], with the first
 // axis halved in bfloat16. A head's pages lie side by side in runs of kSlabPages: at the stride of
@@ -146,6 +160,7 @@ struct AttentionArgs {
   int window;
   float soft_cap;
   const float* slopes;  // ALiBi: one for each head of the group, or null
+  const float* sinks;   // likewise
   float* scratch;
   CacheView next_cache;  // the next task's cache, whose keys are prefetched
   int next_context;
@@ -155,11 +170,34 @@ constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
   return kAmxRows * (2 * (round_up(context, 64) + 16) + round_up(head_size, 16));
 }
 
+// The scalars of one token for one head of a recurrence. Only the delta rule has the factors,
+// which normalize the key and the query.
+struct HeadStep {
+  float decay, gain, key_factor, query_factor;
+};
+
+inline constexpr int kStateAlignment = 16;  // to which a head's columns are padded in a slot
+
+// One sequence's tokens, run over one strip: some columns of one head's state, as
+// floats[depth][columns rounded up to kStateAlignment]. No column depends on another.
+struct RecurrenceArgs {
+  Rows keys, queries;  // `depth` wide: Mamba-2's B and C
+  Rows values, dst;    // `columns` wide
+  Rows steps;          // a HeadStep
+  int num_tokens, depth, columns;
+  float skip;
+  const float* state;  // before the first token; the strip after it is prefetched
+  const int* writes;   // for each token, the slot that takes the state after it, or -1
+  Rows slots;          // the strip's place in each
+  float* scratch;      // for a strip
+};
+
 struct Kernels {
   int values_per_word;
   int narrow_bytes;
   int int8_offset;
   int tile_rows;  // the rows that an unquantized GEMM takes at once
+  int strip_columns;  // the most in a strip of recurrent state
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
   void (*quantize_panel)(Panel bfloat16, Format format, Word* dst);
@@ -174,6 +212,9 @@ struct Kernels {
   // narrow dst = sums * scales * strength
   void (*finish_narrow)(const float* sums, int num_rows, int columns, const float* scales,
                         float strength, Rows dst);
+  // dst[places[row]] += shares[row] * sums[row]
+  void (*scatter)(const float* sums, int num_rows, int columns, const int* places,
+                  const float* shares, Rows dst);
 
   void (*norm)(const NormArgs&);
   void (*scale_narrow)(void* row, int width, const float* gain);
@@ -181,10 +222,20 @@ struct Kernels {
   // dst = function(src) * up, where `up` is null unless the activation is gated
   void (*activate)(Rows src, Rows up, int num_rows, int width, Activation function,
                    Rows narrow_dst);
+  void (*clamped_swiglu)(Rows gate, Rows up, int num_rows, int width, ClampedSwiglu,
+                         Rows narrow_dst);
+  void (*gate)(const GateArgs&);
+  void (*copy)(const float* src, int width, bool narrow, void* dst);
   bool (*is_finite)(const void* row, int width, bool narrow);
 
   void (*write_cache)(const CacheView&, int position, const float* key, const float* value);
   void (*attend)(const AttentionArgs&);
+
+  // dst = sums + a * b. `sums` may be dst.
+  void (*add_products)(const float* sums, const float* a, const float* b, int width, float* dst);
+  float (*sum_squares)(const float* values, int count);
+  void (*delta_rule)(const RecurrenceArgs&);
+  void (*selective_scan)(const RecurrenceArgs&);
 
   // The sampling kernels below may read a line past the end of a row, and `weigh` may write one.
   float (*max)(const float* values, int count);

@@ -1,6 +1,4 @@
-// Divides a linear op into tasks. A row's sum is the base GEMM, then each adapter's LoRA term in
-// the blend's order, then the adapters' extras (rows, gains and biases), then the module's bias,
-// however the rows and columns are divided.
+// Divides a linear op into tasks.
 #include "runner.h"
 
 namespace multigraft {
@@ -24,33 +22,35 @@ struct Grid {
   int num_bands, band_rows, num_tasks;
 };
 
-// How far ahead of its use a panel is prefetched, when one pass reads it.
-constexpr size_t kLeadBytes = 192 << 10;
 // How much of the next op's LoRA A a thread prefetches. More would not stay in the cache.
 constexpr size_t kShrinkBytes = 1 << 20;
 
-Span floats(const float* data, size_t count) {
-  return {reinterpret_cast<const char*>(data), sizeof(float) * count};
-}
-
-Rows as_rows(float* sums) { return {reinterpret_cast<char*>(sums), sizeof(float) * kPanelColumns}; }
-
-Span start_of(Span whole, size_t bytes) { return {whole.data, std::min(whole.bytes, bytes)}; }
-
-Span pieces(Span whole, int first, int stop, int count) {
-  const size_t begin = whole.bytes * first / count, end = whole.bytes * stop / count;
-  return {whole.data + begin, end - begin};
+// A LoRA shrink has too little arithmetic to hide its reads, so the previous op's tasks prefetch A.
+void prefetch_shrink(const Linear& op, const RowSet& row_set, int task, int num_tasks,
+                     int num_threads, PrefetchList& ahead) {
+  const int64_t num_segments = row_set.segments.size(), begin = task * num_segments;
+  for (int64_t at = begin, stop; at < begin + num_segments; at = stop) {
+    const int64_t index = at / num_tasks, origin = index * num_tasks;
+    stop = std::min(begin + num_segments, origin + num_tasks);
+    const Span lora_a = start_of(row_set.segments[index].adapter->linears[op.index].a.span(),
+                                 kShrinkBytes * num_threads / num_segments);
+    ahead.add(pieces(lora_a, at - origin, stop - origin, num_tasks));
+  }
 }
 
 }  // namespace
 
+void Runner::apply(const Linear& op, const RowSet& row_set) {
+  multiply(op, op.slices.size(), row_set, 0, row_set.rows.size(), rows(op.dst));
+}
+
 void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
                       Rows dst) {
-  shrink(op, row_set, begin, end);
-  list_expansions(op, row_set);
-  const Rows x = base_input(op, begin, end);
+  Product& product = products_[0];
+  product.reset(op, rows(op.src), begin, end, row_set.segments);
+  prepare({&product, 1});
   const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
-  const int tile_rows = op.format() == Format::kPlain ? kernels_.tile_rows : kTileRows;
+  const int tile_rows = op.format == Format::kPlain ? kernels_.tile_rows : kTileRows;
   const Grid grid(num_slices / per_task, end - begin, kTaskRows, tile_rows, num_threads);
   const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
   const int next_per_task = next_op.slices_per_task();
@@ -85,23 +85,20 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
         op.activate ? rows(op.activate->dst).from(first, offset) : dst.from(first - begin, offset);
     for (int index = place; index < place + per_task; ++index) {
       const Linear::Slice& slice = op.slices[index];
-      prefetch_expansions(slice, first, first + count, scratch.ahead);
+      product.prefetch_expansions(slice, first, first + count, scratch.ahead);
       const Span own = op.panel(slice).span();
       if (grid.num_bands > 1) {
-        const Span next = panel_at(index + per_task, thread);
-        scratch.ahead.add(pieces(start_of(next, own.bytes), band, band + 1, grid.num_bands));
+        scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, grid.num_bands);
       } else {
-        const size_t lead = std::min(own.bytes, kLeadBytes);
-        scratch.ahead.add({own.data + lead, own.bytes - lead});
-        scratch.ahead.add(start_of(panel_at(index + 1, thread), lead));
+        scratch.ahead.add_lead(own, panel_at(index + 1, thread));
       }
       const bool is_last = index + 1 == place + per_task;
-      if (is_last) prefetch_shrink(next_op, row_set, task, grid.num_tasks, scratch.ahead);
+      if (is_last) {
+        prefetch_shrink(next_op, row_set, task, grid.num_tasks, num_threads, scratch.ahead);
+      }
       float* sums = index == place ? scratch.sums : scratch.up_sums;
-      sum_slice(op, slice,
-                {x.from(first), count, op.panel(slice), sums, false, scratch.ahead.take(), results,
-                 is_last ? value_bytes * slice.num_columns : 0},
-                first, scratch);
+      sum_slice(product, slice, first, count, sums, scratch, results,
+                is_last ? value_bytes * slice.num_columns : 0);
       const std::vector<float>& bias = op.parts[slice.part].bias;
       if (op.activate && bias.empty() && op.epilogue.keeps_sums()) continue;
       kernels_.finish(sums, count, slice.num_columns,
@@ -112,140 +109,6 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
     kernels_.activate(as_rows(scratch.sums), per_task == 2 ? as_rows(scratch.up_sums) : Rows{},
                       count, front.num_columns, op.activate->function, results);
   });
-}
-
-Rows Runner::base_input(const Linear& op, int begin, int end) {
-  const std::optional<Matrix>& centre = op.parts[0].centre;
-  for (int row = begin; centre && row < end; ++row) {
-    kernels_.gemm({rows(op.src).from(row), 1, centre->panel(0), scratch_[0].sums});
-    shifts_[row] = scratch_[0].sums[0];
-  }
-  if (op.format() == Format::kPlain) return rows(op.src);
-  for_each(end - begin, op.src.width, [&](int i, int) {
-    kernels_.quantize_row(rows(op.src).row(begin + i), op.src.width, op.format(),
-                          quantized_.row<QuantizedGroup>(begin + i));
-  });
-  return quantized_;
-}
-
-// Lists each adapter's LoRA B once, since looking it up for each panel costs more than using it.
-void Runner::list_expansions(const Linear& op, const RowSet& row_set) {
-  expansions_.resize(std::max(expansions_.size(), op.parts.size()));
-  for (std::vector<Expansion>& each : expansions_) each.clear();
-  with_extras_.clear();
-  for (const LoraSegment& segment : row_set.segments) {
-    const LinearLora& lora = segment.adapter->linears[op.index];
-    for (size_t index = 0; index < lora.parts.size(); ++index) {
-      const LinearLora::Part& part = lora.parts[index];
-      if (!part.b.outputs()) continue;
-      const Panel first = part.b.panel(0);
-      expansions_[index].push_back(
-          {segment.begin, segment.end,
-           segment.shrunk.from(0, part.first_rank * kernels_.narrow_bytes), first.words,
-           first.depth, part.b.outputs(),
-           lora.has_extras || part.gain.empty() ? nullptr : part.gain.data()});
-    }
-    if (lora.has_extras) with_extras_.push_back(&segment);
-  }
-}
-
-void Runner::prefetch_expansions(const Linear::Slice& slice, int begin, int end,
-                                 PrefetchList& ahead) const {
-  for (const Expansion& each : expansions_[slice.part]) {
-    if (each.end <= begin || each.begin >= end) continue;
-    ahead.add(each.panel(slice.panel).span());
-    if (each.gain) ahead.add(floats(each.gain + slice.panel * kPanelColumns, kPanelColumns));
-  }
-}
-
-// A LoRA shrink has too little arithmetic to hide its reads, so the previous op's tasks prefetch A.
-void Runner::prefetch_shrink(const Linear& op, const RowSet& row_set, int task, int num_tasks,
-                             PrefetchList& ahead) const {
-  const int64_t num_segments = row_set.segments.size(), begin = task * num_segments;
-  for (int64_t at = begin, stop; at < begin + num_segments; at = stop) {
-    const int64_t index = at / num_tasks, origin = index * num_tasks;
-    stop = std::min(begin + num_segments, origin + num_tasks);
-    const Span lora_a = start_of(row_set.segments[index].adapter->linears[op.index].a.span(),
-                                 kShrinkBytes * pool_->num_threads() / num_segments);
-    ahead.add(pieces(lora_a, at - origin, stop - origin, num_tasks));
-  }
-}
-
-void Runner::sum_slice(const Linear& op, const Linear::Slice& slice, const GemmArgs& base,
-                       int begin, Scratch& scratch) const {
-  const Panel panel = base.panel;
-  const int end = begin + base.num_rows;
-  if (panel.columns) kernels_.gemm(base);
-  const bool is_centred = op.parts[0].centre.has_value(),
-             is_past_end = panel.columns < slice.num_columns;
-  for (int row = begin; (is_centred || is_past_end) && row < end; ++row) {
-    float* sums = base.sums + (row - begin) * kPanelColumns;
-    for (int c = 0; is_centred && c < kPanelColumns; ++c) sums[c] += shifts_[row];
-    std::fill(sums + panel.columns, sums + kPanelColumns, 0.f);  // for added tokens
-  }
-  kernels_.expand(expansions_[slice.part], slice.panel, begin, end, base.sums);
-  add_extras(op, slice, begin, end, base.sums, scratch);
-}
-
-void Runner::shrink(const Linear& op, const RowSet& row_set, int begin, int end) {
-  struct Task {
-    const LoraSegment* segment;
-    int panel, first, count;
-  };
-  const int band_rows = round_up(4 * kTileRows, kernels_.tile_rows);
-  std::vector<Task> tasks;
-  for (const LoraSegment& segment : row_set.segments) {
-    const int last = std::min(end, segment.end);
-    const std::vector<float>& gain = segment.adapter->linears[op.index].input_gain;
-    for (int row = std::max(begin, segment.begin); !gain.empty() && row < last; ++row) {
-      kernels_.scale_narrow(rows(op.src).row(row), op.src.width, gain.data());
-    }
-    for (int panel = 0; panel < segment.adapter->linears[op.index].a.num_panels(); ++panel) {
-      for (int first = std::max(begin, segment.begin); first < last; first += band_rows) {
-        tasks.push_back({&segment, panel, first, std::min(band_rows, last - first)});
-      }
-    }
-  }
-  const auto panel_of = [&](const Task& task) {
-    return task.segment->adapter->linears[op.index].a.panel(task.panel);
-  };
-  pool_->run(tasks.size(), [&](size_t index, int thread) {
-    const auto [segment, number, first, count] = tasks[index];
-    const Panel panel = panel_of(tasks[index]);
-    const int column = number * kPanelColumns;
-    float* sums = scratch_[thread].sums;
-    const LinearLora& lora = segment->adapter->linears[op.index];
-    const Span ahead[] = {floats(&lora.scales[column], panel.columns),
-                          {reinterpret_cast<const char*>(lora.parts.data()),
-                           sizeof(LinearLora::Part) * lora.parts.size()},
-                          index + 1 < tasks.size() ? panel_of(tasks[index + 1]).span() : Span{}};
-    kernels_.gemm({rows(op.src).from(first), count, panel, sums, false, ahead});
-    kernels_.finish_narrow(
-        sums, count, panel.columns, &lora.scales[column], segment->strength,
-        segment->shrunk.from(first - segment->begin, column * kernels_.narrow_bytes));
-  });
-}
-
-void Runner::add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end,
-                        float* all_sums, Scratch& scratch) const {
-  const size_t column = slice.panel * kPanelColumns;
-  for (const LoraSegment* each : with_extras_) {
-    const LoraSegment& segment = *each;
-    const int first = std::max(begin, segment.begin), count = std::min(end, segment.end) - first;
-    if (count <= 0) continue;
-    const auto& [b, _, patches, gain, bias] = segment.adapter->linears[op.index].parts[slice.part];
-    float* sums = all_sums + (first - begin) * kPanelColumns;
-    if (slice.panel < std::ssize(patches) && patches[slice.panel].outputs()) {
-      kernels_.gemm(
-          {rows(op.src).from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});
-      kernels_.adjust(sums, count, nullptr, as_rows(scratch.extra_sums), segment.strength);
-    }
-    if (column < gain.size() || column < bias.size()) {
-      const Rows same = {column < bias.size() ? (char*)&bias[column] : nullptr, 0};
-      kernels_.adjust(sums, count, column < gain.size() ? &gain[column] : nullptr, same,
-                      segment.strength);
-    }
-  }
 }
 
 }  // namespace multigraft

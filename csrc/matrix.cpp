@@ -67,7 +67,17 @@ float Matrix::at(const Kernels& kernels, int output, int input) const {
 }
 
 void Matrix::add_output(const Kernels& kernels, int output, float factor, float* dst) const {
-  for (int i = 0; i < inputs_; ++i) dst[i] += factor * at(kernels, output, i);
+  int i = 0;
+  if (format_ == Format::kPlain && kernels.values_per_word == 2) {
+    // Each word is in a line of its own, and a short loop keeps many of them on their way.
+    const Panel source = panel(output / kPanelColumns);
+    const Word* word = source.words + output % kPanelColumns;
+    for (; i + 1 < inputs_; i += 2, word += source.columns) {
+      dst[i] += factor * std::bit_cast<float>(*word << 16);
+      dst[i + 1] += factor * std::bit_cast<float>(*word & 0xffff0000);
+    }
+  }
+  for (; i < inputs_; ++i) dst[i] += factor * at(kernels, output, i);
 }
 
 }  // namespace multigraft

@@ -1,127 +1,17 @@
-// The op list with its weights packed. The ops mean what multigraft/model/ops.py says.
+// The op list, the memory of its weights, and the sizes that follow from it.
 #pragma once
 
-#include <compare>
 #include <deque>
+#include <map>
 #include <optional>
 #include <set>
-#include <variant>
 #include <vector>
 
-#include "kernels.h"
-#include "matrix.h"
 #include "memory.h"
+#include "ops.h"
 #include "pool.h"
 
 namespace multigraft {
-
-inline constexpr int kMaxAddedTokens = 1 << 16;
-
-struct Buffer {
-  int index;
-  int width;
-  bool narrow;
-};
-
-// A module that adapters can change.
-struct Site {
-  enum Kind { kLinear, kEmbedding, kNorm } kind;
-  int index;  // among its kind
-  int part;
-
-  auto operator<=>(const Site&) const = default;
-};
-
-struct Projection {
-  Matrix weight;
-  std::vector<float> bias;  // or none
-  std::optional<Matrix> centre = {};  // the mean row, which was subtracted from `weight`
-};
-
-struct Embed {
-  Buffer dst;
-  Matrix tokens;
-  std::optional<Matrix> positions;
-  float scale;
-  std::optional<Matrix> centre;  // of `tokens`, as in Projection
-  int index = 0;                 // of `tokens` among the embeddings, with `positions` next
-};
-
-struct Angles {
-  Buffer dst;
-  std::vector<float> frequencies;
-  float magnitude;
-};
-
-// Normalizes `count` slices of the weight's size, from `column` on, so it covers NormHeads too.
-struct Norm {
-  Buffer src, dst;
-  int column, count;
-  std::vector<float> weight, bias;
-  float eps;
-  bool centred, accumulate;
-  int index = 0;  // among the norms
-};
-
-struct Activate {
-  Buffer src, dst;
-  Activation function;
-  bool fused = false;  // into the Linear before it
-};
-
-struct Linear {
-  // A panel of one part, and where its columns go in dst.
-  struct Slice {
-    int part, panel, column, num_columns;
-  };
-
-  Buffer src, dst;
-  std::vector<Projection> parts;
-  Epilogue epilogue;
-  int index = 0;  // among the linear ops
-  std::vector<Slice> slices = {};
-  bool grows = false;  // whether the slices go on past the weights, for added tokens
-  const Activate* activate = nullptr;  // fused; if gated, slices alternate between gate and up
-
-  Format format() const { return parts[0].weight.format(); }
-  int slices_per_task() const { return activate ? dst.width / activate->dst.width : 1; }
-  Panel panel(const Slice& slice) const { return parts[slice.part].weight.panel(slice.panel); }
-};
-
-struct Rope {
-  Buffer qkv, angles;
-  int num_heads, head_size;
-};
-
-struct Attend {
-  Buffer qkv, dst;
-  int num_heads, num_kv_heads, head_size;
-  float scale;
-  int window;
-  float soft_cap;
-  std::vector<float> slopes;
-  size_t page_offset_words = 0;
-};
-
-struct Experts {
-  // An expert works on a copy of the rows that chose it.
-  struct Expert {
-    Linear in;
-    Activate activate;
-    Linear out;
-  };
-
-  Buffer src, router, dst;
-  std::vector<Expert> experts;
-  int top_k;
-  bool normalize;
-};
-
-struct Select {
-  std::vector<Buffer> buffers;
-};
-
-using Op = std::variant<Embed, Angles, Norm, Linear, Rope, Attend, Activate, Experts, Select>;
 
 // A model is built op by op, checks each op as it is added, and is constant after `seal`.
 class Model {
@@ -143,15 +33,22 @@ class Model {
   const Kernels& kernels;
   std::vector<Buffer> buffers;
   std::deque<Op> ops;
-  std::vector<const Linear*> linears;
+  std::vector<const Linear*> linears, expert_linears;
+  std::vector<const Experts*> mixtures;
   std::vector<int> embedding_widths, norm_widths;
-  size_t page_words = 0;  // of all layers and heads
+  std::vector<size_t> page_words;  // of each block table, over its layers and heads
+  size_t slot_floats = 0;
   int max_head_size = 0;
+  int max_state_heads = 0, max_state_depth = 0;
   int num_tokens = INT32_MAX, num_positions = INT32_MAX;  // that the embeddings hold
 
  private:
   void expect(const Buffer& buffer, bool narrow, int64_t width) const;
+  void expect(const Columns& columns, bool narrow, int64_t width) const;
   void expect_own(const std::optional<Matrix>& matrix) const;
+  int64_t slice(Linear& op, Site::Kind kind, int index);
+  size_t take_state(size_t floats);
+  void lay_out_tables();
   void bind(Embed& op);
   void bind(Angles& op);
   void bind(Norm& op);
@@ -159,6 +56,13 @@ class Model {
   void bind(Rope& op);
   void bind(Attend& op);
   void bind(Activate& op);
+  void bind(Gather& op);
+  void bind(Gate& op);
+  void bind(Scale& op);
+  void bind(Convolve& op);
+  void bind(Recurrence& op);
+  void bind(DeltaRule& op);
+  void bind(SelectiveScan& op);
   void bind(Experts& op);
   void bind(Select& op);
 
@@ -166,6 +70,8 @@ class Model {
   Linear* just_bound_ = nullptr;
   Arena arena_{64 << 20};
   std::set<Matrix> matrices_;
+  std::map<int, const Attend*> kv_owners_;  // by layer
+  std::map<int, size_t> window_words_;      // of a page
   std::vector<Site> new_sites_;
   bool selected_ = false, sealed_ = false, broken_ = false;
 };

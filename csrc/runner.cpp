@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <cmath>
 #include <cstring>
 
 #include "require.h"
@@ -11,14 +10,20 @@ namespace multigraft {
 
 namespace {
 
-size_t cache_bytes(const Model& model, const RunnerConfig& config) {
+const RunnerConfig& checked(const RunnerConfig& config, const Model& model) {
   require(config.max_rows > 0 && config.max_context > 0 && config.max_context <= 1 << 30 &&
-              config.num_blocks > 0 && config.block_size > 0 &&
-              config.block_size % kPageTokens == 0,
+              config.block_size > 0 && config.block_size % kPageTokens == 0 &&
+              config.num_blocks.size() == model.page_words.size() && config.num_slots >= 0,
           "a limit is out of range");
-  const size_t num_pages = size_t(config.num_blocks) * (config.block_size / kPageTokens);
-  require(num_pages <= INT32_MAX && model.page_words <= INT32_MAX, "the cache is too large");
-  return round_up(num_pages, kSlabPages) * model.page_words * sizeof(Word);
+  require(model.slot_floats <= INT32_MAX, "a state slot is too large");
+  return config;
+}
+
+size_t cache_bytes(int num_blocks, int block_size, size_t page_words) {
+  require(num_blocks > 0, "a limit is out of range");
+  const size_t num_pages = size_t(num_blocks) * (block_size / kPageTokens);
+  require(num_pages <= INT32_MAX && page_words <= INT32_MAX, "the cache is too large");
+  return round_up(num_pages, kSlabPages) * page_words * sizeof(Word);
 }
 
 // An odd number of lines keeps a tile's rows in different sets of the cache.
@@ -35,32 +40,63 @@ int widest_row(const Model& model) {
   return width;
 }
 
+int most_experts(const Model& model) {
+  int count = 0;
+  for (const Experts* op : model.mixtures) count = std::max(count, op->router.width);
+  return count;
+}
+
 }  // namespace
 
 Runner::Scratch::Scratch(const Model& model, const RunnerConfig& config, ScoreMode mode)
     : row(widest_row(model)),
       attention(sizeof(float) * attention_scratch_floats(config.max_context, model.max_head_size),
                 false),
+      strip(sizeof(float) * model.max_state_depth * model.kernels.strip_columns, false),
+      router(most_experts(model)),
       sampler(model.kernels, model.max_vocab_size(), mode) {}
 
 Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, ScoreMode mode)
     : model_(model),
       kernels_(model.kernels),
-      config_(config),
-      cache_(cache_bytes(model, config)),
+      config_(checked(config, model)),
+      states_(sizeof(float) * model.slot_floats * (size_t(config.num_slots) + 1)),
+      slots_{states_.data(), sizeof(float) * model.slot_floats},
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
       shifts_(reinterpret_cast<float*>(arena_.take(sizeof(float) * config.max_rows))),
+      products_(std::max(most_experts(model), 1)),
       pool_(std::make_unique<Pool>(num_threads)),
       process_(getpid()) {
-  for (const Buffer& buffer : model.buffers) {
-    const size_t stride = stride_of(buffer.width * (buffer.narrow ? kernels_.narrow_bytes : 4));
-    buffers_.push_back({arena_.take(stride * config.max_rows), stride});
+  for (size_t table = 0; table < model.page_words.size(); ++table) {
+    caches_.emplace_back(
+        cache_bytes(config.num_blocks[table], config.block_size, model.page_words[table]));
   }
-  int widest = 0;
+  for (const Buffer& buffer : model.buffers) {
+    buffers_.push_back(take_rows(config.max_rows, buffer.width * value_bytes(buffer)));
+  }
+  head_steps_ = take_rows(config.max_rows, sizeof(HeadStep) * model.max_state_heads);
+
+  size_t top_k = 0;
+  int expert_inputs = 0, inner_size = 0;
+  for (const Experts* op : model.mixtures) {
+    top_k = std::max<size_t>(top_k, op->routing.top_k);
+    expert_inputs = std::max(expert_inputs, op->src.width);
+    inner_size = std::max(inner_size, op->inner_size());
+  }
+  const size_t num_choices = top_k * config.max_rows;
+  require(num_choices <= INT32_MAX, "a limit is out of range");
+  gathered_ = take_rows(num_choices, expert_inputs * kernels_.narrow_bytes);
+  activated_ = take_rows(num_choices, inner_size * kernels_.narrow_bytes);
+
+  int widest = std::max(expert_inputs, inner_size);
   for (const Linear* op : model.linears) widest = std::max(widest, op->src.width);
-  quantized_.stride = stride_of(sizeof(QuantizedGroup) * ceil_div(widest, kGroupValues));
-  quantized_.data = arena_.take(quantized_.stride * config.max_rows);
+  quantized_ = take_rows(std::max<size_t>(config.max_rows, num_choices),
+                         sizeof(QuantizedGroup) * ceil_div(widest, kGroupValues));
   for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, config, mode);
+}
+
+Rows Runner::take_rows(size_t count, size_t row_bytes) {
+  return {arena_.take(count * stride_of(row_bytes)), stride_of(row_bytes)};
 }
 
 Runner::~Runner() {
@@ -79,85 +115,6 @@ std::vector<SequenceOutput> Runner::run(const std::vector<SequenceInput>& batch)
   return std::move(step.outputs);
 }
 
-void Runner::apply(const Embed& op, const RowSet& row_set) {
-  for_each(row_set.rows.size(), 16 * op.dst.width, [&](int row, int thread) {
-    const TokenSpan& at = row_set.rows[row];
-    const SequenceInput& input = *at.sequence->input;
-    const auto look_up = [&](const Matrix& table, int site, int index, float* dst) {
-      std::fill_n(dst, op.dst.width, 0.f);
-      if (index < table.outputs()) {
-        table.add_output(kernels_, index, 1, dst);
-        if (site == op.index && op.centre) op.centre->add_output(kernels_, 0, 1, dst);
-      }
-      for (const auto& [adapter, strength] : input.adapters) {
-        if (!adapter->embeddings.empty()) {
-          adapter->embeddings[site].apply(kernels_, index, strength, dst);
-        }
-      }
-    };
-    float *dst = rows(op.dst).row(row), *place = scratch_[thread].row.data();
-    look_up(op.tokens, op.index, input.tokens[at.first_token], dst);
-    for (int i = 0; i < op.dst.width; ++i) dst[i] *= op.scale;
-    if (!op.positions) return;
-    look_up(*op.positions, op.index + 1, at.position(), place);
-    for (int i = 0; i < op.dst.width; ++i) dst[i] += place[i];
-  });
-}
-
-void Runner::apply(const Angles& op, const RowSet& row_set) {
-  const size_t num_pairs = op.frequencies.size();
-  for_each(row_set.rows.size(), 32 * op.dst.width, [&](int row, int) {
-    float* dst = rows(op.dst).row(row);
-    for (size_t i = 0; i < num_pairs; ++i) {
-      // Rounded to float32, as it was in training.
-      const float angle = row_set.rows[row].position() * op.frequencies[i];
-      dst[i] = op.magnitude * std::cos(angle);
-      dst[num_pairs + i] = op.magnitude * std::sin(angle);
-    }
-  });
-}
-
-void Runner::apply(const Norm& op, const RowSet& row_set) {
-  const int width = op.weight.size(), value_bytes = op.dst.narrow ? kernels_.narrow_bytes : 4;
-  for_each(row_set.rows.size(), op.count * width, [&](int row, int thread) {
-    const float *weight = op.weight.data(), *bias = op.bias.empty() ? nullptr : op.bias.data();
-    for (const auto& [adapter, strength] : row_set.rows[row].sequence->input->adapters) {
-      if (adapter->norms.empty()) continue;
-      const NormLora& lora = adapter->norms[op.index];
-      if (!lora.weight.empty()) weight = lora.weight.data();
-      if (lora.bias.empty()) continue;
-      float* sum = scratch_[thread].row.data();
-      for (int i = 0; i < width; ++i) sum[i] = (bias ? bias[i] : 0) + strength * lora.bias[i];
-      bias = sum;
-    }
-    for (int i = 0, column = op.column; i < op.count; ++i, column += width) {
-      kernels_.norm({rows(op.src).row(row) + column, width, weight, bias, op.eps, op.centred,
-                     op.dst.narrow, op.accumulate,
-                     rows(op.dst).from(row, column * value_bytes).data});
-    }
-  });
-}
-
-void Runner::apply(const Linear& op, const RowSet& row_set) {
-  multiply(op, op.slices.size(), row_set, 0, row_set.rows.size(), rows(op.dst));
-}
-
-void Runner::apply(const Rope& op, const RowSet& row_set) {
-  for_each(row_set.rows.size(), op.qkv.width, [&](int row, int) {
-    kernels_.rope(rows(op.qkv).row(row), op.num_heads, op.head_size, rows(op.angles).row(row),
-                  op.angles.width / 2);
-  });
-}
-
-void Runner::apply(const Activate& op, const RowSet& row_set) {
-  if (op.fused) return;
-  for_each(row_set.rows.size(), op.src.width, [&](int row, int) {
-    const Rows src = rows(op.src).from(row), second_half = src.from(0, 4 * op.dst.width);
-    kernels_.activate(src, op.src.width == op.dst.width ? Rows{} : second_half, 1, op.dst.width,
-                      op.function, rows(op.dst).from(row));
-  });
-}
-
 void Runner::apply(const Select& op, Step& step) {
   for (const Buffer& buffer : op.buffers) {
     for_each(step.row_set.rows.size(), buffer.width, [&](int row, int) {
@@ -166,11 +123,11 @@ void Runner::apply(const Select& op, Step& step) {
       }
     });
   }
-  step.select();
+  const std::vector<int> places = step.select();
   for (const Buffer& buffer : op.buffers) {
     const Rows all = rows(buffer);
-    for (size_t row = 0; row < step.row_set.rows.size(); ++row) {
-      std::memmove(all.row(row), all.row(step.row_set.rows[row].first_row()), all.stride);
+    for (size_t row = 0; row < places.size(); ++row) {
+      std::memmove(all.row(row), all.row(places[row]), all.stride);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Runs a model's ops over a batch. The runner owns the KV cache, activations and threads.
+// Runs a model's ops over a batch. The runner owns the caches, activations and threads.
 #pragma once
 
 #include <sys/types.h>
@@ -11,6 +11,8 @@
 
 #include "model.h"
 #include "pool.h"
+#include "product.h"
+#include "routing.h"
 #include "sampler.h"
 #include "step.h"
 
@@ -24,21 +26,7 @@ class Runner {
   std::vector<SequenceOutput> run(const std::vector<SequenceInput>& batch);
 
  private:
-  static constexpr int kTaskRows = 96;   // the most rows in one GEMM task
   static constexpr int kLogitRows = 96;  // the most rows whose logits exist at once
-
-  // The memory for one GEMM to prefetch. What does not fit is left out.
-  class PrefetchList {
-   public:
-    void add(Span span) {
-      if (count_ < std::size(spans_)) spans_[count_++] = span;
-    }
-    std::span<const Span> take() { return {spans_, std::exchange(count_, 0)}; }
-
-   private:
-    Span spans_[4 * kTaskRows];
-    size_t count_ = 0;
-  };
 
   struct Scratch {
     Scratch(const Model& model, const RunnerConfig& config, ScoreMode mode);
@@ -48,7 +36,8 @@ class Runner {
     alignas(kLineBytes) float up_sums[kTaskRows * kPanelColumns];  // of a fused, gated activation
     PrefetchList ahead;
     std::vector<float> row;  // as wide as any embedding or norm
-    Mapping attention;
+    Mapping attention, strip;
+    Router router;
     Sampler sampler;
   };
 
@@ -58,8 +47,14 @@ class Runner {
   void apply(const Linear& op, const RowSet& row_set);
   void apply(const Rope& op, const RowSet& row_set);
   void apply(const Activate& op, const RowSet& row_set);
+  void apply(const Gather& op, const RowSet& row_set);
+  void apply(const Gate& op, const RowSet& row_set);
+  void apply(const Scale& op, const RowSet& row_set);
   void apply(const auto& op, Step& step) { apply(op, step.row_set); }
   void apply(const Attend& op, Step& step);
+  void apply(const Convolve& op, Step& step);
+  void apply(const DeltaRule& op, Step& step);
+  void apply(const SelectiveScan& op, Step& step);
   void apply(const Experts& op, Step& step);
   void apply(const Select& op, Step& step);
   void finish(const Linear& head, Step& step);
@@ -67,17 +62,29 @@ class Runner {
   // Rows from `begin` to `end` of the op's source go to `dst`, from its first row on.
   void multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
                 Rows dst);
-  void shrink(const Linear& op, const RowSet& row_set, int begin, int end);
-  Rows base_input(const Linear& op, int begin, int end);
-  void list_expansions(const Linear& op, const RowSet& row_set);
-  void prefetch_expansions(const Linear::Slice& slice, int begin, int end,
-                           PrefetchList& ahead) const;
-  void prefetch_shrink(const Linear& op, const RowSet& row_set, int task, int num_tasks,
-                       PrefetchList& ahead) const;
-  void sum_slice(const Linear& op, const Linear::Slice& slice, const GemmArgs& base, int begin,
-                 Scratch& scratch) const;
-  void add_extras(const Linear& op, const Linear::Slice& slice, int begin, int end, float* all_sums,
-                  Scratch& scratch) const;
+  // Does what comes before the base GEMMs of products with one source, width and format.
+  void prepare(std::span<Product> products);
+  void shrink(std::span<const Product> products);
+  // Fills `sums` for `count` rows from `first` on, but for the module's bias.
+  void sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
+                 float* sums, Scratch& scratch, Rows results = {}, int result_bytes = 0) const;
+  void add_extras(const Product& product, const Linear::Slice& slice, int begin, int end,
+                  float* all_sums, Scratch& scratch) const;
+
+  std::span<Product> dispatch(const Experts& op, const RowSet& row_set);
+  void multiply_up(const Experts& op, std::span<const Product> products);
+  void multiply_down(const Experts& op, std::span<const Product> products, int num_rows);
+
+  // Where a row of the source holds the first head's key, query and value.
+  struct HeadColumns {
+    int keys, queries, values;
+  };
+  void recur(const Recurrence& op, HeadColumns columns, const float* skips,
+             void (*kernel)(const RecurrenceArgs&), const Step& step);
+  // The state that a sequence starts from.
+  const float* state_of(const Sequence& sequence) const {
+    return slots_.row(sequence.input->start ? sequence.input->state : config_.num_slots);
+  }
 
   // Calls body(i, thread) for each i below `count`, on other threads only where that pays.
   template <class Body>
@@ -91,19 +98,32 @@ class Runner {
   }
 
   Rows rows(const Buffer& buffer) const { return buffers_[buffer.index]; }
+  size_t value_bytes(const Buffer& buffer) const {
+    return buffer.narrow ? kernels_.narrow_bytes : sizeof(float);
+  }
+  Rows rows(const Columns& columns) const {
+    return rows(columns.buffer).from(0, columns.start * value_bytes(columns.buffer));
+  }
+  Rows take_rows(size_t count, size_t row_bytes);
 
   const Model& model_;
   const Kernels& kernels_;
   const RunnerConfig config_;
-  Mapping cache_;
+  std::deque<Mapping> caches_;  // one for each table
+  Mapping states_;
+  const Rows slots_;  // the one after the last holds zeros
   Arena arena_{16 << 20};
   std::vector<Rows> buffers_;
   Mapping logits_;
-  // The next four members describe the linear op in progress.
+  Rows head_steps_;  // of the recurrence in progress
+  // The next three members describe the linear op in progress, or a mixture's.
   Rows quantized_;
-  float* shifts_;                                   // each row times its centre
-  std::vector<std::vector<Expansion>> expansions_;  // by part
-  std::vector<const LoraSegment*> with_extras_;     // segments that need more than LoRA B
+  float* shifts_;  // each row times its centre
+  std::vector<Product> products_;
+  // The next three describe the mixture in progress, with a row for each choice of an expert.
+  Dispatch dispatch_;
+  RowSet chosen_rows_;
+  Rows gathered_, activated_;
   std::deque<Scratch> scratch_;  // one for each thread
   std::unique_ptr<Pool> pool_;
   std::mutex running_;

@@ -44,8 +44,12 @@ void check(const SequenceInput& input, const Model& model, const RunnerConfig& c
   require(count > 0 && input.num_logit_rows() <= count, "a sequence has too few tokens");
   require(input.start >= 0 && end <= std::min(config.max_context, model.num_positions),
           "a position is out of range");
-  require(end <= std::ssize(input.blocks) * config.block_size, "a sequence has too few blocks");
-  require(all_below(input.blocks, config.num_blocks), "a block id is out of range");
+  require(input.blocks.size() == config.num_blocks.size(), "expected a table for each window");
+  for (size_t table = 0; table < input.blocks.size(); ++table) {
+    const std::vector<int>& blocks = input.blocks[table];
+    require(end <= std::ssize(blocks) * config.block_size, "a sequence has too few blocks");
+    require(all_below(blocks, config.num_blocks[table]), "a block id is out of range");
+  }
   require(all_below(input.tokens, num_tokens) &&
               all_below(input.targets, target_size(input, model)),
           "a token id is out of range");
@@ -54,6 +58,37 @@ void check(const SequenceInput& input, const Model& model, const RunnerConfig& c
     require(!std::isnan(strength), "a strength is NaN");  // NaN would break the sort
   }
   if (input.sample_spec) check(*input.sample_spec, vocab_size);
+}
+
+void check_slots(const std::vector<SequenceInput>& batch, const Model& model, int num_slots) {
+  const auto exists = [&](int slot) { return slot >= 0 && slot < num_slots; };
+  std::vector<int> written;
+  for (const SequenceInput& input : batch) {
+    int last = input.start;
+    for (const auto& [position, slot] : input.state_writes) {
+      require(position > last && position - input.start <= std::ssize(input.tokens),
+              "a state's position is out of range or out of order");
+      require(exists(slot), "a state slot is out of range");
+      written.push_back(slot);
+      last = position;
+    }
+  }
+  std::ranges::sort(written);
+  require(std::ranges::adjacent_find(written) == written.end(), "a state slot is written twice");
+  for (const SequenceInput& input : batch) {
+    if (!model.slot_floats || !input.start) continue;
+    require(exists(input.state), "a state slot is out of range");
+    require(!std::ranges::binary_search(written, input.state), "a state slot is read and written");
+  }
+}
+
+std::vector<uint32_t> pages_of(const std::vector<int>& blocks, int block_size, int length) {
+  const int per_block = block_size / kPageTokens;
+  std::vector<uint32_t> pages(ceil_div(length, kPageTokens));
+  for (size_t page = 0; page < pages.size(); ++page) {
+    pages[page] = blocks[page / per_block] * per_block + page % per_block;
+  }
+  return pages;
 }
 
 SequenceOutput empty_output(const SequenceInput& input, int vocab_size) {
@@ -84,48 +119,64 @@ Step::Step(const Model& model, const RunnerConfig& config, const std::vector<Seq
     vocab_size =
         std::max({vocab_size, size, batch[i].sample_spec ? batch[i].sample_spec->vocab_size : 0});
   }
+  check_slots(batch, model, config.num_slots);
   std::ranges::stable_sort(sequences, [](const Sequence& a, const Sequence& b) {
     return a.input->adapters < b.input->adapters;
   });
 
-  const int pages_per_block = config.block_size / kPageTokens;
+  slots_written.assign(num_rows, kNoSlot);
   for (Sequence& sequence : sequences) {
     const SequenceInput& input = *sequence.input;
     const int count = input.tokens.size();
     sequence.first_row = row_set.rows.size();
-    sequence.pages.resize(ceil_div(input.start + count, kPageTokens));
-    for (size_t page = 0; page < sequence.pages.size(); ++page) {
-      sequence.pages[page] =
-          input.blocks[page / pages_per_block] * pages_per_block + page % pages_per_block;
+    for (const std::vector<int>& blocks : input.blocks) {
+      sequence.pages.push_back(pages_of(blocks, config.block_size, input.start + count));
     }
-    for (int token = 0; token < count; ++token) {
+    for (const auto& [position, slot] : input.state_writes) {
+      slots_written[sequence.first_row + (position - input.start) - 1] = slot;
+    }
+    for (int token = 0; token < count; ++token) row_set.rows.push_back({&sequence, token, 1});
+  }
+  group_rows();
+}
+
+std::vector<int> Step::select() {
+  std::vector<int> places;
+  row_set.rows.clear();
+  for (Sequence& sequence : sequences) {
+    const int count = sequence.input->tokens.size();
+    for (int token = count - sequence.input->num_logit_rows(); token < count; ++token) {
       row_set.rows.push_back({&sequence, token, 1});
-      if (token == 0 || (input.start + token) % kPageTokens == 0) {
-        spans.push_back({&sequence, token, 0});
-      }
+      places.push_back(sequence.first_row + token);
+    }
+    sequence.first_row = std::ssize(row_set.rows) - count;
+  }
+  group_rows();
+  return places;
+}
+
+void Step::group_rows() {
+  spans.clear();
+  for (const TokenSpan& row : row_set.rows) {
+    if (spans.empty() || spans.back().sequence != row.sequence ||
+        row.position() % kPageTokens == 0) {
+      spans.push_back(row);
+    } else {
       ++spans.back().num_tokens;
     }
   }
-  row_set.make_segments(model.kernels);
+  const int bounds[] = {0, static_cast<int>(row_set.rows.size())};
+  row_set.make_segments(model_.kernels, bounds);
 }
 
-void Step::select() {
-  std::erase_if(row_set.rows, [](const TokenSpan& row) {
-    const SequenceInput& input = *row.sequence->input;
-    return row.first_token + input.num_logit_rows() < std::ssize(input.tokens);
-  });
-  row_set.make_segments(model_.kernels);
-}
-
-void RowSet::make_segments(const Kernels& kernels) {
+void RowSet::add_segments(int begin, int end) {
   size_t longest_blend = 0;
-  for (const TokenSpan& row : rows) {
-    longest_blend = std::max(longest_blend, row.sequence->input->adapters.size());
+  for (int row = begin; row < end; ++row) {
+    longest_blend = std::max(longest_blend, rows[row].sequence->input->adapters.size());
   }
-  segments.clear();
   for (size_t slot = 0; slot < longest_blend; ++slot) {
     const size_t first_segment = segments.size();
-    for (int row = 0; row < std::ssize(rows); ++row) {
+    for (int row = begin; row < end; ++row) {
       const auto& blend = rows[row].sequence->input->adapters;
       if (slot >= blend.size()) continue;
       if (segments.size() == first_segment || segments.back().end != row ||
@@ -135,7 +186,11 @@ void RowSet::make_segments(const Kernels& kernels) {
       ++segments.back().end;
     }
   }
+}
 
+void RowSet::make_segments(const Kernels& kernels, std::span<const int> bounds) {
+  segments.clear();
+  for (size_t i = 1; i < bounds.size(); ++i) add_segments(bounds[i - 1], bounds[i]);
   size_t bytes = 0;
   for (LoraSegment& segment : segments) {
     segment.shrunk.stride =

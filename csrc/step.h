@@ -9,7 +9,9 @@
 namespace multigraft {
 
 struct RunnerConfig {
-  int max_rows, max_context, block_size, num_blocks;
+  int max_rows, max_context, block_size;
+  std::vector<int> num_blocks;  // of each table
+  int num_slots;
 };
 
 // Neighbouring rows that take one adapter at one strength.
@@ -23,9 +25,9 @@ struct LoraSegment {
 struct Sequence {
   const SequenceInput* input;
   SequenceOutput* output;
-  int first_row;
+  int first_row;  // of its first token, had that not been dropped
   int target_vocab_size;
-  std::vector<uint32_t> pages;
+  std::vector<std::vector<uint32_t>> pages;  // in each table
 };
 
 // Consecutive tokens of one sequence.
@@ -40,12 +42,15 @@ struct TokenSpan {
 // The rows that an op works on.
 class RowSet {
  public:
-  void make_segments(const Kernels& kernels);
+  // No segment crosses any of the `bounds`, which rise from 0 to the number of rows.
+  void make_segments(const Kernels& kernels, std::span<const int> bounds);
 
   std::vector<TokenSpan> rows;        // of one token each
   std::vector<LoraSegment> segments;  // a blend's adapters come in its own order
 
  private:
+  void add_segments(int begin, int end);
+
   std::vector<char> shrunk_;
 };
 
@@ -53,8 +58,8 @@ class Step {
  public:
   Step(const Model& model, const RunnerConfig& config, const std::vector<SequenceInput>& batch);
 
-  // Drops the rows that need no logits.
-  void select();
+  // Drops the rows that need no logits, and returns where each of the others was.
+  std::vector<int> select();
   void fail(const Sequence& sequence) {  // from any thread
     __atomic_store_n(&sequence.output->finite, false, __ATOMIC_RELAXED);
   }
@@ -63,9 +68,12 @@ class Step {
   std::vector<Sequence> sequences;      // sorted by adapter
   std::vector<TokenSpan> spans;         // the tokens of a sequence that share a page
   RowSet row_set;
+  std::vector<int> slots_written;  // by each row before Select, or kNoSlot
   int vocab_size = 0;  // the largest of any sequence
 
  private:
+  void group_rows();
+
   const Model& model_;
 };
 

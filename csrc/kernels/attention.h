@@ -168,7 +168,11 @@ void attend(const AttentionArgs& args) {
       Narrow* out = weights.row<Narrow>(r);
       adjust_scores(args, (row + r) % args.group, begin, lengths[r], scores.row(r));
       const float* seen = scores.row(r) + begin;
-      totals[r] = weigh(seen, lengths[r] - begin, max(seen, lengths[r] - begin), out + begin);
+      const float* sink = args.sinks ? &args.sinks[(row + r) % args.group] : nullptr;
+      float best = max(seen, lengths[r] - begin);
+      if (sink && *sink > best) best = *sink;
+      totals[r] = weigh(seen, lengths[r] - begin, best, out + begin);
+      if (sink) totals[r] += exp(splat(*sink - best))[0];
       for (int i = round_up(lengths[r], kLanes); i < context; i += kLanes) store(out + i, Floats{});
     }
     if constexpr (kAmx) {

@@ -143,6 +143,16 @@ void finish_narrow(const float* sums, int num_rows, int columns, const float* sc
   }
 }
 
+inline void scatter(const float* sums, int num_rows, int columns, const int* places,
+                    const float* shares, Rows dst) {
+  for (int r = 0; r < num_rows; ++r, sums += kPanelColumns) {
+    float* out = dst.row(places[r]);
+    for (int c = 0; c < columns; c += kLanes) {
+      store(out + c, load(out + c, columns - c) + shares[r] * load(sums + c), columns - c);
+    }
+  }
+}
+
 template <class Precision>
 void to_words(const void* src, Dtype dtype, int count, Word* dst) {
   dst[(count - 1) / Precision::kPerWord] = 0;  // an odd count leaves half a word unwritten

@@ -49,42 +49,11 @@ inline void rope(float* heads, int num_heads, int head_size, const float* angles
   }
 }
 
-INLINE Floats times_sigmoid(Floats x, Floats of) {
-  return x / (1.f + exp(of < -88.f ? splat(88.f) : -of));
-}
-
-// Uses formula 7.1.26 of Abramowitz and Stegun for the error function, good to 1.5e-7.
-INLINE Floats gelu(Floats x) {
-  const Floats z = (Floats)((Words)x & 0x7fffffff) * 0.70710678f;
-  const Floats t = 1.f / fma(z, splat(0.3275911f), splat(1));
-  const Floats tail =
-      0.5f * t * exp(-z * z) *
-      polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
-  return x * (x < 0.f ? tail : 1.f - tail);
-}
-
 template <class Precision>
-void activate(Rows src, Rows up, int num_rows, int width, Activation function, Rows dst) {
-  const auto apply = [&](auto f) {
-    for (int r = 0; r < num_rows; ++r) {
-      for (int i = 0; i < width; i += kLanes) {
-        Floats x = f(load(src.row(r) + i, width - i));
-        if (up.data) x *= load(up.row(r) + i, width - i);
-        store(dst.row<typename Precision::Narrow>(r) + i, x, width - i);
-      }
-    }
-  };
-  switch (function) {
-    case Activation::kSilu:
-      return apply([](Floats x) { return times_sigmoid(x, x); });
-    case Activation::kGelu:
-      return apply([](Floats x) { return gelu(x); });
-    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
-      return apply([](Floats x) {
-        return times_sigmoid(x, x * polynomial(x * x, 1.59576912f * 0.044715f, 1.59576912f));
-      });
-    case Activation::kRelu:
-      return apply([](Floats x) { return x < 0.f ? Floats{} : x; });
+void copy(const float* src, int width, bool narrow, void* dst) {
+  if (!narrow) return void(std::memcpy(dst, src, sizeof(float) * width));
+  for (int i = 0; i < width; i += kLanes) {
+    store(static_cast<Precision::Narrow*>(dst) + i, load(src + i, width - i), width - i);
   }
 }
 

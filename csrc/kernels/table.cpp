@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, with ISA as its namespace.
+#include "kernels/activation.h"
 #include "kernels/attention.h"
 #include "kernels/gemm.h"
+#include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #ifdef HAS_AMX
@@ -15,6 +17,7 @@ constexpr Kernels kTable = {
     .narrow_bytes = sizeof(typename Precision::Narrow),
     .int8_offset = kInt8Offset,
     .tile_rows = kUsesAmx<Precision> ? kAmxRows : kTileRows,
+    .strip_columns = kStripVectors * kLanes,
     .to_words = to_words<Precision>,
     .quantize_panel = quantize_panel,
     .quantize_row = quantize_row<Precision>,
@@ -23,13 +26,21 @@ constexpr Kernels kTable = {
     .adjust = adjust,
     .finish = finish,
     .finish_narrow = finish_narrow<Precision>,
+    .scatter = scatter,
     .norm = norm<Precision>,
     .scale_narrow = scale_narrow<Precision>,
     .rope = rope,
     .activate = activate<Precision>,
+    .clamped_swiglu = clamped_swiglu<Precision>,
+    .gate = gate<Precision>,
+    .copy = copy<Precision>,
     .is_finite = is_finite<Precision>,
     .write_cache = write_cache<Precision>,
     .attend = attend<Precision>,
+    .add_products = add_products,
+    .sum_squares = sum_squares,
+    .delta_rule = recur<true>,
+    .selective_scan = recur<false>,
     .max = max,
     .find = find,
     .divide = divide,

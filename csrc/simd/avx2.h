@@ -19,6 +19,9 @@ INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
+// Stores past the cache, so that the line is not read first. `dst` is aligned.
+INLINE void stream(float* dst, Floats values) { _mm256_stream_ps(dst, values); }
+
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 

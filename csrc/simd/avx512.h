@@ -17,6 +17,9 @@ INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
 }
 
+// Stores past the cache, so that the line is not read first. `dst` is aligned.
+INLINE void stream(float* dst, Floats values) { _mm512_stream_ps(dst, values); }
+
 inline constexpr int kQuantizedRows = 6;
 inline constexpr int kInt8Offset = 128;  // the instruction takes unsigned weights
 

@@ -20,6 +20,9 @@ INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
 
 INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
 
+// Stores past the cache, so that the line is not read first. `dst` is aligned.
+INLINE void stream(float* dst, Floats values) { _mm512_stream_ps(dst, values); }
+
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 

@@ -10,6 +10,8 @@
 
 namespace multigraft::ISA {
 
+INLINE void stream(float* dst, Floats values) { __builtin_memcpy(dst, &values, sizeof values); }
+
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;
 

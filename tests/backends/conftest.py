@@ -3,10 +3,22 @@ import pytest
 from tests.backends.cpus import CPUS, cpu, cpu_target  # noqa: F401 (a fixture)
 from tests.backends.cuda.targets import DTYPES, cuda_target
 
+TARGETS = [*CPUS, *(f"cuda-{dtype}" for dtype in DTYPES)]
 
-@pytest.fixture(params=[*CPUS, *(f"cuda-{dtype}" for dtype in DTYPES)])
+
+def _target(label, monkeypatch):
+    if label in CPUS:
+        return cpu_target(label, monkeypatch)
+    return cuda_target(label.removeprefix("cuda-"))
+
+
+@pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     """Every back end. One that is added here has to pass the conformance tests."""
-    if request.param in CPUS:
-        return cpu_target(request.param, monkeypatch)
-    return cuda_target(request.param.removeprefix("cuda-"))
+    return _target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[label for label in TARGETS if label.endswith("float32")])
+def exact_target(request, monkeypatch):
+    """Where values are rounded, a near tie between experts may fall the other way."""
+    return _target(request.param, monkeypatch)

@@ -201,6 +201,14 @@ _GEMMA4 = _with_layers(
 QWEN_NEXT, NEMOTRON, LFM, GPT_OSS, GEMMA4 = map(
     build_program, (_QWEN_NEXT, _NEMOTRON, _LFM, _GPT_OSS, _GEMMA4)
 )
+# Their layers differ in the cache that they keep.
+HYBRIDS = {
+    "qwen-next": QWEN_NEXT,
+    "nemotron": NEMOTRON,
+    "lfm": LFM,
+    "gpt-oss": GPT_OSS,
+    "gemma4": GEMMA4,
+}
 
 
 def random_weight(weight):

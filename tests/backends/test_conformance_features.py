@@ -20,12 +20,6 @@ def tolerance(target):
     return 5e-5 if target.dtype == "float32" else 0.08 if target.rounds_activations else 0.02
 
 
-@pytest.fixture
-def exact_target(target):
-    """Where activations are rounded, a near tie between experts may fall the other way."""
-    return target._replace(dtype="float32", rounds_activations=False)
-
-
 def noise(seed, *shape, size=1.0):
     return np.float32(size * np.random.default_rng(seed).standard_normal(shape))
 
@@ -175,4 +169,4 @@ def test_vocabulary_of_an_adapter(target, tolerance, size):
     assert_close(rig.logits_of(mine, size), rig.expected(own, size), tolerance)
     assert_close(rig.logits_of(plain), rig.expected(other), tolerance)
     with pytest.raises(ValueError):
-        rig.backend.run([rig.seq_input(Sequence([width + 1], [0]))])
+        rig.backend.run([rig.seq_input(Sequence([width + 1], [[0]]))])

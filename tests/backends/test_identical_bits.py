@@ -1,12 +1,22 @@
 """On the CPU, neighbours, chunks, blocks and threads do not change a single bit."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from multigraft.backends.interface import SampleSpec, Sampling
-from tests.backends.programs import GEMMA, GPT2, LLAMA, MIXTURE, MPT, VOCAB_SIZE, random_adapter
+from tests.backends.programs import (
+    GEMMA,
+    GPT2,
+    HYBRIDS,
+    LLAMA,
+    MIXTURE,
+    MPT,
+    VOCAB_SIZE,
+    random_adapter,
+)
 from tests.backends.rig import Rig
 
 LENGTH = 150
@@ -63,6 +73,34 @@ def test_rows_that_need_no_logits(cpu, program, blend, alone):
     rig.backend.run([rig.seq_input(sequence[:90])])
     [output] = rig.backend.run([rig.scoring(sequence[90:], 1)])
     np.testing.assert_array_equal(rig.logits_of(output), alone[-1:])
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrids_among_neighbours_in_chunks_and_from_snapshots(cpu, name):
+    program = HYBRIDS[name]
+    adapters = [random_adapter(program, rank, seed=rank) for rank in (1, 7)]
+    rig = Rig(cpu, program, num_threads=1)
+    [alone] = rig.logits(rig.sequence(TOKENS, *adapters))
+
+    rig = Rig(cpu, program, num_threads=5, block_size=32)
+    sequence = rig.sequence(TOKENS, *adapters)
+    others = [rig.sequence(1 + i % 5, *(adapters[::-1] * 2)[i % 2 : i % 4]) for i in range(12)]
+    for place, (start, stop) in enumerate(pairwise([0, 1, 3, 4, 17, 130, 131])):
+        batch = [rig.seq_input(other) for other in others[place:]]
+        batch.insert(place, rig.scoring(sequence[start:stop], 20))
+        for _ in range(2):
+            logits = rig.logits_of(rig.backend.run(batch)[place])
+            np.testing.assert_array_equal(logits, alone[start:stop][-20:])
+
+    has_state = rig.backend.cache_size.num_slots > 0
+    slots = {position: rig.slot() for position in (132, 133, 144) if has_state}
+    [output] = rig.backend.run(
+        [rig.scoring(sequence[131:])._replace(state_writes=[*slots.items()])]
+    )
+    np.testing.assert_array_equal(rig.logits_of(output), alone[131:])
+    for position, slot in slots.items():
+        [logits] = rig.logits(replace(sequence, start=position, slots={position: slot}))
+        np.testing.assert_array_equal(logits, alone[position:])
 
 
 def test_draws(cpu, program):

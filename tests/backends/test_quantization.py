@@ -9,7 +9,16 @@ from multigraft.model.operands import Buffer
 from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections
 from tests.backends.cpus import CPUS, cpu_target
-from tests.backends.programs import GPT2, LLAMA, MIXTURE, random_adapter, random_weight
+from tests.backends.programs import (
+    GPT2,
+    HYBRIDS,
+    LFM,
+    LLAMA,
+    MIXTURE,
+    QWEN_NEXT,
+    random_adapter,
+    random_weight,
+)
 from tests.backends.rig import Rig, assert_close
 from tests.backends.test_kernels import NUM_TOKENS, embed, linear, through_norm
 
@@ -75,7 +84,9 @@ def test_a_model_with_an_adapter_is_off_by_no_more_than_its_rounding(
 
 
 @both
-@pytest.mark.parametrize("program", [LLAMA, MIXTURE], ids=["llama", "mixture"])
+@pytest.mark.parametrize(
+    "program", [LLAMA, MIXTURE, *HYBRIDS.values()], ids=["llama", "mixture", *HYBRIDS]
+)
 def test_neighbours_chunks_and_threads_change_no_bit(cpu, program, quantization):
     adapter, tokens = random_adapter(program, 3), list(range(1, 60))
     rig = Rig(cpu, program, quantization=quantization, num_threads=1)
@@ -100,6 +111,31 @@ def test_a_value_that_is_not_finite_survives_rounding(cpu, quantization, poison)
     bad["0.up"].b[5, 0] = poison
     batch = [rig.scoring(rig.sequence(3, bad)), rig.scoring(rig.sequence(3))]
     assert [output.finite for output in rig.backend.run(batch)] == [False, True]
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_most_rows_of_a_hybrid_are_close_in_int8(cpu, name):
+    """In the others, rounding has picked another expert."""
+    rig = Rig(cpu, HYBRIDS[name], quantization="int8")
+    sequence = rig.sequence(30, random_adapter(HYBRIDS[name], 5))
+    expected = rig.expected(sequence)
+    errors = np.linalg.norm(rig.logits(sequence)[0] - expected, axis=1)
+    assert 5e-3 < np.median(errors / np.linalg.norm(expected, axis=1)) < 0.12
+
+
+def test_gates_and_decays_of_whole_heads_are_left_alone():
+    def left_alone(program):
+        chosen = formats(program, "int4")
+        return {name for name, part in projections(program).items() if part.weight not in chosen}
+
+    assert left_alone(LFM) == {"1.head_gate"}
+    assert left_alone(QWEN_NEXT) == {
+        "0.mixer.in_proj_a",
+        "0.mixer.in_proj_b",
+        "1.router",
+        "1.shared_gate",
+        "2.mixer.in_proj_ba",
+    }
 
 
 def test_the_vocabulary_keeps_eight_bits_and_routers_are_left_alone():

@@ -4,7 +4,7 @@ import math
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 
 import numpy as np
@@ -15,12 +15,20 @@ from hypothesis import strategies as st
 from multigraft.backends.cpu import _native
 from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.interface import ModuleDelta, Rows, SampleSpec, Sampling, SequenceInput
+from multigraft.model import ops
+from multigraft.model.cache import cache_layout
+from multigraft.model.operands import Buffer, Columns, Weight
 from multigraft.model.program import projections
 from tests.backends.programs import (
     GEMMA,
+    GEMMA4,
     GPT2,
+    GPT_OSS,
+    LFM,
     MIXTURE,
     MPT,
+    NEMOTRON,
+    QWEN_NEXT,
     VOCAB_SIZE,
     random_adapter,
     random_weight,
@@ -28,8 +36,8 @@ from tests.backends.programs import (
 from tests.fuzzing import FLOATS, INTEGERS, fuzz
 
 REFUSALS = ValueError, IndexError, TypeError, RuntimeError
-PROGRAMS = GEMMA, GPT2, MIXTURE, MPT
-LIMITS = 40, 64, 16, 4, 2  # rows, context, block size, blocks and threads
+PROGRAMS = GEMMA, GPT2, MIXTURE, MPT, QWEN_NEXT, NEMOTRON, LFM, GPT_OSS, GEMMA4
+LIMITS = 40, 64, 16, 4, 3, 2  # rows, context, block size, blocks, slots and threads
 PLAIN = _native.Format.plain
 EPILOGUE = _native.Epilogue(False, 1, 0, 0)
 
@@ -42,14 +50,16 @@ def ones(*shape):
     return np.ones(shape, np.float32)
 
 
-def runner_of(model, limits=LIMITS):
-    return _native.Runner(model, *limits, False, True)
+def runner_of(model, limits=LIMITS, program=GEMMA):
+    tables = [limits[3]] * len(cache_layout(program).windows)
+    return _native.Runner(model, *limits[:3], tables, *limits[4:], False, True)
 
 
-def good_input(*adapters):
+def good_input(*adapters, program=GEMMA):
     sample_spec = SampleSpec(Sampling(temperature=1.0), VOCAB_SIZE, 0.5, 2, history=[1, 2])
+    blocks, blend = [[0, 1]] * len(cache_layout(program).windows), [(x, 1.0) for x in adapters]
     return SequenceInput(
-        [*range(1, 20)], 0, [0, 1], [(each, 1.0) for each in adapters], sample_spec, [3], 2
+        [*range(1, 20)], 0, blocks, blend, sample_spec, [3], 2, 0, 0, [(7, 1), (19, 2)]
     )
 
 
@@ -57,7 +67,7 @@ def good_input(*adapters):
 def built(index, machine):
     binding = Binding(PROGRAMS[index], read, *machine, None, 1)
     adapter = binding.adapter(random_adapter(PROGRAMS[index], 3))
-    return binding, runner_of(binding.model), adapter
+    return binding, runner_of(binding.model, program=PROGRAMS[index]), adapter
 
 
 def near(value):
@@ -77,7 +87,7 @@ def near(value):
 @given(st.integers(0, len(PROGRAMS) - 1), machines, st.booleans(), st.data())
 def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
     _, runner, adapter = built(index, machine)
-    good = good_input(*[adapter] * is_adapted)
+    good = good_input(*[adapter] * is_adapted, program=PROGRAMS[index])
     expected = runner.run([good])
     parts = (
         good._asdict(),
@@ -87,7 +97,11 @@ def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
     places = [
         (part, name) for part in parts for name in part if name not in ("sample_spec", "sampling")
     ]
+    small = st.integers(-1, 4) | numbers
     special = {
+        "blocks": st.lists(st.lists(small, max_size=4), max_size=4) | near(None),
+        "state": small,
+        "state_writes": st.lists(st.tuples(st.integers(-1, 21) | numbers, small), max_size=3),
         "logit_bias": st.lists(st.tuples(numbers, FLOATS), max_size=2),
         "adapters": st.lists(st.tuples(st.sampled_from([adapter, None, 1]), FLOATS), max_size=3),
     }
@@ -122,11 +136,11 @@ def test_any_change_is_applied_or_refused(index, machine, data):
     chosen = data.draw(st.lists(st.sampled_from(choices), min_size=1, max_size=3))
     with suppress(*REFUSALS):
         adapter = binding.adapter({name: ModuleDelta(**dict(x for c in chosen for x in c.items()))})
-        seq_input = good_input(adapter)
+        seq_input = good_input(adapter, program=PROGRAMS[index])
         runner.run(
             [seq_input._replace(target_vocab_size=VOCAB_SIZE + data.draw(st.integers(0, 200)))]
         )
-    assert runner.run([good_input()])[0][0]
+    assert runner.run([good_input(program=PROGRAMS[index])])[0][0]
 
 
 class Meddler:
@@ -134,9 +148,12 @@ class Meddler:
 
     def __init__(self, model, data):
         self.model, self._data, self._seen = model, data, {}
-        self._calls_left = data.draw(st.integers(0, 60))
+        self._calls_left = data.draw(st.integers(0, 150))
 
     def __getattr__(self, name):
+        return self.meddling(getattr(self.model, name))
+
+    def meddling(self, function):
         def call(*arguments):
             arguments = list(arguments)
             for each in arguments:
@@ -148,19 +165,22 @@ class Meddler:
                 others = st.sampled_from(self._seen[type(old)])
                 is_number = isinstance(old, int | float)
                 arguments[at] = self._data.draw(near(old) if is_number else others)
-            return getattr(self.model, name)(*arguments)
+            return function(*arguments)
 
         return call
 
 
-@fuzz(150)
+@fuzz(300)
 @given(st.sampled_from(PROGRAMS), machines, st.sampled_from([None, "int8", "int4"]), st.data())
 def test_any_program_is_run_or_refused(program, machine, quantization, data):
     meddler = Meddler(_native.Model(*machine, 1), data)
     with pytest.MonkeyPatch.context() as patch, suppress(*REFUSALS):
         patch.setattr(_native, "Model", lambda *_: meddler)
+        for name in ("Columns", "Recurrence", "Routing"):
+            patch.setattr(_native, name, meddler.meddling(getattr(_native, name)))
         Binding(program, read, *machine, quantization if machine[1] else None, 1)
-        [(_, token, _)] = runner_of(meddler.model).run([good_input()])
+        runner = runner_of(meddler.model, program=program)
+        [(_, token, _)] = runner.run([good_input(program=program)])
         assert -1 <= token < VOCAB_SIZE
 
 
@@ -179,6 +199,75 @@ def test_sampling_that_could_leave_no_candidate(field, value):
     sample_spec = SampleSpec(Sampling(**{"temperature": 1.0, field: value}), VOCAB_SIZE)
     with pytest.raises(ValueError, match=r"out of range|not finite"):
         runner.run([good_input()._replace(sample_spec=sample_spec)])
+
+
+BAD_STATE = {
+    "slot is out of range": [
+        {"state": -1},
+        {"state": 3},
+        {"state_writes": [(6, 3)]},
+        {"state_writes": [(6, -1)]},
+    ],
+    "position is out of range": [
+        {"state_writes": writes}
+        for writes in ([(4, 1)], [(24, 1)], [(7, 1), (7, 2)], [(8, 1), (7, 2)], [(-(2**31), 1)])
+    ],
+    "written twice": [{"state_writes": [(6, 1), (7, 1)]}],
+    "read and written": [{"state_writes": [(6, 0)]}],
+    "a table for each window": [{"blocks": []}, {"blocks": [[0, 1]] * 2}],
+}
+
+
+@pytest.mark.parametrize("message", BAD_STATE)
+def test_bad_slots_and_tables(message):
+    _, runner, _ = built(PROGRAMS.index(QWEN_NEXT), ("portable", False))
+    good = good_input(program=QWEN_NEXT)._replace(start=4)
+    runner.run([good])
+    for changes in BAD_STATE[message]:
+        with pytest.raises(ValueError, match=message):
+            runner.run([good._replace(**changes)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"state": 2, "state_writes": []}, "read and written"), ({}, "written twice")],
+)
+def test_slot_that_another_input_writes(changes, message):
+    _, runner, _ = built(PROGRAMS.index(QWEN_NEXT), ("portable", False))
+    good = good_input(program=QWEN_NEXT)._replace(start=4)
+    with pytest.raises(ValueError, match=message):
+        runner.run([good, good._replace(**changes)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        (ops.Attend, {"layer": 9}, "no earlier Attend"),
+        (ops.Attend, {"window": 5}, "no earlier Attend"),
+        (ops.Attend, {"num_kv_heads": 2}, "no earlier Attend"),
+        (ops.Attend, {"sinks": Weight("sinks", (5,))}, "sinks"),
+        (ops.Norm, {"weight": Weight("norm", (71,))}, "does not fit"),
+        (ops.Gate, {"gate": Columns(Buffer("gate", 14), 1, 14)}, "do not fit"),
+        (ops.Gate, {"gate": Columns(Buffer("gate", 14), 0, 4)}, "must divide"),
+        (ops.Gather, {"dst": Buffer("dst", 3)}, "wrong width"),
+        (ops.ScaleByPosition, {"period": 0}, "out of range"),
+        (ops.Convolve, {"weight": Weight("taps", (7, 1, 1))}, "wrong size"),
+        (ops.DeltaRule, {"key_size": 13}, "wrong width"),
+        (ops.DeltaRule, {"num_key_heads": 3}, "must divide"),
+        (ops.DeltaRule, {"a_log": Weight("a", (3,))}, "for each head"),
+        (ops.SelectiveScan, {"skip": Weight("skip", (5,))}, "for each head"),
+        (ops.Experts, {"routing": ops.Routing(6)}, "top_k"),
+        (ops.Experts, {"routing": ops.Routing(2, num_groups=5)}, "top_k"),
+        (ops.Experts, {"routing": ops.Routing(2, num_groups=2)}, "groups"),
+        (ops.Experts, {"routing": ops.Routing(2, choice_bias=Weight("b", (4,)))}, "wrong size"),
+        (ops.Experts, {"dst": Buffer("dst", 71)}, "shapes differ"),
+    ],
+)
+def test_op_that_does_not_fit(kind, changes, message):
+    program = next(each for each in PROGRAMS[::-1] if kind in map(type, each))
+    at = max(index for index, op in enumerate(program) if type(op) is kind)
+    with pytest.raises(ValueError, match=message):
+        Binding((*program[:at], replace(program[at], **changes)), read, "portable", False, None, 1)
 
 
 def test_parts_of_another_model():
@@ -228,6 +317,7 @@ def test_list_that_shrinks_while_it_is_read():
 @pytest.mark.parametrize("place", range(len(LIMITS)))
 @pytest.mark.parametrize("value", [0, -1, -(2**31)])
 def test_limits_out_of_range(place, value):
+    value = value or -2 * (place == 4)  # There may be no slots.
     binding, _, _ = built(0, ("portable", False))
     with pytest.raises(ValueError, match="out of range"):
         runner_of(binding.model, (*LIMITS[:place], value, *LIMITS[place + 1 :]))
@@ -249,8 +339,8 @@ for attempt in (
     lambda: model.pack(big, PLAIN),
     lambda: model.angles(dst, many, 1.0),
     lambda: binding.adapter({"head": delta}),
-    lambda: runner_of(binding.model, (2**20, 64, 16, 4, 1)),
-    lambda: runner_of(binding.model, (40, 64, 16, 2**20, 1)),
+    lambda: runner_of(binding.model, (2**20, 64, 16, 4, 0, 1)),
+    lambda: runner_of(binding.model, (40, 64, 16, 2**20, 0, 1)),
     lambda: runner.run([good_input()._replace(tokens=many)]),
 ):
     with pytest.raises(MemoryError):

@@ -15,6 +15,9 @@ class Activation(Enum):
     gelu = 1
     gelu_tanh = 2
     relu = 3
+    relu2 = 4
+    sigmoid = 5
+    identity = 6
 
 class Format(Enum):
     plain = 0
@@ -31,17 +34,39 @@ class Epilogue:
 class Projection:
     def __init__(self, weight: Matrix, bias: Sequence[float], centre: Matrix | None, /) -> None: ...
 
-class Expert:
+class Columns:
+    def __init__(self, buffer: Buffer, start: int, width: int, /) -> None: ...
+
+class ClampedSwiglu:
+    def __init__(self, alpha: float, limit: float, /) -> None: ...
+
+class Recurrence:
     def __init__(
         self,
         src: Buffer,
-        inner: Buffer,
-        activated: Buffer,
         dst: Buffer,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
-        function: Activation,
+        time_steps: Columns,
+        decay_rates: Sequence[float],
+        time_step_biases: Sequence[float],
+        num_groups: int,
+        num_heads: int,
+        depth: int,
+        head_size: int,
+        /,
+    ) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        top_k: int,
+        sigmoid: bool,
+        choice_bias: Sequence[float],
+        num_groups: int,
+        top_groups: int,
+        normalize: bool,
+        eps: float,
+        scale: float,
+        expert_scales: Sequence[float],
         /,
     ) -> None: ...
 
@@ -67,6 +92,7 @@ class Model:
         dst: Buffer,
         column: int,
         count: int,
+        size: int,
         weight: Sequence[float],
         bias: Sequence[float],
         eps: float,
@@ -84,6 +110,7 @@ class Model:
         self,
         qkv: Buffer,
         dst: Buffer,
+        layer: int,
         num_heads: int,
         num_kv_heads: int,
         head_size: int,
@@ -91,6 +118,30 @@ class Model:
         window: int,
         soft_cap: float,
         slopes: Sequence[float],
+        sinks: Sequence[float],
+        /,
+    ) -> list[Site]: ...
+    def gather(self, parts: Sequence[Columns], dst: Buffer, /) -> list[Site]: ...
+    def gate(
+        self, src: Columns, gate: Columns, dst: Buffer, function: Activation, accumulate: bool, /
+    ) -> list[Site]: ...
+    def scale(self, columns: Columns, factor: float, beta: float, period: int, /) -> list[Site]: ...
+    def convolve(
+        self,
+        src: Columns,
+        dst: Buffer,
+        weight: Sequence[float],
+        bias: Sequence[float],
+        function: Activation,
+        /,
+    ) -> list[Site]: ...
+    def delta_rule(self, heads: Recurrence, gains: Columns, /) -> list[Site]: ...
+    def selective_scan(
+        self,
+        heads: Recurrence,
+        skips: Sequence[float],
+        min_time_step: float,
+        max_time_step: float,
         /,
     ) -> list[Site]: ...
     def activate(self, src: Buffer, dst: Buffer, function: Activation, /) -> list[Site]: ...
@@ -99,9 +150,11 @@ class Model:
         src: Buffer,
         router: Buffer,
         dst: Buffer,
-        experts: Sequence[Expert],
-        top_k: int,
-        normalize: bool,
+        parts: Sequence[Projection],
+        routing: Routing,
+        function: Activation,
+        swiglu: ClampedSwiglu | None,
+        accumulate: bool,
         /,
     ) -> list[Site]: ...
     def select(self, buffers: Sequence[Buffer], /) -> list[Site]: ...
@@ -117,7 +170,8 @@ class Runner:
         max_rows: int,
         max_context: int,
         block_size: int,
-        num_blocks: int,
+        num_blocks: Sequence[int],
+        num_slots: int,
         num_threads: int,
         processed: bool,
         logprobs: bool,

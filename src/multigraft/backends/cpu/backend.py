@@ -50,10 +50,7 @@ class CpuBackend:
         checks.integer(
             "kv_cache_memory_bytes", plan.cache_bytes, sizer.least_bytes(), plan.spare_bytes
         )
-        windows = sizer.layout.windows
         self.cache_size = sizer.divide(plan.cache_bytes, config, max_model_len)
-        self._widest = windows.index(0) if 0 in windows else len(windows) - 1
-        num_blocks = self.cache_size.num_blocks[self._widest] if windows else 2**10
         self.adapter_budget_bytes = plan.adapter_bytes
 
         num_threads = config.num_threads or machine.num_cores()
@@ -66,7 +63,8 @@ class CpuBackend:
             self.max_rows,
             sizer.longest(self.cache_size, max_model_len),
             self.block_size,
-            num_blocks,
+            self.cache_size.num_blocks,
+            self.cache_size.num_slots,
             num_threads,
             config.logprobs_mode.startswith("processed"),
             config.logprobs_mode.endswith("logprobs"),
@@ -77,8 +75,6 @@ class CpuBackend:
         return self._binding.adapter(modules)
 
     def run(self, batch: Batch) -> StepResult:
-        # The native cache has one table for all layers.
-        batch = [(*x[:2], (x.blocks or [range(40)])[self._widest], *x[3:8]) for x in batch]
         return [
             SequenceOutput(finite, token, [Scores(*each) for each in scores])
             for finite, token, scores in self._runner.run(batch)

@@ -1,7 +1,6 @@
 """Hand an op list, its weights and its adapters to the native code."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, assert_never
 
 import ml_dtypes
@@ -12,7 +11,7 @@ from multigraft.backends.cpu import _native
 from multigraft.backends.cpu.quantization import formats
 from multigraft.backends.interface import ModuleDelta
 from multigraft.model import ops
-from multigraft.model.operands import Buffer, Weight
+from multigraft.model.operands import Buffer, Columns, Projection, Weight
 
 _MIN_CENTRED_ROWS = 1024
 _MIN_MEAN_SHARE = 0.02  # of the rows' squared length; random rows give one over their number
@@ -54,7 +53,7 @@ class Binding:
 
     def _add(self, op: ops.Op) -> None:
         model, buffer, matrix = self.model, self._buffer, self._matrix
-        centre, vector = self._centres.get, self._vector
+        centre, columns, vector = self._centres.get, self._columns, self._vector
         modules: list[str] = []
         sites: list[_native.Site] = []
         match op:
@@ -67,27 +66,46 @@ class Binding:
                 model.angles(buffer(dst), rotary.frequencies, rotary.magnitude)
             case ops.Norm(src, dst):
                 modules = [op.weight.module]
-                sites = model.norm(buffer(src), buffer(dst), 0, 1, *self._norm(op), op.accumulate)
+                groups = 0, op.num_groups, src.width // op.num_groups
+                sites = model.norm(
+                    buffer(src), buffer(dst), *groups, *self._norm(op), op.accumulate
+                )
             case ops.NormHeads(qkv, column, count):
                 modules = [op.weight.module]
-                sites = model.norm(buffer(qkv), buffer(qkv), column, count, *self._norm(op), False)
+                groups = column, count, op.weight.shape[0]
+                sites = model.norm(buffer(qkv), buffer(qkv), *groups, *self._norm(op), False)
             case ops.Linear(src, dst, parts):
                 modules = [part.module for part in parts]
-                packed = [
-                    _native.Projection(matrix(p.weight), vector(p.bias), centre(p.weight))
-                    for p in parts
-                ]
+                packed = [self._projection(part) for part in parts]
                 epilogue = _native.Epilogue(op.accumulate, op.scale, op.clip, op.soft_cap)
                 sites = model.linear(buffer(src), buffer(dst), packed, epilogue)
             case ops.Rope(qkv, angles, num_heads, head_size):
                 model.rope(buffer(qkv), buffer(angles), num_heads, head_size)
-            case ops.Attend(qkv, dst):
+            case ops.Attend(qkv, dst, layer):
                 heads = op.num_heads, op.num_kv_heads, op.head_size
-                model.attend(
-                    buffer(qkv), buffer(dst), *heads, op.scale, op.window, op.soft_cap, op.slopes
-                )
+                scoring = op.scale, op.window, op.soft_cap, op.slopes, vector(op.sinks)
+                model.attend(buffer(qkv), buffer(dst), layer, *heads, *scoring)
+            case ops.Gather(pieces, dst):
+                model.gather([columns(each) for each in pieces], buffer(dst))
             case ops.Activate(src, dst, function):
                 model.activate(buffer(src), buffer(dst), _native.Activation[function])
+            case ops.Gate():
+                ends = columns(op.src), columns(op.gate), buffer(op.dst)
+                model.gate(*ends, _native.Activation[op.function], op.accumulate)
+            case ops.Scale():
+                [factor] = vector(op.weight)
+                model.scale(columns(op.buffer.columns()), factor, 0.0, 1)
+            case ops.ScaleByPosition():
+                model.scale(columns(op.columns), 1.0, op.beta, op.period)
+            case ops.Convolve():
+                taps = vector(op.weight), vector(op.bias)
+                model.convolve(
+                    columns(op.src), buffer(op.dst), *taps, _native.Activation[op.function]
+                )
+            case ops.DeltaRule():
+                model.delta_rule(self._recurrence(op), columns(op.b))
+            case ops.SelectiveScan():
+                model.selective_scan(self._recurrence(op), vector(op.skip), *op.dt_limit)
             case ops.Experts():
                 modules = [part.module for expert in op.experts for part in expert]
                 sites = self._add_experts(op)
@@ -98,22 +116,39 @@ class Binding:
         self._sites.update(zip(modules, sites, strict=True))
 
     def _add_experts(self, op: ops.Experts) -> list[_native.Site]:
-        buffer, matrix = self._buffer, self._matrix
-        inner = op.experts[0][0].weight.shape[0]
-        expert = partial(
-            _native.Expert,
-            buffer(Buffer("expert's src", op.src.width, narrow=True)),
-            buffer(Buffer("expert's inner", 2 * inner)),
-            buffer(Buffer("expert's activated", inner, narrow=True)),
-            buffer(Buffer("expert's dst", op.dst.width)),
+        rule, function = op.routing, op.function
+        routing = _native.Routing(
+            rule.top_k,
+            rule.sigmoid,
+            self._vector(rule.choice_bias),
+            rule.num_groups,
+            rule.top_groups,
+            rule.normalize,
+            rule.eps,
+            rule.scale,
+            self._vector(rule.expert_scales),
         )
-        function = _native.Activation[op.function]
-        experts = [
-            expert(matrix(gate.weight), matrix(up.weight), matrix(down.weight), function)
-            for gate, up, down in op.experts
-        ]
-        ends = buffer(op.src), buffer(op.router), buffer(op.dst)
-        return self.model.experts(*ends, experts, op.routing.top_k, op.routing.normalize)
+        return self.model.experts(
+            self._buffer(op.src),
+            self._buffer(op.router),
+            self._buffer(op.dst),
+            [self._projection(part) for expert in op.experts for part in expert],
+            routing,
+            _native.Activation[function if isinstance(function, str) else "identity"],
+            None if isinstance(function, str) else _native.ClampedSwiglu(*function),
+            op.accumulate,
+        )
+
+    def _recurrence(self, op: ops.DeltaRule | ops.SelectiveScan) -> _native.Recurrence:
+        if isinstance(op, ops.DeltaRule):
+            src, steps = op.qkv, op.a
+            shape = op.num_key_heads, op.num_value_heads, op.key_size, op.value_size
+        else:
+            src, steps = op.xbc, op.dt
+            shape = op.num_groups, op.num_heads, op.state_size, op.head_size
+        rates, biases = np.exp(self._vector(op.a_log)).tolist(), self._vector(op.dt_bias)
+        ends = self._buffer(src), self._buffer(op.dst)
+        return _native.Recurrence(*ends, self._columns(steps), rates, biases, *shape)
 
     def _pack_centred(self, weight: Weight) -> None:
         """Subtract the LM head's mean row if it is large, which would use up bf16's precision."""
@@ -143,8 +178,16 @@ class Binding:
             self._pack(weight, self._read(weight))
         return self._matrices[weight]
 
+    def _columns(self, columns: Columns) -> _native.Columns:
+        return _native.Columns(self._buffer(columns.buffer), columns.start, columns.width)
+
+    def _projection(self, part: Projection) -> _native.Projection:
+        matrix, centre = self._matrix(part.weight), self._centres.get(part.weight)
+        return _native.Projection(matrix, self._vector(part.bias), centre)
+
     def _vector(self, weight: Weight | None) -> list[float]:
-        return self._read(weight).astype(np.float32).tolist() if weight else []
+        """The values with the first axis last, which is how a convolution reads its taps."""
+        return self._read(weight).astype(np.float32).T.ravel().tolist() if weight else []
 
     def _norm(self, op: ops.Norm | ops.NormHeads) -> tuple[list[float], list[float], float, bool]:
         return self._vector(op.weight), self._vector(op.bias), op.eps, op.centred

@@ -1,0 +1,198 @@
+// The ops, with their weights packed. They mean what multigraft/model/ops.py says.
+#pragma once
+
+#include <compare>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "kernels.h"
+#include "matrix.h"
+
+namespace multigraft {
+
+inline constexpr int kMaxAddedTokens = 1 << 16;
+
+struct Buffer {
+  int index;
+  int width;
+  bool narrow;
+};
+
+struct Columns {
+  Buffer buffer;
+  int start, width;
+};
+
+// A module that adapters can change.
+struct Site {
+  enum Kind { kLinear, kExpert, kEmbedding, kNorm } kind;
+  int index;  // among its kind
+  int part;
+
+  auto operator<=>(const Site&) const = default;
+};
+
+struct Projection {
+  Matrix weight;
+  std::vector<float> bias;  // or none
+  std::optional<Matrix> centre = {};  // the mean row, which was subtracted from `weight`
+};
+
+struct Embed {
+  Buffer dst;
+  Matrix tokens;
+  std::optional<Matrix> positions;
+  float scale;
+  std::optional<Matrix> centre;  // of `tokens`, as in Projection
+  int index = 0;                 // of `tokens` among the embeddings, with `positions` next
+};
+
+struct Angles {
+  Buffer dst;
+  std::vector<float> frequencies;
+  float magnitude;
+};
+
+// Normalizes `count` groups of `size` columns, from `column` on, so it covers NormHeads too.
+struct Norm {
+  Buffer src, dst;
+  int column, count, size;
+  std::vector<float> weight, bias;  // for one group, or for all
+  float eps;
+  bool centred, accumulate;
+  int index = 0;  // among the norms
+};
+
+struct Gather {
+  std::vector<Columns> parts;
+  Buffer dst;
+};
+
+struct Gate {
+  Columns src, gate;
+  Buffer dst;
+  Activation function;
+  bool accumulate;
+};
+
+// columns *= factor * (1 + beta * log(1 + position / period)), so it covers ScaleByPosition too.
+struct Scale {
+  Columns columns;
+  float factor, beta;
+  int period;
+};
+
+struct Activate {
+  Buffer src, dst;
+  Activation function;
+  bool fused = false;  // into the Linear before it
+};
+
+struct Linear {
+  // A panel of one part, and where its columns go in dst.
+  struct Slice {
+    int part, panel, column, num_columns;
+  };
+
+  Buffer src, dst;
+  std::vector<Projection> parts;
+  Epilogue epilogue;
+  int index = 0;     // among the linear ops, or among those of its mixture
+  int mixture = -1;  // the index of the Experts op that it is a part of
+  Format format = Format::kPlain;  // of the parts that are not plain
+  std::vector<Slice> slices = {};
+  bool grows = false;  // whether the slices go on past the weights, for added tokens
+  const Activate* activate = nullptr;  // fused; if gated, slices alternate between gate and up
+
+  int slices_per_task() const { return activate ? dst.width / activate->dst.width : 1; }
+  Panel panel(const Slice& slice) const { return parts[slice.part].weight.panel(slice.panel); }
+};
+
+struct Rope {
+  Buffer qkv, angles;
+  int num_heads, head_size;
+};
+
+struct Attend {
+  Buffer qkv, dst;
+  int layer, num_heads, num_kv_heads, head_size;
+  float scale;
+  int window;
+  float soft_cap;
+  std::vector<float> slopes, sinks;
+  int table = 0;
+  size_t page_offset_words = 0;
+
+  bool stores_kv() const { return qkv.width != dst.width; }
+};
+
+struct Convolve {
+  Columns src;
+  Buffer dst;
+  std::vector<float> weight, bias;  // the weight is [taps][columns]
+  Activation function;
+  size_t state_offset = 0;  // in a slot, in floats
+
+  int taps() const { return weight.size() / dst.width; }
+};
+
+// What the delta rule and Mamba-2's scan share. Each head has a state of [depth][head_size], and
+// a group of heads has one key and one query, each of `depth` values.
+struct Recurrence {
+  Buffer src, dst;
+  Columns time_steps;
+  std::vector<float> decay_rates, time_step_biases;  // a rate is exp(a_log)
+  int num_groups, num_heads, depth, head_size;
+  size_t state_offset = 0;  // in a slot, in floats
+
+  size_t head_floats() const { return depth * round_up(head_size, kStateAlignment); }
+};
+
+struct DeltaRule {
+  Recurrence heads;
+  Columns gains;
+};
+
+struct SelectiveScan {
+  Recurrence heads;
+  std::vector<float> skips;
+  float min_time_step, max_time_step;
+};
+
+struct Routing {
+  int top_k;
+  bool sigmoid;
+  std::vector<float> choice_bias;
+  int num_groups, top_groups;
+  bool normalize;
+  float eps, scale;
+  std::vector<float> expert_scales;
+};
+
+struct Experts {
+  // These ops have no buffers, as they work on a copy of the rows that chose them.
+  struct Expert {
+    Linear up, down;  // `up` begins with the gate, if there is one
+  };
+
+  Buffer src, router, dst;
+  std::vector<Projection> parts;  // of each expert in turn, until they move to `experts`
+  Routing routing;
+  Activation function;
+  std::optional<ClampedSwiglu> swiglu;  // in place of `function`
+  bool accumulate;
+  int index = 0;  // among the mixtures
+  std::vector<Expert> experts = {};
+
+  int inner_size() const { return experts[0].down.src.width; }
+};
+
+struct Select {
+  std::vector<Buffer> buffers;
+};
+
+using Op = std::variant<Embed, Angles, Norm, Linear, Gather, Activate, Gate, Scale, Rope, Attend,
+                        Convolve, DeltaRule, SelectiveScan, Experts, Select>;
+
+}  // namespace multigraft

@@ -1,0 +1,145 @@
+// The sums of a GEMM. A row's sum is the base GEMM, then each adapter's LoRA term in the blend's
+// order, then the adapters' extras (rows, gains and biases), however rows and columns are divided.
+#include "runner.h"
+
+namespace multigraft {
+
+namespace {
+
+Span floats(const float* data, size_t count) {
+  return {reinterpret_cast<const char*>(data), sizeof(float) * count};
+}
+
+}  // namespace
+
+// Lists each adapter's LoRA B once, since looking it up for each panel costs more than using it.
+void Product::list_expansions(const Kernels& kernels) {
+  expansions.resize(std::max(expansions.size(), op->parts.size()));
+  for (std::vector<Expansion>& each : expansions) each.clear();
+  with_extras.clear();
+  for (const LoraSegment& segment : segments) {
+    const LinearLora& lora = segment.adapter->lora_of(*op);
+    for (size_t index = 0; index < lora.parts.size(); ++index) {
+      const LinearLora::Part& part = lora.parts[index];
+      if (!part.b.outputs()) continue;
+      const Panel first = part.b.panel(0);
+      expansions[index].push_back(
+          {segment.begin, segment.end,
+           segment.shrunk.from(0, part.first_rank * kernels.narrow_bytes), first.words,
+           first.depth, part.b.outputs(),
+           lora.has_extras || part.gain.empty() ? nullptr : part.gain.data()});
+    }
+    if (lora.has_extras) with_extras.push_back(&segment);
+  }
+}
+
+void Product::prefetch_expansions(const Linear::Slice& slice, int first, int stop,
+                                  PrefetchList& ahead) const {
+  for (const Expansion& each : expansions[slice.part]) {
+    if (each.end <= first || each.begin >= stop) continue;
+    ahead.add(each.panel(slice.panel).span());
+    if (each.gain) ahead.add(floats(each.gain + slice.panel * kPanelColumns, kPanelColumns));
+  }
+}
+
+void Runner::prepare(std::span<Product> products) {
+  shrink(products);
+  for (Product& product : products) product.list_expansions(kernels_);
+  const Linear& op = *products.front().op;
+  const Rows src = products.front().src;
+  const int begin = products.front().begin, end = products.back().end;
+  const std::optional<Matrix>& centre = op.parts[0].centre;
+  for (int row = begin; centre && row < end; ++row) {
+    kernels_.gemm({src.from(row), 1, centre->panel(0), scratch_[0].sums});
+    shifts_[row] = scratch_[0].sums[0];
+  }
+  if (op.format == Format::kPlain) return;
+  for_each(end - begin, op.src.width, [&](int i, int) {
+    kernels_.quantize_row(src.row(begin + i), op.src.width, op.format,
+                          quantized_.row<QuantizedGroup>(begin + i));
+  });
+}
+
+void Runner::sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
+                       float* sums, Scratch& scratch, Rows results, int result_bytes) const {
+  const Panel panel = product.op->panel(slice);
+  const Rows x = (panel.format == Format::kPlain ? product.src : quantized_).from(first);
+  const std::span<const Span> ahead = scratch.ahead.take();
+  if (panel.columns) kernels_.gemm({x, count, panel, sums, false, ahead, results, result_bytes});
+  const bool is_centred = product.op->parts[0].centre.has_value(),
+             is_past_end = panel.columns < slice.num_columns;
+  for (int row = 0; (is_centred || is_past_end) && row < count; ++row) {
+    float* own = sums + row * kPanelColumns;
+    for (int c = 0; is_centred && c < kPanelColumns; ++c) own[c] += shifts_[first + row];
+    std::fill(own + panel.columns, own + kPanelColumns, 0.f);  // for added tokens
+  }
+  kernels_.expand(product.expansions[slice.part], slice.panel, first, first + count, sums);
+  add_extras(product, slice, first, first + count, sums, scratch);
+}
+
+void Runner::shrink(std::span<const Product> products) {
+  struct Task {
+    const LoraSegment* segment;
+    const LinearLora* lora;
+    int panel, first, count;
+  };
+  const int band_rows = round_up(4 * kTileRows, kernels_.tile_rows);
+  const Rows src = products.front().src;
+  std::vector<Task> tasks;
+  for (const Product& product : products) {
+    for (const LoraSegment& segment : product.segments) {
+      const int begin = std::max(product.begin, segment.begin);
+      const int end = std::min(product.end, segment.end);
+      const LinearLora& lora = segment.adapter->lora_of(*product.op);
+      for (int row = begin; !lora.input_gain.empty() && row < end; ++row) {
+        kernels_.scale_narrow(src.row(row), product.op->src.width, lora.input_gain.data());
+      }
+      for (int panel = 0; panel < lora.a.num_panels(); ++panel) {
+        for (int first = begin; first < end; first += band_rows) {
+          tasks.push_back({&segment, &lora, panel, first, std::min(band_rows, end - first)});
+        }
+      }
+    }
+  }
+  const auto panel_of = [](const Task& task) { return task.lora->a.panel(task.panel); };
+  pool_->run(tasks.size(), [&](size_t index, int thread) {
+    const auto [segment, own, number, first, count] = tasks[index];
+    const Panel panel = panel_of(tasks[index]);
+    const int column = number * kPanelColumns;
+    float* sums = scratch_[thread].sums;
+    const LinearLora& lora = *own;
+    const Span ahead[] = {floats(&lora.scales[column], panel.columns),
+                          {reinterpret_cast<const char*>(lora.parts.data()),
+                           sizeof(LinearLora::Part) * lora.parts.size()},
+                          index + 1 < tasks.size() ? panel_of(tasks[index + 1]).span() : Span{}};
+    kernels_.gemm({src.from(first), count, panel, sums, false, ahead});
+    kernels_.finish_narrow(
+        sums, count, panel.columns, &lora.scales[column], segment->strength,
+        segment->shrunk.from(first - segment->begin, column * kernels_.narrow_bytes));
+  });
+}
+
+void Runner::add_extras(const Product& product, const Linear::Slice& slice, int begin, int end,
+                        float* all_sums, Scratch& scratch) const {
+  const size_t column = slice.panel * kPanelColumns;
+  for (const LoraSegment* each : product.with_extras) {
+    const LoraSegment& segment = *each;
+    const int first = std::max(begin, segment.begin), count = std::min(end, segment.end) - first;
+    if (count <= 0) continue;
+    const LinearLora& lora = segment.adapter->lora_of(*product.op);
+    const auto& [b, _, patches, gain, bias] = lora.parts[slice.part];
+    float* sums = all_sums + (first - begin) * kPanelColumns;
+    if (slice.panel < std::ssize(patches) && patches[slice.panel].outputs()) {
+      kernels_.gemm(
+          {product.src.from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});
+      kernels_.adjust(sums, count, nullptr, as_rows(scratch.extra_sums), segment.strength);
+    }
+    if (column < gain.size() || column < bias.size()) {
+      const Rows same = {column < bias.size() ? (char*)&bias[column] : nullptr, 0};
+      kernels_.adjust(sums, count, column < gain.size() ? &gain[column] : nullptr, same,
+                      segment.strength);
+    }
+  }
+}
+
+}  // namespace multigraft
