@@ -109,9 +109,12 @@ class ModelRunner:
         """The next decode step's metadata, without its tokens, if it has blocks and a graph."""
         geometry = self._geometry
         if not self.runs_ahead or any(
-            seq_input.start + 2 > min(geometry.max_length, len(table) * geometry.block_size)
+            seq_input.start + 2 > room
             for seq_input in batch
-            for table in seq_input.blocks
+            for room in (
+                geometry.max_length,
+                *(len(t) * geometry.block_size for t in seq_input.blocks),
+            )
         ):
             return None
         metadata = self._metadata([_after(seq_input, 0) for seq_input in batch])

@@ -17,6 +17,7 @@ SEQUENCE_FIELDS = tl.constexpr(3)
 # A segment is: the end of its rows, and the slot for the state after them, or -1.
 SEGMENT_FIELDS = tl.constexpr(2)
 _TILE_VALUES = 4096
+_WARP_VALUES = 1024  # of state. A scan that one warp holds needs no barrier for each token.
 
 
 class StateTables(NamedTuple):
@@ -120,14 +121,14 @@ def scan(
     """
     (_, heads, size), (_, groups, key_size) = v.shape, k.shape
     dst = v.new_empty(v.shape, dtype=torch.float32)
-    keys = triton.next_power_of_2(key_size)
-    columns = min(triton.next_power_of_2(size), max(_TILE_VALUES // keys, 1))
-    own = min(triton.next_power_of_2(heads), max(_TILE_VALUES // (keys * columns), 1))
+    keys, whole = triton.next_power_of_2(key_size), triton.next_power_of_2(size)
+    columns = min(whole, max(_WARP_VALUES // keys, 1))
+    own = min(triton.next_power_of_2(heads), max(_TILE_VALUES // (keys * whole), 1))
     num_sequences = len(tables.sequences) // SEQUENCE_FIELDS.value
     _scan[num_sequences, triton.cdiv(heads, own), triton.cdiv(size, columns)](
         q, k, v, decay, rate, dst, state, tables.reads, tables.sequences, tables.segments,
         q.stride(0), k.stride(0), v.stride(0), heads, groups, key_size, size, is_delta, own, keys,
-        columns,
+        columns, num_warps=triton.cdiv(own * keys * columns, _WARP_VALUES),
     )  # fmt: skip
     return dst
 
