@@ -72,7 +72,10 @@ class TensorMapper:
         self._tuned = [name for name, m in self.modules.items() if not _TUNED.isdisjoint(m.tensors)]
         if not self._tuned:
             raise self._without_tensors()
-        self._has_single_experts = any(m.target.kind == "expert" for m in self.modules.values())
+        kinds = {module.target.kind for module in self.modules.values()}
+        self._has_single_experts = "expert" in kinds
+        # Unsloth has named stacks in the config even where the model that it trained had none.
+        self._may_have_stacks = "stack" in kinds or not config.origin.is_unsloth
         for name, target in self._targets.items():
             if target.kind != "parameter":
                 self._fill(self.modules.get(name) or ModuleTensors(target, target.weight.shape))
@@ -190,7 +193,7 @@ class TensorMapper:
         """The roles that PEFT's layer has in this module. Also sets the rank and the scale."""
         config, kind = self._config, module.target.kind
         parameter = name if kind == "stack" else f"{name}.weight"
-        if module.is_saved or kind == "norm":
+        if module.is_saved or kind == "norm" or (kind == "stack" and not self._may_have_stacks):
             return []
         if kind in ("stack", "router", "linear") and self._matcher.has_parameter(parameter):
             module.rank, module.scale = self._matcher.rank_and_scale(parameter)
@@ -214,7 +217,7 @@ class TensorMapper:
         # Since transformers 5, experts and routers are not the linear layers that a name can match.
         if target.kind in ("expert", "router") and not (is_present or self._has_single_experts):
             # Gemma 4's router still is one, which shows in the tensors of other layers.
-            is_linear = _kind(target.name) in self._trained_kinds
+            is_linear = target.kind == "router" and _kind(target.name) in self._trained_kinds
             if self._config.target_parameters or not is_linear:
                 return False
         # PEFT picks absent targets by the model's type, and drops a tied head from the list.

@@ -40,6 +40,7 @@ class Origin(NamedTuple):
 
     peft_version: tuple[int, ...] | None
     grouped_stacks: frozenset[str]  # the stacks whose B has each expert's columns side by side
+    is_unsloth: bool
     has_torchtune_config: bool
     has_torchtune_copy: bool
 
@@ -49,6 +50,7 @@ def origin_of(config: Mapping[str, Any], folder: Path | None) -> Origin:
     return Origin(
         _peft_version(config),
         frozenset(stack for stack in STACKS if _b_layout(config, stack) == _BY_EXPERT),
+        _is_unsloth(config),
         is_alike,
         is_alike and folder is not None and any(any(folder.glob(x)) for x in _TORCHTUNE_COPIES),
     )
@@ -74,8 +76,7 @@ def as_peft_config(saved: dict[str, Any]) -> dict[str, Any]:
     if not is_peft and ("lora_parameters" in saved or "fine_tune_type" in saved):
         return _from_mlx(saved)
     # Unsloth assumes its old order for any of its files that does not record lora_B_layout.
-    is_unsloth = _nested(saved, "auto_mapping", "unsloth_fixed")
-    if is_unsloth and not any(_b_layout(saved, stack) for stack in STACKS):
+    if _is_unsloth(saved) and not any(_b_layout(saved, stack) for stack in STACKS):
         return saved | {"lora_B_layout": _BY_EXPERT}
     return saved
 
@@ -106,6 +107,10 @@ def _from_mlx(config: dict[str, Any]) -> dict[str, Any]:
                 f"lora_parameters is {reprlib.repr(other)}; expected the rank, an integer, and "
                 "the scale that mlx-lm trained with"
             )
+
+
+def _is_unsloth(config: Mapping[str, Any]) -> bool:
+    return bool(_nested(config, "auto_mapping", "unsloth_fixed"))
 
 
 def _peft_version(config: Mapping[str, Any]) -> tuple[int, ...] | None:
