@@ -55,6 +55,15 @@ def test_only_needed_files_are_fetched_and_a_second_start_asks_once(remote, fold
     assert len(remote.requests) == 1
 
 
+def test_tekken_is_fetched_only_where_it_is_the_only_vocabulary(remote, folder):
+    (folder / "tekken.json").write_text("{}")
+    remote.push(NAME, folder)
+    assert not (start()[1] / "tekken.json").exists()
+    (folder / "tokenizer.json").unlink()
+    remote.push(NAME, folder)
+    assert (start()[1] / "tekken.json").exists()
+
+
 @pytest.mark.parametrize("fault", ["stall", 401, 429, 503])
 def test_cached_model_waits_for_one_request_to_a_failing_hub(remote, fault):
     model, text = start()

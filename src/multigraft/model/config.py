@@ -94,8 +94,8 @@ def _refuse_huge_counts(settings: Mapping[str, Any]) -> None:
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     kind, text = _known_type(settings), settings.get("text_config")
-    if isinstance(text, dict) and text.get("model_type"):
-        _known_type(text)
+    if kind == "mistral3" and isinstance(text, dict) and text.get("model_type"):
+        _known_type(text)  # Only this family takes text models of several types.
     for group in (settings, text) if isinstance(text, dict) else (settings,):
         _refuse_options(group, kind)
         _refuse_layer_options(group, kind)

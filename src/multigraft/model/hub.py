@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken"
+_TEKKEN = "tekken.json"  # Mistral's is large, and most releases also have a tokenizer.json.
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
@@ -86,9 +87,9 @@ class Hub:
         # The template for tools is also named, since a wildcard needs the hub's listing.
         templates = (f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "*"))
         patterns = (*_VOCABULARY_FILES, *TOKENIZER_FILES, "config.json", *templates)
-        return self.folder(
-            source, revision, [*dict.fromkeys(patterns)], holds_any(_VOCABULARY_FILES)
-        )
+        suffices = holds_any([*_VOCABULARY_FILES, _TEKKEN])
+        folder = self.folder(source, revision, [*dict.fromkeys(patterns)], suffices)
+        return folder if suffices(folder) else self.folder(source, revision, [_TEKKEN])
 
     def _download(
         self,
