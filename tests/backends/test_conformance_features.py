@@ -90,10 +90,10 @@ KINDS = [*ADDITIVE, dora, ia3, trained_norms, embedding_dora]
 
 
 @pytest.mark.parametrize("family", PROGRAMS)
-def test_families(target, exact_target, tolerance, family):
+def test_families(target, tolerance, family):
     program = PROGRAMS[family]
     if family == "mixture":
-        target, tolerance = exact_target, 5e-5
+        target, tolerance = target._replace(dtype="float32", rounds_activations=False), 5e-5
     rig = Rig(target, program)
     adapters = random_adapter(program, 3, seed=1), random_adapter(program, 9, seed=2)
     a, b, c = rig.sequence(100), rig.sequence(60, adapters[0]), rig.sequence(4, *adapters)

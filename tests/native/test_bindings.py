@@ -310,7 +310,8 @@ def test_list_that_shrinks_while_it_is_read():
             return 3
 
     tokens = [1, 2, Shrinking(), *range(1000)]
-    found, expected = (runner.run([good_input()._replace(tokens=x)]) for x in (tokens, [1, 2, 3]))
+    good = good_input()._replace(state_writes=[])
+    found, expected = (runner.run([good._replace(tokens=x)]) for x in (tokens, [1, 2, 3]))
     assert found == expected
 
 
