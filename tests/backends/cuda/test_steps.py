@@ -93,6 +93,22 @@ def test_long_contexts_are_split(monkeypatch):
     rig.check(long[149:], short[2:], tolerance=TOLERANCE)
 
 
+def test_large_states_are_split():
+    mixer = replace(programs._DELTA_NET, key_size=100, value_size=20, num_key_heads=1)
+    rig = Rig(EXACT, build_program(programs._with_layers((replace(mixer, num_value_heads=3),))))
+    sequence = rig.sequence(4)
+    rig.check(sequence[:3], tolerance=TOLERANCE)
+    rig.check(sequence[3:], tolerance=TOLERANCE)
+
+
+def test_token_past_a_shorter_second_embedding_gets_zeros_from_it():
+    inputs = replace(programs._INPUTS, vocab_size=50)
+    gate = replace(programs._GEMMA4.layers[0][2], inputs=inputs)
+    spec = programs._with_layers((programs._CONV, gate), before_layers=(inputs,))
+    rig = Rig(EXACT, build_program(spec))
+    rig.check(rig.sequence([49, 50, 100]), tolerance=TOLERANCE)
+
+
 def test_input_gain_of_an_expert():
     rig, gain = Rig(EXACT, MIXTURE), np.linspace(-1, 2, 43, dtype=np.float32)
     adapter = {f"0.{expert}.down": ModuleDelta(input_gain=gain) for expert in range(4)}
