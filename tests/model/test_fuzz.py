@@ -13,6 +13,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu.backend import CpuBackend
 from multigraft.backends.interface import SampleSpec, Sampling, SequenceInput
 from multigraft.errors import ModelError
+from multigraft.model.cache import cache_layout
 from multigraft.model.families import FAMILIES
 from multigraft.model.hub import Hub
 from multigraft.model.load import outline_model
@@ -31,6 +32,8 @@ KEYS = sorted(
     | {"factor", "hidden_act", "id2label", "kv_channels", "mscale", "n_inner", "no_rope_layers"}
     | {"num_labels", "original_max_position_embeddings", "partial_rotary_factor", "rope_scaling"}
     | {"rope_theta", "rope_type", "sliding_window_pattern", "alibi_bias_max", "logit_scale"}
+    | {"conv_kernel", "conv_L_cache", "full_attention_interval", "full_attn_idxs", "mamba_d_conv"}
+    | {"linear_conv_kernel_dim", "llama_4_scaling_beta", "mamba_d_head", "per_layer_config"}
 )
 VALUES = json_values([*FAMILIES, "yarn", "linear", "longrope", "llama3", "dynamic", "gelu"])
 
@@ -60,10 +63,9 @@ def test_any_config_runs_or_is_refused(scratch, family, data):
     config = EngineConfig(num_threads=1, max_num_batched_tokens=16, kv_cache_memory_bytes=2**24)
     backend = CpuBackend(model.program, lambda w: np.ones(w.shape, "f"), config, min(length, 16))
     sample_spec = SampleSpec(Sampling(), model.spec.vocab_size)
-    assert (
-        len(backend.run([SequenceInput([0] * min(length, 3), 0, [0], sample_spec=sample_spec)]))
-        == 1
-    )
+    tables = [[0] for _ in cache_layout(model.program).windows]
+    step = [SequenceInput([0] * min(length, 3), 0, tables, sample_spec=sample_spec)]
+    assert len(backend.run(step)) == 1
     return event("ran")
 
 

@@ -42,7 +42,7 @@ class Spec:
     def blocks(self, kind: type[_B]) -> list[_B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
 
-    def with_blocks(self, kind: type, **changes: Any) -> Self:
+    def with_blocks(self, kind: type[Any], **changes: Any) -> Self:
         """Change fields in every block of one kind."""
 
         def changed(block: Any) -> Any:
