@@ -118,7 +118,30 @@ def test_float32(case):
     assert max(abs(a[token].logprob - b[token].logprob) for token, a, b in rows) > 0.05
 
 
-def test_bfloat16(case):
+# In these models, rounding can flip a near tie between experts, unless every one is chosen.
+EVERY_EXPERT = {
+    "gemma4_text": {"top_k_experts": 4},
+    "gpt_oss": {"num_experts_per_tok": 4},
+    "granitemoehybrid": {"num_experts_per_tok": 4},
+    "lfm2_moe": {"num_experts_per_tok": 6},
+    "nemotron_h": {"num_experts_per_tok": 9, "topk_group": 3},
+    "qwen3_5_moe_text": {"num_experts_per_tok": 6},
+    "qwen3_next": {"num_experts_per_tok": 6},
+}
+
+
+def with_every_expert(case, folder):
+    config = json.loads((case.model / "config.json").read_text())
+    text = config.get("text_config", config)
+    if text["model_type"] not in EVERY_EXPERT:
+        return case
+    text |= EVERY_EXPERT[text["model_type"]]
+    (shutil.copytree(case.model, folder) / "config.json").write_text(json.dumps(config))
+    return case._replace(model=folder, oracle=Oracle(folder))
+
+
+def test_bfloat16(case, tmp_path):
+    case = with_every_expert(case, tmp_path / "model")
     with case.open("bfloat16") as llm:
         outputs = scored_greedy(llm, [LONG], [None, case.adapter], max_tokens=12, num_logprobs=-1)
     means = [divergences(output, case.wanted(output)).mean() for output in outputs]

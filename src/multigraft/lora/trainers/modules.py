@@ -1,36 +1,36 @@
 """Linear layers that a trainer's own model has in place of those of transformers."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from multigraft.lora.peft.target_modules import Place, TargetModule
-from multigraft.model.blocks.block import Block
+from multigraft.model.blocks.block import Branch
 from multigraft.model.blocks.mlp import Mlp
 from multigraft.model.blocks.recurrent import GatedDeltaNet, Mamba2
 from multigraft.model.operands import Weight
 from multigraft.model.spec import Spec
 
 Targets = Mapping[str, TargetModule]
+_Parts = tuple[tuple[str, int], ...]  # each one's name and number of outputs, from the top
 
 
 def trainer_targets(spec: Spec, targets: Targets, tuned: Collection[str]) -> Targets:
     """The targets as they were in the model that has the modules in `tuned`."""
     if not (unknown := {name for name in tuned if name not in targets}):
         return targets
-    parts = {part.name: part for part in _parts(spec, targets)}
-    if not unknown.isdisjoint(parts):
-        wholes = {part.place.module for part in parts.values() if part.place}
-        targets = {name: each for name, each in targets.items() if name not in wholes} | parts
+    for split in dict.fromkeys(filter(None, map(_split, spec.blocks(Branch)))):
+        parts = {part.name: part for part in _parts(*split, len(spec.layers), targets)}
+        if not unknown.isdisjoint(parts):
+            wholes = {part.place.module for part in parts.values() if part.place}
+            targets = {name: each for name, each in targets.items() if name not in wholes} | parts
     if any("_projs." in name for name in unknown):
         kept = {name: t for name, t in targets.items() if t.kind not in ("stack", "expert")}
         targets = kept | {each.name: each for each in _single_experts(targets)}
     return targets
 
 
-def _parts(spec: Spec, targets: Targets) -> Iterator[TargetModule]:
-    for index, layer in enumerate(spec.layers):
-        for module, parts in filter(None, map(_split, layer)):
-            if not (whole := targets.get(module.format(index))):
-                continue
+def _parts(module: str, parts: _Parts, num_layers: int, targets: Targets) -> Iterator[TargetModule]:
+    for index in range(num_layers):
+        if whole := targets.get(module.format(index)):
             start, (outputs, inputs) = 0, whole.weight.shape
             for part, length in parts:
                 name, place = part.format(index), Place(whole.name, start, outputs)
@@ -38,18 +38,18 @@ def _parts(spec: Spec, targets: Targets) -> Iterator[TargetModule]:
                 start += length
 
 
-def _split(block: Block) -> tuple[str, Sequence[tuple[str, int]]] | None:
-    """A fused projection, and the name and number of outputs of each part from its top."""
+def _split(block: Branch) -> tuple[str, _Parts] | None:
+    """A fused projection that some trainer splits, and its parts."""
     if isinstance(block, GatedDeltaNet):  # Tinker's
         keys, stem = block.num_key_heads * block.key_size, f"{block.module}.in_proj_"
         values = block.num_value_heads * block.value_size
-        return f"{stem}qkv", [(f"{stem}q", keys), (f"{stem}k", keys), (f"{stem}v", values)]
+        return f"{stem}qkv", ((f"{stem}q", keys), (f"{stem}k", keys), (f"{stem}v", values))
     if isinstance(block, Mamba2):  # Tinker's, which leaves B, C and dt as they are
         inner, stem = block.num_heads * block.head_size, block.module
-        return f"{stem}.in_proj", [(f"{stem}.gate_proj", inner), (f"{stem}.x_proj", inner)]
+        return f"{stem}.in_proj", ((f"{stem}.gate_proj", inner), (f"{stem}.x_proj", inner))
     if isinstance(block, Mlp) and block.up[0].endswith(".shared_mlp.input_linear"):  # mlx-lm's
-        stem = block.up[0].removesuffix("shared_mlp.input_linear")
-        return block.up[0], [(f"{stem}mlp.{x}_proj", block.inner_size) for x in ("gate", "up")]
+        stem, inner = block.up[0].replace("shared_mlp.input_linear", "mlp"), block.inner_size
+        return block.up[0], ((f"{stem}.gate_proj", inner), (f"{stem}.up_proj", inner))
     return None
 
 
