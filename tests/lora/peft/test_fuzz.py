@@ -18,6 +18,7 @@ from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import UNSUPPORTED, USED, parse_peft_config
 from multigraft.lora.peft.keys import ENDINGS
 from multigraft.lora.peft.plan import AdapterReader
+from multigraft.model.cache import cache_layout
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.safetensors_header import Header, read_header
@@ -34,6 +35,8 @@ KINDS = [
     ("gpt2", {"target_modules": ["c_attn"], "trainable_token_indices": [3, 9], "bias": "all"}),
     ("gpt2", {"target_modules": ["c_fc", "wte"], "modules_to_save": ["lm_head"]}),
     ("mixtral", {"target_modules": [], "target_parameters": ["gate_up_proj", "gate.weight"]}),
+    ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ("gemma4", {"target_modules": ["embed_tokens_per_layer", "router.proj"]}),
 ]
 WORDS = [
     *ENDS,
@@ -41,6 +44,7 @@ WORDS = [
     *("0", "1", "all-linear", "base_layer", "down_proj", "experts", "gate", "gate_up_proj", "IA3"),
     *("language_model", "layers", "LORA", "mlp", "model", "modules_to_save", "norm", "q_proj"),
     *("original_module", "vision_tower", "wpe", "wte", "", ".*", "(", "(?P<idx>)", "(?i)", "a{9}"),
+    *("attn", "down_projs", "layer_scalar", "linear", "router", "sinks", "w3"),
 ]
 VALUES = json_values(WORDS) | st.lists(st.sampled_from(WORDS)) | st.lists(INTEGERS, max_size=3)
 
@@ -63,6 +67,7 @@ class Seed:
         self.reader = AdapterReader(model, None, MAX_VALUES)
         config = EngineConfig(num_threads=1, kv_cache_memory_bytes=2**20)
         self.backend = CpuBackend(model.program, model.read, config, 16)
+        self.blocks = [[0] for _ in cache_layout(model.program).windows]
 
     def run(self, config, header, num_bytes):
         """The file is as long as its header says, which a sparse file can always be."""
@@ -71,9 +76,8 @@ class Seed:
         assert num_bytes < 2**30
         adapter = self.reader.read(plan, io.BytesIO(b"\x3c" * num_bytes))
         blend = [(self.backend.prepare_adapter(adapter.modules), 1.0)]
-        work = SequenceInput(
-            [plan.vocab_size - 1], 0, [0], blend, SampleSpec(Sampling(), plan.vocab_size)
-        )
+        sample_spec = SampleSpec(Sampling(), plan.vocab_size)
+        work = SequenceInput([plan.vocab_size - 1], 0, self.blocks, blend, sample_spec)
         return self.backend.run([work])[0]
 
     def run_or_refuse(self, config, header, num_bytes):

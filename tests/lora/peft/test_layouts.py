@@ -57,7 +57,7 @@ def test_vision_tensors_are_reported(families, caplog):
 def test_an_adapter_for_images_alone(families):
     family = families("gemma3_multimodal")
     trained = family.train(target_modules=".*vision_tower.*q_proj")
-    with family.open("float32") as llm, pytest.raises(AdapterError, match="changes no text"):
+    with family.open("float32") as llm, pytest.raises(AdapterError, match="change no text"):
         trained.error(llm)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from multigraft.lora.peft.target_modules import Place, TargetModule
-from multigraft.model.blocks.block import Branch
+from multigraft.model.blocks.block import Block
 from multigraft.model.blocks.mlp import Mlp
 from multigraft.model.blocks.recurrent import GatedDeltaNet, Mamba2
 from multigraft.model.operands import Weight
@@ -17,7 +17,8 @@ def trainer_targets(spec: Spec, targets: Targets, tuned: Collection[str]) -> Tar
     """The targets as they were in the model that has the modules in `tuned`."""
     if not (unknown := {name for name in tuned if name not in targets}):
         return targets
-    for split in dict.fromkeys(filter(None, map(_split, spec.blocks(Branch)))):
+    splits = (_split(block) for layer in spec.layers for block in layer)
+    for split in dict.fromkeys(filter(None, splits)):
         parts = {part.name: part for part in _parts(*split, len(spec.layers), targets)}
         if not unknown.isdisjoint(parts):
             wholes = {part.place.module for part in parts.values() if part.place}
@@ -38,7 +39,7 @@ def _parts(module: str, parts: _Parts, num_layers: int, targets: Targets) -> Ite
                 start += length
 
 
-def _split(block: Branch) -> tuple[str, _Parts] | None:
+def _split(block: Block) -> tuple[str, _Parts] | None:
     """A fused projection that some trainer splits, and its parts."""
     if isinstance(block, GatedDeltaNet):  # Tinker's
         keys, stem = block.num_key_heads * block.key_size, f"{block.module}.in_proj_"
