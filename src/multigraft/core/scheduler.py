@@ -58,7 +58,7 @@ class Scheduler:
     def schedule(self) -> Plan:
         preempted = self._grow()
         budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
-        plan = [(sequence, 1) for sequence in self.running if sequence.num_pending == 1]
+        plan = [(each, 1) for each in self.running if len(each.tokens) - each.num_computed == 1]
         for sequence, _ in plan:
             budget.take_token(sequence.num_computed)
         for sequence in self.running if len(plan) < len(self.running) else ():
