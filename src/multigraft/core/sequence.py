@@ -170,7 +170,7 @@ class Sequence:
     def _sample_spec(self) -> SampleSpec:
         request, rules = self.group.request, self.group.request.rules
         banned = rules.banned
-        if self.num_outputs < rules.min_tokens:
+        if rules.min_tokens and self.num_outputs < rules.min_tokens:
             banned += rules.early_banned
         allowed = rules.allowed
         if rules.bad_words:

@@ -39,7 +39,7 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
         cause = "its adapter's weights or strength" if group.adapters else "the weights and dtype"
         raise GenerationError(f"the model gave NaN or infinite values; check {cause}")
     scheduler.cache.advance(sequence, count)
-    sampled = sequence.num_pending == 0
+    sampled = sequence.num_computed == len(sequence.tokens)
     scores = list(output.scores)
     token_scores = scores.pop() if sampled and group.request.rules.num_logprobs >= 0 else None
     if scores:
