@@ -71,6 +71,12 @@ std::span<Product> Runner::dispatch(const Experts& op, const RowSet& row_set) {
   return {products_.data(), dispatch_.experts.size()};
 }
 
+// All experts' rows together outgrow the cache, so each GEMM prefetches the next expert's too.
+Span Runner::inputs_of(const Product& product) const {
+  const Rows x = base_input(product, product.op->format).from(product.begin);
+  return {x.data, x.stride * std::min(product.end - product.begin, kTaskRows)};
+}
+
 // A task is one panel of one expert's activations.
 void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
   const int per_task = op.experts[0].up.parts.size(), num_slices = op.experts[0].up.slices.size();
@@ -90,6 +96,10 @@ void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
     const Linear& up = *product.op;
     const Linear::Slice& front = up.slices[place % num_slices];
     Scratch& scratch = scratch_[thread];
+    if (const size_t next = place / num_slices + 1; next < products.size()) {
+      const int first = place % num_slices;
+      scratch.ahead.add(pieces(inputs_of(products[next]), first, first + per_task, num_slices));
+    }
     across_bands(product.begin, product.end, kernels_.tile_rows,
                  [&](int first, int count, int band, int num_bands) {
       const Rows results = activated_.from(first, kernels_.narrow_bytes * front.column);
@@ -144,12 +154,14 @@ void Runner::multiply_down(const Experts& op, std::span<const Product> products,
         return std::lower_bound(places + product.begin, places + product.end, row) - places;
       };
       const bool is_last = i + 1 == products.size();
-      const Matrix& following = products[is_last ? 0 : i + 1].op->parts[0].weight;
+      const Product& following = products[is_last ? 0 : i + 1];
+      const int next_panel = is_last ? (task + 1) / num_ranges : panel;
       const Span own = product.op->panel(slice).span();
-      const Span next = following.panel(is_last ? (task + 1) / num_ranges : panel).span();
+      const Span next = following.op->parts[0].weight.panel(next_panel).span();
       across_bands(place_of(first_row), place_of(end_row), kernels_.tile_rows,
                    [&](int first, int count, int band, int num_bands) {
         product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+        if (!band) scratch.ahead.add(pieces(inputs_of(following), range, range + 1, num_ranges));
         if (num_bands > 1) {
           scratch.ahead.add_part(own, next, band, num_bands);
         } else {

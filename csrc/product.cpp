@@ -63,7 +63,7 @@ void Runner::prepare(std::span<Product> products) {
 void Runner::sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
                        float* sums, Scratch& scratch, Rows results, int result_bytes) const {
   const Panel panel = product.op->panel(slice);
-  const Rows x = (panel.format == Format::kPlain ? product.src : quantized_).from(first);
+  const Rows x = base_input(product, panel.format).from(first);
   const std::span<const Span> ahead = scratch.ahead.take();
   if (panel.columns) kernels_.gemm({x, count, panel, sums, false, ahead, results, result_bytes});
   const bool is_centred = product.op->parts[0].centre.has_value(),

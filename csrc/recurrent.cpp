@@ -25,9 +25,8 @@ void Runner::apply(const Convolve& op, Step& step) {
   constexpr int kBlockColumns = 1024;
   const int width = op.dst.width, taps = op.taps(), num_rows = step.row_set.rows.size();
   const int num_blocks = ceil_div(width, kBlockColumns);
-  // A block's rows are neighbours, because they share its weights and most of their inputs.
   for_each(num_blocks * num_rows, size_t(taps) * kBlockColumns, [&](int task, int) {
-    const int row = task % num_rows, column = task / num_rows * kBlockColumns;
+    const int row = task / num_blocks, column = task % num_blocks * kBlockColumns;
     const int count = std::min(kBlockColumns, width - column), slot = step.slots_written[row];
     const TokenSpan& at = step.row_set.rows[row];
     const size_t offset = op.state_offset + size_t(column) * (taps - 1);

@@ -65,6 +65,9 @@ class Runner {
   // Does what comes before the base GEMMs of products with one source, width and format.
   void prepare(std::span<Product> products);
   void shrink(std::span<const Product> products);
+  Rows base_input(const Product& product, Format format) const {
+    return format == Format::kPlain ? product.src : quantized_;
+  }
   // Fills `sums` for `count` rows from `first` on, but for the module's bias.
   void sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
                  float* sums, Scratch& scratch, Rows results = {}, int result_bytes = 0) const;
@@ -72,6 +75,7 @@ class Runner {
                   float* all_sums, Scratch& scratch) const;
 
   std::span<Product> dispatch(const Experts& op, const RowSet& row_set);
+  Span inputs_of(const Product& product) const;
   void multiply_up(const Experts& op, std::span<const Product> products);
   void multiply_down(const Experts& op, std::span<const Product> products, int num_rows);
 

@@ -6,6 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from multigraft.api.engine_config import EngineConfig
+from multigraft.backends.cpu.backend import CpuBackend
 from multigraft.model import ops
 from multigraft.model.operands import Buffer, Columns, Weight
 from tests.backends.interpreter import ACTIVATIONS
@@ -132,3 +134,10 @@ def test_experts(cpu, name):
     rig = Rig(cpu, program, {"tokens.router": logits})
     adapter = random_adapter(program, {"up0": 3, "1.down0": 5})
     check_whole_and_in_chunks(rig, tolerance(cpu, 6), adapter, cuts=(0, 1, 8, 210))
+
+
+@pytest.mark.parametrize(("count", "top_k", "rows"), [(8, 2, 256), (12, 1, 768), (70, 2, 1024)])
+def test_a_sparser_mixture_gets_longer_steps(count, top_k, rows):
+    program = mixture(count, 5, 2, ops.Routing(top_k), "silu", False, True)
+    backend = CpuBackend(program, random_weight, EngineConfig(num_threads=1), 64)
+    assert backend.max_rows == rows

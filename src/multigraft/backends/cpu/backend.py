@@ -16,14 +16,22 @@ from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
 from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
-from multigraft.model.ops import Program
+from multigraft.model.ops import Experts, Program
 from multigraft.utils import checks
 
 # GEMMs reach full speed well below this many rows, and more would make streams stutter.
 _MAX_ROWS = 256
+# An expert gets only some of a step's rows, and with few it waits for its weights.
+_EXPERT_ROWS, _MAX_MIXTURE_ROWS = 64, 1024
 
 instruction_sets = _native.instruction_sets
 logger = logging.getLogger("multigraft")
+
+
+def _default_rows(program: Program) -> int:
+    mixtures = (op for op in program if isinstance(op, Experts))
+    wanted = (_EXPERT_ROWS * len(op.experts) // op.routing.top_k for op in mixtures)
+    return min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS)
 
 
 class CpuBackend:
@@ -41,7 +49,7 @@ class CpuBackend:
         if config.dtype == "float16":
             logger.warning("On the CPU, dtype float16 runs as bfloat16.")
         self.bytes_per_value = 4 if config.dtype == "float32" else 2
-        self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
+        self.max_rows = config.max_num_batched_tokens or _default_rows(program)
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         plan = budget.divide(machine.memory_bytes(), program, config, max_model_len)
         sizer = CacheSizer(
