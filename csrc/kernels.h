@@ -125,12 +125,12 @@ struct NormArgs {
 
 // dst = or += src * function(gate), where each value of the gate covers `run` columns.
 struct GateArgs {
-  const void* src;  // or null, for ones
+  const void* src;
   const float* gate;
-  void* dst;  // may be src or the gate
+  void* dst;
   int width, run;
   Activation function;
-  bool narrow_src = false, narrow_dst = false, accumulate = false;
+  bool narrow_src, narrow_dst, accumulate;
 };
 
 struct ClampedSwiglu {
@@ -169,6 +169,20 @@ struct AttentionArgs {
 constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
   return kAmxRows * (2 * (round_up(context, 64) + 16) + round_up(head_size, 16));
 }
+
+// dst = function(bias + the sum of weights * inputs), for one token and some columns.
+struct ConvolveArgs {
+  Rows weights;       // a row for each tap
+  Rows past, recent;  // the inputs, oldest first: rows from a slot, then rows of this step
+  int num_past, taps, width;
+  const float* bias;
+  Activation function;
+  float* dst;
+
+  const float* input(int tap) const {
+    return tap < num_past ? past.row(tap) : recent.row(tap - num_past);
+  }
+};
 
 // The scalars of one token for one head of a recurrence. Only the delta rule has the factors,
 // which normalize the key and the query.
@@ -231,8 +245,7 @@ struct Kernels {
   void (*write_cache)(const CacheView&, int position, const float* key, const float* value);
   void (*attend)(const AttentionArgs&);
 
-  // dst = sums + a * b. `sums` may be dst.
-  void (*add_products)(const float* sums, const float* a, const float* b, int width, float* dst);
+  void (*convolve)(const ConvolveArgs&);
   float (*sum_squares)(const float* values, int count);
   void (*delta_rule)(const RecurrenceArgs&);
   void (*selective_scan)(const RecurrenceArgs&);

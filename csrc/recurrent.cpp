@@ -1,12 +1,15 @@
 // Divides the ops with recurrent state into tasks. A slot is laid out in the order of those tasks.
 #include <cmath>
-#include <cstring>
 
 #include "runner.h"
 
 namespace multigraft {
 
 namespace {
+
+Rows rows_at(const float* first, size_t width) {
+  return {reinterpret_cast<char*>(const_cast<float*>(first)), sizeof(float) * width};
+}
 
 float time_step(const Recurrence& op, int head, const float* raw) {
   const float x = raw[head] + op.time_step_biases[head];
@@ -30,20 +33,15 @@ void Runner::apply(const Convolve& op, Step& step) {
     const int count = std::min(kBlockColumns, width - column), slot = step.slots_written[row];
     const TokenSpan& at = step.row_set.rows[row];
     const size_t offset = op.state_offset + size_t(column) * (taps - 1);
-    const float* state = state_of(*at.sequence) + offset;
-    float* dst = rows(op.dst).row(row) + column;
-    for (int tap = 0; tap < taps; ++tap) {
-      const int back = taps - 1 - tap;
-      const float* src = back <= at.first_token ? rows(op.src).row(row - back) + column
-                                                : state + (at.first_token + tap) * count;
-      kernels_.add_products(tap ? dst : &op.bias[column], &op.weight[size_t(tap) * width + column],
-                            src, count, dst);
-      if (tap && slot != kNoSlot) {
-        std::memcpy(slots_.row(slot) + offset + (tap - 1) * count, src, sizeof(float) * count);
-      }
-    }
-    if (op.function != Activation::kIdentity) {
-      kernels_.gate({nullptr, dst, dst, count, 1, op.function});
+    const int num_past = std::max(taps - 1 - at.first_token, 0);
+    const ConvolveArgs args = {
+        rows_at(&op.weight[column], width),
+        rows_at(state_of(*at.sequence) + offset, count).from(taps - 1 - num_past),
+        rows(op.src).from(row - (taps - 1 - num_past), sizeof(float) * column),
+        num_past, taps, count, &op.bias[column], op.function, rows(op.dst).row(row) + column};
+    kernels_.convolve(args);
+    for (int tap = 1; slot != kNoSlot && tap < taps; ++tap) {
+      std::copy_n(args.input(tap), count, slots_.row(slot) + offset + (tap - 1) * count);
     }
   });
 }

@@ -73,10 +73,8 @@ void gate(const GateArgs& args) {
   using Narrow = Precision::Narrow;
   const auto [src, gates, dst, width, run, function, narrow_src, narrow_dst, accumulate] = args;
   const auto put = [&](Floats x, int at, int count) __attribute__((always_inline)) {
-    if (src) {
-      x *= narrow_src ? load(static_cast<const Narrow*>(src) + at, count)
-                      : load(static_cast<const float*>(src) + at, count);
-    }
+    x *= narrow_src ? load(static_cast<const Narrow*>(src) + at, count)
+                    : load(static_cast<const float*>(src) + at, count);
     if (narrow_dst) return store(static_cast<Narrow*>(dst) + at, x, count);
     float* out = static_cast<float*>(dst) + at;
     store(out, accumulate ? load(out, count) + x : x, count);

@@ -1,7 +1,8 @@
-// The delta rule and Mamba-2's scan. Both run token by token, and a token takes the same steps
-// wherever it lies in a chunk, so chunking cannot change a result.
+// The short convolution, the delta rule and Mamba-2's scan. All run token by token, and a token
+// takes the same steps wherever it lies in a chunk, so chunking cannot change a result.
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/prefetch.h"
 #include "kernels/tile.h"
 
@@ -10,11 +11,24 @@ namespace multigraft::ISA {
 // A strip of 128 rows takes at most half of the first-level cache, where it stays for a chunk.
 inline constexpr int kStripVectors = kLanes == 16 ? 2 : 4;
 
-inline void add_products(const float* sums, const float* a, const float* b, int width, float* dst) {
-  for (int i = 0; i < width; i += kLanes) {
-    const int count = width - i;
-    store(dst + i, fma(load(a + i, count), load(b + i, count), load(sums + i, count)), count);
-  }
+inline void convolve(const ConvolveArgs& args) {
+  constexpr int kLeadFloats = 512;
+  const auto [weights, past, recent, num_past, taps, width, bias, function, dst] = args;
+  const float* newest = args.input(taps - 1);
+  with_activation(function, [&](auto f) {
+    for (int i = 0; i < width; i += kLanes) {
+      __builtin_prefetch(newest + i + kLeadFloats);
+      __builtin_prefetch(dst + i + kLeadFloats, 1);
+      const int count = width - i;
+      Floats sums = load(bias + i, count);
+      const auto add = [&](int tap, const float* input) __attribute__((always_inline)) {
+        sums = fma(load(weights.row(tap) + i, count), load(input + i, count), sums);
+      };
+      for (int tap = 0; tap < num_past; ++tap) add(tap, past.row(tap));
+      for (int tap = num_past; tap < taps; ++tap) add(tap, recent.row(tap - num_past));
+      store(dst + i, f(sums), count);
+    }
+  });
 }
 
 inline float sum_squares(const float* values, int count) {
