@@ -23,8 +23,8 @@ from shape import Shape
 
 BASELINE, SHAPES = "smollm2-1.7b", ["qwen3.5-0.8b", "gemma4-e2b", "qwen3.5-35b-a3b-cut"]
 SLICE_SECONDS = 0.1
-# Each server would size its cache as if it had the machine to itself.
-CACHE_BYTES = 2 << 30
+# This holds `mixed`. A larger cache would fill with old prompts, in memory that the other needs.
+BASELINE_CACHE = f"--kv-cache-memory-bytes={2 << 30}"
 
 
 def sized(work: Workload, args: argparse.Namespace) -> Workload:
@@ -37,10 +37,12 @@ def sized(work: Workload, args: argparse.Namespace) -> Workload:
     return work if args.full else replace(work, requests=work.clients)
 
 
-def serve(shape: Shape, works: list[Workload]) -> AbstractContextManager[tuple[int, int]]:
+def serve(
+    shape: Shape, works: list[Workload], *flags: str
+) -> AbstractContextManager[tuple[int, int]]:
     [adapters] = {ensure_adapters(shape, work) for work in works}
-    flags = ["--adapter-dir", adapters, f"--kv-cache-memory-bytes={CACHE_BYTES}"]
-    return server([*SERVE, shape.model, *flags], log_name=f"{Path(shape.model).name}.log")
+    command = [*SERVE, shape.model, "--adapter-dir", adapters, *flags]
+    return server(command, log_name=f"{Path(shape.model).name}.log")
 
 
 def time_pair(
@@ -81,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--full", action="store_true", help="all requests, and not one a client")
     parser.add_argument("--repeat", type=int, default=1, help="runs to take the median of")
     parser.add_argument(
-        "--shorten", type=int, default=1, metavar="N", help="divide prompts and outputs by N"
+        "--shorten", type=int, default=1, metavar="N", help="divide lengths, to try the script"
     )
     return parser.parse_args()
 
@@ -91,7 +93,7 @@ def main() -> None:
     works = {name: sized(WORKLOADS[name], args) for name in args.workloads}
     baseline = Shape.of(str(ensure_model(BASELINE, args.folder)))
     others = {name: Shape.of(str(ensure_model(name, args.folder))) for name in args.shapes}
-    with serve(baseline, [*works.values()]) as baseline_server:
+    with serve(baseline, [*works.values()], BASELINE_CACHE) as baseline_server:
         before = roofline.probe()
         for name, shape in others.items():
             shapes, machine = [shape, baseline], roofline.Machine.median_of(before)
