@@ -83,6 +83,12 @@ def both_ways(client, path, body):
     return choice, pieces
 
 
+def skipped(vocabulary, body, markers=()):
+    kept = {"<think>", "</think>", "[THINK]", "[/THINK]", *markers}
+    special = vocabulary.special if body["skip_special_tokens"] else ()
+    return {each for each in special if vocabulary.data[each].decode() not in kept}
+
+
 def expected_text(vocabulary, body, choice, hidden):
     """By a plain search after each token, in the text as shown and in the text with all tokens."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -129,7 +135,7 @@ def test_completions(served, data):
 
     decoded = b"".join(map(vocabulary.data.get, ids)).decode()
     echo = (prompt if is_text else decoded) * body["echo"]
-    hidden = vocabulary.special if body["skip_special_tokens"] else set()
+    hidden = skipped(vocabulary, body)
     assert text in {echo + each for each in expected_text(vocabulary, body, choice, hidden)}
 
     offsets, echoed = choice["logprobs"]["text_offset"], ids * body["echo"]
@@ -177,8 +183,7 @@ def test_chats(served, data):
         reasoning, content, calls = OutputParser(formats, ["f"], is_reasoning).push(text, True)
         return reasoning, "é" * body["echo"] + content, [call._asdict() for call in calls]
 
-    special = {each for each in vocabulary.special if body["skip_special_tokens"]}
-    hidden = {each for each in special if vocabulary.data[each].decode() not in formats.markers}
+    hidden = skipped(vocabulary, body, formats.markers)
     texts = expected_text(vocabulary, body, choice, hidden)
     assert parts([choice["message"]]) in [*map(parsed, texts)]
     sent = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]]

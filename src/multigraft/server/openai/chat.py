@@ -36,8 +36,6 @@ class ChatCompletionBuilder(ResponseBuilder):
         self._chat = replace(body.chat(settings), requires_tools=is_choosing)
         super().__init__(body, model, [self._chat])
         self._engine, self._served = engine, settings.formats
-        if body.include_reasoning is False and not self._served.reasoning:
-            self._served = replace(self._served, reasoning=ReasoningFormat())
         self._messages: dict[int, AssistantMessage] = {}
 
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams:
@@ -49,6 +47,10 @@ class ChatCompletionBuilder(ResponseBuilder):
                 "tool_choice is auto, which needs a server started with --enable-auto-tool-choice "
                 "and --tool-call-parser; none, required and a named function work without them"
             )
+        reasoning = self._served.reasoning or vocabulary.tokenizer.token_bytes.separate_reasoning
+        if body.include_reasoning is False:
+            reasoning = reasoning or ReasoningFormat()
+        self._served = replace(self._served, reasoning=reasoning)
         constraint = self._constraint(vocabulary)
         # Some templates have no switch that turns reasoning off.
         budget = 0 if body.forbids_reasoning and not constraint else body.thinking_token_budget
@@ -117,7 +119,7 @@ class ChatCompletionBuilder(ResponseBuilder):
         if not constraint or not reasoning or constraint.reasoning_end is not None:
             return constraint
         prompt = self._chat.render(vocabulary)
-        if prompt.rstrip().endswith(reasoning.closing):  # The template has turned reasoning off.
+        if prompt.rstrip().endswith(reasoning.end):  # The template has turned reasoning off.
             return constraint
         start = None if self._is_reasoning(prompt) else reasoning.opening
         if self.body.forbids_reasoning:
@@ -125,7 +127,7 @@ class ChatCompletionBuilder(ResponseBuilder):
                 return constraint
             expected = "another, as the prompt opens the reasoning and a grammar covers it"
             raise checks.refuse("reasoning_effort", "none", expected)
-        return replace(constraint, reasoning_start=start, reasoning_end=reasoning.closing)
+        return replace(constraint, reasoning_start=start, reasoning_end=reasoning.end)
 
     def _is_reasoning(self, prompt: str) -> bool:
         """Whether the output starts within reasoning. Earlier messages may quote the markers."""
