@@ -49,9 +49,12 @@ std::span<Product> Runner::dispatch(const Experts& op, const RowSet& row_set) {
                                    &dispatch_.choices[row * top_k]);
   });
   dispatch_.sort(op.router.width, top_k);
+  // A GEMM reads one value past an odd width, where a wider mixture may have left a NaN.
+  const size_t bytes = kernels_.narrow_bytes, inner = op.inner_size();
   for_each(dispatch_.rows.size(), op.src.width / 4 + 1, [&](int i, int) {
     std::memcpy(gathered_.row(i), rows(op.src).row(dispatch_.rows[i]),
-                op.src.width * value_bytes(op.src));
+                bytes * round_up(op.src.width, 2));
+    if (inner % 2) std::memset(activated_.from(i, bytes * inner).data, 0, bytes);
   });
 
   chosen_rows_.segments.clear();

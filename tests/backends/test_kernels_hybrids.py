@@ -141,3 +141,19 @@ def test_a_sparser_mixture_gets_longer_steps(count, top_k, rows):
     program = mixture(count, 5, 2, ops.Routing(top_k), "silu", False, True)
     backend = CpuBackend(program, random_weight, EngineConfig(num_threads=1), 64)
     assert backend.max_rows == rows
+
+
+def test_nan_from_wider_experts_does_not_reach_a_later_step(cpu):
+    """A GEMM reads bfloat16 in pairs, so past the end of an odd width."""
+    *front, narrower, select, gather, last = mixture(2, 5, 2, ops.Routing(2), "silu", False, True)
+    experts = tuple(
+        linear(narrower.src, [9], f"{i}.wide_up").parts
+        + linear(Buffer("inner", 9), [70], f"{i}.wide_down").parts
+        for i in range(2)
+    )
+    table = random_weight(front[0].tokens)
+    table[0] = np.nan
+    program = *front, narrower, replace(narrower, experts=experts), select, gather, last
+    rig = Rig(cpu, program, {"tokens": table})
+    assert not rig.backend.run([rig.scoring(rig.sequence([0] * 3))])[0].finite
+    rig.check(rig.sequence(3), tolerance=tolerance(cpu, 6))

@@ -64,16 +64,8 @@ class Binding:
                 self._tables.update(modules)
             case ops.Angles(dst, rotary):
                 model.angles(buffer(dst), rotary.frequencies, rotary.magnitude)
-            case ops.Norm(src, dst):
-                modules = [op.weight.module]
-                groups = 0, op.num_groups, src.width // op.num_groups
-                sites = model.norm(
-                    buffer(src), buffer(dst), *groups, *self._norm(op), op.accumulate
-                )
-            case ops.NormHeads(qkv, column, count):
-                modules = [op.weight.module]
-                groups = column, count, op.weight.shape[0]
-                sites = model.norm(buffer(qkv), buffer(qkv), *groups, *self._norm(op), False)
+            case ops.Norm() | ops.NormHeads():
+                modules, sites = [op.weight.module], self._add_norm(op)
             case ops.Linear(src, dst, parts):
                 modules = [part.module for part in parts]
                 packed = [self._projection(part) for part in parts]
@@ -82,9 +74,8 @@ class Binding:
             case ops.Rope(qkv, angles, num_heads, head_size):
                 model.rope(buffer(qkv), buffer(angles), num_heads, head_size)
             case ops.Attend(qkv, dst, layer):
-                heads = op.num_heads, op.num_kv_heads, op.head_size
-                scoring = op.scale, op.window, op.soft_cap, op.slopes, vector(op.sinks)
-                model.attend(buffer(qkv), buffer(dst), layer, *heads, *scoring)
+                shape = buffer(qkv), buffer(dst), layer, op.num_heads, op.num_kv_heads, op.head_size
+                model.attend(*shape, op.scale, op.window, op.soft_cap, op.slopes, vector(op.sinks))
             case ops.Gather(pieces, dst):
                 model.gather([columns(each) for each in pieces], buffer(dst))
             case ops.Activate(src, dst, function):
@@ -114,6 +105,16 @@ class Binding:
             case _:
                 assert_never(op)
         self._sites.update(zip(modules, sites, strict=True))
+
+    def _add_norm(self, op: ops.Norm | ops.NormHeads) -> list[_native.Site]:
+        if isinstance(op, ops.Norm):
+            src, dst, accumulate = self._buffer(op.src), self._buffer(op.dst), op.accumulate
+            groups = 0, op.num_groups, op.src.width // op.num_groups
+        else:
+            src, dst, accumulate = self._buffer(op.qkv), self._buffer(op.qkv), False
+            groups = op.column, op.num_heads, op.weight.shape[0]
+        weight, bias = self._vector(op.weight), self._vector(op.bias)
+        return self.model.norm(src, dst, *groups, weight, bias, op.eps, op.centred, accumulate)
 
     def _add_experts(self, op: ops.Experts) -> list[_native.Site]:
         rule, function = op.routing, op.function
@@ -188,9 +189,6 @@ class Binding:
     def _vector(self, weight: Weight | None) -> list[float]:
         """The values with the first axis last, which is how a convolution reads its taps."""
         return self._read(weight).astype(np.float32).T.ravel().tolist() if weight else []
-
-    def _norm(self, op: ops.Norm | ops.NormHeads) -> tuple[list[float], list[float], float, bool]:
-        return self._vector(op.weight), self._vector(op.bias), op.eps, op.centred
 
 
 def _exported(array: NDArray[Any]) -> NDArray[Any]:
