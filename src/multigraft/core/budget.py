@@ -3,6 +3,8 @@
 import math
 
 _LEAST_PROMPT_SHARE = 0.25  # however many sequences decode, so that prompts always advance
+# A step reads all the weights that it needs however few its rows, so a prompt's short rest is slow.
+_FINISHING_SLACK = 1.125
 
 
 class TokenBudget:
@@ -28,6 +30,8 @@ class TokenBudget:
         # n tokens cost n * (1 + (position + n / 2) / context).
         reach = self._context + position
         affordable = math.sqrt(reach**2 + 2 * self._context * self._work_left) - reach
+        if num_tokens <= min(_FINISHING_SLACK * affordable, self._rows_left):
+            affordable = num_tokens
         count = min(num_tokens, self._rows_left, math.ceil(affordable) or 1)
         self._rows_left -= count
         self._work_left -= count * (reach + count / 2) / self._context
