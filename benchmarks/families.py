@@ -81,7 +81,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--folder", type=Path, default=FOLDER, help="which holds the checkpoints")
     parser.add_argument("--full", action="store_true", help="all requests, and not one a client")
-    parser.add_argument("--repeat", type=int, default=1, help="runs to take the median of")
+    parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
     parser.add_argument(
         "--shorten", type=int, default=1, metavar="N", help="divide lengths, to try the script"
     )
@@ -94,18 +94,17 @@ def main() -> None:
     baseline = Shape.of(str(ensure_model(BASELINE, args.folder)))
     others = {name: Shape.of(str(ensure_model(name, args.folder))) for name in args.shapes}
     with serve(baseline, [*works.values()], BASELINE_CACHE) as baseline_server:
-        before = roofline.probe()
         for name, shape in others.items():
-            shapes, machine = [shape, baseline], roofline.Machine.median_of(before)
+            # Memory is slow for a while after a server frees gigabytes, so it stays up for probes.
             with serve(shape, [*works.values()]) as own_server:
-                servers = [own_server, baseline_server]
+                shapes, servers = [shape, baseline], [own_server, baseline_server]
+                machine = roofline.Machine.median_of(before := roofline.probe())
                 runs = {
                     title: [time_pair(shapes, servers, work, machine) for _ in range(args.repeat)]
                     for title, work in works.items()
                 }
                 peak_mb = resident_mb(own_server[1], "VmHWM")
-            after = roofline.probe()
-            machine, before = roofline.Machine.median_of(before + after), after
+                machine = roofline.Machine.median_of(before + roofline.probe())
             for title, work in works.items():
                 figures = summary(shapes, work, runs[title], machine) | {"peak_mb": peak_mb}
                 print(json.dumps({"shape": name, "workload": title} | figures), flush=True)
