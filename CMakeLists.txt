@@ -12,8 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/checks.cpp csrc/dispatch.cpp
-  csrc/experts.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/model.cpp csrc/pool.cpp
-  csrc/product.cpp csrc/recurrent.cpp csrc/routing.cpp csrc/rows.cpp csrc/runner.cpp
+  csrc/experts.cpp csrc/gemm_problem.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp
+  csrc/model.cpp csrc/pool.cpp csrc/recurrent.cpp csrc/routing.cpp csrc/rows.cpp csrc/runner.cpp
   csrc/sampler.cpp csrc/step.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -218,8 +218,9 @@ NB_MODULE(_native, module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool, int>())
       .def("buffer", &Model::add_buffer)
-      .def("pack", [](Model& model, const Array& array, Format format) {
-        return model.pack(to_tensor(array), format);
+      .def("matrix", &Model::add_matrix)
+      .def("pack", [](Model& model, const Matrix& matrix, int first_output, const Array& array) {
+        model.pack(matrix, first_output, to_tensor(array));
       })
       .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>>,
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())

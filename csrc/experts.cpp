@@ -29,19 +29,19 @@ void add_bias(const Kernels& kernels, const Linear& op, const Linear::Slice& sli
 }  // namespace
 
 void Runner::apply(const Experts& op, Step& step) {
-  const std::span<Product> products = dispatch(op, step.row_set);
-  prepare(products);
-  multiply_up(op, products);
-  for (size_t i = 0; i < products.size(); ++i) {
-    products[i].op = &op.experts[dispatch_.experts[i]].down;
-    products[i].src = activated_;
+  const std::span<GemmProblem> problems = dispatch(op, step.row_set);
+  prepare(problems);
+  multiply_up(op, problems);
+  for (size_t i = 0; i < problems.size(); ++i) {
+    problems[i].op = &op.experts[dispatch_.experts[i]].down;
+    problems[i].src = activated_;
   }
-  prepare(products);
-  multiply_down(op, products, step.row_set.rows.size());
+  prepare(problems);
+  multiply_down(op, problems, step.row_set.rows.size());
 }
 
-// Routes the rows, copies them in the order of their experts, and returns those experts' products.
-std::span<Product> Runner::dispatch(const Experts& op, const RowSet& row_set) {
+// Routes the rows, copies them in the order of their experts, and returns those experts' GEMMs.
+std::span<GemmProblem> Runner::dispatch(const Experts& op, const RowSet& row_set) {
   const int num_rows = row_set.rows.size(), top_k = op.routing.top_k;
   dispatch_.choices.resize(num_rows * top_k);
   for_each(num_rows, 16 * op.router.width, [&](int row, int thread) {
@@ -69,25 +69,25 @@ std::span<Product> Runner::dispatch(const Experts& op, const RowSet& row_set) {
     const int begin = dispatch_.bounds[i], end = dispatch_.bounds[i + 1];
     const auto first = next;
     while (next != chosen_rows_.segments.end() && next->begin < end) ++next;
-    products_[i].reset(op.experts[dispatch_.experts[i]].up, gathered_, begin, end, {first, next});
+    problems_[i].reset(op.experts[dispatch_.experts[i]].up, gathered_, begin, end, {first, next});
   }
-  return {products_.data(), dispatch_.experts.size()};
+  return {problems_.data(), dispatch_.experts.size()};
 }
 
 // All experts' rows together outgrow the cache, so each GEMM prefetches the next expert's too.
-Span Runner::inputs_of(const Product& product) const {
-  const Rows x = base_input(product, product.op->format).from(product.begin);
-  return {x.data, x.stride * std::min(product.end - product.begin, kTaskRows)};
+Span Runner::inputs_of(const GemmProblem& problem) const {
+  const Rows x = base_input(problem, problem.op->format).from(problem.begin);
+  return {x.data, x.stride * std::min(problem.end - problem.begin, kTaskRows)};
 }
 
 // A task is one panel of one expert's activations.
-void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
+void Runner::multiply_up(const Experts& op, std::span<const GemmProblem> problems) {
   const int per_task = op.experts[0].up.parts.size(), num_slices = op.experts[0].up.slices.size();
-  const int num_tasks = products.size() * (num_slices / per_task);
+  const int num_tasks = problems.size() * (num_slices / per_task);
   // The panels that a thread will need, if it keeps to its own tasks.
   const auto panel_at = [&](int index, int thread) {
     if (index / per_task < pool_->first_task(thread + 1, num_tasks)) {
-      const Linear& up = *products[index / num_slices].op;
+      const Linear& up = *problems[index / num_slices].op;
       return up.panel(up.slices[index % num_slices]).span();
     }
     const Matrix& down = op.experts[dispatch_.experts[0]].down.parts[0].weight;
@@ -95,21 +95,21 @@ void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
   };
   pool_->run(num_tasks, [&](int task, int thread) {
     const int place = task * per_task;
-    const Product& product = products[place / num_slices];
-    const Linear& up = *product.op;
+    const GemmProblem& problem = problems[place / num_slices];
+    const Linear& up = *problem.op;
     const Linear::Slice& front = up.slices[place % num_slices];
     Scratch& scratch = scratch_[thread];
-    if (const size_t next = place / num_slices + 1; next < products.size()) {
+    if (const size_t next = place / num_slices + 1; next < problems.size()) {
       const int first = place % num_slices;
-      scratch.ahead.add(pieces(inputs_of(products[next]), first, first + per_task, num_slices));
+      scratch.ahead.add(pieces(inputs_of(problems[next]), first, first + per_task, num_slices));
     }
-    across_bands(product.begin, product.end, kernels_.tile_rows,
+    across_bands(problem.begin, problem.end, kernels_.tile_rows,
                  [&](int first, int count, int band, int num_bands) {
       const Rows results = activated_.from(first, kernels_.narrow_bytes * front.column);
       for (int index = place; index < place + per_task; ++index) {
         const Linear::Slice& slice = up.slices[index % num_slices];
         const Span own = up.panel(slice).span();
-        product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+        problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
         if (num_bands > 1) {
           scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, num_bands);
         } else {
@@ -117,7 +117,7 @@ void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
         }
         float* sums = index == place ? scratch.sums : scratch.up_sums;
         const bool is_last = index + 1 == place + per_task;
-        sum_slice(product, slice, first, count, sums, scratch, results,
+        sum_slice(problem, slice, first, count, sums, scratch, results,
                   is_last ? kernels_.narrow_bytes * slice.num_columns : 0);
         add_bias(kernels_, up, slice, count, sums);
       }
@@ -133,12 +133,12 @@ void Runner::multiply_up(const Experts& op, std::span<const Product> products) {
 }
 
 // A task is one panel of dst for a range of its rows, through all of their experts in turn.
-void Runner::multiply_down(const Experts& op, std::span<const Product> products, int num_rows) {
+void Runner::multiply_down(const Experts& op, std::span<const GemmProblem> problems, int num_rows) {
   constexpr int kTasksPerThread = 8;
   const int num_panels = ceil_div(op.dst.width, kPanelColumns), num_threads = pool_->num_threads();
   // Each range reads the weights again, which pays only where experts have tiles to spare.
   const int num_ranges = std::clamp<int>(
-      dispatch_.rows.size() / products.size() / (2 * kernels_.tile_rows), 1,
+      dispatch_.rows.size() / problems.size() / (2 * kernels_.tile_rows), 1,
       num_threads > 1 ? ceil_div(kTasksPerThread * num_threads, num_panels) : 1);
   pool_->run(num_panels * num_ranges, [&](int task, int thread) {
     const int panel = task / num_ranges, range = task % num_ranges;
@@ -151,27 +151,27 @@ void Runner::multiply_down(const Experts& op, std::span<const Product> products,
     }
     Scratch& scratch = scratch_[thread];
     const int* places = dispatch_.rows.data();
-    for (size_t i = 0; i < products.size(); ++i) {
-      const Product& product = products[i];
+    for (size_t i = 0; i < problems.size(); ++i) {
+      const GemmProblem& problem = problems[i];
       const auto place_of = [&](int row) {
-        return std::lower_bound(places + product.begin, places + product.end, row) - places;
+        return std::lower_bound(places + problem.begin, places + problem.end, row) - places;
       };
-      const bool is_last = i + 1 == products.size();
-      const Product& following = products[is_last ? 0 : i + 1];
+      const bool is_last = i + 1 == problems.size();
+      const GemmProblem& following = problems[is_last ? 0 : i + 1];
       const int next_panel = is_last ? (task + 1) / num_ranges : panel;
-      const Span own = product.op->panel(slice).span();
+      const Span own = problem.op->panel(slice).span();
       const Span next = following.op->parts[0].weight.panel(next_panel).span();
       across_bands(place_of(first_row), place_of(end_row), kernels_.tile_rows,
                    [&](int first, int count, int band, int num_bands) {
-        product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+        problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
         if (!band) scratch.ahead.add(pieces(inputs_of(following), range, range + 1, num_ranges));
         if (num_bands > 1) {
           scratch.ahead.add_part(own, next, band, num_bands);
         } else {
           scratch.ahead.add_lead(own, next);
         }
-        sum_slice(product, slice, first, count, scratch.sums, scratch);
-        add_bias(kernels_, *product.op, slice, count, scratch.sums);
+        sum_slice(problem, slice, first, count, scratch.sums, scratch);
+        add_bias(kernels_, *problem.op, slice, count, scratch.sums);
         kernels_.scatter(scratch.sums, count, slice.num_columns, places + first,
                          &dispatch_.shares[first], dst);
       });

@@ -46,9 +46,9 @@ void Runner::apply(const Linear& op, const RowSet& row_set) {
 
 void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
                       Rows dst) {
-  Product& product = products_[0];
-  product.reset(op, rows(op.src), begin, end, row_set.segments);
-  prepare({&product, 1});
+  GemmProblem& problem = problems_[0];
+  problem.reset(op, rows(op.src), begin, end, row_set.segments);
+  prepare({&problem, 1});
   const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
   const int tile_rows = op.format == Format::kPlain ? kernels_.tile_rows : kTileRows;
   const Grid grid(num_slices / per_task, end - begin, kTaskRows, tile_rows, num_threads);
@@ -85,7 +85,7 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
         op.activate ? rows(op.activate->dst).from(first, offset) : dst.from(first - begin, offset);
     for (int index = place; index < place + per_task; ++index) {
       const Linear::Slice& slice = op.slices[index];
-      product.prefetch_expansions(slice, first, first + count, scratch.ahead);
+      problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
       const Span own = op.panel(slice).span();
       if (grid.num_bands > 1) {
         scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, grid.num_bands);
@@ -97,7 +97,7 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
         prefetch_shrink(next_op, row_set, task, grid.num_tasks, num_threads, scratch.ahead);
       }
       float* sums = index == place ? scratch.sums : scratch.up_sums;
-      sum_slice(product, slice, first, count, sums, scratch, results,
+      sum_slice(problem, slice, first, count, sums, scratch, results,
                 is_last ? value_bytes * slice.num_columns : 0);
       const std::vector<float>& bias = op.parts[slice.part].bias;
       if (op.activate && bias.empty() && op.epilogue.keeps_sums()) continue;

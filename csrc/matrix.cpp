@@ -14,7 +14,7 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs, Fo
 
 void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index) {
   const Panel target = panel(index);
-  const Tensor part = tensor.slice(index * kPanelColumns, target.columns);
+  const Tensor part = tensor.slice(0, target.columns);
   if (format_ == Format::kPlain) return fill(kernels, part, index * kPanelColumns);
   Matrix plain;
   plain.outputs_ = target.columns;

@@ -49,7 +49,7 @@ class Matrix {
             std::min(kPanelColumns, outputs_ - index * kPanelColumns), format_};
   }
 
-  // Copies or quantizes one panel of a tensor of the same shape.
+  // Copies or quantizes one panel from the tensor's first rows.
   void fill_panel(const Kernels& kernels, const Tensor& tensor, int index);
   // Copies the tensor into a plain matrix's columns from `first_output` on.
   void fill(const Kernels& kernels, const Tensor& tensor, int first_output = 0);

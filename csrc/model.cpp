@@ -16,21 +16,33 @@ Buffer Model::add_buffer(int width, bool narrow) {
   return buffers.emplace_back(Buffer{static_cast<int>(buffers.size()), width, narrow});
 }
 
-Matrix Model::pack(const Tensor& tensor, Format format) {
+Matrix Model::add_matrix(int outputs, int inputs, Format format) {
   require(format == Format::kPlain || kernels.values_per_word == 2, "float32 is never quantized");
   require(!sealed_, "the model is in use");
-  Matrix matrix(kernels, arena_, tensor.outputs, tensor.inputs, format);
+  require(std::min(outputs, inputs) > 0 && std::max(outputs, inputs) < 1 << 24,
+          "a matrix is empty or too large");
+  return *matrices_.emplace(kernels, arena_, outputs, inputs, format).first;
+}
+
+void Model::pack(Matrix matrix, int first_output, const Tensor& tensor) {
+  require(!sealed_, "the model is in use");
+  expect_own(matrix);
+  const int64_t end = int64_t{first_output} + tensor.outputs;
+  require(tensor.inputs == matrix.inputs() && first_output >= 0 && end <= matrix.outputs() &&
+              first_output % kPanelColumns == 0 &&
+              (end % kPanelColumns == 0 || end == matrix.outputs()),
+          "a tensor does not fit whole panels of its matrix");
   std::atomic<bool> failed = false;
-  packers_->run(matrix.num_panels(), [&](int index, int) {
+  packers_->run(ceil_div(tensor.outputs, kPanelColumns), [&](int index, int) {
+    const int row = index * kPanelColumns;
     try {
-      matrix.fill_panel(kernels, tensor, index);
+      matrix.fill_panel(kernels, tensor.slice(row, tensor.outputs - row),
+                        (first_output + row) / kPanelColumns);
     } catch (const std::bad_alloc&) {
       failed = true;
     }
   });
   if (failed) throw std::bad_alloc();
-  matrices_.insert(matrix);
-  return matrix;
 }
 
 std::vector<Site> Model::add(Op op) {

@@ -19,7 +19,9 @@ class Model {
   Model(const std::string& isa, bool bfloat16, int num_threads);
 
   Buffer add_buffer(int width, bool narrow);
-  Matrix pack(const Tensor& tensor, Format format);
+  Matrix add_matrix(int outputs, int inputs, Format format);
+  // Fills whole panels from `first_output` on, so that a large tensor can be read in parts.
+  void pack(Matrix matrix, int first_output, const Tensor& tensor);
   // Returns the op's sites, in the order of its fields.
   std::vector<Site> add(Op op);
   const Model& seal();

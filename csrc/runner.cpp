@@ -64,7 +64,7 @@ Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, 
       slots_{states_.data(), sizeof(float) * model.slot_floats},
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
       shifts_(reinterpret_cast<float*>(arena_.take(sizeof(float) * config.max_rows))),
-      products_(std::max(most_experts(model), 1)),
+      problems_(std::max(most_experts(model), 1)),
       pool_(std::make_unique<Pool>(num_threads)),
       process_(getpid()) {
   for (size_t table = 0; table < model.page_words.size(); ++table) {

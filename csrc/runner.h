@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "gemm_problem.h"
 #include "model.h"
 #include "pool.h"
-#include "product.h"
 #include "routing.h"
 #include "sampler.h"
 #include "step.h"
@@ -62,22 +62,22 @@ class Runner {
   // Rows from `begin` to `end` of the op's source go to `dst`, from its first row on.
   void multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
                 Rows dst);
-  // Does what comes before the base GEMMs of products with one source, width and format.
-  void prepare(std::span<Product> products);
-  void shrink(std::span<const Product> products);
-  Rows base_input(const Product& product, Format format) const {
-    return format == Format::kPlain ? product.src : quantized_;
+  // Runs LoRA A and quantizes the inputs, for GEMMs with one source, width and format.
+  void prepare(std::span<GemmProblem> problems);
+  void shrink(std::span<const GemmProblem> problems);
+  Rows base_input(const GemmProblem& problem, Format format) const {
+    return format == Format::kPlain ? problem.src : quantized_;
   }
-  // Fills `sums` for `count` rows from `first` on, but for the module's bias.
-  void sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
+  // Fills `sums` for `count` rows from `first` on. The caller adds the module's bias.
+  void sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                  float* sums, Scratch& scratch, Rows results = {}, int result_bytes = 0) const;
-  void add_extras(const Product& product, const Linear::Slice& slice, int begin, int end,
+  void add_extras(const GemmProblem& problem, const Linear::Slice& slice, int begin, int end,
                   float* all_sums, Scratch& scratch) const;
 
-  std::span<Product> dispatch(const Experts& op, const RowSet& row_set);
-  Span inputs_of(const Product& product) const;
-  void multiply_up(const Experts& op, std::span<const Product> products);
-  void multiply_down(const Experts& op, std::span<const Product> products, int num_rows);
+  std::span<GemmProblem> dispatch(const Experts& op, const RowSet& row_set);
+  Span inputs_of(const GemmProblem& problem) const;
+  void multiply_up(const Experts& op, std::span<const GemmProblem> problems);
+  void multiply_down(const Experts& op, std::span<const GemmProblem> problems, int num_rows);
 
   // Where a row of the source holds the first head's key, query and value.
   struct HeadColumns {
@@ -123,7 +123,7 @@ class Runner {
   // The next three members describe the linear op in progress, or a mixture's.
   Rows quantized_;
   float* shifts_;  // each row times its centre
-  std::vector<Product> products_;
+  std::vector<GemmProblem> problems_;
   // The next three describe the mixture in progress, with a row for each choice of an expert.
   Dispatch dispatch_;
   RowSet chosen_rows_;

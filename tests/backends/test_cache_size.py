@@ -39,9 +39,9 @@ def test_the_pools_fit_the_budget_and_hold_what_one_table_for_all_layers_would(s
 def test_a_length_that_was_asked_for_takes_the_slots_and_a_default_one_does_not():
     budget = HYBRID.least_bytes(262_144)
     asked = HYBRID.divide(budget, EngineConfig(max_model_len=262_144), 262_144)
-    assert (HYBRID.longest(asked, 262_144), asked.seats(256)) == (262_144, 1)
+    assert (HYBRID.longest(asked, 262_144), asked.max_running(256)) == (262_144, 1)
     default = HYBRID.divide(budget, EngineConfig(), 262_144)
-    assert HYBRID.longest(default, 262_144) > 150_000 and default.seats(256) > 20
+    assert HYBRID.longest(default, 262_144) > 150_000 and default.max_running(256) > 20
 
 
 def test_a_small_batch_leaves_the_bytes_to_the_blocks():
@@ -51,7 +51,7 @@ def test_a_small_batch_leaves_the_bytes_to_the_blocks():
 
 def test_cheap_slots_do_not_limit_the_batch():
     sizer = CacheSizer(CacheLayout((0,), (6144,), 40_000), 2, 16, 256)
-    assert sizer.divide(2 << 30, EngineConfig(), 32_768).seats(256) == 256
+    assert sizer.divide(2 << 30, EngineConfig(), 32_768).max_running(256) == 256
 
 
 def test_a_model_without_attention_has_any_length_in_two_slots():

@@ -153,7 +153,7 @@ def test_a_mixed_model_frees_what_its_windowed_layers_cannot_see(tmp_path):
         assert bits(*run(llm, long)) == wanted
 
 
-def test_the_seats_follow_from_the_budget(qwen, caplog):
+def test_the_batch_size_follows_from_the_budget(qwen, caplog):
     least, sizes = sizer_of(qwen).least_bytes(512), []
     with open_llm(qwen, kv_cache_memory_bytes=3 * least, max_model_len=512) as llm:
         num_slots = llm.engine.cache_size.num_slots

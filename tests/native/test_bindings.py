@@ -273,12 +273,31 @@ def test_op_that_does_not_fit(kind, changes, message):
 def test_parts_of_another_model():
     own, other = (_native.Model("portable", narrow, 1) for narrow in (False, True))
     src, dst = own.buffer(8, True), own.buffer(8, False)
-    stranger = _native.Projection(other.pack(ones(8, 8), PLAIN), [], None)
+    stranger = _native.Projection(other.matrix(8, 8, PLAIN), [], None)
     with pytest.raises(ValueError, match="another model's matrix"):
         own.linear(src, dst, [stranger], EPILOGUE)
     (_, runner, _), (_, _, adapter) = (built(index, ("portable", False)) for index in (0, 1))
     with pytest.raises(ValueError, match="another model"):
         runner.run([good_input(adapter)])
+
+
+@pytest.mark.parametrize(
+    ("first", "shape"),
+    [
+        (-64, (64, 8)),
+        (1, (99, 8)),
+        (0, (65, 8)),
+        (64, (64, 8)),
+        (0, (64, 9)),
+        (2**31 - 64, (64, 8)),
+    ],
+)
+def test_rows_that_do_not_fit_their_matrix(first, shape):
+    own, other = (_native.Model("portable", True, 1) for _ in range(2))
+    with pytest.raises(ValueError, match="does not fit whole panels"):
+        own.pack(own.matrix(100, 8, PLAIN), first, ones(*shape))
+    with pytest.raises(ValueError, match="another model's matrix"):
+        own.pack(other.matrix(*shape, PLAIN), 0, ones(*shape))
 
 
 def test_module_changed_twice():
@@ -337,7 +356,7 @@ delta = ModuleDelta(big, np.zeros((VOCAB_SIZE, 2**20), np.float32))
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25,) * 2)
 for attempt in (
-    lambda: model.pack(big, PLAIN),
+    lambda: model.matrix(*big.shape, PLAIN),
     lambda: model.angles(dst, many, 1.0),
     lambda: binding.adapter({"head": delta}),
     lambda: runner_of(binding.model, (2**20, 64, 16, 4, 0, 1)),

@@ -217,9 +217,9 @@ BUGS = [
     ),
     Bug("a snapshot is taken when no slot is free", SNAPSHOTS, "self.has_room((), 1)", "True"),
     Bug(
-        "each seat counts one slot",
+        "each running sequence counts one slot",
         SCHEDULER,
-        "config.cache_size.seats(config.max_num_seqs)",
+        "config.cache_size.max_running(config.max_num_seqs)",
         "min(config.cache_size.num_slots or 64, config.max_num_seqs)",
     ),
     # Steps.

@@ -23,7 +23,7 @@ class CacheSize(NamedTuple):
     num_blocks: tuple[int, ...]  # for each table of the `CacheLayout`
     num_slots: int = 0  # of recurrent state
 
-    def seats(self, max_num_seqs: int) -> int:
+    def max_running(self, max_num_seqs: int) -> int:
         """How many sequences may run at once. A fifth of the slots is left for snapshots."""
         if not self.num_slots:
             return max_num_seqs

@@ -16,8 +16,8 @@ _MAX_SEEN = 2**16
 class Hit(NamedTuple):
     """Counts of a sequence's first blocks."""
 
-    num_blocks: int  # that it need not compute, as every table and a snapshot cover their end
-    num_seen: int  # with which an earlier sequence began
+    num_blocks: int  # the prefix cache hit, whose end every table and a snapshot cover
+    num_seen: int  # shared with an earlier sequence, even where no snapshot was kept
 
 
 class Table(BlockPool):
@@ -54,7 +54,8 @@ class Cache:
         self.slots = SlotPool(size.num_slots, block_size, shares_cache) if size.num_slots else None
         self._windowed = [(index, each) for index, each in enumerate(self.tables) if each.window]
         self._whole = next((table for table in self.tables if not table.window), None)
-        # Where no table spans the context, blocks with no contents show where sequences branch.
+        # Hashes that were seen before show where sequences branch. If no table spans the context,
+        # a pool with no KV behind it remembers them.
         self._seen = self._whole or BlockPool(_MAX_SEEN)
         self._pools: list[BlockPool] = [*self.tables, *filter(None, [self.slots])] or [BlockPool(1)]
         self._block_size = block_size

@@ -44,7 +44,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # with cache; oldest first
         self.num_preemptions = 0
         self._config = config
-        self._max_running = min(config.cache_size.seats(config.max_num_seqs), config.max_rows)
+        self._max_running = min(config.cache_size.max_running(config.max_num_seqs), config.max_rows)
         self._numbers = itertools.count()
 
     def add(self, request: Request, listener: RequestListener) -> SequenceGroup:

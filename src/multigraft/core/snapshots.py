@@ -42,13 +42,16 @@ class SlotPool(BlockPool):
         self._value(snapshot, snapshot.saving or sequence.num_computed)
 
     def assign(self, plan: Iterable[tuple[Sequence, int]]) -> None:
-        """Name the slots that a step writes. The seats ensure one each; snapshots get the rest."""
+        """Name the slots that a step writes: one for each sequence, and any others for snapshots.
+
+        `CacheSize.max_running` keeps the batch small enough for each sequence to get its slot.
+        """
         for sequence, count in plan:
             sequence.state_writes = [(sequence.num_computed + count, self._take())]
         size = self._block_size
         for sequence, count in plan:
             start, writes = sequence.num_computed, []
-            # The latest position saves the most, so it asks first.
+            # The latest snapshot saves the most tokens, so it gets a slot first.
             for position in range((start + count - 1) // size * size, start, -size):
                 saving = self._saving(sequence, position)
                 if saving is not None and self._can_keep(self._digest(sequence, position), saving):
@@ -96,7 +99,7 @@ class SlotPool(BlockPool):
             return False
         if saving:
             return self.has_room((), 1)
-        # One that its own prompt will supersede evicts none that is of use.
+        # A snapshot that its own prompt will supersede must not evict a useful one.
         num_useful = sum(self._snapshots[slot].saving > 0 for slot in self._idle)
         return self.has_room((), num_useful + 1)
 

@@ -230,9 +230,9 @@ def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
 
 
 def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
-    if (seats := size.seats(config.max_num_seqs)) < config.max_num_seqs:
+    if (num_seqs := size.max_running(config.max_num_seqs)) < config.max_num_seqs:
         message = "max_num_seqs is cut from %d to %d, for the cache's %d state slots."
-        logger.warning(message, config.max_num_seqs, seats, size.num_slots)
+        logger.warning(message, config.max_num_seqs, num_seqs, size.num_slots)
     capacity = sizer.longest(size, length)
     if length <= capacity:
         return length

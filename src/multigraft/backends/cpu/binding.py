@@ -1,6 +1,6 @@
 """Hand an op list, its weights and its adapters to the native code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, assert_never
 
 import ml_dtypes
@@ -161,13 +161,18 @@ class Binding:
                 np.square(exact).mean()
                 > _MIN_MEAN_SHARE * np.square(values[::64], dtype="f").mean()
             ):
-                self._centres[weight] = self.model.pack(_exported(mean), _native.Format.plain)
+                self._centres[weight] = self.model.matrix(1, mean.size, _native.Format.plain)
+                self.model.pack(self._centres[weight], 0, _exported(mean))
                 values = values - exact
-        self._pack(weight, values)
+        self._pack(weight, [values])
 
-    def _pack(self, weight: Weight, values: NDArray[Any]) -> None:
+    def _pack(self, weight: Weight, parts: Iterable[NDArray[Any]]) -> None:
         kind = _native.Format[self._formats.get(weight, "plain")]
-        self._matrices[weight] = self.model.pack(_exported(values), kind)
+        (outputs, inputs), first = weight.shape, 0
+        self._matrices[weight] = matrix = self.model.matrix(outputs, inputs, kind)
+        for values in parts:
+            self.model.pack(matrix, first, _exported(values))
+            first += len(values)
 
     def _buffer(self, buffer: Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
@@ -176,7 +181,7 @@ class Binding:
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:
-            self._pack(weight, self._read(weight))
+            self._pack(weight, [self._read(weight)])
         return self._matrices[weight]
 
     def _columns(self, columns: Columns) -> _native.Columns:

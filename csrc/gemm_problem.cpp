@@ -13,7 +13,7 @@ Span floats(const float* data, size_t count) {
 }  // namespace
 
 // Lists each adapter's LoRA B once, since looking it up for each panel costs more than using it.
-void Product::list_expansions(const Kernels& kernels) {
+void GemmProblem::list_expansions(const Kernels& kernels) {
   expansions.resize(std::max(expansions.size(), op->parts.size()));
   for (std::vector<Expansion>& each : expansions) each.clear();
   with_extras.clear();
@@ -33,8 +33,8 @@ void Product::list_expansions(const Kernels& kernels) {
   }
 }
 
-void Product::prefetch_expansions(const Linear::Slice& slice, int first, int stop,
-                                  PrefetchList& ahead) const {
+void GemmProblem::prefetch_expansions(const Linear::Slice& slice, int first, int stop,
+                                      PrefetchList& ahead) const {
   for (const Expansion& each : expansions[slice.part]) {
     if (each.end <= first || each.begin >= stop) continue;
     ahead.add(each.panel(slice.panel).span());
@@ -42,12 +42,12 @@ void Product::prefetch_expansions(const Linear::Slice& slice, int first, int sto
   }
 }
 
-void Runner::prepare(std::span<Product> products) {
-  shrink(products);
-  for (Product& product : products) product.list_expansions(kernels_);
-  const Linear& op = *products.front().op;
-  const Rows src = products.front().src;
-  const int begin = products.front().begin, end = products.back().end;
+void Runner::prepare(std::span<GemmProblem> problems) {
+  shrink(problems);
+  for (GemmProblem& problem : problems) problem.list_expansions(kernels_);
+  const Linear& op = *problems.front().op;
+  const Rows src = problems.front().src;
+  const int begin = problems.front().begin, end = problems.back().end;
   const std::optional<Matrix>& centre = op.parts[0].centre;
   for (int row = begin; centre && row < end; ++row) {
     kernels_.gemm({src.from(row), 1, centre->panel(0), scratch_[0].sums});
@@ -60,39 +60,39 @@ void Runner::prepare(std::span<Product> products) {
   });
 }
 
-void Runner::sum_slice(const Product& product, const Linear::Slice& slice, int first, int count,
+void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                        float* sums, Scratch& scratch, Rows results, int result_bytes) const {
-  const Panel panel = product.op->panel(slice);
-  const Rows x = base_input(product, panel.format).from(first);
+  const Panel panel = problem.op->panel(slice);
+  const Rows x = base_input(problem, panel.format).from(first);
   const std::span<const Span> ahead = scratch.ahead.take();
   if (panel.columns) kernels_.gemm({x, count, panel, sums, false, ahead, results, result_bytes});
-  const bool is_centred = product.op->parts[0].centre.has_value(),
+  const bool is_centred = problem.op->parts[0].centre.has_value(),
              is_past_end = panel.columns < slice.num_columns;
   for (int row = 0; (is_centred || is_past_end) && row < count; ++row) {
     float* own = sums + row * kPanelColumns;
     for (int c = 0; is_centred && c < kPanelColumns; ++c) own[c] += shifts_[first + row];
     std::fill(own + panel.columns, own + kPanelColumns, 0.f);  // for added tokens
   }
-  kernels_.expand(product.expansions[slice.part], slice.panel, first, first + count, sums);
-  add_extras(product, slice, first, first + count, sums, scratch);
+  kernels_.expand(problem.expansions[slice.part], slice.panel, first, first + count, sums);
+  add_extras(problem, slice, first, first + count, sums, scratch);
 }
 
-void Runner::shrink(std::span<const Product> products) {
+void Runner::shrink(std::span<const GemmProblem> problems) {
   struct Task {
     const LoraSegment* segment;
     const LinearLora* lora;
     int panel, first, count;
   };
   const int band_rows = round_up(4 * kTileRows, kernels_.tile_rows);
-  const Rows src = products.front().src;
+  const Rows src = problems.front().src;
   std::vector<Task> tasks;
-  for (const Product& product : products) {
-    for (const LoraSegment& segment : product.segments) {
-      const int begin = std::max(product.begin, segment.begin);
-      const int end = std::min(product.end, segment.end);
-      const LinearLora& lora = segment.adapter->lora_of(*product.op);
+  for (const GemmProblem& problem : problems) {
+    for (const LoraSegment& segment : problem.segments) {
+      const int begin = std::max(problem.begin, segment.begin);
+      const int end = std::min(problem.end, segment.end);
+      const LinearLora& lora = segment.adapter->lora_of(*problem.op);
       for (int row = begin; !lora.input_gain.empty() && row < end; ++row) {
-        kernels_.scale_narrow(src.row(row), product.op->src.width, lora.input_gain.data());
+        kernels_.scale_narrow(src.row(row), problem.op->src.width, lora.input_gain.data());
       }
       for (int panel = 0; panel < lora.a.num_panels(); ++panel) {
         for (int first = begin; first < end; first += band_rows) {
@@ -119,19 +119,19 @@ void Runner::shrink(std::span<const Product> products) {
   });
 }
 
-void Runner::add_extras(const Product& product, const Linear::Slice& slice, int begin, int end,
+void Runner::add_extras(const GemmProblem& problem, const Linear::Slice& slice, int begin, int end,
                         float* all_sums, Scratch& scratch) const {
   const size_t column = slice.panel * kPanelColumns;
-  for (const LoraSegment* each : product.with_extras) {
+  for (const LoraSegment* each : problem.with_extras) {
     const LoraSegment& segment = *each;
     const int first = std::max(begin, segment.begin), count = std::min(end, segment.end) - first;
     if (count <= 0) continue;
-    const LinearLora& lora = segment.adapter->lora_of(*product.op);
+    const LinearLora& lora = segment.adapter->lora_of(*problem.op);
     const auto& [b, _, patches, gain, bias] = lora.parts[slice.part];
     float* sums = all_sums + (first - begin) * kPanelColumns;
     if (slice.panel < std::ssize(patches) && patches[slice.panel].outputs()) {
       kernels_.gemm(
-          {product.src.from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});
+          {problem.src.from(first), count, patches[slice.panel].panel(0), scratch.extra_sums});
       kernels_.adjust(sums, count, nullptr, as_rows(scratch.extra_sums), segment.strength);
     }
     if (column < gain.size() || column < bias.size()) {

@@ -50,8 +50,8 @@ class PrefetchList {
   size_t count_ = 0;
 };
 
-// A linear op over the rows of `src` from `begin` to `end`.
-struct Product {
+// One GEMM, alone or of a grouped GEMM: a linear op over the rows of `src` from `begin` to `end`.
+struct GemmProblem {
   const Linear* op;
   Rows src;
   int begin, end;
@@ -59,7 +59,7 @@ struct Product {
   std::vector<std::vector<Expansion>> expansions;  // by part
   std::vector<const LoraSegment*> with_extras;     // segments that need more than LoRA B
 
-  // Unlike a new product, this keeps the lists' memory.
+  // Starts another GEMM in the memory that the lists already have.
   void reset(const Linear& linear, Rows rows, int first, int stop,
              std::span<const LoraSegment> own) {
     op = &linear, src = rows, begin = first, end = stop, segments = own;
