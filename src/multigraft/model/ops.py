@@ -1,7 +1,7 @@
 """The coarse ops that every back end runs. Each acts on all the rows of a step, a row a token."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -17,18 +17,18 @@ class _Op:
 
     @property
     def weights(self) -> list[Weight]:
-        return list(_find(self, Weight))
+        return list(_find(vars(self).values(), Weight))
 
     @property
     def projections(self) -> list[Projection]:
-        return list(_find(self, Projection))
+        return list(_find(vars(self).values(), Projection))
 
     @property
     def reads(self) -> list[Buffer]:
         """The buffers whose earlier values matter, which include any that change in place."""
         fields = vars(self)
         operands = [v for k, v in fields.items() if k != "dst" or fields.get("accumulate")]
-        return list(_find(tuple(operands), Buffer))
+        return list(_find(operands, Buffer))
 
     @property
     def replaces(self) -> Buffer | None:
@@ -45,13 +45,17 @@ class _Op:
         return 0
 
 
-def _find(value: Any, kind: type[_T]) -> Iterator[_T]:
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, tuple) or is_dataclass(value):
-        for each in value if isinstance(value, tuple) else vars(value).values():
-            if not isinstance(each, str | int | float | None):
-                yield from _find(each, kind)
+def _find(values: Iterable[Any], kind: type[_T]) -> Iterator[_T]:
+    for value in values:
+        if isinstance(value, kind):
+            yield value
+        elif isinstance(value, Projection):  # A mixture has thousands, so they are not searched.
+            if kind is Weight:
+                yield from (each for each in (value.weight, value.bias) if isinstance(each, kind))
+        elif isinstance(value, tuple):
+            yield from _find(value, kind)
+        elif not isinstance(value, Weight) and is_dataclass(value):
+            yield from _find(vars(value).values(), kind)
 
 
 @dataclass(frozen=True)
