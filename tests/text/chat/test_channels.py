@@ -117,6 +117,24 @@ def test_an_answer_goes_on_after_its_reasoning(tokenizers):
     assert tokenizers["gemma4"].token_name(end) == "<turn|>"
 
 
+@pytest.mark.parametrize(
+    ("name", "marker", "is_end"),
+    [
+        ("openai_gptoss", "<|call|>", True),
+        ("gemma4", "<|tool_response>", True),
+        ("mistral", "<|call|>", False),
+    ],
+)
+def test_an_answer_ends_where_a_tool_takes_over(tmp_path, name, marker, is_end):
+    """A fine-tune's generation config often lists only the tokenizer's end token."""
+    hf = small_tokenizer()
+    hf.add_tokens([*MODELS[name][1].split(), marker], special_tokens=True)
+    hf.chat_template = MODELS[name][0]
+    hf.save_pretrained(tmp_path)
+    ends = turn_end(Tokenizer(tmp_path), {hf.eos_token_id})
+    assert (hf.convert_tokens_to_ids(marker) in ends) == is_end
+
+
 @pytest.mark.parametrize("name", ["openai_gptoss", "gemma4"])
 def test_a_budget_leads_on_to_the_answer(tokenizers, name):
     marks = REASONING_FORMATS[name]
