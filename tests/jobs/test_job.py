@@ -15,6 +15,7 @@ from multigraft.jobs import index
 from multigraft.jobs.identity import Identity
 from multigraft.server.settings import ServerSettings
 from tests.jobs.rig import essence, read, request, write
+from tests.text.tokenizer_files.test_tekken import save as save_tekken
 
 
 def test_it_goes_on_from_any_byte(bench, monkeypatch):
@@ -247,3 +248,17 @@ def test_a_changed_model_is_refused(bench, tiny_model, tmp_path, change, named):
     settings = ServerSettings(chat_template=options.pop("chat_template", None))
     bench.identity = Identity(EngineConfig(model=copy, **options), settings)
     bench.refuses(named)
+
+
+def test_a_changed_tekken_is_refused(bench, tiny_model, tmp_path):
+    (folder := tmp_path / "tekken").mkdir()
+    config = EngineConfig(model=tiny_model, tokenizer=save_tekken(folder))
+    bench.identity = Identity(config, ServerSettings())
+    bench.run()
+    digest = bench.identity.setup["vocabulary"]
+    save_tekken(folder, size=1258)
+    bench.identity = Identity(config, ServerSettings())
+    bench.refuses("the vocabulary has changed")
+    # The first release stored no such digest, and its outputs go on.
+    bench.target.write_text(bench.target.read_text().replace(f',"vocabulary":"{digest}"', ""))
+    assert bench.run() == []

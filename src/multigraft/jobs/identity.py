@@ -17,6 +17,7 @@ from multigraft.lora.source.text_files import text_names
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model, outline_model
 from multigraft.server.settings import ServerSettings
+from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tool_calls.formats import CALL_FORMATS
 
 _OPTIONS = ("dtype", "quantization", "seed", "generation_config", "logprobs_mode")
@@ -53,9 +54,11 @@ class Identity:
         revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
         text = self._hub.tokenizer_folder(config.tokenizer or config.model, revision)
         names = text_names(text, {path.name for path in text.iterdir()} - {_GENERATION})
+        others = other_vocabulary_files(text)
         parts = {
             "model": _files_digest(folder, ["config.json", _GENERATION, *self._weight_files]),
             "tokenizer": _files_digest(text, names),
+            "vocabulary": _files_digest(text, others) if others else None,
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
         }

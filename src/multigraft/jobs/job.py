@@ -135,7 +135,8 @@ class BatchJob:
 
     def _check_setup(self, record: Record) -> None:
         setup, parser = self.identity.setup, self.identity.tool_call_parser
-        for name in sorted(setup.keys() | record.setup.keys()):
+        # An output of the first release has no digest of a vocabulary such as tekken.json.
+        for name in sorted((setup.keys() - {"vocabulary"}) | record.setup.keys()):
             before, now = (each.get(name, "the default") for each in (record.setup, setup))
             if before != now:
                 raise self._changed(f"the {name} has changed from {before} to {now}")

@@ -28,6 +28,11 @@ def vocabulary_files(folder: Path) -> tuple[str, ...]:
     return next((names for names in VOCABULARIES if _present(folder, *names)), ())
 
 
+def other_vocabulary_files(folder: Path) -> list[str]:
+    """The files that a model's vocabulary comes from where it has none of the usual ones."""
+    return [] if vocabulary_files(folder) else _present(folder, *OTHER_VOCABULARIES)
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
     if _present(folder, SETTINGS):
         return read_json(folder / SETTINGS, ModelError)

@@ -11,7 +11,7 @@ from multigraft.model.library import import_transformers
 from multigraft.text.tokenizer_files import qwen1, tekken
 from multigraft.text.tokenizer_files.folder import (
     FAST,
-    OTHER_VOCABULARIES,
+    other_vocabulary_files,
     readable_folder,
     vocabulary_files,
 )
@@ -36,7 +36,7 @@ def load_tokenizer(folder: Path, advice: str) -> "TokenizersBackend":
 def _load(folder: Path) -> "TokenizersBackend":
     if vocabulary_files(folder) == (qwen1.VOCABULARY,):
         return cast("TokenizersBackend", qwen1.load_qwen1(folder))
-    if not vocabulary_files(folder) and (folder / tekken.VOCABULARY).exists():
+    if tekken.VOCABULARY in other_vocabulary_files(folder):
         return cast("TokenizersBackend", tekken.load_tekken(folder))
     transformers = import_transformers()
     hf = transformers.AutoTokenizer.from_pretrained(
@@ -62,7 +62,7 @@ def _is_read_directly(folder: Path) -> bool:
 
 def _find_cause(folder: Path, failure: Exception) -> object:
     """transformers names no file in its errors. The large ones are parsed only after a failure."""
-    names = vocabulary_files(folder) or [n for n in OTHER_VOCABULARIES if (folder / n).exists()]
+    names = vocabulary_files(folder) or other_vocabulary_files(folder)
     if not names and (advice := describe_absence(folder, FAST)):
         return f"it has no {FAST}; {advice}"
     if not names and not isinstance(failure, ModelError):
