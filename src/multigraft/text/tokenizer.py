@@ -43,8 +43,8 @@ _SETTINGS = (
     *("clean_up_tokenization_spaces", "model_max_length", "padding_side", "truncation_side"),
 )
 _ADVICE = (
-    "It needs a tokenizer.json or a tokenizer.model, or for Qwen 1 a qwen.tiktoken; "
-    "or pass `tokenizer` to name another folder."
+    "It needs a tokenizer.json or a tokenizer.model, Mistral's tekken.json or Qwen 1's "
+    "qwen.tiktoken; or pass `tokenizer` to name another folder."
 )
 
 
