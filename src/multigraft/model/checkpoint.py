@@ -132,8 +132,13 @@ class Checkpoint:
         return _checked(tensor, weight.shape[::-1] if weight.transposed else weight.shape)
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """A C-contiguous array of `weight.shape`, in the stored dtype."""
-        tensor = self.locate(weight).read() if weight.is_stored else np.zeros(weight.shape)
+        """A C-contiguous array of `weight.shape`, or of its `rows`, in the stored dtype."""
+        if not weight.is_stored:
+            tensor = np.zeros(weight.shape)
+        elif rows := weight.rows:
+            tensor = self.locate(weight).part(rows.start, len(rows)).read()
+        else:
+            tensor = self.locate(weight).read()
         if weight.offset or weight.factor != 1:
             shifted = tensor.astype(np.float32) + np.float32(weight.offset)
             return np.asarray(shifted * np.float32(weight.factor))

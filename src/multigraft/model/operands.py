@@ -1,8 +1,18 @@
 """What ops read and write: activations, and the tensors of a checkpoint."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
+
+_PART_VALUES = 2**26
+_PART_ROWS_MULTIPLE = 64  # the CPU back end packs this many outputs together
+
+
+def rows_per_part(shape: tuple[int, ...]) -> int:
+    """A large tensor is read in parts, or loading would hold it twice: as read and as packed."""
+    values = _PART_ROWS_MULTIPLE * max(math.prod(shape[1:]), 1)
+    return _PART_ROWS_MULTIPLE * max(_PART_VALUES // values, 1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,14 @@ class Weight:
     offset: float = 0.0
     factor: float = 1.0
     is_stored: bool = True
+    rows: range | None = None  # to read only these
+
+    def parts(self) -> list["Weight"]:
+        """Ranges of its rows, in order, that are each small enough to read at once."""
+        rows, count = range(self.shape[0]), rows_per_part(self.shape)
+        if self.transposed or len(rows) <= count:
+            return [self]
+        return [replace(self, rows=rows[first : first + count]) for first in rows[::count]]
 
     @property
     def module(self) -> str:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
 from multigraft.model.damage import COPY_AGAIN, describe_damage
+from multigraft.model.operands import rows_per_part
 from multigraft.model.safetensors_header import parse_header, read_header
 from multigraft.model.weight_file import WeightFile
 
@@ -67,21 +68,26 @@ class StoredTensor:
             return True
         count = max(_COMPARED_VALUES // math.prod(self.shape[1:]), 1)
         return all(
-            np.array_equal(self._part(first, count), other._part(first, count))
+            np.array_equal(self._floats(first, count), other._floats(first, count))
             for first in range(0, self.shape[0], count)
         )
 
-    def _part(self, first: int, count: int) -> NDArray[np.float32]:
+    def _floats(self, first: int, count: int) -> NDArray[np.float32]:
+        return self.part(first, count).read().astype(np.float32, copy=False)
+
+    def part(self, first: int, count: int) -> Self:
+        """`tensor[first : first + count]`"""
         start = self.start + first * self.strides[0] * DTYPES[self.dtype].itemsize
         shape = min(count, self.shape[0] - first), *self.shape[1:]
-        return replace(self, shape=shape, start=start).read().astype(np.float32, copy=False)
+        return replace(self, shape=shape, start=start)
 
     def read(self) -> NDArray[Any]:
         dtype = DTYPES[self.dtype]
         strides = [stride * dtype.itemsize for stride in self.strides]
         span = dtype.itemsize + sum((n - 1) * s for n, s in zip(self.shape, strides, strict=True))
         if self.in_memory is None:
-            data = self.file.read(self.start, max(span, 0))  # Empty axes count below zero.
+            step = rows_per_part(self.shape) * max(math.prod(self.shape[1:]), 1) * dtype.itemsize
+            data = self.file.read(self.start, max(span, 0), step)  # Empty axes count below zero.
         elif (data := self.in_memory[self.start : self.start + span].copy()).size < span:
             raise ModelError(f"{self.file.path} ends inside {self.name}; {COPY_AGAIN}")
         return np.ndarray(self.shape, dtype, data, strides=strides)

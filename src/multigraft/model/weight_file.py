@@ -1,6 +1,7 @@
 """Read a file of weights for as long as the engine runs, while others may replace the file."""
 
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -24,7 +25,8 @@ class WeightFile:
         self.path, self._stamp = path, _stamp(path.stat())
         self._checksums: dict[tuple[int, int], int] = {}  # by start and size
 
-    def read(self, start: int, size: int) -> NDArray[np.uint8]:
+    def read(self, start: int, size: int, step: int = sys.maxsize) -> NDArray[np.uint8]:
+        """Each `step` bytes have their own checksum, so a whole is known from its parts' reads."""
         # A mapped file would count as resident, and would kill the process if it shrank.
         data = np.empty(size, np.uint8)
         try:
@@ -34,11 +36,13 @@ class WeightFile:
                 is_untouched = _stamp(os.fstat(file.fileno())) == self._stamp
         except OSError as error:
             raise self._changed(f"cannot be read: {error.strerror}") from error
-        checksum = _checksum(data)
-        if is_whole and is_untouched:
-            self._checksums.setdefault((start, size), checksum)
-        if not is_whole or self._checksums.get((start, size)) != checksum:
-            raise self._changed(describe_damage(self.path) or "may hold other weights")
+        for offset in range(0, size, step):
+            part = data[offset : offset + step]
+            key, checksum = (start + offset, part.size), _checksum(part)
+            if is_whole and is_untouched:
+                self._checksums.setdefault(key, checksum)
+            if not is_whole or self._checksums.get(key) != checksum:
+                raise self._changed(describe_damage(self.path) or "may hold other weights")
         return data
 
     def _changed(self, state: str) -> ModelError:

@@ -181,7 +181,7 @@ class Binding:
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:
-            self._pack(weight, [self._read(weight)])
+            self._pack(weight, map(self._read, weight.parts()))
         return self._matrices[weight]
 
     def _columns(self, columns: Columns) -> _native.Columns:
