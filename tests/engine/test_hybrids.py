@@ -153,14 +153,18 @@ def test_a_mixed_model_frees_what_its_windowed_layers_cannot_see(tmp_path):
         assert bits(*run(llm, long)) == wanted
 
 
-def test_the_batch_size_follows_from_the_budget(qwen, caplog):
+@pytest.mark.parametrize(("max_num_seqs", "level"), [(256, "INFO"), (99, "WARNING")])
+def test_the_batch_size_follows_from_the_budget(qwen, caplog, max_num_seqs, level):
+    caplog.set_level("INFO", "multigraft")
     least, sizes = sizer_of(qwen).least_bytes(512), []
-    with open_llm(qwen, kv_cache_memory_bytes=3 * least, max_model_len=512) as llm:
+    options = {"max_model_len": 512, "max_num_seqs": max_num_seqs}
+    with open_llm(qwen, kv_cache_memory_bytes=3 * least, **options) as llm:
         num_slots = llm.engine.cache_size.num_slots
         watch(llm, lambda batch: sizes.append(len(batch)))
         run(llm, *(prompt(seed, 5) for seed in range(20)), params=greedy(3))
     assert 1 < max(sizes) == num_slots * 2 // 5 < 20
-    assert f"max_num_seqs is cut from 256 to {max(sizes)}" in caplog.text
+    cut = f"max_num_seqs is cut from {max_num_seqs} to {max(sizes)}"
+    assert [each.levelname for each in caplog.records if cut in each.message] == [level]
 
 
 def test_the_longest_request_finishes_in_the_least_cache_and_a_byte_less_is_refused(qwen):

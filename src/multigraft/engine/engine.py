@@ -231,8 +231,14 @@ def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
 
 def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
     if (num_seqs := size.max_running(config.max_num_seqs)) < config.max_num_seqs:
-        message = "max_num_seqs is cut from %d to %d, for the cache's %d state slots."
-        logger.warning(message, config.max_num_seqs, num_seqs, size.num_slots)
+        logger.log(
+            logging.INFO if config.max_num_seqs == EngineConfig.max_num_seqs else logging.WARNING,
+            "max_num_seqs is cut from %d to %d, for the cache's %d state slots; "
+            "raise kv_cache_memory_bytes for more.",
+            config.max_num_seqs,
+            num_seqs,
+            size.num_slots,
+        )
     capacity = sizer.longest(size, length)
     if length <= capacity:
         return length
