@@ -95,7 +95,6 @@ def main() -> None:
     others = {name: Shape.of(str(ensure_model(name, args.folder))) for name in args.shapes}
     with serve(baseline, [*works.values()], BASELINE_CACHE) as baseline_server:
         for name, shape in others.items():
-            # Memory is slow for a while after a server frees gigabytes, so it stays up for probes.
             with serve(shape, [*works.values()]) as own_server:
                 shapes, servers = [shape, baseline], [own_server, baseline_server]
                 machine = roofline.Machine.median_of(before := roofline.probe())
