@@ -100,3 +100,15 @@ def _resize(module, size):
     tables = [each for name, each in module.named_modules() if name.endswith("tokens_per_layer")]
     for layer in (module.get_input_embeddings(), module.get_output_embeddings(), *tables):
         layer.weight.data[before:].normal_(std=0.2)
+
+
+def assert_equal_to_peft(family, adapters):
+    """In float32, from files and from live models. Each adapter must also change the answer."""
+    with family.open("float32") as llm:
+        errors = {name: each.error(llm) for name, each in adapters.items()}
+        for name, each in adapters.items():
+            llm.load_adapter(name, each.live)
+            errors[f"live {name}"] = each.error(llm, name)
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}, errors
+    idle = [name for name, each in adapters.items() if not family.distance(each) > 0.05]
+    assert idle == [], idle

@@ -13,7 +13,7 @@ from multigraft.model.hub import Hub
 from multigraft.model.load import outline_model
 from multigraft.model.program import weights
 from tests.lora.conftest import Saved
-from tests.lora.trained import VOCAB_SIZE, Family
+from tests.lora.trained import VOCAB_SIZE, Family, assert_equal_to_peft
 from tests.model.small import SETTINGS
 
 PREFIX = "base_model.model."
@@ -83,14 +83,7 @@ def case(request, families):
 
 
 def test_float32(case):
-    family, adapters = case
-    with family.open("float32") as llm:
-        errors = {name: each.error(llm) for name, each in adapters.items()}
-        for name, each in adapters.items():
-            llm.load_adapter(name, each.live)
-            errors[f"live {name}"] = each.error(llm, name)
-    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
-    assert [name for name, each in adapters.items() if not family.distance(each) > 0.05] == []
+    assert_equal_to_peft(*case)
 
 
 def test_identical_bits_alone_and_among_all_the_others(case):

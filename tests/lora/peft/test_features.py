@@ -5,7 +5,7 @@ import random
 import pytest
 
 from multigraft import SamplingParams
-from tests.lora.trained import VOCAB_SIZE, Family
+from tests.lora.trained import VOCAB_SIZE, Family, assert_equal_to_peft
 from tests.oracle import divergences, scored_greedy
 
 ENDS = ["embed_tokens", "lm_head"]
@@ -102,14 +102,7 @@ def case(request, families):
 
 
 def test_float32(case):
-    family, adapters = case
-    with family.open("float32") as llm:
-        errors = {name: each.error(llm) for name, each in adapters.items()}
-        for name, each in adapters.items():
-            llm.load_adapter(name, each.live)
-            errors[f"live {name}"] = each.error(llm, name)
-    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
-    assert [name for name, each in adapters.items() if not family.distance(each) > 0.05] == []
+    assert_equal_to_peft(*case)
 
 
 def test_bfloat16(case, tmp_path):
