@@ -4,19 +4,23 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
 from multigraft.model.damage import describe_damage, describe_renaming
-from multigraft.model.extras import is_extra, refuse_quantized
+from multigraft.model.extras import is_extra
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Stack, Weight
 from multigraft.model.ops import Experts, Program
+from multigraft.model.quantized.schemes import Tensors
+from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
+
+_Tensor = TypeVar("_Tensor", bound=StoredTensor | EncodedTensor)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,15 @@ class CheckpointFormat:
     def is_whole(self, folder: Path) -> bool:
         return all(_is_named(folder, file) for file in self.needed_files(folder))
 
+    def tensors(self, folder: Path) -> dict[str, StoredTensor]:
+        found: dict[str, StoredTensor] = {}
+        for file in self.needed_files(folder):
+            if not (path := folder / file).is_file():
+                advice = describe_renaming(folder, file) or "copy or download it again"
+                raise ModelError(f"{path} {describe_damage(path) or f'is missing; {advice}'}")
+            found |= {tensor.name: tensor for tensor in self.list_tensors(path)}
+        return found
+
 
 SAFETENSORS = CheckpointFormat(
     "model.safetensors", "model.safetensors.index.json", list_safetensors
@@ -65,21 +78,13 @@ PICKLED = CheckpointFormat("pytorch_model.bin", "pytorch_model.bin.index.json", 
 class Checkpoint:
     """A model's stored tensors. No file stays open, so any thread or process can read them."""
 
-    def __init__(
-        self, folder: Path, file_format: CheckpointFormat, spec: Spec, program: Program
-    ) -> None:
+    def __init__(self, folder: Path, tensors: Tensors, spec: Spec, program: Program) -> None:
         self._folder, self._spec = folder, spec
-        self._tensors: dict[str, StoredTensor] = {}
-        for file in file_format.needed_files(folder):
-            if not (path := folder / file).is_file():
-                advice = describe_renaming(folder, file) or "copy or download it again"
-                raise ModelError(f"{path} {describe_damage(path) or f'is missing; {advice}'}")
-            for tensor in file_format.list_tensors(path):
-                name = tensor.name
-                for stored, known in spec.names.respellings:
-                    name = name.replace(stored, known)
-                self._tensors[name] = tensor
-        refuse_quantized(self._tensors, folder)
+        self._tensors: Tensors = {}
+        for name, tensor in tensors.items():
+            for stored, known in spec.names.respellings:
+                name = name.replace(stored, known)
+            self._tensors[name] = tensor
         for op in program:
             if isinstance(op, Experts):
                 for stack in op.stacks:
@@ -90,7 +95,9 @@ class Checkpoint:
         names, spec = self._spec.names, self._spec
         embed, head = (self._find(f"{name}.weight") for name in (names.embed, names.head))
         shape = spec.vocab_size, spec.hidden_size
-        return bool(embed and head and not _checked(embed, shape).equals(head))
+        if isinstance(embed, StoredTensor) and isinstance(head, StoredTensor):
+            return not _checked(embed, shape).equals(head)
+        return bool(embed and head)
 
     def check(self, weights: Collection[Weight]) -> None:
         """Refuse a weight that is not stored, and a tensor that would be ignored."""
@@ -115,7 +122,7 @@ class Checkpoint:
                 f"model in config.json takes, so its answers would be wrong; {advice}"
             )
 
-    def locate(self, weight: Weight) -> StoredTensor:
+    def locate(self, weight: Weight) -> StoredTensor | EncodedTensor:
         """Where `weight` is stored, checked from the header alone."""
         names, tensor = self._spec.names, self._find(weight.name)
         if not tensor and self._spec.tied_head and weight.name == f"{names.embed}.weight":
@@ -129,22 +136,34 @@ class Checkpoint:
             raise ModelError(
                 f"{self._folder} lacks {weight.name}, which config.json calls for{advice}"
             )
-        return _checked(tensor, weight.shape[::-1] if weight.transposed else weight.shape)
+        is_transposed = weight.transposed and isinstance(tensor, StoredTensor)
+        return _checked(tensor, weight.shape[::-1] if is_transposed else weight.shape)
+
+    def quantized(self, weights: Collection[Weight]) -> dict[Weight, EncodedTensor]:
+        """The matrices that a back end may keep in their own format."""
+        plain = (w for w in weights if w.is_stored and not w.offset and w.factor == 1)
+        found = ((weight, self.locate(weight)) for weight in plain if len(weight.shape) == 2)
+        return {w: t for w, t in found if isinstance(t, EncodedTensor) and t.format}
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """A C-contiguous array of `weight.shape`, or of its `rows`, in the stored dtype."""
-        if not weight.is_stored:
+        """A C-contiguous array of `weight.shape`, or of its `rows`, in the stored dtype.
+
+        A quantized weight is read as float32.
+        """
+        stored, rows = self.locate(weight) if weight.is_stored else None, weight.rows
+        if not stored:
             tensor = np.zeros(weight.shape)
-        elif rows := weight.rows:
-            tensor = self.locate(weight).part(rows.start, len(rows)).read()
+        elif isinstance(stored, EncodedTensor):
+            tensor = stored.read_floats(rows) if rows else stored.read()
         else:
-            tensor = self.locate(weight).read()
+            tensor = (stored.part(rows.start, len(rows)) if rows else stored).read()
+            tensor = tensor.T if weight.transposed else tensor
         if weight.offset or weight.factor != 1:
             shifted = tensor.astype(np.float32) + np.float32(weight.offset)
             return np.asarray(shifted * np.float32(weight.factor))
-        return np.ascontiguousarray(tensor.T if weight.transposed else tensor)
+        return np.ascontiguousarray(tensor)
 
-    def _find(self, name: str) -> StoredTensor | None:
+    def _find(self, name: str) -> StoredTensor | EncodedTensor | None:
         bare = name.removeprefix(self._spec.names.trunk)
         return self._tensors.get(name) or self._tensors.get(bare)
 
@@ -154,7 +173,7 @@ class Checkpoint:
         outputs, inputs = first.weight.shape
         shape = len(op.experts), count * outputs, inputs
         matrices, biases = self._find(stack.name), self._find(stack.bias_name)
-        if matrices and stack.transposed:
+        if isinstance(matrices, StoredTensor) and stack.transposed:
             matrices = _checked(matrices, (shape[0], inputs, shape[1])).swapped()
         for whole, ending in (matrices, "weight"), (first.bias and biases, "bias"):
             if not whole:
@@ -173,15 +192,16 @@ def _is_named(folder: Path, file: str) -> bool:
     return bool(file) and os.path.lexists(folder / file)
 
 
-def _is_zero_bias(tensor: StoredTensor) -> bool:
+def _is_zero_bias(tensor: StoredTensor | EncodedTensor) -> bool:
     """Converters write biases of zeros for a model that has no biases."""
-    is_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1 and tensor.dtype in DTYPES
+    is_float = isinstance(tensor, EncodedTensor) or tensor.dtype in DTYPES
+    is_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1 and is_float
     return is_bias and not tensor.read().any()
 
 
-def _checked(tensor: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
+def _checked(tensor: _Tensor, shape: tuple[int, ...]) -> _Tensor:
     where = f"{tensor.file.path}: {tensor.name}"
-    if tensor.dtype not in DTYPES:
+    if isinstance(tensor, StoredTensor) and tensor.dtype not in DTYPES:
         raise ModelError(f"{where} is {tensor.dtype}; only F32, F16 and BF16 are supported")
     if tensor.shape != shape:
         raise ModelError(f"{where} has shape {tensor.shape}; config.json calls for {shape}")

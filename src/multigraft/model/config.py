@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.extras import UNQUANTIZED
 from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields, gemma4
 from multigraft.model.families.spellings import respelled
 from multigraft.model.json_file import read_json
@@ -32,7 +31,9 @@ _SIZES = (
 )
 _NEVER_NULL_SIZES = "global_head_dim", "mamba_d_head", "mamba_expand", "mamba_n_heads"
 # No answer depends on these keys, so a value that transformers dislikes must not stop the model.
-_UNUSED = frozenset({"dtype", "id2label", "label2id", "problem_type", "torch_dtype"})
+_UNUSED = frozenset(
+    {"dtype", "id2label", "label2id", "problem_type", "quantization_config", "torch_dtype"}
+)
 # Options that transformers acts on in any family, with the value that changes nothing.
 _FIXED: Mapping[str, object] = {
     "attention_chunk_size": None,
@@ -46,11 +47,6 @@ _LOOKALIKES = {
     r"mistral(_large)?4": "Mistral 4 is another architecture than Mistral 3",
     r".+_assistant": "it is a drafter for speculative decoding; pass the model that it drafts for",
 }
-# The best-known releases of these types are quantized.
-_BFLOAT16_RELEASES = {
-    "gpt_oss": "unsloth/gpt-oss-20b-BF16",
-    "mistral3": "mistralai/Ministral-3-8B-Instruct-2512-BF16",
-}
 # Releases mix these names, and the computation is the same.
 _LLAMAS = "llama", "ministral", "mistral"
 # FSDP and TRL put their wrapper's name into the class's.
@@ -61,8 +57,13 @@ _ARCHITECTURE = (
 
 
 def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
+    return parse_config(read_json(path, ModelError), path, max_model_len)
+
+
+def parse_config(
+    settings: Mapping[str, Any], path: Path, max_model_len: int | None
+) -> tuple[Spec, object]:
     """The model's spec, and its `eos_token_id` as written."""
-    settings = read_json(path, ModelError)
     try:
         _refuse_unsupported(settings)
         _refuse_huge_counts(settings)
@@ -97,7 +98,7 @@ def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     if kind == "mistral3" and isinstance(text, dict) and text.get("model_type"):
         _known_type(text)  # Only this family takes text models of several types.
     for group in (settings, text) if isinstance(text, dict) else (settings,):
-        _refuse_options(group, kind)
+        _refuse_options(group)
         _refuse_layer_options(group, kind)
     names = settings.get("architectures") or []
     if not isinstance(names, list):
@@ -122,14 +123,7 @@ def _known_type(settings: Mapping[str, Any]) -> str:
     )
 
 
-def _refuse_options(settings: Mapping[str, Any], kind: str) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if value := settings.get(key):
-            method = value.get("quant_method", "unnamed") if isinstance(value, dict) else value
-            example = f", such as {_BFLOAT16_RELEASES[kind]}" if kind in _BFLOAT16_RELEASES else ""
-            raise ModelError(
-                f"{key} marks a quantized checkpoint ({method}), {UNQUANTIZED}{example}"
-            )
+def _refuse_options(settings: Mapping[str, Any]) -> None:
     for key, off in _FIXED.items():
         if settings.get(key) not in (None, off):
             raise ModelError(f"{key} is {settings[key]!r}; only {off!r} is supported")

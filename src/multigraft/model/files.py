@@ -10,7 +10,6 @@ from pathlib import Path
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import PICKLED, SAFETENSORS, CheckpointFormat
 from multigraft.model.damage import describe_renaming
-from multigraft.model.extras import refuse_quantized
 from multigraft.model.hub import expand_home
 from multigraft.model.json_file import read_json
 
@@ -52,7 +51,6 @@ def fetch_weights(source: str, folder: Path, fetch: Fetch) -> CheckpointFormat:
         # As in transformers, one file comes before shards, which an older upload may have left.
         if file_format.index and not (fetch([file_format.single]) / file_format.single).exists():
             fetch([file_format.index])
-        refuse_quantized(file_format.weight_map(folder), folder)
         fetch(file_format.files(folder))
         if file_format.is_in(folder):
             return file_format

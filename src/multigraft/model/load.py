@@ -28,6 +28,8 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.program import build_program, weights
+from multigraft.model.quantized.schemes import decode, find_scheme
+from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 
 _MAX_AXIS = 2**22  # of any weight
@@ -44,6 +46,8 @@ class Model:
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # keyword arguments of SamplingParams
     weight_files: tuple[str, ...] = ()  # in its folder
+    # `read` gives these matrices as float32. A back end may keep them in their own format instead.
+    quantized: Mapping[Weight, EncodedTensor] = field(default_factory=dict, repr=False)
 
     def untied(self) -> "Model":
         spec = replace(self.spec, tied_head=False)
@@ -54,12 +58,15 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
     """Check the config, then fetch the weights and check their headers."""
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     folder, model = _outline(source, fetch, max_model_len)
+    scheme = find_scheme(read_json(folder / CONFIG, ModelError), folder / CONFIG)
     file_format = fetch_weights(source, folder, fetch)
-    checkpoint = Checkpoint(folder, file_format, model.spec, model.program)
+    tensors = decode(file_format.tensors(folder), scheme, folder)
+    checkpoint = Checkpoint(folder, tensors, model.spec, model.program)
     if model.spec.tied_head and checkpoint.has_own_head():
         model = model.untied()  # as in transformers
     checkpoint.check(weights(model.program))
-    return replace(model, read=checkpoint.read, weight_files=tuple(file_format.files(folder)))
+    files, quantized = file_format.files(folder), checkpoint.quantized(weights(model.program))
+    return replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
 
 
 def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-_PART_VALUES = 2**26
+_PART_VALUES = 2**21
 _PART_ROWS_MULTIPLE = 64  # the CPU back end packs this many outputs together
 
 

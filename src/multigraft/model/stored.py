@@ -25,6 +25,12 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F16": np.dtype(np.float16),
 }
+# Quantized checkpoints also hold these.
+_ALL_DTYPES: Mapping[str, np.dtype[Any]] = {
+    **DTYPES,
+    **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+}
 _TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
 _COMPARED_VALUES = 2**22
 _MAX_SWELLING = 16  # Trained weights hardly compress.
@@ -51,7 +57,7 @@ class StoredTensor:
     def rows(self, index: int, first: int, count: int, step: int = 1) -> Self:
         """`tensor[index, first::step][:count]`"""
         values = index * self.strides[0] + first * self.strides[1]
-        start = self.start + values * DTYPES[self.dtype].itemsize
+        start = self.start + values * _ALL_DTYPES[self.dtype].itemsize
         strides = step * self.strides[1], *self.strides[2:]
         return replace(self, shape=(count, *self.shape[2:]), strides=strides, start=start)
 
@@ -77,12 +83,12 @@ class StoredTensor:
 
     def part(self, first: int, count: int) -> Self:
         """`tensor[first : first + count]`"""
-        start = self.start + first * self.strides[0] * DTYPES[self.dtype].itemsize
+        start = self.start + first * self.strides[0] * _ALL_DTYPES[self.dtype].itemsize
         shape = min(count, self.shape[0] - first), *self.shape[1:]
         return replace(self, shape=shape, start=start)
 
     def read(self) -> NDArray[Any]:
-        dtype = DTYPES[self.dtype]
+        dtype = _ALL_DTYPES[self.dtype]
         strides = [stride * dtype.itemsize for stride in self.strides]
         span = dtype.itemsize + sum((n - 1) * s for n, s in zip(self.shape, strides, strict=True))
         if self.in_memory is None:
