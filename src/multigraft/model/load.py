@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import Checkpoint
-from multigraft.model.config import read_config
+from multigraft.model.config import parse_config
 from multigraft.model.damage import describe_renaming
 from multigraft.model.files import (
     ADAPTER_CONFIG,
@@ -31,6 +31,7 @@ from multigraft.model.program import build_program, weights
 from multigraft.model.quantized.schemes import decode, find_scheme
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
+from multigraft.model.stored import StoredTensor
 
 _MAX_AXIS = 2**22  # of any weight
 # transformers 4 could write all its defaults into config.json. These two defaults differ from ours.
@@ -48,17 +49,31 @@ class Model:
     weight_files: tuple[str, ...] = ()  # in its folder
     # `read` gives these matrices as float32. A back end may keep them in their own format instead.
     quantized: Mapping[Weight, EncodedTensor] = field(default_factory=dict, repr=False)
+    scheme: str | None = None  # its files' `quant_method`, or "gguf"
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as in config.json
+    locate: Callable[[Weight], StoredTensor | EncodedTensor] | None = field(
+        default=None, repr=False
+    )
 
     def untied(self) -> "Model":
         spec = replace(self.spec, tied_head=False)
         return replace(self, spec=spec, program=build_program(spec))
 
 
-def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
-    """Check the config, then fetch the weights and check their headers."""
+def open_model(
+    source: str,
+    hub: Hub,
+    revision: str | None,
+    max_model_len: int | None,
+    config_file: Path | None = None,
+) -> Model:
+    """Check the config, then fetch the weights and check their headers.
+
+    `config_file` is read in place of the model's own config.
+    """
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
-    folder, model = _outline(source, fetch, max_model_len)
-    scheme = find_scheme(read_json(folder / CONFIG, ModelError), folder / CONFIG)
+    folder, model = _outline(source, fetch, max_model_len, config_file)
+    scheme = find_scheme(model.settings, config_file or folder / CONFIG)
     file_format = fetch_weights(source, folder, fetch)
     tensors = decode(file_format.tensors(folder), scheme, folder)
     checkpoint = Checkpoint(folder, tensors, model.spec, model.program)
@@ -66,6 +81,7 @@ def open_model(source: str, hub: Hub, revision: str | None, max_model_len: int |
         model = model.untied()  # as in transformers
     checkpoint.check(weights(model.program))
     files, quantized = file_format.files(folder), checkpoint.quantized(weights(model.program))
+    model = replace(model, scheme=scheme[0] if scheme else None, locate=checkpoint.locate)
     return replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
 
 
@@ -75,13 +91,16 @@ def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: in
     return _outline(source, fetch, max_model_len)[1]
 
 
-def _outline(source: str, fetch: Fetch, max_model_len: int | None) -> tuple[Path, Model]:
+def _outline(
+    source: str, fetch: Fetch, max_model_len: int | None, config_file: Path | None = None
+) -> tuple[Path, Model]:
     def read(weight: Weight) -> NDArray[Any]:
         raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")
 
     folder = fetch([CONFIG, GENERATION, ADAPTER_CONFIG])
     refuse_adapter(folder, fetch)
-    spec, eos = read_config(folder / CONFIG, max_model_len)
+    settings = read_json(config_file := config_file or folder / CONFIG, ModelError)
+    spec, eos = parse_config(settings, config_file, max_model_len)
     generation, path = _read_generation(folder)
     ends = token_ids(eos, folder / CONFIG) | token_ids(generation.get("eos_token_id"), path)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
@@ -93,7 +112,7 @@ def _outline(source: str, fetch: Fetch, max_model_len: int | None) -> tuple[Path
             f"{folder / CONFIG} gives {first.name} the shape {first.shape}; "
             f"expected sizes from 1 to {_MAX_AXIS}"
         )
-    return folder, Model(source, spec, program, read, ends, defaults)
+    return folder, Model(source, spec, program, read, ends, defaults, settings=settings)
 
 
 def _read_generation(folder: Path) -> tuple[dict[str, Any], Path]:
