@@ -152,7 +152,7 @@ def test_index_without_a_weight_map(folder, edit):
 def test_weights_in_another_format(folder):
     for path in folder.glob("*.safetensors*"):
         path.unlink()
-    (folder / "model.gguf").touch()
+    (folder / "model.onnx").touch()
     assert_refused(folder, "no model.safetensors", "no pytorch_model.bin", "GGUF")
 
 

@@ -15,6 +15,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu import machine
 from multigraft.cluster.connection import joined_ray, local_ray
 from multigraft.errors import InvalidRequestError, MultigraftError
+from multigraft.model.gguf.source import split_tag
 from multigraft.server.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def with_absolute_paths(
     """Make local paths absolute, since a cluster's workers have another working directory."""
 
     def absolute(source: str) -> str:
-        return str(Path(source).absolute()) if os.path.lexists(source) else source
+        return str(Path(source).absolute()) if os.path.lexists(split_tag(source)[0]) else source
 
     adapters = {name: absolute(source) for name, source in settings.adapters.items()}
     settings = replace(settings, names=settings.names or [config.model], adapters=adapters)

@@ -29,7 +29,7 @@ _SIGNATURES = {
     ),
     rb"\x00\x05\x16\x07": "is the metadata that macOS keeps beside a file; copy the file itself",
     rb"\x00{16}": f"begins with zeros, as an unfinished download does; {COPY_AGAIN}",
-    rb"GGUF": "is a GGUF file, which is not read; use a release in safetensors",
+    rb"GGUF": "is a GGUF file; give it a name that ends in .gguf",
 }
 
 

@@ -92,6 +92,6 @@ def _describe_lack(
     if needs_torch:  # A repository's .bin file has then not been fetched.
         return without_torch
     return (
-        f"{problem} or {file_format.index}, and no {PICKLED.files(folder)[0]}; GGUF and other "
-        "formats are not read, so use a release saved by transformers' save_pretrained"
+        f"{problem} or {file_format.index}, and no {PICKLED.files(folder)[0]} or GGUF file; "
+        "other formats are not read, so use a release saved by transformers' save_pretrained"
     )

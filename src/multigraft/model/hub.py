@@ -76,12 +76,14 @@ class Hub:
             raise ModelError(f"{source!r} is a file; {advice}")
         if not is_hub_id(source):
             raise ModelError(f"{source!r} is not a folder; pass a folder or a hub id (owner/name)")
-        if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
-            raise ModelError(
-                f"VLLM_USE_MODELSCOPE is set, and ModelScope is not supported; download {source!r} "
-                "and pass its folder, or unset the variable to use the Hugging Face hub"
-            )
-        return self._download(source, revision, patterns, suffices or holds_any(patterns[:1]))
+        suffices = suffices or holds_any(patterns[:1])
+        return self._repository(source, revision).fetch(patterns, suffices)
+
+    def names(
+        self, repository: str, revision: str | None, suffice: Callable[[list[str]], bool]
+    ) -> list[str]:
+        """The paths of a repository's files. If the hub fails, cached ones that `suffice`."""
+        return self._repository(repository, revision).names(suffice)
 
     def tokenizer_folder(self, source: str, revision: str | None) -> Path:
         # The template for tools is also named, since a wildcard needs the hub's listing.
@@ -91,18 +93,17 @@ class Hub:
         folder = self.folder(source, revision, [*dict.fromkeys(patterns)], suffices)
         return folder if suffices(folder) else self.folder(source, revision, [_TEKKEN])
 
-    def _download(
-        self,
-        source: str,
-        revision: str | None,
-        patterns: Sequence[str],
-        suffices: Callable[[Path], bool],
-    ) -> Path:
+    def _repository(self, source: str, revision: str | None) -> "Repository":
+        if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
+            raise ModelError(
+                f"VLLM_USE_MODELSCOPE is set, and ModelScope is not supported; download {source!r} "
+                "and pass its folder, or unset the variable to use the Hugging Face hub"
+            )
         from multigraft.model.repository import Repository  # huggingface_hub is slow to import.
 
         if (key := (source, revision)) not in self._repositories:
             self._repositories[key] = Repository(*key, self.download_dir, self.token, self.fresh)
-        return self._repositories[key].fetch(patterns, suffices)
+        return self._repositories[key]
 
 
 def holds_any(names: Sequence[str]) -> Callable[[Path], bool]:

@@ -63,6 +63,17 @@ class Repository:
                 self._folder, self._commit, self._is_settled = folder, None, True
                 return folder
 
+    def names(self, suffice: Callable[[list[str]], bool]) -> list[str]:
+        """The paths of the commit's files. If the hub is silent, cached ones that `suffice`."""
+        if not self._commit:
+            folder = self._folder
+            cached = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else []
+            if suffice(cached):
+                return cached
+            with self._explaining():
+                self._list(folder.name if folder and self._is_settled else self._revision)
+        return self._listing
+
     def _complete(self, patterns: Sequence[str]) -> Path:
         folder = self._folder
         if not folder or not (self._is_settled or folder.name == self._commit):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from multigraft.model.gguf.source import split_tag
 from multigraft.model.hub import expand_home
 
 # A path starts a word or a quotation, and only in a quotation can its spaces be told from its end.
@@ -13,11 +14,11 @@ _START, _END = r"""(?<![^\s'"(\[=])""", r"(?![\w+=@-]|\.\w)"
 
 
 def spellings(source: str) -> set[str]:
-    """Return each way that a message may spell a folder; none for a hub id. This reads the disk."""
-    folder = expand_home(source)
-    if not os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a long name)
+    """Return each way that a message may spell a path; none for a hub id. This reads the disk."""
+    path = expand_home(split_tag(source)[0])
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a long name)
         return set()
-    return {source.rstrip("/"), os.path.abspath(folder), os.path.realpath(folder)}  # noqa: PTH100
+    return {source.rstrip("/"), os.path.abspath(path), os.path.realpath(path)}  # noqa: PTH100
 
 
 def hide_paths(message: str, names: Mapping[str, str], hides_others: bool) -> str:

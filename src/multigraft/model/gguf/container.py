@@ -56,6 +56,16 @@ def shard_names(name: str) -> list[str]:
     return [f"{before}{number + 1:05}{after}" for number in range(int(match[2]))]
 
 
+def describe_non_model(metadata: dict[str, Any]) -> str | None:
+    """What the file is if it is no language model, as words that follow its name."""
+    kind = metadata.get("general.type")
+    if kind == "adapter":
+        return "is an adapter; pass its base model as the model, and this file as an adapter"
+    if kind in ("mmproj", "clip-vision") or metadata.get("general.architecture") == "clip":
+        return "is a multimodal projector (mmproj); pass the language model's file"
+    return "is an importance matrix (imatrix); pass the model's file" if kind == "imatrix" else None
+
+
 def open_gguf(path: Path) -> GgufFile:
     """Check the headers of the file and of its other shards. No file stays open."""
     paths = [path.with_name(name) for name in shard_names(path.name)]
