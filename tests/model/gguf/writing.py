@@ -1,0 +1,40 @@
+"""GGUF files from the gguf package's writer, and blocks of random bytes."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+KEPT = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4".split()  # noqa: SIM905
+RARE = "Q2_K Q3_K TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()  # noqa: SIM905
+
+
+def random_blocks(name, shape, seed=0):
+    size = gguf.quant_shape_to_byte_shape(shape, Type[name])
+    data = np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+    if name == "NVFP4":  # Its scales have no sign.
+        data.reshape(-1, 36)[:, :4] &= 127
+    return data
+
+
+def dequantize(data, name):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(data, Type[name])
+
+
+def write(path, tensors=None, metadata=None, architecture="llama", alignment=None, **options):
+    """A tensor is an array, or a pair of bytes and a type's name. Returns the first shard."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for key, value in (metadata or {}).items():
+        value = value if isinstance(value, tuple) else (value, gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(key, *value)
+    for name, tensor in (tensors or {}).items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind and Type[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
