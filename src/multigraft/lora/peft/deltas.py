@@ -1,24 +1,21 @@
 """Turn a module's adapter tensors into a `ModuleDelta`, its difference from the base."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from multigraft.backends.interface import ModuleDelta, Rows
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.dora import row_norms
 from multigraft.lora.peft.modules import ModuleTensors, unchangeable
+from multigraft.lora.peft.rows import Array, Read, changed_rows, floats, trained_parts
 from multigraft.lora.peft.target_modules import Place
 from multigraft.model.operands import Weight
 from multigraft.model.stored import DTYPES
 
-Array = NDArray[Any]
-Read = Callable[[Weight], Array]
-
-_CHUNK_ROWS = 1024  # keeps temporaries small beside a large table
+_FLOAT32_ERROR = 2**-21  # GGUF holds functions of some parameters, which cannot be undone exactly.
 
 
 def module_deltas(
@@ -49,8 +46,9 @@ def check_parameters(
         if module.target.kind == "parameter":
             info, base = module.tensors["weight"], read(as_stored(module.target.weight))
             with np.errstate(over="ignore"):
-                rounded = [_floats(_floats(base).astype(dtype)) for dtype in DTYPES.values()]
-            if not any(np.array_equal(_floats(arrays[info.name]), each) for each in rounded):
+                rounded = [floats(floats(base).astype(dtype)) for dtype in DTYPES.values()]
+            own = floats(arrays[info.name])
+            if not any(np.allclose(own, x, _FLOAT32_ERROR, _FLOAT32_ERROR) for x in rounded):
                 raise unchangeable(info, module.target)
 
 
@@ -87,93 +85,65 @@ def unstacked(module: ModuleTensors, a: Array, b: Array) -> Iterator[tuple[str, 
 def _placed(module: ModuleTensors, place: Place, given: Mapping[str, Array]) -> tuple[Array, Array]:
     """A part's A and B for the whole layer. Each part has its own scale, so B takes it."""
     b = np.zeros((place.num_outputs, module.rank), np.float32)
-    b[place.start : place.start + module.shape[0]] = module.scale * _floats(given["b"])
-    return _floats(given["a"]), b
+    b[place.start : place.start + module.shape[0]] = module.scale * floats(given["b"])
+    return floats(given["a"]), b
 
 
 def _norm(module: ModuleTensors, given: Mapping[str, Array], read: Read) -> ModuleDelta:
     own = module.target.weight
-    gain = (_floats(given["weight"]) + own.offset) * own.factor if "weight" in given else None
+    gain = (floats(given["weight"]) + own.offset) * own.factor if "weight" in given else None
     return ModuleDelta(gain=gain, bias=_bias(module, given, read))
 
 
 def _matrix(module: ModuleTensors, given: Mapping[str, Array], read: Read) -> ModuleDelta:
     target, length = module.target, module.shape[0]
     a, b = map(given.get, module.lora_roles)
-    vector = _floats(given["ia3"]).reshape(-1) if "ia3" in given else None
-    folds_vector = module.scales_input and target.shares_input
-    rows = gain = input_gain = None
-    if folds_vector or given.keys() & {"weight", "tokens", "magnitude"}:
-        base = read(target.weight)[:length]
-        rows = _rows(module, given, base)
-        if "magnitude" in given:
-            gain = _dora_gain(module, given, _trained(base, rows, length))
-        if folds_vector and vector is not None:
-            difference = _trained(base, rows, length) * vector - _floats(base)
-            rows, vector = Rows(np.arange(length, dtype=np.int32), difference), None
+    vector = floats(given["ia3"]).reshape(-1) if "ia3" in given else None
+    rows, input_gain = changed_rows(module, given, read), None
+    gain = _dora_gain(module, given, rows, read) if "magnitude" in given else None
+    if module.scales_input and target.shares_input and vector is not None:
+        rows, vector = _folded(module, rows, vector, read), None
     bias = _bias(module, given, read)
     if module.scales_input:
         input_gain = vector
     elif vector is not None:
         gain = vector
         if target.bias:  # IA3 scales the bias too.
-            own = _floats(read(target.bias))
+            own = floats(read(target.bias))
             bias = (own if bias is None else own + bias) * gain - own
     delta = ModuleDelta(a, b, module.scale, rows, gain, bias, input_gain)
     return _padded(delta, module) if length < target.weight.shape[0] else delta
 
 
 def _bias(module: ModuleTensors, given: Mapping[str, Array], read: Read) -> Array | None:
-    bias = module.scale * _floats(given["b_bias"]) if "b_bias" in given else None
+    bias = module.scale * floats(given["b_bias"]) if "b_bias" in given else None
     if "bias" in given and module.target.bias:
-        difference = _floats(given["bias"]) - _floats(read(module.target.bias))
+        difference = floats(given["bias"]) - floats(read(module.target.bias))
         return difference if bias is None else bias + difference
     return bias
 
 
-def _rows(module: ModuleTensors, given: Mapping[str, Array], base: Array) -> Rows | None:
-    """The rows that differ from the base. They are subtracted in float32, before any rounding."""
-    whole, tokens = given.get("weight"), np.array(module.tokens, np.int32)
-    is_changed = np.arange(module.shape[0]) >= len(base)
-    is_changed[tokens] = True
-    if whole is not None:
-        whole = whole.T if module.target.weight.transposed else whole
-        # A frozen copy is the base at whatever precision the trainer loaded it.
-        dtype = np.dtype(np.float32) if module.is_saved else whole.dtype
-        for start in range(0, len(base), _CHUNK_ROWS):
-            chunk = slice(start, min(start + _CHUNK_ROWS, len(base)))
-            old, new = (x[chunk].astype(dtype).view(f"u{dtype.itemsize}") for x in (base, whole))
-            is_changed[chunk] |= (old != new).any(1)
-    indices = np.flatnonzero(is_changed).astype(np.int32)
-    if not len(indices):
-        return None
-    values = np.zeros((len(indices), base.shape[1]), np.float32)
-    if whole is not None:
-        values[:] = whole[indices]
-    if len(tokens):
-        values[np.searchsorted(indices, tokens)] = given["tokens"]
-    known = indices[indices < len(base)]
-    for start in range(0, len(known), _CHUNK_ROWS):
-        some = known[start : start + _CHUNK_ROWS]
-        values[start : start + len(some)] -= _floats(base[some])
-    return Rows(indices, values)
+def _folded(module: ModuleTensors, rows: Rows | None, vector: Array, read: Read) -> Rows:
+    """IA3's scaling of the inputs, as a change to every row."""
+    difference = np.empty(module.shape, np.float32)
+    for span, base, trained in trained_parts(module, rows, read):
+        difference[span] = trained * vector - base
+    return Rows(np.arange(len(difference), dtype=np.int32), difference)
 
 
-def _trained(base: Array, rows: Rows | None, length: int) -> Array:
-    """The weight that the trainer's layer wrapped, in float32."""
-    if rows is None:
-        return _floats(base)
-    weight = np.zeros((length, base.shape[1]), np.float32)
-    weight[: len(base)] = base
-    weight[rows.indices] += rows.values
-    return weight
-
-
-def _dora_gain(module: ModuleTensors, given: Mapping[str, Array], weight: Array) -> Array:
-    a, b = (given[role] for role in module.lora_roles)
+def _dora_gain(
+    module: ModuleTensors, given: Mapping[str, Array], rows: Rows | None, read: Read
+) -> Array:
+    """As in PEFT, the norms over a quantized base are those of its dequantized weight."""
+    (a, b), scale = (given[role] for role in module.lora_roles), module.scale
+    parts = trained_parts(module, rows, read)
     with np.errstate(all="ignore"):
-        norms = row_norms(weight.T if module.target.kind == "table" else weight, a, b, module.scale)
-        gain: Array = _floats(given["magnitude"]) / norms
+        if module.target.kind == "table":
+            shares = (row_norms(w.T, a[:, span], b, scale) for span, _, w in parts)
+            norms = reduce(np.hypot, shares)
+        else:
+            norms = np.concatenate([row_norms(w, a, b[span], scale) for span, _, w in parts])
+        gain: Array = floats(given["magnitude"]) / norms
     if not np.isfinite(gain + norms).all():
         raise AdapterError(
             f"{module.tensors['magnitude'].name} is divided by a norm that is zero or overflows, "
@@ -194,7 +164,3 @@ def _padded(delta: ModuleDelta, module: ModuleTensors) -> ModuleDelta:
     return delta._replace(
         b=pad(delta.b, extra, (0, 0)), gain=pad(delta.gain, extra), bias=pad(delta.bias, extra)
     )
-
-
-def _floats(array: Array) -> Array:
-    return array.astype(np.float32, copy=False)

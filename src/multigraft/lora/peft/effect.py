@@ -6,12 +6,12 @@ from itertools import chain
 import numpy as np
 
 from multigraft.backends.interface import ModuleDelta
-from multigraft.lora.peft.deltas import Array, Read, arrays_by_role, as_stored, unstacked
+from multigraft.lora.peft.deltas import arrays_by_role, as_stored, unstacked
 from multigraft.lora.peft.modules import ModuleTensors
+from multigraft.lora.peft.rows import Array, Read, floats
 
 _NEGLIGIBLE = 1e-9  # added to a layer's output, where float32's rounding is far larger
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 1e-7  # A trainer may hold the base in 16 bits.
-_CHUNK_ROWS = 1024  # keeps temporaries small beside a large table
 
 
 def why_no_effect(
@@ -72,13 +72,21 @@ def _is_initial(module: ModuleTensors, role: str, array: Array, read: Read) -> b
         return bool((array == 1).all())
     if role == "b_bias":
         return not (module.scale and array.any())
-    base = read(target.bias if role == "bias" and target.bias else as_stored(target.weight))
+    weight = target.bias if role == "bias" and target.bias else as_stored(target.weight)
+    parts = ((part.rows or range(weight.shape[0]), floats(read(part))) for part in weight.parts())
     if role == "magnitude":
-        base = np.linalg.norm(base.astype(np.float32), axis=0 if target.kind == "table" else 1)
-    elif role == "tokens":
-        base = base[list(module.tokens)]
-    elif role == "weight":
-        array = array.T if target.weight.transposed else array
-    chunks = (slice(start, start + _CHUNK_ROWS) for start in range(0, len(base), _CHUNK_ROWS))
-    pairs = ((array[rows].astype(np.float32), base[rows].astype(np.float32)) for rows in chunks)
-    return all(np.allclose(*pair, _RELATIVE_ERROR, _ABSOLUTE_ERROR) for pair in pairs)
+        norms = [np.linalg.norm(base, axis=int(target.kind != "table")) for _, base in parts]
+        return _is_close(
+            array, np.hypot.reduce(norms) if target.kind == "table" else np.hstack(norms)
+        )
+    array = array.T if role == "weight" and weight.transposed else array
+    held = np.array(module.tokens) if role == "tokens" else np.arange(len(array))
+    for rows, base in parts:
+        is_here = (rows.start <= held) & (held < rows.stop)
+        if not _is_close(array[is_here], base[held[is_here] - rows.start]):
+            return False
+    return True
+
+
+def _is_close(array: Array, base: Array) -> bool:
+    return np.allclose(floats(array), base, _RELATIVE_ERROR, _ABSOLUTE_ERROR)

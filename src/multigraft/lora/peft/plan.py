@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from io import BufferedIOBase
-from itertools import groupby
+from io import SEEK_CUR, BufferedIOBase
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from multigraft.lora.peft.embeddings import resize, tie
 from multigraft.lora.peft.modules import ModuleTensors, TensorMapper
 from multigraft.lora.peft.shapes import check_shapes, count_values
 from multigraft.lora.peft.target_modules import find_target_modules
-from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
+from multigraft.lora.peft.tensor_info import TensorInfo, file_error, header_infos
 from multigraft.model.damage import COPY_AGAIN
 from multigraft.model.load import Model
 from multigraft.model.safetensors_header import Header, parse_header
@@ -46,6 +46,7 @@ _logger = logging.getLogger("multigraft")
 class _Run(NamedTuple):
     """Neighbouring tensors of one dtype. Each read, hash and scan releases the GIL."""
 
+    gap: int  # the bytes to skip first
     dtype: np.dtype[Any]
     size: int
     tensors: Sequence[tuple[str, slice, tuple[int, ...]]]
@@ -181,8 +182,7 @@ class AdapterReader:
         )
 
     def _parse_and_plan(self, config: PeftConfig, header: Header) -> AdapterPlan:
-        entries = parse_header(header, file_error)
-        return self._plan(config, [tensor_info(e.name, e.dtype, e.shape) for e in entries])
+        return self._plan(config, list(header_infos(parse_header(header, file_error))))
 
     def _features(self, module: ModuleTensors) -> Iterator[str]:
         target, roles = module.target, module.tensors
@@ -237,17 +237,21 @@ def _is_plain(module: ModuleTensors) -> bool:
 
 
 def _runs(infos: Sequence[TensorInfo]) -> Iterator[_Run]:
-    for dtype, run in groupby(infos, lambda info: info.dtype):
-        tensors, end = [], 0
-        for info in run:
+    skipped = zip(accumulate(info.gap for info in infos), infos, strict=True)
+    for (_, dtype), run in groupby(skipped, lambda pair: (pair[0], pair[1].dtype)):
+        tensors, gap, end = [], 0, 0
+        for _, info in run:
             tensors.append((info.name, slice(end, end := end + info.size), info.shape))
-        yield _Run(dtype, end, tensors)
+            gap += info.gap
+        yield _Run(gap, dtype, end, tensors)
 
 
 def _read_arrays(plan: AdapterPlan, file: BufferedIOBase) -> tuple[str, dict[str, NDArray[Any]]]:
     """The digest, and the tensors by name."""
     digest, arrays = hashlib.sha256(plan.structure_digest), {}
-    for dtype, size, tensors in plan.runs:
+    for gap, dtype, size, tensors in plan.runs:
+        if gap:
+            file.seek(gap, SEEK_CUR)
         values = _read_values(file, dtype, size)
         digest.update(values.view(np.uint8).data)
         arrays.update({name: values[span].reshape(shape) for name, span, shape in tensors})

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.peft.config import parse_peft_config
 from multigraft.lora.peft.plan import AdapterReader, errors_about
+from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import tensor_info
 from multigraft.lora.source.folder import CheckedAdapter, planned_ref
 from multigraft.lora.source.text_files import text_of, with_text
@@ -32,7 +33,8 @@ def copy_adapter(
     with errors_about(f"adapter {name!r}"):
         config, state = source if is_pair else _active_adapter(source, reader.model.spec.vocab_size)
         peft_config = parse_peft_config(_plain_config(config))
-        arrays = {str(key): _array(key, tensor) for key, tensor in state.items()}
+        copies = quantized_copies({str(key): _is_float(tensor) for key, tensor in state.items()})
+        arrays = {str(key): _array(key, x) for key, x in state.items() if key not in copies}
         infos = [
             tensor_info(key, dtype_name, array.shape)
             for dtype_name, dtype in DTYPES.items()
@@ -96,6 +98,10 @@ def _plain_config(config: Any) -> dict[str, Any]:
         return dict(json.loads(json.dumps({"peft_type": "LORA", **settings}, default=plain)))
     except (TypeError, ValueError) as error:
         raise AdapterError(f"config must hold only what JSON can: {error}") from error
+
+
+def _is_float(tensor: object) -> bool:
+    return str(getattr(tensor, "dtype", "")).endswith(("float32", "float16"))
 
 
 def _array(key: object, tensor: Any) -> NDArray[Any]:

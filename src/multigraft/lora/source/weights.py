@@ -8,6 +8,7 @@ from pathlib import Path
 
 from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.plan import errors_about
+from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
 from multigraft.model.damage import describe_damage
 from multigraft.model.safetensors_header import Header, read_header
@@ -42,7 +43,9 @@ def open_weights(path: Path) -> Iterator[Tensors]:
 
 
 def _pickled(path: Path) -> Tensors:
-    stored = [(tensor_info(t.name, t.dtype, t.shape), t) for t in list_pickled(path)]
+    every = list(list_pickled(path))
+    copies = quantized_copies({each.name: each.dtype in DTYPES for each in every})
+    stored = [(tensor_info(t.name, t.dtype, t.shape), t) for t in every if t.name not in copies]
     # The order is that of safetensors, so that the format does not change the digest.
     stored.sort(key=lambda pair: ([*DTYPES].index(pair[1].dtype), pair[1].name))
     infos = [info for info, _ in stored]
