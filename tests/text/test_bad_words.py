@@ -91,7 +91,7 @@ def test_control_tokens_are_whole(smollm):
 
 
 def test_added_tokens(smollm, tmp_path):
-    hf = Tokenizer(smollm.folder).hf
+    hf = Tokenizer(smollm.path).hf
     hf.add_tokens(["</think>", "think tank"])
     hf.save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)

@@ -11,7 +11,7 @@ COUNT = " one two three four"
 @pytest.fixture(scope="module")
 def with_markers(smollm, tmp_path_factory):
     """Its markers are tokens: added ones as in Qwen 3, and special ones as in Magistral."""
-    folder, hf = tmp_path_factory.mktemp("markers"), Tokenizer(smollm.folder).hf
+    folder, hf = tmp_path_factory.mktemp("markers"), Tokenizer(smollm.path).hf
     hf.add_tokens(["<think>", "</think>"])
     hf.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
     hf.save_pretrained(folder)

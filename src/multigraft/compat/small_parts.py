@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 from multigraft.model.hub import Hub
 from multigraft.text.tokenizer import Tokenizer
+from multigraft.text.tokenizer_files.source import find_tokenizer
 
 
 class TextPrompt(TypedDict):
@@ -40,8 +41,8 @@ def get_tokenizer(
     trust_remote_code: object = None,
 ) -> Any:
     hub = Hub(download_dir, None)
-    folder = hub.tokenizer_folder(os.fspath(tokenizer_name), revision or tokenizer_revision)
-    return Tokenizer(folder).hf
+    path = find_tokenizer(os.fspath(tokenizer_name), hub, revision or tokenizer_revision)
+    return Tokenizer(path).hf
 
 
 def collect_engines(shutdown_ray: bool = False) -> None:

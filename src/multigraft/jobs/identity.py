@@ -18,6 +18,8 @@ from multigraft.model.hub import Hub
 from multigraft.model.load import open_model, outline_model
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
+from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
+from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.formats import CALL_FORMATS
 
 _OPTIONS = ("dtype", "quantization", "seed", "generation_config", "logprobs_mode")
@@ -51,14 +53,9 @@ class Identity:
         config, template = self._config, self._settings.chat_template
         reasoning = self._settings.formats.reasoning
         folder = self._hub.folder(config.model, config.revision, ["config.json"])
-        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
-        text = self._hub.tokenizer_folder(config.tokenizer or config.model, revision)
-        names = text_names(text, {path.name for path in text.iterdir()} - {_GENERATION})
-        others = other_vocabulary_files(text)
         parts = {
             "model": _files_digest(folder, ["config.json", _GENERATION, *self._weight_files]),
-            "tokenizer": _files_digest(text, names),
-            "vocabulary": _files_digest(text, others) if others else None,
+            **_tokenizer_digests(configured_tokenizer(config, self._hub)),
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
         }
@@ -104,6 +101,17 @@ class Identity:
 
 def _read_digest(reader: AdapterReader, folder: Path, _: Version) -> str:
     return inspect_folder(reader, folder).summary.digest
+
+
+def _tokenizer_digests(path: Path) -> dict[str, str | None]:
+    if not path.is_dir():
+        return {"tokenizer": gguf_tokenizer_digest(path)}
+    names = text_names(path, {each.name for each in path.iterdir()} - {_GENERATION})
+    others = other_vocabulary_files(path)
+    return {
+        "tokenizer": _files_digest(path, names),
+        "vocabulary": _files_digest(path, others) if others else None,
+    }
 
 
 def _files_digest(folder: Path, names: list[str]) -> str:

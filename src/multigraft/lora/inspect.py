@@ -112,7 +112,7 @@ class Inspector:
 
 def _text_features(own: Vocabulary, base: Vocabulary) -> list[str]:
     differs = {
-        "tokenizer": own.tokenizer.fingerprint != base.tokenizer.fingerprint,
+        "tokenizer": own.tokenizer.vocabulary_fingerprint != base.tokenizer.vocabulary_fingerprint,
         "chat_template": own.has_own_template,
         "end_tokens": own.end_tokens != base.end_tokens,
     }

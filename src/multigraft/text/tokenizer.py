@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import InvalidRequestError, MultigraftError
+from multigraft.model.gguf.source import is_gguf
 from multigraft.model.hub import Hub
 from multigraft.model.library import import_transformers
 from multigraft.text.chat.inputs import ChatInputs, Render
@@ -26,7 +27,10 @@ from multigraft.text.chat.turn_markers import QuotingPrompt, TurnMarkers, find_m
 from multigraft.text.encoder import SPECIAL_TOKENS, Encoder
 from multigraft.text.panics import explained_panics
 from multigraft.text.tokenizer_files.folder import borrowable_files
+from multigraft.text.tokenizer_files.gguf.load import load_gguf_tokenizer
+from multigraft.text.tokenizer_files.gguf.original import has_same_vocabulary, share_model
 from multigraft.text.tokenizer_files.load import load_tokenizer
+from multigraft.text.tokenizer_files.source import configured_tokenizer
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -60,22 +64,33 @@ class TemplateFacts:
 class Tokenizer:
     """Turns text and chats into token ids. Nothing reconfigures it once it is loaded."""
 
-    def __init__(self, folder: Path, base: "Tokenizer | None" = None, advice: str = _ADVICE):
-        """An adapter's folder comes with the `base` tokenizer. `advice` ends an error's message."""
-        hf = load_tokenizer(folder, advice)
-        self.folder, self.eos_token_id = folder, cast("int | None", hf.eos_token_id)
-        self._special_tokens = hf.special_tokens_map
+    def __init__(self, path: Path, base: "Tokenizer | None" = None, advice: str = _ADVICE):
+        """`path` is a folder or a GGUF file. An adapter's folder comes with the `base` tokenizer.
+
+        `advice` ends the message of an error in a folder.
+        """
+        self.is_gguf = not path.is_dir() and is_gguf(path)
+        hf = load_gguf_tokenizer(path) if self.is_gguf else load_tokenizer(path, advice)
+        self.path, self.eos_token_id = path, cast("int | None", hf.eos_token_id)
+        self.special_tokens = hf.special_tokens_map
         self._settings = {name: getattr(hf, name) for name in _SETTINGS}
         self._encoder = Encoder(hf)
-        if base and base._encoder.acts_as(self._encoder):
-            self._encoder = base._encoder
-        self._backend, self.token_bytes = self._encoder.backend, self._encoder.token_bytes
-        self.is_base_vocabulary = not base or self._encoder is base._encoder
+        self.is_base_vocabulary = not base  # and so takes little memory of its own
+        self._original_of: Encoder | None = None
+        if base and base.is_gguf:
+            if has_same_vocabulary(self._encoder.backend, base.backend):
+                self._original_of = base._encoder
+                self.is_base_vocabulary = share_model(self._encoder.backend, base.backend)
+        elif base and base._encoder.acts_as(self._encoder):
+            self._encoder, self.is_base_vocabulary = base._encoder, True
+        self.backend, self.token_bytes = self._encoder.backend, self._encoder.token_bytes
         # Adapters borrow these files, so that the base's folder may move or change.
-        self.files: Mapping[str, bytes] = {} if base else borrowable_files(folder)
+        self.files: Mapping[str, bytes] = {} if base or self.is_gguf else borrowable_files(path)
         self._renderer: Renderer = base._renderer if base else Renderer(MAX_TEXT_BYTES)
-        # Only a base's own template is trusted to run in this process.
-        self._trusted: Any = base._trusted if base else hf.chat_template or None
+        self._base_template: Any = base._base_template if base else hf.chat_template or None
+        # Only a base's own template runs in this process, and not that of a GGUF file, which is
+        # seldom from the model's maker.
+        self._trusts_base: bool = base._trusts_base if base else not self.is_gguf
         self._is_base = not base
         self._set_template(hf.chat_template)
 
@@ -87,7 +102,7 @@ class Tokenizer:
         return tokenizer
 
     def _set_template(self, template: Any) -> None:
-        self.chat_template = template or self._trusted
+        self.chat_template = template or self._base_template
         self.has_chat_template = self.chat_template is not None
         self._copy: TokenizersBackend | None = None
         find = self._renderer.template
@@ -118,6 +133,11 @@ class Tokenizer:
         return self._encoder.fingerprint
 
     @property
+    def vocabulary_fingerprint(self) -> str:
+        """As `fingerprint`, but equal for a GGUF file and the tokenizer that it was made from."""
+        return (self._original_of or self._encoder).fingerprint
+
+    @property
     def size(self) -> int:
         return self._encoder.size
 
@@ -142,10 +162,10 @@ class Tokenizer:
         if isinstance(text, QuotingPrompt):
             return text.markers.encode(text.segments, add_special_tokens)
         if len(text) < _LONG_TEXT_CHARS:
-            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+            encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
         else:
             # Only the batch call releases the GIL, but it starts the library's one thread pool.
-            [encoding] = self._backend.encode_batch_fast(
+            [encoding] = self.backend.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
         return list(encoding.ids)
@@ -156,7 +176,7 @@ class Tokenizer:
         [encoding] = self._encoder.without_post_processor.encode_batch([text])
         starts = [start for start, _ in encoding.offsets]
         if num_added := num_tokens - len(starts):
-            is_added = self._backend.encode("a").special_tokens_mask
+            is_added = self.backend.encode("a").special_tokens_mask
             num_before = [*is_added, 0].index(0)
             return [0] * num_before + starts + [len(text)] * (num_added - num_before)
         return starts
@@ -194,9 +214,9 @@ class Tokenizer:
             if reasoning and reasoning.opening in template:
                 conversation = [with_reasoning_apart(each, reasoning) for each in conversation]
             inputs = ChatInputs(conversation, schemas, variables.pop("documents", None))
-            is_trusted = chat_template is None and self.chat_template == self._trusted
+            is_base = chat_template is None and self.chat_template == self._base_template
             facts = self.template_facts(template)
-            plain = partial(self._render, facts.template, is_trusted)
+            plain = partial(self._render, facts.template, is_base and self._trusts_base)
             render: Render = partial(
                 plain,
                 add_generation_prompt=add_generation_prompt,
@@ -215,7 +235,7 @@ class Tokenizer:
         messages = [m if "content" in m else m | {"content": ""} for m in inputs.messages]
         fixed = {"conversation": messages, "tools": inputs.tools, "tokenize": False}
         with _template_failures():
-            options = self._special_tokens | dict(
+            options = self.special_tokens | dict(
                 **fixed, documents=inputs.documents, chat_template=template.source, **given
             )
             if is_trusted:
@@ -223,7 +243,7 @@ class Tokenizer:
             return self._renderer.render(template, options)
 
     def _turn_markers(self, template: str, render: Render) -> TurnMarkers:
-        named = [str(v) for k, v in self._special_tokens.items() if k in template]
+        named = [str(v) for k, v in self.special_tokens.items() if k in template]
         found = find_markers(self.token_bytes.added, " ".join([template, *named]), render)
         return self._encoder.turn_markers(*found)
 
@@ -238,7 +258,7 @@ class Tokenizer:
 
     def token_name(self, token_id: int) -> str | None:
         """A token as the vocabulary spells it."""
-        return self._backend.id_to_token(token_id)
+        return self.backend.id_to_token(token_id)
 
     def token_text(self, token_id: int) -> str:
         """A token as it reads inside a text, with U+FFFD for a part of a character."""
@@ -246,8 +266,7 @@ class Tokenizer:
 
 
 def open_tokenizer(config: EngineConfig, hub: Hub) -> Tokenizer:
-    revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
-    return Tokenizer(hub.tokenizer_folder(config.tokenizer or config.model, revision))
+    return Tokenizer(configured_tokenizer(config, hub))
 
 
 def _choose_template(own: Any, given: str | None, tools: object) -> str:

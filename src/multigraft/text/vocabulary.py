@@ -45,7 +45,8 @@ class Vocabulary:
     def meaning(self) -> object:
         """Equal for two vocabularies that act alike, however their files were written."""
         tokenizer = self.tokenizer
-        return tokenizer.fingerprint, repr(tokenizer.chat_template), self.size, self.end_tokens
+        template = repr(tokenizer.chat_template)
+        return tokenizer.vocabulary_fingerprint, template, self.size, self.end_tokens
 
 
 class _SharedTokenizer:

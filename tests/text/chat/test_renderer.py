@@ -55,7 +55,7 @@ FEATURES = """{{ bos_token }}{{ strftime_now('%Y') | length }}{{ documents }}
 
 
 def adapter_tokenizer(base, template):
-    return Tokenizer(base.folder).with_template(template)
+    return Tokenizer(base.path).with_template(template)
 
 
 def worker(tokenizer):
@@ -65,7 +65,7 @@ def worker(tokenizer):
 @pytest.fixture(scope="module")
 def frugal(fallback):
     """Its memory limit is low, to keep the tests quick."""
-    tokenizer = Tokenizer(fallback.folder)
+    tokenizer = Tokenizer(fallback.path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sandbox, "MAX_BYTES", 64 << 20)
         tokenizer.render_chat(CHAT, chat_template=ECHO)

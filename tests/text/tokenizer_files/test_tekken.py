@@ -7,7 +7,7 @@ import pytest
 
 from multigraft.errors import ModelError
 from multigraft.text.tokenizer import Tokenizer
-from multigraft.text.tokenizer_files.tekken import _WORDS
+from multigraft.text.tokenizer_files.tekken import WORDS
 
 LLAMA = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\s+"
 PIECES = [*(bytes([byte]) for byte in range(256)), b"eB", b"ay", b"12", b"unused"]
@@ -15,7 +15,7 @@ PIECES = [*(bytes([byte]) for byte in range(256)), b"eB", b"ay", b"12", b"unused
 TEXT, IDS = "eBay12", [1000 + each for each in (ord("e"), ord("B"), 257, ord("1"), ord("2"))]
 
 
-def save(folder, pattern=_WORDS, size=1259, **more):
+def save(folder, pattern=WORDS, size=1259, **more):
     config = {"pattern": pattern, "default_vocab_size": size, "default_num_special_tokens": 1000}
     words = [{"rank": i, "token_bytes": base64.b64encode(x).decode()} for i, x in enumerate(PIECES)]
     (folder / "tekken.json").write_text(json.dumps({"config": config, "vocab": words} | more))

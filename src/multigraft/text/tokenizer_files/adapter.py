@@ -17,18 +17,22 @@ from multigraft.text.tokenizer_files.folder import (
     FAST,
     LEGACY_FILES,
     OTHER_VOCABULARIES,
+    PIECES,
     SETTINGS,
     VOCABULARIES,
     is_template_file,
     read_chat_template,
     read_settings,
 )
+from multigraft.text.tokenizer_files.load import load_tokenizer
 
 VOCABULARY_FILES = frozenset(name for names in VOCABULARIES for name in names)
 _ADVICE = "Save the tokenizer there again, or remove its files to use the base's."
 _GENERATION = "generation_config.json"
 # transformers would open the paths that these settings hold, wherever they lead.
 _PATH_SETTINGS = "init_inputs", "merges", "vocab"
+# Any other class would keep only the vocabulary of a tokenizer.json, and not its rules.
+_AS_SAVED = {"tokenizer_class": "TokenizersBackend", "auto_map": {}}
 
 
 class AdapterText(NamedTuple):
@@ -71,6 +75,9 @@ def split_files(files: Mapping[str, bytes], base: Tokenizer) -> AdapterText:
 
 def load_adapter_tokenizer(files: Mapping[str, bytes], base: Tokenizer) -> Tokenizer:
     """`files` are the `tokenizer_files` of `split_files`."""
+    if base.is_gguf:
+        with _scratch_folder(_completed_from_gguf(files, base)) as folder:
+            return Tokenizer(folder, base, _ADVICE)
     borrowed, completed = {"config.json"}, dict(files)
     if VOCABULARY_FILES.isdisjoint(files):
         borrowed |= {*VOCABULARY_FILES, *OTHER_VOCABULARIES, "added_tokens.json"}
@@ -80,13 +87,31 @@ def load_adapter_tokenizer(files: Mapping[str, bytes], base: Tokenizer) -> Token
         if not files.keys().isdisjoint((FAST, *LEGACY_FILES)):
             settings.pop("added_tokens_decoder", None)  # It would hide the adapter's tokens.
         if FAST in files:
-            # The base's class would keep only the vocabulary of this file, and not its rules.
-            settings |= {"tokenizer_class": "TokenizersBackend", "auto_map": {}}
+            settings |= _AS_SAVED
             borrowed.remove("config.json")
         completed[SETTINGS] = _safe_settings(settings)
     of_base = {name: data for name, data in base.files.items() if name in borrowed}
     with _scratch_folder(of_base | completed) as folder:
         return Tokenizer(folder, base, _ADVICE)
+
+
+def _completed_from_gguf(files: Mapping[str, bytes], base: Tokenizer) -> dict[str, bytes]:
+    """A GGUF base has no files to lend, nor a config.json by which transformers picks a class."""
+    completed = dict(files)
+    settings = json.loads(files[SETTINGS]) if SETTINGS in files else dict(base.special_tokens)
+    if VOCABULARY_FILES.isdisjoint(files):
+        completed[FAST] = base.backend.to_str().encode()
+    elif FAST not in files and "tokenizer_class" not in settings:
+        # An older vocabulary file has no rules of its own, so it takes the base's.
+        reader = "LlamaTokenizer" if PIECES in files else "GPT2Tokenizer"
+        named = {SETTINGS: _safe_settings(settings | {"tokenizer_class": reader})}
+        with _scratch_folder(completed | named) as folder:
+            backend = load_tokenizer(folder, _ADVICE).backend_tokenizer
+        for rule in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+            setattr(backend, rule, getattr(base.backend, rule))
+        completed[FAST] = backend.to_str().encode()
+    completed[SETTINGS] = _safe_settings(settings | _AS_SAVED if FAST in completed else settings)
+    return completed
 
 
 @contextmanager

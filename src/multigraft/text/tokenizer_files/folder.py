@@ -16,8 +16,8 @@ from multigraft.text.tokenizer_files import qwen1
 FAST, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 # transformers reads these two only if the settings do not list the added tokens.
 LEGACY_FILES = "added_tokens.json", "special_tokens_map.json"
-_PIECES, _MERGES = "tokenizer.model", "merges.txt"
-VOCABULARIES = (FAST,), (qwen1.VOCABULARY,), (_PIECES,), ("vocab.json", _MERGES)  # best first
+PIECES, _MERGES = "tokenizer.model", "merges.txt"
+VOCABULARIES = (FAST,), (qwen1.VOCABULARY,), (PIECES,), ("vocab.json", _MERGES)  # best first
 OTHER_VOCABULARIES = "tekken.json", "tiktoken.model"  # Only a model may have these.
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -57,7 +57,7 @@ def readable_folder(folder: Path) -> Iterator[Path]:
     recoded = [
         name
         for name in (*_present(folder, SETTINGS), *small, *vocabulary, *templates)
-        if name == _MERGES or (name != _PIECES and _encoding(folder / name) != "utf-8")
+        if name == _MERGES or (name != PIECES and _encoding(folder / name) != "utf-8")
     ]
     if not recoded and texts.keys() == {*listed}:
         yield folder
@@ -132,7 +132,7 @@ def _check(folder: Path, name: str) -> None:
         raise ModelError(describe_renaming(folder, name) or f"{name} is missing")
     if damage := describe_damage(folder / name):
         raise ModelError(f"{name} {damage}")
-    if name == _PIECES and _head(folder / name).startswith(b"\r\n"):
+    if name == PIECES and _head(folder / name).startswith(b"\r\n"):
         raise ModelError(f"{name} had its line endings converted; copy it again as a binary file")
 
 

@@ -10,7 +10,7 @@ from multigraft.text.tokenizer_files.saved_settings import with_saved_settings
 
 VOCABULARY = "qwen.tiktoken"
 
-_WORDS = (
+WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -42,7 +42,7 @@ def load_qwen1(folder: Path) -> Any:
         load_tiktoken_bpe = staticmethod(_read_ranks)
 
     converter: Any = Converter
-    backend = converter(folder / VOCABULARY, _WORDS, extra_special_tokens=_SPECIAL).converted()
+    backend = converter(folder / VOCABULARY, WORDS, extra_special_tokens=_SPECIAL).converted()
     backend.normalizer = normalizers.NFC()
 
     return with_saved_settings(backend, folder, _DEFAULTS)

@@ -11,9 +11,9 @@ from multigraft.text.tokenizer_files.saved_settings import with_saved_settings
 
 VOCABULARY = "tekken.json"
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # Files up to version 7 do not list their special tokens.
@@ -60,7 +60,7 @@ def mend_pattern(backend: Any) -> None:
 
     steps, is_tekken = backend.pre_tokenizer, backend.token_to_id("<SPECIAL_999>") == 999
     if is_tekken and isinstance(steps, pre_tokenizers.Sequence) and "(?i:'s|" in str(steps[0]):
-        steps[0] = pre_tokenizers.Split(Regex(_WORDS), "isolated")
+        steps[0] = pre_tokenizers.Split(Regex(WORDS), "isolated")
 
 
 def _read(path: Path) -> tuple[list[str], dict[bytes, int], str]:
