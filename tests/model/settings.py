@@ -8,13 +8,13 @@ PIECES = [bytes([byte]) for byte in range(256)] + [p.encode() for p in dict.from
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
 WINDOW = 20
-_TOKENS = {
+TOKENS = {
     "vocab_size": len(PIECES) + len(SPECIAL),
     "bos_token_id": None,
     "eos_token_id": len(PIECES),
     "pad_token_id": None,
 }
-_LLAMA = _TOKENS | {
+_LLAMA = TOKENS | {
     "hidden_size": 48,
     "intermediate_size": 80,
     "num_hidden_layers": 2,
@@ -84,7 +84,7 @@ _GEMMA4_UNIFIED = _BIASED | {
     "final_logit_softcapping": 6.0,
 }
 _GEMMA4 = _GEMMA4_UNIFIED | {
-    "vocab_size_per_layer_input": _TOKENS["vocab_size"],
+    "vocab_size_per_layer_input": TOKENS["vocab_size"],
     "hidden_size_per_layer_input": 12,
     "enable_moe_block": True,
     "num_experts": 4,
@@ -166,7 +166,7 @@ SETTINGS = {
         "vision_config": _VISION | {"num_attention_heads": 2, "head_dim": 4, "patch_size": 4},
     },
     "mixtral": _LLAMA | _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "mpt": _TOKENS
+    "mpt": TOKENS
     | {
         "d_model": 48,
         "n_heads": 6,
@@ -174,7 +174,7 @@ SETTINGS = {
         "layer_norm_epsilon": 0.05,
         "attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.6},
     },
-    "nemotron_h": _TOKENS
+    "nemotron_h": TOKENS
     | {
         "hidden_size": 48,
         "intermediate_size": 80,

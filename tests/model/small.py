@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.model.settings import PIECES, SETTINGS, SPECIAL, WINDOW
+from tests.model.settings import PIECES, SETTINGS, SPECIAL, TOKENS, WINDOW
 
 __all__ = ["PIECES", "SETTINGS", "SPECIAL", "WINDOW"]
 
@@ -29,13 +29,15 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+# Other tests run the real GPT-2.
+_MORE = {"gpt2": TOKENS | {"n_embd": 48, "n_head": 4, "n_layer": 2, "n_positions": 128}}
 _LEARNED = "layer_scalar", "expert_bias", "e_score_correction_bias"  # buffers, not parameters
 
 
-def small_model(family: str, folder: Path) -> Path:
+def small_model(family: str, folder: Path, module=None) -> Path:
     """Writes a checkpoint of one of `SETTINGS` and its tokenizer into `folder`, and returns it."""
     folder.mkdir(parents=True, exist_ok=True)
-    random_module(family).save_pretrained(folder)
+    (module or random_module(family)).save_pretrained(folder)
     if family == "qwen1":
         _rewrite_as_qwen1(folder)
     else:
@@ -49,7 +51,7 @@ def auto_class(config):
 
 def random_module(family, **changes):
     """The same weights on every call. For Qwen 1, this is the equal Qwen 2 model."""
-    settings = copy.deepcopy({"model_type": family} | SETTINGS[family] | changes)
+    settings = copy.deepcopy({"model_type": family} | (SETTINGS | _MORE)[family] | changes)
     config = AutoConfig.for_model(**settings)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # Some families draw their first A_log and dt_bias.

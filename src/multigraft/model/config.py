@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -69,7 +70,7 @@ def parse_config(
         _refuse_huge_counts(settings)
         family = FAMILIES[settings["model_type"]]
         if settings["model_type"] in READ_DIRECTLY:
-            return family(settings, max_model_len), settings.get("eos_token_id")
+            return _named(family(settings, max_model_len), settings), settings.get("eos_token_id")
         # Unlike from_pretrained, for_model knows only transformers' own classes: no remote code.
         config = import_transformers().AutoConfig.for_model(**_checked(settings))
         spec, text = family(config, max_model_len), config.get_text_config()
@@ -80,9 +81,13 @@ def parse_config(
         if window and window < length and not hasattr(type(text), "sliding_window"):
             raise ModelError(f"this family has no sliding_window; set max_model_len={window}")
         eos = settings.get("eos_token_id")
-        return spec, text.eos_token_id if eos is None else eos
+        return _named(spec, settings), text.eos_token_id if eos is None else eos
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
+
+
+def _named(spec: Spec, settings: Mapping[str, Any]) -> Spec:
+    return replace(spec, model_type=settings["model_type"])
 
 
 def _refuse_huge_counts(settings: Mapping[str, Any]) -> None:

@@ -35,6 +35,10 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "exponential_decay_length_penalty": (),
     "force_words_ids": ([],),
     "forced_bos_token_id": (),
+    "general.sampling.mirostat": (0,),  # This key and the next three are from a GGUF file.
+    "general.sampling.penalty_last_n": (-1,),
+    "general.sampling.sequence": (),
+    "general.sampling.xtc_probability": (0,),
     "guidance_scale": (1,),
     "min_length": (0, 1),  # min_length counts the prompt, which has a token at least.
     "no_repeat_ngram_size": (0,),
@@ -73,7 +77,7 @@ class _Defaults(Mapping[str, Any]):
             return _read({k: value for k, value in self._generation.items() if value is not None})
         except InvalidRequestError as error:
             raise ModelError(
-                f"{self._path}: {error}. Edit a copy of the model's folder, or set "
+                f"{self._path}: {error}. Edit a copy of the model, or set "
                 "generation_config to vllm to leave the file's sampling defaults unused"
             ) from None
 

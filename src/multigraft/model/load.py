@@ -27,13 +27,12 @@ from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
-from multigraft.model.program import build_program, weights
+from multigraft.model.program import build_program, check_sizes, weights
 from multigraft.model.quantized.schemes import decode, find_scheme
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
 
-_MAX_AXIS = 2**22  # of any weight
 # transformers 4 could write all its defaults into config.json. These two defaults differ from ours.
 _UNCHOSEN = ("do_sample", False), ("top_k", 50)
 
@@ -106,12 +105,7 @@ def _outline(
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)
     defaults = generation_defaults(generation, path)
     program = build_program(spec)
-    if unfit := [w for w in weights(program) if not 0 < min(w.shape) <= max(w.shape) <= _MAX_AXIS]:
-        first = min(unfit, key=lambda weight: weight.name)
-        raise ModelError(
-            f"{folder / CONFIG} gives {first.name} the shape {first.shape}; "
-            f"expected sizes from 1 to {_MAX_AXIS}"
-        )
+    check_sizes(program, folder / CONFIG)
     return folder, Model(source, spec, program, read, ends, defaults, settings=settings)
 
 

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from multigraft.errors import ModelError
 from multigraft.model.builder import Builder, Output
 from multigraft.model.operands import Buffer, Projection, Weight
 from multigraft.model.ops import Angles, Attend, Embed, Experts, Linear, Op, Program, Select
 from multigraft.model.spec import Spec
+
+_MAX_AXIS = 2**22  # of any weight
 
 
 def build_program(spec: Spec) -> Program:
@@ -21,7 +24,8 @@ def build_program(spec: Spec) -> Program:
         body += (op for block in layer for op in block.ops(b, out))
     tokens = table(names.embed, spec.vocab_size)
     positions = table(names.positions, spec.max_positions) if names.positions else None
-    head = Projection(names.head, tokens if spec.tied_head else table(names.head, spec.vocab_size))
+    is_shared = spec.tied_head and not spec.has_head_copy
+    head = Projection(names.head, tokens if is_shared else table(names.head, spec.vocab_size))
     logits = Buffer("logits", spec.vocab_size)
     ops = [
         Embed(b.residual, tokens, positions, spec.embedding_scale),
@@ -33,6 +37,16 @@ def build_program(spec: Spec) -> Program:
     # Once the cache is complete, rows that need no logits have nothing more to give.
     stores = [index for index, op in enumerate(ops) if op.kv_values or op.state_values]
     return with_select(ops, 1 + max(stores, default=len(ops) - 3))
+
+
+def check_sizes(program: Program, source: object) -> None:
+    """`source` names what gave the sizes."""
+    if unfit := [w for w in weights(program) if not 0 < min(w.shape) <= max(w.shape) <= _MAX_AXIS]:
+        first = min(unfit, key=lambda weight: weight.name)
+        raise ModelError(
+            f"{source} gives {first.name} the shape {first.shape}; "
+            f"expected sizes from 1 to {_MAX_AXIS}"
+        )
 
 
 def with_select(ops: Sequence[Op], index: int) -> Program:

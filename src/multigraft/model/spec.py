@@ -1,6 +1,6 @@
 """What a decoder-only model is, apart from its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from multigraft.model.blocks.block import Block
@@ -32,6 +32,8 @@ class Spec:
     layers: tuple[Layer, ...]
     norms: NormStyle
     tied_head: bool
+    has_head_copy: bool = False  # Adapters take the head as tied, but it has its own rounding.
+    model_type: str = field(default="", compare=False)  # as in config.json
     before_layers: Layer = ()
     embedding_scale: float = 1.0
     residual_scale: float = 1.0

@@ -17,7 +17,7 @@ Bytes = NDArray[np.uint8]
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 # FP4's levels are doubled, which makes them integers, and so its scales are halved.
 _FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
-_ROUNDED = Format(8, 32, "float16")
+ROUNDED = Format(8, 32, "float16")
 
 
 class _Fields(NamedTuple):
@@ -69,11 +69,15 @@ class TensorType:
             None if a is None else np.ascontiguousarray(a).reshape(len(data), -1)
             for a in fields[2:]
         ]
-        return Quantized(self.format or _ROUNDED, codes, scales, *rest)
+        return Quantized(self.format or ROUNDED, codes, scales, *rest)
+
+
+def rounded(values: NDArray[Any]) -> Quantized:
+    return Quantized(ROUNDED, *(each.reshape(len(values), -1) for each in _round(values)[:2]))
 
 
 def _round(values: NDArray[Any]) -> _Fields:
-    groups = values.astype(np.float32, copy=False).reshape(-1, _ROUNDED.group)
+    groups = values.astype(np.float32, copy=False).reshape(-1, ROUNDED.group)
     with np.errstate(all="ignore"):  # A scale that is not finite ends the requests it reaches.
         scales = (np.abs(groups).max(axis=1, keepdims=True) / 127).astype(np.float16)
         levels = groups / np.where(scales, scales, 1).astype(np.float32)
@@ -189,4 +193,4 @@ def _find_rare(number: int) -> TensorType | str:
         gguf.dequantize(np.zeros((1, size), np.uint8), known)
     except NotImplementedError:
         return known.name
-    return TensorType(number, known.name, values, size, _ROUNDED)
+    return TensorType(number, known.name, values, size, ROUNDED)
