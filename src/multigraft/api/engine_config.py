@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Self
 
+from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
 from multigraft.api.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, refuse_unsupported
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
@@ -14,6 +15,7 @@ from multigraft.utils import checks
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_LOAD_FORMATS = ("auto", "safetensors", "hf", "bitsandbytes", "gguf")
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 Check = Callable[[str, Any], Any]
@@ -39,6 +41,10 @@ def _dtype(name: str, value: object) -> str:
     return _DTYPE_ALIASES.get(dtype, dtype)
 
 
+def _recipe(name: str, value: object) -> str:
+    return Recipe.parse(name, value).to_json()
+
+
 def _length(name: str, value: object) -> int | None:
     return None if value in (-1, "auto") else checks.integer(name, value, 2)
 
@@ -55,7 +61,7 @@ def _one_of(*choices: str) -> Check:
 class EngineConfig:
     """None, for any option, means its default."""
 
-    model: str = _option(DEFAULT_MODEL, _text, "A hub id or a folder.")
+    model: str = _option(DEFAULT_MODEL, _text, "A hub id, a folder or a GGUF file.")
     tokenizer: str | None = _option(None, _text, "Where the tokenizer is, if not with the model.")
     revision: str | None = _option(None, _text, "The model's branch, tag or commit on the hub.")
     tokenizer_revision: str | None = _option(None, _text, "The same for the tokenizer.")
@@ -67,8 +73,18 @@ class EngineConfig:
     device: str = _option("auto", _one_of("auto", "cpu", "cuda"), "auto, cpu or cuda.")
     quantization: str | None = _option(
         None,
-        _one_of("int8", "int4"),
-        "int8 or int4: quantize the weights as they load, on the CPU.",
+        _one_of(*INTEGER_FORMATS, *METHODS),
+        "int8, int4 or bitsandbytes quantizes the weights as they load. A quantized model needs "
+        "none, and takes vLLM's name for its scheme.",
+    )
+    quantization_config: str | None = _option(
+        None, _recipe, "BitsAndBytesConfig's fields as JSON, in place of QLoRA's recipe."
+    )
+    load_format: str = _option(
+        "auto", _one_of(*_LOAD_FORMATS), "bitsandbytes and gguf mean the same as in quantization."
+    )
+    hf_config_path: str | None = _option(
+        None, _text, "A hub id, folder or file whose config.json replaces the model's."
     )
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
@@ -111,10 +127,17 @@ class EngineConfig:
                 option.default if value is None else option.metadata["check"](option.name, value)
             )
             object.__setattr__(self, option.name, value)
-        if self.quantization and self.dtype == "float32":
+        if self.integer_format and self.dtype == "float32":
             raise checks.refuse(
-                "dtype", self.dtype, "auto or bfloat16, because quantization is set"
+                "dtype",
+                self.dtype,
+                f"auto or bfloat16, because quantization is {self.quantization}",
             )
+
+    @property
+    def integer_format(self) -> str | None:
+        """What the back end makes of the matrices that the model gives it as floats."""
+        return self.quantization if self.quantization in INTEGER_FORMATS else None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

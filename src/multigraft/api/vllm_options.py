@@ -51,6 +51,7 @@ IGNORED_OPTIONS = frozenset(
         "optimization_level",
         "preemption_mode",
         "prefix_caching_hash_algo",
+        "qlora_adapter_name_or_path",  # It only chose the modules that vLLM quantized.
         "safetensors_load_strategy",
         "scheduler_delay_factor",
         "skip_tokenizer_init",
@@ -76,7 +77,7 @@ class Unsupported(NamedTuple):
     harmless: tuple[object, ...] = ()  # values that ask for nothing, as None and empty ones do
 
 
-_EDIT_CONFIG = Unsupported("edit config.json in a copy of the model's folder")
+_EDIT_CONFIG = Unsupported("give an edited copy of config.json as hf_config_path")
 _NO_DRAFT = Unsupported("leave it out, and the model decodes by itself")
 _ONLY_TEXT = "only text generation is served, so use transformers for other tasks"
 NO_PROCESSORS = Unsupported(
@@ -90,10 +91,8 @@ UNSUPPORTED_OPTIONS = {
     "data_parallel_size": Unsupported("start one engine for each replica", (1,)),
     "disable_sliding_window": _EDIT_CONFIG,
     "enable_prompt_embeds": Unsupported("give a prompt as text or token ids"),
-    "hf_config_path": _EDIT_CONFIG,
     "hf_overrides": _EDIT_CONFIG,
     "kv_cache_dtype": Unsupported("the cache follows dtype", ("auto",)),
-    "load_format": Unsupported("use a checkpoint of transformers", ("auto", "safetensors", "hf")),
     "logits_processors": NO_PROCESSORS,
     "num_gpu_blocks_override": Unsupported("set kv_cache_memory_bytes"),
     "num_speculative_tokens": _NO_DRAFT,

@@ -53,7 +53,7 @@ def _uses_cuda(config: EngineConfig) -> bool:
             raise InvalidRequestError(f"device is 'cuda', but {obstacle}; or use device='cpu'")
         logger.warning("Using the CPU, because %s.", obstacle)
         return False
-    if config.quantization:
+    if config.integer_format:
         raise checks.refuse("quantization", config.quantization, "None on a GPU, or device='cpu'")
     return True
 

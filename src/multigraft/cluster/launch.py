@@ -62,6 +62,7 @@ def with_absolute_paths(
         config,
         model=absolute(config.model),
         tokenizer=config.tokenizer and absolute(config.tokenizer),
+        hf_config_path=config.hf_config_path and absolute(config.hf_config_path),
         download_dir=config.download_dir and str(Path(config.download_dir).absolute()),
     ), settings
 

@@ -30,8 +30,8 @@ from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.source.hub import pin
 from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
+from multigraft.model.configured import open_configured
 from multigraft.model.hub import Hub
-from multigraft.model.load import open_model
 from multigraft.model.program import break_even_context
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
 from multigraft.text.vocabulary import Vocabularies
@@ -52,7 +52,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         hub = Hub(config.download_dir, config.hf_token)
-        model = open_model(config.model, hub, config.revision, config.max_model_len)
+        model = open_configured(config, hub)
         defaults = {} if config.generation_config == "vllm" else dict(model.generation_defaults)
         self.config, self.model = config, replace(model, generation_defaults=defaults)
         self.tokenizer = open_tokenizer(config, hub)  # the base's

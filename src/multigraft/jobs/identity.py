@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -14,15 +15,15 @@ from multigraft.lora.source.adapter_dir import find_subfolder
 from multigraft.lora.source.folder import Version, inspect_folder, present_version
 from multigraft.lora.source.hub import find_folder
 from multigraft.lora.source.text_files import text_names
+from multigraft.model.configured import config_file, open_configured, outline_configured
 from multigraft.model.hub import Hub
-from multigraft.model.load import open_model, outline_model
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
 from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.formats import CALL_FORMATS
 
-_OPTIONS = ("dtype", "quantization", "seed", "generation_config", "logprobs_mode")
+_OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode")
 _GENERATION = "generation_config.json"
 
 
@@ -32,9 +33,9 @@ class Identity:
     def __init__(self, config: EngineConfig, settings: ServerSettings) -> None:
         self._config, self._settings = config, settings
         self._hub = Hub(config.download_dir, config.hf_token)
-        model = open_model(config.model, self._hub, config.revision, config.max_model_len)
+        model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
-        self._weight_files = model.weight_files
+        self._weight_files, self._recipe = model.weight_files, model.recipe
         self._alike = cache(self._has_same_layers)
         # The engine cuts a context that was not asked for to what its cache holds.
         self.longest_context = config.max_model_len or model.spec.max_positions
@@ -53,11 +54,15 @@ class Identity:
         config, template = self._config, self._settings.chat_template
         reasoning = self._settings.formats.reasoning
         folder = self._hub.folder(config.model, config.revision, ["config.json"])
+        file = config_file(config, self._hub)
         parts = {
             "model": _files_digest(folder, ["config.json", _GENERATION, *self._weight_files]),
             **_tokenizer_digests(configured_tokenizer(config, self._hub)),
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
+            "hf_config_path": file and _files_digest(file.parent, [file.name]),
+            "quantization": config.integer_format,
+            "quantization_config": self._recipe,
         }
         for name in _OPTIONS:
             if (value := getattr(config, name)) != getattr(EngineConfig, name):
@@ -92,7 +97,7 @@ class Identity:
         return present if any(self.adapter(name, each) == stored for each in readers) else stored
 
     def _has_same_layers(self, context: int) -> bool:
-        model = outline_model(self._config.model, self._hub, self._config.revision, context)
+        model = outline_configured(replace(self._config, max_model_len=context), self._hub)
         return model.spec.layers == self._layers
 
     def _find_folder(self, source: str) -> Path:

@@ -12,8 +12,8 @@ from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import inspect_folder
 from multigraft.lora.source.hub import find_base, find_folder
+from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.hub import Hub
-from multigraft.model.load import open_model, outline_model
 from multigraft.text.tokenizer import open_tokenizer
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
@@ -101,8 +101,8 @@ class Inspector:
         self, name: str, revision: str | None
     ) -> tuple[AdapterReader, BaseCheck, Vocabularies]:
         config, hub = replace(self._config, model=name, revision=revision), self._hub
-        whole = cache(partial(open_model, name, hub, revision, config.max_model_len))
-        outline = outline_model(name, hub, revision, config.max_model_len)
+        whole = cache(partial(open_configured, config, hub))
+        outline = outline_configured(config, hub)
         model = replace(outline, read=lambda weight: whole().read(weight))
         # The default budget depends on the machine that serves.
         budget, bytes_per_value = config.adapter_memory_bytes, 4 if config.dtype == "float32" else 2

@@ -53,6 +53,7 @@ class Model:
     locate: Callable[[Weight], StoredTensor | EncodedTensor] | None = field(
         default=None, repr=False
     )
+    recipe: str | None = None  # as JSON, if bitsandbytes' values are made from the files' floats
 
     def untied(self) -> "Model":
         spec = replace(self.spec, tied_head=False)
@@ -84,10 +85,16 @@ def open_model(
     return replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
 
 
-def outline_model(source: str, hub: Hub, revision: str | None, max_model_len: int | None) -> Model:
+def outline_model(
+    source: str,
+    hub: Hub,
+    revision: str | None,
+    max_model_len: int | None,
+    config_file: Path | None = None,
+) -> Model:
     """Open a model from its config alone. No weights are fetched, and none can be read."""
     fetch = partial(hub.folder, source, revision, suffices=holds_any([CONFIG]))
-    return _outline(source, fetch, max_model_len)[1]
+    return _outline(source, fetch, max_model_len, config_file)[1]
 
 
 def _outline(

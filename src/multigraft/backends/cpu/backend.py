@@ -63,7 +63,7 @@ class CpuBackend:
 
         num_threads = config.num_threads or machine.num_cores()
         self._binding = Binding(
-            program, read, self.isa, self.bytes_per_value == 2, config.quantization, num_threads
+            program, read, self.isa, self.bytes_per_value == 2, config.integer_format, num_threads
         )
         self._new_runner = partial(
             _native.Runner,

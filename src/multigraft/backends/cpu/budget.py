@@ -21,7 +21,7 @@ class MemoryBudget(NamedTuple):
 
 def divide(memory: int, program: Program, config: EngineConfig, max_model_len: int) -> MemoryBudget:
     value_bytes = 4 if config.dtype == "float32" else 2
-    weight_bytes = stored_bytes(program, config.quantization, value_bytes)
+    weight_bytes = stored_bytes(program, config.integer_format, value_bytes)
     spare = memory - weight_bytes - _INTERPRETER_BYTES
     if spare <= 0:
         raise ModelError(

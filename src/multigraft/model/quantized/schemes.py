@@ -6,6 +6,7 @@ from typing import Any
 
 from multigraft.errors import ModelError
 from multigraft.model.extras import refuse_quantized
+from multigraft.model.quantized import bitsandbytes
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.stored import StoredTensor
 
@@ -13,7 +14,7 @@ Tensors = dict[str, StoredTensor | EncodedTensor]
 # From a quantization_config and all tensors by name, to those with each module's parts as one.
 Scheme = Callable[[Mapping[str, Any], dict[str, StoredTensor]], Tensors]
 
-_SCHEMES: Mapping[str, Scheme] = {}
+_SCHEMES: Mapping[str, Scheme] = {"bitsandbytes": bitsandbytes.decode}
 
 
 def find_scheme(settings: Mapping[str, Any], path: Path) -> tuple[str, Mapping[str, Any]] | None:
@@ -24,6 +25,8 @@ def find_scheme(settings: Mapping[str, Any], path: Path) -> tuple[str, Mapping[s
             if options := group.get(key):
                 is_object = isinstance(options, dict)
                 method = options.get("quant_method", "unnamed") if is_object else options
+                if is_object and (options.get("load_in_4bit") or options.get("load_in_8bit")):
+                    method = "bitsandbytes"  # Early releases of transformers did not name it.
                 if not is_object or str(method) not in _SCHEMES:
                     raise ModelError(
                         f"{path}: {key} marks a quantized checkpoint ({method}), which is not "
