@@ -15,6 +15,8 @@ import numpy as np
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from tests.model.gguf.convert_tokenizer import add_tokenizer
+
 ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
@@ -53,7 +55,7 @@ _ENDINGS = {
 _UNQUANTIZED = r"norm|ffn_gate_inp|position_embd|conv1d|conv\.conv|\.bias|ssm_[ad]$"
 
 
-def convert(folder, path, kind="F32", add_tokenizer=None, edit=None):
+def convert(folder, path, kind="F32", add_tokenizer=add_tokenizer, edit=None):
     """Returns `path`.
 
     `kind` names a type that `gguf.quantize` writes, or is a function from a tensor's name to one.
@@ -71,7 +73,7 @@ def convert(folder, path, kind="F32", add_tokenizer=None, edit=None):
     if edit:
         edit(metadata, tensors)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
-    (add_tokenizer or _no_tokenizer)(writer, folder, config.vocab_size)
+    add_tokenizer(writer, folder, config.vocab_size)
     for key, value in metadata.items():
         is_count = type(value) is int and value >= 0
         number = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
@@ -90,7 +92,7 @@ def convert(folder, path, kind="F32", add_tokenizer=None, edit=None):
     return path
 
 
-def _no_tokenizer(writer, folder, vocab_size):
+def no_tokenizer(writer, folder, vocab_size):
     writer.add_tokenizer_model("none")
 
 
