@@ -14,13 +14,13 @@ def find(name):
 
 @pytest.mark.parametrize("name", KEPT)
 def test_common_type_keeps_its_values(name):
-    data, kind = random_blocks(name, (33, 768)), find(name)
-    assert (kind.name, kind.size((33, 768)), kind.is_rare) == (name, data.nbytes, False)
+    data, kind = random_blocks(name, (201, 768)), find(name)
+    assert (kind.name, kind.size((201, 768)), kind.is_rare) == (name, data.nbytes, False)
     values, format = kind.quantized(data), kind.format
     np.testing.assert_array_equal(values.dequantize(), dequantize(data, name))
     np.testing.assert_array_equal(kind.floats(data), dequantize(data, name))
     assert values.codes.dtype == np.uint8 and values.codes.max() == 2**format.bits - 1
-    assert values.scales.shape == (33, 768 // format.group)
+    assert values.scales.shape == (201, 768 // format.group)
     assert values.scales.dtype.name == ("int8" if format.has_superblocks else format.scale_dtype)
     held = values.codes.size * format.bits / 8
     parts = values.scales, values.offsets, values.super_scales, values.super_minimums

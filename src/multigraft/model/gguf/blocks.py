@@ -18,6 +18,8 @@ _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 # FP4's levels are doubled, which makes them integers, and so its scales are halved.
 _FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 ROUNDED = Format(8, 32, "float16")
+# Larger scratch arrays are fresh pages, whose faults cost more than the unpacking.
+_CODES_AT_ONCE = 2**17
 
 
 class _Fields(NamedTuple):
@@ -94,16 +96,28 @@ def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
     return runs.view(np.uint8).reshape(len(packed), -1)
 
 
+def _codes(low: Bytes, run: int, read_high: Callable[[slice], Bytes] | None = None) -> Bytes:
+    """Codes from their low four bits, and any higher ones."""
+    codes = np.empty((len(low), 2 * low.shape[1]), np.uint8)
+    count = _CODES_AT_ONCE // codes.shape[1]
+    for some in (slice(first, first + count) for first in range(0, len(low), count)):
+        codes[some] = _spread(low[some], 4, run)
+        if read_high:
+            codes[some] |= read_high(some) * 16  # NumPy's left shift of bytes is slower.
+    return codes
+
+
 def _half(blocks: Bytes, start: int) -> NDArray[np.float16]:
     return blocks[:, start : start + 2].view(np.float16)
 
 
 def _plain(blocks: Bytes, bits: int, has_minimum: bool) -> _Fields:
     """A scale, perhaps a minimum, perhaps a fifth bit for each code, and the low four bits."""
-    codes = _spread(blocks[:, -16:], 4, 16)
-    if bits == 5:
-        fifth = np.unpackbits(np.ascontiguousarray(blocks[:, -20:-16]), bitorder="little")
-        codes |= fifth.reshape(codes.shape) << 4
+
+    def fifth(some: slice) -> Bytes:
+        return np.unpackbits(blocks[some, -20:-16], bitorder="little").reshape(-1, 32)
+
+    codes = _codes(blocks[:, -16:], 16, fifth if bits == 5 else None)
     return _Fields(codes, _half(blocks, 0), _half(blocks, 2) if has_minimum else None)
 
 
@@ -113,9 +127,11 @@ def _q8_0(blocks: Bytes) -> _Fields:
 
 def _k(blocks: Bytes, bits: int) -> _Fields:
     """Two factors, eight scales and minimums of 6 bits, perhaps fifth bits, and the low bits."""
-    codes = _spread(blocks[:, -128:], 4, 32)
-    if bits == 5:
-        codes |= _spread(blocks[:, 16:48], 1, 32) << 4
+
+    def fifth(some: slice) -> Bytes:
+        return _spread(blocks[some, 16:48], 1, 32)
+
+    codes = _codes(blocks[:, -128:], 32, fifth if bits == 5 else None)
     # The last four scales and minimums keep their high bits above the first four's.
     first, low = np.ascontiguousarray(blocks[:, 4:12]), _spread(blocks[:, 12:16], 4, 4)
     early, late = (first & 63).view(np.uint32), (low | first >> 6 << 4).view(np.uint32)
@@ -124,25 +140,24 @@ def _k(blocks: Bytes, bits: int) -> _Fields:
 
 
 def _q6_k(blocks: Bytes) -> _Fields:
-    codes = _spread(blocks[:, :128], 4, 64)
-    codes |= _spread(blocks[:, 128:192], 2, 32) << 4
+    codes = _codes(blocks[:, :128], 64, lambda some: _spread(blocks[some, 128:192], 2, 32))
     return _Fields(codes, blocks[:, 192:208].view(np.int8), None, _half(blocks, 208))
 
 
 def _iq4_xs(blocks: Bytes) -> _Fields:
     scales = _spread(blocks[:, 4:8], 4, 1) | _spread(blocks[:, 2:4], 2, 1) << 4
-    return _Fields(_spread(blocks[:, 8:], 4, 16), scales.view(np.int8) - 32, None, _half(blocks, 0))
+    return _Fields(_codes(blocks[:, 8:], 16), scales.view(np.int8) - 32, None, _half(blocks, 0))
 
 
 def _mxfp4(blocks: Bytes) -> _Fields:
     powers = np.ldexp(0.5, np.arange(256) - 127).astype(ml_dtypes.bfloat16)
-    return _Fields(_spread(blocks[:, 1:], 4, 16), powers[blocks[:, 0]])
+    return _Fields(_codes(blocks[:, 1:], 16), powers[blocks[:, 0]])
 
 
 def _nvfp4(blocks: Bytes) -> _Fields:
     halves = np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float16) / 2
     halves[127] = 0  # as ggml reads E4M3's NaN
-    return _Fields(_spread(blocks[:, 4:], 4, 8), halves[blocks[:, :4] & 127])
+    return _Fields(_codes(blocks[:, 4:], 8), halves[blocks[:, :4] & 127])
 
 
 def _plain_type(number: int, name: str, format: Format) -> TensorType:
