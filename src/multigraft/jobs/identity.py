@@ -16,6 +16,7 @@ from multigraft.lora.source.folder import Version, inspect_folder, present_versi
 from multigraft.lora.source.hub import find_folder
 from multigraft.lora.source.text_files import text_names
 from multigraft.model.configured import config_file, open_configured, outline_configured
+from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
@@ -53,10 +54,9 @@ class Identity:
         """Digests of the base's files, and the options that are not at their defaults."""
         config, template = self._config, self._settings.chat_template
         reasoning = self._settings.formats.reasoning
-        folder = self._hub.folder(config.model, config.revision, ["config.json"])
         file = config_file(config, self._hub)
         parts = {
-            "model": _files_digest(folder, ["config.json", _GENERATION, *self._weight_files]),
+            "model": self._model_digest(),
             **_tokenizer_digests(configured_tokenizer(config, self._hub)),
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
@@ -88,6 +88,13 @@ class Identity:
     def computes_as_at(self, context: int) -> bool:
         """LongRoPE has two sets of frequencies, and the context length picks one for all tokens."""
         return context == self.longest_context or self._alike(context)
+
+    def _model_digest(self) -> str:
+        config, names = self._config, list(self._weight_files)
+        if path := find_gguf(config.model, self._hub, config.revision):
+            return _files_digest(path.parent, names)
+        folder = self._hub.folder(config.model, config.revision, ["config.json"])
+        return _files_digest(folder, ["config.json", _GENERATION, *names])
 
     def _migrated(self, name: str, stored: str | None) -> str | None:
         """The present digest, if the stored one is of the same files."""

@@ -1,9 +1,10 @@
 """Open a model: everything about it but the values of its weights."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ from multigraft.model.files import (
     refuse_adapter,
 )
 from multigraft.model.generation import generation_defaults
+from multigraft.model.gguf.container import describe_non_model, open_gguf
+from multigraft.model.gguf.model import read_model
+from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
@@ -32,6 +36,8 @@ from multigraft.model.quantized.schemes import decode, find_scheme
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
+
+logger = logging.getLogger("multigraft")
 
 # transformers 4 could write all its defaults into config.json. These two defaults differ from ours.
 _UNCHOSEN = ("do_sample", False), ("top_k", 50)
@@ -71,6 +77,8 @@ def open_model(
 
     `config_file` is read in place of the model's own config.
     """
+    if path := find_gguf(source, hub, revision):
+        return _open_gguf(source, path, max_model_len, config_file)
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     folder, model = _outline(source, fetch, max_model_len, config_file)
     scheme = find_scheme(model.settings, config_file or folder / CONFIG)
@@ -92,9 +100,48 @@ def outline_model(
     max_model_len: int | None,
     config_file: Path | None = None,
 ) -> Model:
-    """Open a model from its config alone. No weights are fetched, and none can be read."""
+    """Open a model from its config alone. No weights are fetched, and none can be read.
+
+    A GGUF file is the exception, since its config and its weights are one download.
+    """
+    if path := find_gguf(source, hub, revision):
+        return _open_gguf(source, path, max_model_len, config_file)
     fetch = partial(hub.folder, source, revision, suffices=holds_any([CONFIG]))
     return _outline(source, fetch, max_model_len, config_file)[1]
+
+
+def _open_gguf(
+    source: str, path: Path, max_model_len: int | None, config_file: Path | None
+) -> Model:
+    file = open_gguf(path)
+    if other := describe_non_model(file.metadata):
+        raise ModelError(f"{file.path} {other}")
+    found = read_model(
+        file, max_model_len, read_json(config_file, ModelError) if config_file else None
+    )
+    checkpoint = Checkpoint(file.path, found.tensors, found.spec, found.program)
+    _log_gguf(file.path, file.rare_types)
+    return Model(
+        *(source, found.spec, found.program, checkpoint.read, found.eos_token_ids),
+        generation_defaults(found.generation, file.path),
+        weight_files=tuple(each.name for each in file.files),
+        quantized=checkpoint.quantized(weights(found.program)),
+        scheme="gguf",
+        settings=found.settings | file.origin,
+        locate=checkpoint.locate,
+    )
+
+
+@cache  # A batch job opens its model more than once.
+def _log_gguf(path: Path, rare_types: tuple[str, ...]) -> None:
+    logger.info("The model is %r.", path.name)
+    if rare_types:
+        logger.warning(
+            "%r has tensors in %s, which the gguf package decodes. A CPU holds them in 8 bits "
+            "unless dtype is float32, so a file in Q4_K_M would be faster and take less memory.",
+            path.name,
+            ", ".join(rare_types),
+        )
 
 
 def _outline(

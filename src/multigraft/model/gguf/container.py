@@ -1,5 +1,6 @@
 """Open a GGUF file and its other shards: their metadata, and where each tensor is."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass, field
@@ -46,6 +47,25 @@ class GgufFile:
     files: tuple[Path, ...]
     metadata: dict[str, Any] = field(repr=False)
     tensors: dict[str, StoredTensor | EncodedTensor] = field(repr=False)
+
+    @property
+    def rare_types(self) -> tuple[str, ...]:
+        types = {each.type for each in self.tensors.values() if isinstance(each, BlockTensor)}
+        return tuple(sorted(each.name for each in types if each.is_rare))
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The model's name, and the addresses or names of those that it was trained from."""
+
+        def text(key: str) -> str | None:
+            return value if isinstance(value := self.metadata.get(f"general.{key}"), str) else None
+
+        keys = (f"base_model.{index}" for index in itertools.count())
+        bases = (text(f"{key}.repo_url") or text(f"{key}.name") for key in keys)
+        return {
+            "general.name": text("name"),
+            "general.base_model": [*itertools.takewhile(bool, bases)],
+        }
 
 
 def shard_names(name: str) -> list[str]:

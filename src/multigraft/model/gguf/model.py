@@ -29,15 +29,17 @@ class GgufModel:
     generation: dict[str, Any]  # as in generation_config.json
 
 
-def read_model(file: GgufFile, max_model_len: int | None) -> GgufModel:
-    """Refuse a key or a tensor that would be ignored."""
+def read_model(
+    file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None = None
+) -> GgufModel:
+    """Refuse a key or a tensor that would be ignored. `config` replaces the file's settings."""
     try:
-        return _read(file, max_model_len)
+        return _read(file, max_model_len, config)
     except ModelError as error:
         raise ModelError(f"{file.path}: {str(error).removeprefix(f'{file.path}: ')}") from error
 
 
-def _read(file: GgufFile, max_model_len: int | None) -> GgufModel:
+def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None) -> GgufModel:
     architecture = file.metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in SETTINGS:
         raise ModelError(
@@ -50,10 +52,11 @@ def _read(file: GgufFile, max_model_len: int | None) -> GgufModel:
     is_tied, is_copy = compare_head(tensors.get("token_embd.weight"), tensors.get("output.weight"))
     if is_tied and not is_copy:
         tensors.pop("output.weight", None)
-    settings["tie_word_embeddings"] = is_tied
+    settings = (settings if config is None else config) | {"tie_word_embeddings": is_tied}
     spec, _ = parse_config(settings, file.path, max_model_len)
-    spec = with_divisors(spec, keys, in_windows=architecture not in ("gemma4", "lfm3"))
-    spec = replace(spec, has_head_copy=is_copy)
+    if config is None:
+        spec = with_divisors(spec, keys, in_windows=architecture not in ("gemma4", "lfm3"))
+    spec = replace(spec, tied_head=is_tied, has_head_copy=is_copy)
     check_sizes(program := build_program(spec), "its metadata")
     places = gguf_places(architecture, spec, program)
     skipped = range(len(keys.layers), keys.count("block_count"))
