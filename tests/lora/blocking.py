@@ -16,7 +16,9 @@ class BlockingRegistry(AdapterRegistry):
             AdapterReader(model, max_rank, max_values),
             BaseCheck(BaseModelId(model.name), hub),
         )
-        vocabulary = Vocabulary(SimpleNamespace(fingerprint="", chat_template=""), 0, frozenset())
+        vocabulary = Vocabulary(
+            SimpleNamespace(vocabulary_fingerprint="", chat_template=""), 0, frozenset()
+        )
         super().__init__(
             Versions(reader, base_check or check, lambda _: vocabulary), vocabulary, hub
         )

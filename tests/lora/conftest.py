@@ -26,6 +26,10 @@ class BaseModel:
     module: torch.nn.Module
     model: Model
 
+    @property
+    def folder(self):
+        return Path(self.model.name)
+
     def registry(self, max_rank=None, max_values=None, hub=None):
         return BlockingRegistry(self.model, hub or Hub(), max_rank, max_values)
 

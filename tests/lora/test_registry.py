@@ -4,7 +4,9 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -20,18 +22,25 @@ from multigraft.model.hub import Hub
 from multigraft.utils.deferred import run
 
 
+def stand_in(monkeypatch, download):
+    def repository(self, source, revision):
+        return SimpleNamespace(fetch=partial(download, source), names=lambda _: [])
+
+    monkeypatch.setattr(Hub, "_repository", repository)
+
+
 @pytest.fixture(autouse=True)
 def downloads(monkeypatch, saved):
     """What was asked of a stand-in hub that holds `saved` as owner/sql."""
     asked = []
 
-    def download(self, source, *_):
+    def download(source, *_):
         asked.append(source)
         if source != "owner/sql":
             raise ModelError(f"{source!r} was not found on the hub")
         return saved.path
 
-    monkeypatch.setattr(Hub, "_download", download)
+    stand_in(monkeypatch, download)
     return asked
 
 
@@ -113,7 +122,7 @@ def test_a_failed_load_leaves_the_name_as_it_was(llama, saved, registry, check):
 
 def test_reloads_from_a_stalled_hub_leave_threads_for_others(saved, registry, monkeypatch):
     released, asked = threading.Event(), []
-    monkeypatch.setattr(Hub, "_download", lambda *_: asked.append(1) or released.wait(60))
+    stand_in(monkeypatch, lambda *_: asked.append(1) or released.wait(60))
     request = LoRARequest("x", 1, "owner/sql", load_inplace=True)
     reloads = [AdapterRegistry.resolve(registry, request) for _ in range(100)]
     try:

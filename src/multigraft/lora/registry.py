@@ -302,7 +302,8 @@ class AdapterRegistry:
 
 
 def _is_folder(path: Path | str) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (Path's raises for a long name or a closed link)
+    """A GGUF file counts as one."""
+    return os.path.exists(path)  # noqa: PTH110 (Path's raises for a long name or a closed link)
 
 
 def _taken(name: str) -> AdapterError:

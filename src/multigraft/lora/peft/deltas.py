@@ -85,7 +85,7 @@ def unstacked(module: ModuleTensors, a: Array, b: Array) -> Iterator[tuple[str, 
 def _placed(module: ModuleTensors, place: Place, given: Mapping[str, Array]) -> tuple[Array, Array]:
     """A part's A and B for the whole layer. Each part has its own scale, so B takes it."""
     b = np.zeros((place.num_outputs, module.rank), np.float32)
-    b[place.start : place.start + module.shape[0]] = module.scale * floats(given["b"])
+    b[np.asarray(place.rows)] = module.scale * floats(given["b"])
     return floats(given["a"]), b
 
 

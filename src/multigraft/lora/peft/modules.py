@@ -17,8 +17,9 @@ from multigraft.lora.peft.keys import (
 )
 from multigraft.lora.peft.matching import TargetMatcher
 from multigraft.lora.peft.target_modules import STACKS, Kind, TargetModule
-from multigraft.lora.peft.tensor_info import TensorInfo
-from multigraft.lora.trainers.layouts import Named, TrainerLayout
+from multigraft.lora.peft.tensor_info import Named, TensorInfo
+from multigraft.lora.trainers.gguf import gguf_scale
+from multigraft.lora.trainers.layouts import TrainerLayout
 from multigraft.lora.trainers.modules import trainer_targets
 from multigraft.model.load import Model
 
@@ -59,14 +60,14 @@ class TensorMapper:
     ) -> None:
         self.modules: dict[str, ModuleTensors] = {}
         self.unused_tensors: list[str] = []
-        layout = TrainerLayout(model.spec, targets, config, infos)
+        layout = TrainerLayout(model, targets, config, infos)
         self._model, self._config, self._name_map = model, layout.config, layout.name_map
-        self._names = model.spec.names
+        self._names, self._ranks = model.spec.names, layout.ranks
         self._matcher = TargetMatcher(layout.config)
         self._ties = config.ensure_weight_tying and model.spec.tied_head
         keyed = [(path, parse_key(path), info) for path, info in self._in_use(layout)]
         tuned = {self._name_map.to_engine(key.module) for _, key, _ in keyed if key}
-        self._targets = trainer_targets(model.spec, targets, tuned)
+        self._targets = trainer_targets(model.spec, layout.targets, tuned)
         for path, key, info in keyed:
             self._add(info, path, key)
         self._tuned = [name for name, m in self.modules.items() if not _TUNED.isdisjoint(m.tensors)]
@@ -206,7 +207,10 @@ class TensorMapper:
             elif vector := module.tensors.get("ia3"):
                 module.scales_input = vector.shape[:1] == (1,)
             return ["ia3"]
-        module.rank, module.scale = self._matcher.rank_and_scale(name)
+        if rank := self._ranks.get(module.target.name):
+            module.rank, module.scale = rank, gguf_scale(config, rank)
+        else:
+            module.rank, module.scale = self._matcher.rank_and_scale(name)
         extras = {"magnitude": config.use_dora, "b_bias": config.lora_bias}
         return [*module.lora_roles, *(role for role, is_on in extras.items() if is_on)]
 

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from multigraft.model.operands import Buffer, Stack, Weight
 from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Op, Program, Select
 
@@ -25,7 +28,7 @@ class Place(NamedTuple):
     """Where a part lies among the outputs of a linear layer."""
 
     module: str
-    start: int
+    rows: range | NDArray[np.int32]
     num_outputs: int  # of the whole layer
 
 

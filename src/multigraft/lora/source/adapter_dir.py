@@ -1,4 +1,4 @@
-"""The models under `--adapter-dir`: each folder is named by its path, as in run/checkpoint-5."""
+"""The models under `--adapter-dir`: each is named by its path, as run/checkpoint-5 or a.gguf."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from collections import deque
 from pathlib import Path
 
 from multigraft.lora.source.folder import is_adapter
+from multigraft.lora.source.gguf import has_gguf_name, lora_files
 
 logger = logging.getLogger("multigraft")
 
@@ -22,16 +23,18 @@ _SYSTEM_FOLDERS = frozenset(
 
 
 def find_subfolder(root: Path, name: str) -> Path | None:
-    """The folder that a client's `name` stands for, whether or not it holds an adapter."""
+    """The folder or GGUF file that a client's `name` stands for, though it may be no adapter."""
     parts = name.split("/", MAX_DEPTH)
     if len(parts) > MAX_DEPTH or not all(map(_is_visible, parts)):
         return None
     folder = root.joinpath(*parts)
-    return folder if os.path.isdir(folder) else None  # noqa: PTH112 (Path's raises for a long name)
+    # Path's own tests raise for a long name.
+    is_there = os.path.exists if has_gguf_name(folder.name) else os.path.isdir
+    return folder if is_there(folder) else None
 
 
 def adapter_names(root: Path) -> list[str]:
-    """The sorted names of the folders that hold an adapter's config or weights."""
+    """The sorted names of the folders that hold an adapter, and of GGUF LoRAs outside those."""
     names, num_nested = [], 0
     queue = deque[tuple[tuple[str, ...], tuple[str, ...]]]([((), ())])
     while queue:
@@ -50,6 +53,9 @@ def adapter_names(root: Path) -> list[str]:
         # An unreadable subfolder is listed, so that its error can tell of the permissions.
         if parts and (entries is None or is_adapter(Path(real))):
             names.append("/".join(parts))
+        elif len(parts) < MAX_DEPTH:
+            files = lora_files(Path(real), (entry.name for entry in entries or ()))
+            names += ("/".join((*parts, name)) for name in files if _is_visible(name))
         if len(parts) > 1:
             num_nested += len(entries or ()) + 1
         if len(parts) < MAX_DEPTH:

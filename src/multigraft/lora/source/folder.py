@@ -1,6 +1,10 @@
-"""Check and read an adapter's folder, which a trainer may be rewriting at any moment."""
+"""Check and read an adapter's folder, which a trainer may be rewriting at any moment.
+
+A LoRA in GGUF form needs no folder, so here `folder` may also be that file.
+"""
 
 import os
+import reprlib
 import stat
 import time
 from collections.abc import Callable, Hashable
@@ -12,10 +16,18 @@ from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import PeftConfig, parse_peft_config
 from multigraft.lora.peft.plan import AdapterPlan, AdapterReader, WeightsSummary, errors_about
+from multigraft.lora.source.gguf import (
+    has_gguf_name,
+    is_unfinished,
+    lora_files,
+    may_be_lora,
+    read_gguf_config,
+)
 from multigraft.lora.source.text_files import joint_digest, text_in, text_names, with_text
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
 from multigraft.model.damage import describe_absence, describe_damage
+from multigraft.model.gguf.source import is_gguf
 from multigraft.model.json_file import read_json
 
 CONFIG_FILE = "adapter_config.json"
@@ -29,7 +41,7 @@ Result = TypeVar("Result")
 
 
 class FileStamp(NamedTuple):
-    name: str
+    name: str  # empty for a file that stands in place of a folder
     inode: int
     size: int
     mtime_ns: int
@@ -40,6 +52,11 @@ class Version(NamedTuple):
     config: FileStamp
     weights: FileStamp
     text: tuple[FileStamp, ...]
+
+    @property
+    def is_gguf(self) -> bool:
+        """Such a file is its own config."""
+        return self.config.name != CONFIG_FILE
 
 
 class CheckedAdapter(NamedTuple):
@@ -57,7 +74,12 @@ class Inspection(NamedTuple):
 
 def is_adapter(folder: Path) -> bool:
     """Whether the folder is meant as an adapter. A missing file is an error on use."""
-    return any(os.path.lexists(folder / name) for name in (CONFIG_FILE, *WEIGHTS_FILES))
+    if any(os.path.lexists(folder / name) for name in (CONFIG_FILE, *WEIGHTS_FILES)):
+        return True
+    try:
+        return len(lora_files(folder, os.listdir(folder))) == 1  # noqa: PTH208
+    except OSError:
+        return has_gguf_name(folder.name) and may_be_lora(folder)
 
 
 def check_folder(
@@ -65,14 +87,14 @@ def check_folder(
 ) -> CheckedAdapter:
     """Check the folder once no save is under way. `known` is the version that was there before."""
     before = known.ref.version if known else None
-    version = _settled_version(folder, partial(_may_be_half_saved, before=before))
+    version = _settled_version(folder, partial(_may_be_half_saved, folder, before=before))
     return _unless_changed(folder, version, partial(_check, reader, folder, version))
 
 
 def has_other_weights(folder: Path | str | None, version: Version) -> bool:
     """Whether the weights' file is gone or has changed, at the cost of one `stat`."""
     try:
-        status = os.stat(f"{folder}/{version.weights.name}")  # noqa: PTH116 (for speed)
+        status = os.stat(f"{folder}/{version.weights.name}".rstrip("/"))  # noqa: PTH116 (for speed)
     except OSError:
         return True
     return (status.st_ino, status.st_ctime_ns) != (version.weights.inode, version.weights.ctime_ns)
@@ -82,13 +104,13 @@ def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
     """Read all of the adapter. The base's weights are read only if A and B have no effect."""
 
     def inspect() -> Inspection:
-        checked, peft_config = _check(reader, folder, version), _peft_config(folder)
-        with open_weights(folder / version.weights.name) as (infos, values):
+        checked, peft_config = _check(reader, folder, version), _peft_config(folder, version)
+        with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
             summary = reader.inspect(plan := reader.plan(peft_config, infos), values())
         digest = joint_digest(summary.digest, checked.ref.text)
         return Inspection(checked, plan, summary._replace(digest=digest), version.weights.size)
 
-    version = _settled_version(folder, partial(_may_be_half_saved, before=None))
+    version = _settled_version(folder, partial(_may_be_half_saved, folder, before=None))
     return _unless_changed(folder, version, inspect)
 
 
@@ -102,7 +124,9 @@ def planned_ref(
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The config under PEFT's names, whichever trainer wrote it."""
+    """The config under PEFT's names, whichever trainer wrote it. GGUF gives only the base."""
+    if not os.path.lexists(folder / CONFIG_FILE) and (version := present_version(folder)).is_gguf:
+        return {"base_model_name_or_path": _peft_config(folder, version).base_model_name_or_path}
     _stamp(folder, CONFIG_FILE)  # This call gives the best error for a missing config.
     config = read_json(folder / CONFIG_FILE, AdapterError, _MAX_CONFIG_BYTES)
     with errors_about(folder / CONFIG_FILE):
@@ -110,23 +134,25 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def _check(reader: AdapterReader, folder: Path, version: Version) -> CheckedAdapter:
-    peft_config, weights = _peft_config(folder), folder / version.weights.name
-    with open_weights(weights) as (infos, _):
+    peft_config = _peft_config(folder, version)
+    with open_weights(folder / version.weights.name, version.is_gguf) as (infos, _):
         plan = reader.plan(peft_config, infos)
     # A read makes the plan again. That takes a millisecond, and keeps a thousand refs small.
-    read = partial(_unless_changed, folder, version, partial(_read, reader, weights))
-    text = text_in(folder, [stamp.name for stamp in version.text])
+    read = partial(_unless_changed, folder, version, partial(_read, reader, folder, version))
+    text = text_in(folder, [stamp.name for stamp in version.text]) if version.weights.name else None
     ref = with_text(planned_ref(str(folder), version, plan, read), text)
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
 
 
-def _read(reader: AdapterReader, weights: Path) -> Adapter:
-    peft_config = _peft_config(weights.parent)
-    with open_weights(weights) as (infos, values):
+def _read(reader: AdapterReader, folder: Path, version: Version) -> Adapter:
+    peft_config = _peft_config(folder, version)
+    with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
         return reader.read(reader.plan(peft_config, infos), values())
 
 
-def _peft_config(folder: Path) -> PeftConfig:
+def _peft_config(folder: Path, version: Version) -> PeftConfig:
+    if version.is_gguf:
+        return read_gguf_config(folder / version.config.name)
     config = read_config(folder)
     with errors_about(folder / CONFIG_FILE):
         return parse_peft_config(config, folder)
@@ -165,8 +191,10 @@ def _age_ns(version: Version) -> int:
     return abs(time.time_ns() - max(stamp.ctime_ns for stamp in stamps))
 
 
-def _may_be_half_saved(now: Version, before: object) -> bool:
+def _may_be_half_saved(folder: Path, now: Version, before: object) -> bool:
     if not (now.config.size and now.weights.size):  # A save empties a file first.
+        return True
+    if now.is_gguf and is_unfinished(folder / now.weights.name):
         return True
     # PEFT writes the config last. Both files may differ from `before` and still be of two saves.
     lead_ns = now.weights.ctime_ns - now.config.ctime_ns
@@ -179,12 +207,28 @@ def _may_be_half_saved(now: Version, before: object) -> bool:
 
 
 def present_version(folder: Path) -> Version:
-    config = _stamp(folder, CONFIG_FILE)
-    with errors_about(folder):
+    try:
         names = set(os.listdir(folder))  # noqa: PTH208 (every request pays for this)
-    weights = next((name for name in WEIGHTS_FILES if name in names), WEIGHTS_FILE)
+    except OSError as error:
+        if isinstance(error, NotADirectoryError) and is_gguf(folder):
+            return Version(file := _stamp(folder, ""), file, ())
+        _stamp(folder, CONFIG_FILE)  # This call gives the best error for a missing folder.
+        raise AdapterError(f"{folder} cannot be read: {error.strerror}") from error
+    weights = next((name for name in WEIGHTS_FILES if name in names), None)
+    gguf = None if weights else _gguf_in(folder, names)
+    config = _stamp(folder, gguf or CONFIG_FILE)
     text = tuple(_stamp(folder, name) for name in text_names(folder, names))
-    return Version(config, _stamp(folder, weights), text)
+    return Version(config, config if gguf else _stamp(folder, weights or WEIGHTS_FILE), text)
+
+
+def _gguf_in(folder: Path, names: set[str]) -> str | None:
+    """The folder's one LoRA, or else another GGUF file, whose error will say what it is."""
+    if len(loras := lora_files(folder, names)) > 1:
+        raise AdapterError(
+            f"{folder} holds several adapters, {reprlib.repr(loras)}; name one of those files"
+        )
+    others = () if CONFIG_FILE in names else filter(has_gguf_name, names)
+    return loras[0] if loras else min(others, default=None)
 
 
 def _stamp(folder: Path, name: str) -> FileStamp:

@@ -1,9 +1,13 @@
-"""Find an adapter's folder from a path, or from a hub id: owner/name[@revision][/subfolder]."""
+"""Find an adapter's folder from a path, or from a hub id: owner/name[@revision][/subfolder].
+
+A GGUF file may stand in place of the folder or the subfolder.
+"""
 
 import os
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -15,9 +19,11 @@ from multigraft.api.lora_request import LoRARequest
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.lora.base_model.check import BaseModelId, base_in
 from multigraft.lora.source.folder import CONFIG_FILE, read_config
+from multigraft.lora.source.gguf import has_gguf_name
 from multigraft.lora.source.text_files import TEXT_PATTERNS
 from multigraft.lora.source.weights import WEIGHTS_FILES
-from multigraft.model.hub import Hub, holds_any, is_hub_id
+from multigraft.model.gguf.source import is_gguf
+from multigraft.model.hub import Hub, expand_home, holds_any, is_hub_id
 
 _MAX_DOWNLOADS = 4096  # that are remembered
 _LOCATION = re.compile(
@@ -41,7 +47,7 @@ class Locator:
         self._download: Callable[[str], list[Path]] = lru_cache(_MAX_DOWNLOADS)(lambda _: [])
 
     def folder(self, path: str) -> Path:
-        """Raise if a local path is not a folder."""
+        """Raise if a local path is neither a folder nor a GGUF file."""
         return find_folder(path, self._hub)
 
     def local(self, source: str) -> str | None:
@@ -49,7 +55,7 @@ class Locator:
         if not on_hub(source):
             return source
         download = self._download(source)
-        return str(download[0]) if download and (download[0] / CONFIG_FILE).exists() else None
+        return str(download[0]) if download and _is_downloaded(download[0]) else None
 
     def cached(self, source: str) -> str:
         """Like `local`, but a hub id is downloaded if it has not been."""
@@ -102,6 +108,8 @@ def find_folder(source: str, hub: Hub, fresh: bool = False) -> Path:
     if a copy is cached.
     """
     location, hub = on_hub(source), replace(hub, fresh=fresh)
+    if gguf := _find_gguf(source, location, hub):
+        return gguf
     subfolder = location.subfolder if location else ""
     has_weights = holds_any([subfolder + name for name in WEIGHTS_FILES])
     files = CONFIG_FILE, WEIGHTS_FILES[0], *TEXT_PATTERNS
@@ -123,7 +131,49 @@ def pin(source: str, folder: Path) -> str:
 
 def find_base(source: str, hub: Hub) -> BaseModelId | None:
     """The model that the adapter in a folder or on the hub says it was made for."""
-    return base_in(read_config(_fetch(source, on_hub(source), hub, [CONFIG_FILE])[1]))
+    location = on_hub(source)
+    folder = _find_gguf(source, location, hub) or _fetch(source, location, hub, [CONFIG_FILE])[1]
+    return base_in(read_config(folder))
+
+
+def _is_downloaded(folder: Path) -> bool:
+    files = (folder / CONFIG_FILE, folder)
+    return any(map(Path.is_file, files)) or any(
+        path.is_file() for path in folder.glob("*") if has_gguf_name(path.name)
+    )
+
+
+def _find_gguf(source: str, location: HubLocation | None, hub: Hub) -> Path | None:
+    """The GGUF file that `source` names, or the hub's folder that has one and no other weights."""
+    if not location:
+        path = Path(expand_home(source))
+        return path.absolute() if os.path.isfile(path) and is_gguf(path) else None  # noqa: PTH113
+    repository, revision, subfolder = location
+    with _about_an_adapter():
+        listing = hub.names(repository, revision, lambda cached: True)
+        inside = [name.removeprefix(subfolder) for name in listing if name.startswith(subfolder)]
+        if not inside and has_gguf_name(name := subfolder.rstrip("/")):
+            if not (path := hub.folder(repository, revision, [name]) / name).exists():
+                raise ModelError(f"{source!r} is not a file, and {repository} has no {name}")
+            return path
+        files = sorted(name for name in inside if "/" not in name and has_gguf_name(name))
+        if not files or any(name in inside for name in WEIGHTS_FILES):
+            return None
+        if files[1:]:  # They may be whole models, so none is fetched to find out.
+            raise ModelError(
+                f"{source!r} has several GGUF files, {reprlib.repr(files)}; "
+                "add a slash and the name of one"
+            )
+        wanted = [subfolder + name for name in (*files, *TEXT_PATTERNS)]
+        return hub.folder(repository, revision, wanted) / subfolder
+
+
+@contextmanager
+def _about_an_adapter() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise AdapterError(f"adapter {error}") from error
 
 
 def _fetch(
@@ -134,10 +184,8 @@ def _fetch(
     suffices: Callable[[Path], bool] | None = None,
 ) -> tuple[Path, Path]:
     repository, revision, subfolder = location or HubLocation(source)
-    try:
+    with _about_an_adapter():
         root = hub.folder(repository, revision, [subfolder + name for name in files], suffices)
-    except ModelError as error:
-        raise AdapterError(f"adapter {error}") from error
     if location and not (root / subfolder / CONFIG_FILE).exists():
         raise AdapterError(
             f"adapter {source!r} is not a folder, and {repository} on the hub has no "

@@ -1,8 +1,9 @@
-"""An adapter's tensors, in safetensors or in a PyTorch pickle."""
+"""An adapter's tensors, in safetensors, in GGUF or in a PyTorch pickle."""
 
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
+from multigraft.lora.source.gguf import gguf_tensors, gguf_values
 from multigraft.model.damage import describe_damage
 from multigraft.model.safetensors_header import Header, read_header
 from multigraft.model.stored import DTYPES, list_pickled
@@ -26,8 +28,13 @@ Tensors = tuple[Header | list[TensorInfo], Callable[[], io.BufferedIOBase]]
 
 
 @contextmanager
-def open_weights(path: Path) -> Iterator[Tensors]:
+def open_weights(path: Path, is_gguf: bool = False) -> Iterator[Tensors]:
     """The message of any error inside the `with` block begins with the file's path."""
+    if is_gguf:
+        with errors_about(path), path.open("rb") as file:
+            infos, entries = gguf_tensors(file)
+            yield infos, partial(gguf_values, file, entries)
+        return
     if path.name != PICKLED_FILE:
         with errors_about(path), path.open("rb") as file:
             yield read_header(file, file_error, _MAX_HEADER_BYTES), lambda: file

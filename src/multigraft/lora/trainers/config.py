@@ -43,6 +43,7 @@ class Origin(NamedTuple):
     is_unsloth: bool
     has_torchtune_config: bool
     has_torchtune_copy: bool
+    gguf_architecture: str | None = None  # of a file that llama.cpp's converter wrote
 
 
 def origin_of(config: Mapping[str, Any], folder: Path | None) -> Origin:

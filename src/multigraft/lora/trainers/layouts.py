@@ -8,12 +8,13 @@ from functools import cached_property
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.keys import ENDINGS, is_outside_decoder, unwrapped, without_adapter_name
-from multigraft.lora.peft.tensor_info import TensorInfo
+from multigraft.lora.peft.tensor_info import Named, TensorInfo
+from multigraft.lora.trainers.gguf import GgufLayout
 from multigraft.lora.trainers.modules import Targets
 from multigraft.lora.trainers.names import ModuleNameMap
 from multigraft.lora.trainers.view import View
 from multigraft.model.blocks.attention import Attention
-from multigraft.model.spec import Spec
+from multigraft.model.load import Model
 
 # mlx-lm and Tinker save A or B of all a layer's experts as one tensor of three axes.
 _EXPERTS = re.compile(
@@ -29,19 +30,23 @@ _HEAD_ALIASES = "model.unembed_tokens", "model.lm_head"
 _MLX_ROLES = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
 _TRANSPOSED = View(is_transposed=True)
 
-Named = tuple[str, TensorInfo]  # The name is a path from the root of the bare model.
-
 
 class TrainerLayout:
     """Yields an adapter's tensors as PEFT names them. `config` adds what the trainer omits."""
 
     def __init__(
-        self, spec: Spec, targets: Targets, config: PeftConfig, infos: Sequence[TensorInfo]
+        self, model: Model, targets: Targets, config: PeftConfig, infos: Sequence[TensorInfo]
     ) -> None:
-        self._spec, self._targets, self.config = spec, targets, config
-        paths = without_adapter_name([unwrapped(info.name) for info in infos])
-        self._named = [(path, each) for path, each in zip(paths, infos, strict=True) if path]
-        inside = (path for path in paths if not is_outside_decoder(path))
+        self._spec = spec = model.spec
+        self.targets, self.config = targets, config
+        self.ranks: dict[str, int] = {}  # by module, where the config has none
+        if (architecture := config.origin.gguf_architecture) is not None:
+            gguf = GgufLayout(model, targets, architecture, infos)
+            self._named, self.targets, self.ranks = gguf.named, gguf.targets, gguf.ranks
+        else:
+            paths = without_adapter_name([unwrapped(info.name) for info in infos])
+            self._named = [(path, each) for path, each in zip(paths, infos, strict=True) if path]
+        inside = (path for path, _ in self._named if not is_outside_decoder(path))
         self.name_map = ModuleNameMap(inside, spec.names, targets)
         self._rename_head()
         self._paths = [path for path, _ in self._named]
@@ -140,7 +145,7 @@ class TrainerLayout:
     def _expert_modules(self) -> dict[str, list[tuple[str, ...]]]:
         """By layer, and then by the place in an expert, the modules of all the experts."""
         found: dict[str, list[tuple[str, ...]]] = {}
-        for stack in self._targets.values():
+        for stack in self.targets.values():
             if stack.experts:
                 layer = next(filter(str.isdigit, stack.name.split(".")))
                 found.setdefault(layer, []).extend(zip(*stack.experts, strict=True))
@@ -151,7 +156,7 @@ class TrainerLayout:
         names = self._spec.names
         if module.startswith("model."):
             module = names.trunk + module.removeprefix("model.")
-        target = self._targets.get(self.name_map.to_engine(module))
+        target = self.targets.get(self.name_map.to_engine(module))
         if target and target.kind == "table":
             if role == "magnitude":
                 raise AdapterError(

@@ -34,7 +34,8 @@ def _parts(module: str, parts: _Parts, num_layers: int, targets: Targets) -> Ite
         if whole := targets.get(module.format(index)):
             start, (outputs, inputs) = 0, whole.weight.shape
             for part, length in parts:
-                name, place = part.format(index), Place(whole.name, start, outputs)
+                name = part.format(index)
+                place = Place(whole.name, range(start, start + length), outputs)
                 yield TargetModule(name, "part", Weight(name, (length, inputs)), place=place)
                 start += length
 
