@@ -86,7 +86,7 @@ def test_the_version_is_one_of_vllm(vllm):
         ("llm.sleep()", AttributeError, "close"),
         ("llm.llm_engine.model_executor", AttributeError, "load_adapter"),
         ("vllm.LLM('m', pipeline_parallel_size=2)", ValueError, "tensor_parallel_size"),
-        ("vllm.LLM('m', load_format='dummy')", ValueError, "load_format is 'dummy'.*'auto'"),
+        ("vllm.LLM('m', load_format='dummy')", ValueError, "load_format is 'dummy'.*auto"),
         ("vllm.EngineArgs('m', hf_overrides={'a': 1})", ValueError, "config.json"),
         ("vllm.LLM('m', chat_template='gone.jinja')", ValueError, "chat_template 'gone.jinja'"),
         ("vllm.SamplingParams(use_beam_search=True)", ValueError, "cumulative_logprob"),

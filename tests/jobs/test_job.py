@@ -229,6 +229,7 @@ def test_memory_does_not_grow_with_the_lines(bench, monkeypatch):
     [
         ({"dtype": "float32"}, "dtype has changed from the default to float32"),
         ({"quantization": "int8"}, "quantization"),
+        ({"quantization": "bitsandbytes"}, "quantization_config has changed from the default.*nf4"),
         ({"seed": 0}, "seed"),
         ({"chat_template": "{{ messages }}"}, "chat_template"),
         ("model.safetensors", "the model"),

@@ -71,6 +71,13 @@ def cache(hub, folder, repository, branch):
         (QWEN, "/c/hub/models--Qwen--Qwen2.5-7B/snapshots/1f", True),
         (QWEN, "/modelscope/Qwen/Qwen2___5-7B", True),
         (QWEN, "Qwen/Qwen2.5-7B-GPTQ-Int4", True),
+        (LLAMA, "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M", True),
+        (LLAMA, "mradermacher/Llama-3.1-8B-Instruct-i1-GGUF:IQ1_S", True),
+        (LLAMA, "unsloth/Llama-3.1-8B-Instruct-GGUF/Llama-3.1-8B-Instruct-UD-TQ1_0.gguf", True),
+        (LLAMA, "/models/Llama-3.1-8B-Instruct.BF16-00001-of-00002.gguf", True),
+        (QWEN, "Qwen/Qwen2.5-7B-Instruct-GGUF:Q4_K_M", False),
+        (QWEN, "/models/qwen2.5-7b-instruct-q4_k_m.gguf", False),
+        (QWEN, "/models/model.gguf", None),
         ("meta-llama/Llama-2-7b-hf", "TheBloke/Llama-2-7B-fp16", True),
         ("mistralai/Mistral-7B-v0.1", "unsloth/mistral-7b-bnb-4bit", True),
         ("TinyLlama/TinyLlama-1.1B-Chat-v1.0", "unsloth/tinyllama-chat", True),
@@ -219,6 +226,8 @@ def choose(tmp_path, hub):
 def test_without_a_model_the_adapters_must_agree(choose, llama, tuned):
     mirrors = "unsloth/Qwen2.5-7B", "aaa/Qwen2.5-7B-AWQ", "/elsewhere/model", ""
     assert choose(*mirrors, QWEN) == (QWEN, None)
+    nf4 = "unsloth/Qwen2.5-7B-bnb-4bit"
+    assert choose(nf4) == choose(nf4, "mlx-community/Qwen2.5-7B-4bit") == (nf4, None)
     for root, slash in (("/root/hub", "/"), ("C:\\hub", "\\")):
         snapshot = slash.join([root, "models--Qwen--Qwen2.5-7B", "snapshots", "1f"])
         assert choose(snapshot, QWEN) == (QWEN, None)

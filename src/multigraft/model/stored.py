@@ -31,7 +31,7 @@ _ALL_DTYPES: Mapping[str, np.dtype[Any]] = {
     **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
-_TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+_TORCH_DTYPES = {f"torch.{dtype.name}": name for name, dtype in _ALL_DTYPES.items()}
 _COMPARED_VALUES = 2**22
 _MAX_SWELLING = 16  # Trained weights hardly compress.
 

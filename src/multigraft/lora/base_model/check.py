@@ -1,31 +1,32 @@
 """Compare the base model that an adapter records with another. The hub is never asked."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import AdapterError, ModelError
-from multigraft.lora.base_model.names import hub_id, is_quantized, same_by_name, short_name
+from multigraft.lora.base_model.names import (
+    hub_id,
+    is_quantized,
+    is_unread,
+    same_by_inner_name,
+    same_by_name,
+    short_name,
+)
+from multigraft.lora.base_model.weights import same_by_weights
 from multigraft.model.checkpoint import SAFETENSORS
+from multigraft.model.files import CONFIG
+from multigraft.model.gguf.source import is_gguf
 from multigraft.model.hub import Hub, expand_home, is_hub_id
+from multigraft.model.json_file import read_json
 from multigraft.model.load import Model, open_model
-from multigraft.model.operands import Weight
-from multigraft.model.program import projections
 
-_NUMBER = re.compile(r"\.\d+\.")  # of a layer or an expert
 _MAX_REMEMBERED = 256
 _MAX_NAME_CHARS = 4096  # of a path
-_MAX_VALUES = 2**16  # compared in each tensor
-# A copy may have been rounded to bfloat16, or to float16, whose smallest values are coarse.
-_RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 1e-7
 
 
 class BaseModelId(NamedTuple):
@@ -85,8 +86,8 @@ def common_base(adapters: Mapping[BaseModelId, str], hub: Hub) -> BaseModelId:
 
     def preference(base: BaseModelId) -> tuple[object, ...]:
         is_remote, is_mirror = not os.path.isdir(base.name), base.name.startswith("unsloth/")  # noqa: PTH112
-        rank = is_quantized(base.name), is_remote, is_mirror, _on_hub(base) != base
-        return *rank, base.name, base.revision or ""
+        rank = is_unread(base.name), _is_quantized(base, hub), is_remote, is_mirror
+        return *rank, _on_hub(base) != base, base.name, base.revision or ""
 
     # A path on another machine cannot be served, and may be a copy of any of the others.
     usable = [base for base in adapters if hub_id(base.name) or local_folder(base, hub)]
@@ -109,14 +110,19 @@ def is_same(
     """
     if one == other:
         return True
-    if not is_quantized(one.name) and not is_quantized(other.name):
-        first, second = local_folder(one, hub), local_folder(other, hub)
-        if first and first == second:
-            return True
-        served = opened or second
-        if first and served and (same := _same_weights(first, served)) is not None:
-            return same
+    first, second = _local_source(one, hub), _local_source(other, hub)
+    if first and first == second:
+        return True
+    # Without the first model's weights, only a GGUF file has more to say than its name.
+    served = opened or (_open(second) if first or (second and second.is_file()) else None)
     same = same_by_name(one.name, other.name)
+    if served and isinstance(inner := served.settings.get("general.name"), str):
+        same = same_by_inner_name(one.name, other.name, inner[:_MAX_NAME_CHARS])
+    if served and (recorded := _open(first)):
+        with suppress(ModelError, OSError):
+            may_be_quantized = is_quantized(one.name) or is_quantized(other.name)
+            if (verdict := same_by_weights(recorded, served, may_be_quantized, same)) is not None:
+                return verdict
     return None if same and one.revision != other.revision else same
 
 
@@ -142,28 +148,24 @@ def _on_hub(base: BaseModelId) -> BaseModelId:
     return BaseModelId(repository, PureWindowsPath(base.name).name)
 
 
-def _same_weights(first: Path, second: Path | Model) -> bool | None:
-    # A .bin file may have to be read whole, and a quantized checkpoint does not open.
+def _local_source(base: BaseModelId, hub: Hub) -> Path | None:
+    with suppress(OSError, ValueError):
+        if (path := Path(expand_home(base.name))).is_file() and is_gguf(path):
+            return path.absolute()
+    return local_folder(base, hub)
+
+
+def _open(source: Path | None) -> Model | None:
+    # A .bin file may have to be read whole.
     with suppress(ModelError, OSError):
-        if SAFETENSORS.is_in(first) and (isinstance(second, Model) or SAFETENSORS.is_in(second)):
-            one, other = (
-                each if isinstance(each, Model) else open_model(str(each), Hub(), None, None)
-                for each in (first, second)
-            )
-            return len(one.spec.layers) == len(other.spec.layers) and all(
-                a.shape == b.shape and np.allclose(a, b, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
-                for a, b in zip(_samples(one), _samples(other), strict=False)
-            )
+        if source and (source.is_file() or SAFETENSORS.is_in(source)):
+            return open_model(str(source), Hub(), None, None)
     return None
 
 
-def _samples(model: Model) -> Iterator[NDArray[np.float32]]:
-    """Values from the last matrix of each kind, since a merge may have changed only one kind."""
-    last = {
-        _NUMBER.sub(".", name): each.weight for name, each in projections(model.program).items()
-    }
-    del last[model.spec.names.head]  # A trainer may have added tokens to its copy.
-    norm = Weight(f"{model.spec.names.final_norm}.weight", (model.spec.hidden_size,))
-    for weight in (norm, *last.values()):
-        values = model.read(weight).reshape(-1)
-        yield values[:: -(-values.size // _MAX_VALUES)].astype(np.float32)
+def _is_quantized(base: BaseModelId, hub: Hub) -> bool:
+    with suppress(ModelError):
+        folder = local_folder(base, hub)
+        if folder and read_json(folder / CONFIG, ModelError).get("quantization_config"):
+            return True
+    return is_quantized(base.name)

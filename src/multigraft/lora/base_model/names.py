@@ -4,14 +4,17 @@ import os
 import re
 from typing import NamedTuple
 
+from multigraft.model.gguf.source import split_tag
 from multigraft.model.hub import is_hub_id
 
 # A quantizer appends one of these to a model's name, and then details of its own.
 _QUANTIZED = re.compile(
     r"[-_.](bnb|awq|auto(awq|gptq|round)|gptq|gguf|ggml|mlx|exl\d|hqq|aqlm|eetq|torchao|quanto"
-    r"|(de)?quant(ized)?|smoothquant|loftq|qat|(int|fp|nf|nvfp|mxfp)[2-8]|i?q[2-8]|w\d+a\d+"
+    r"|(de)?quant(ized)?|smoothquant|loftq|qat|(int|fp|nf|nvfp|mxfp)[2-8]|[it]?q[1-8]|w\d+a\d+"
+    r"|i1|imat(rix)?|b?f(16|32)(?=(-\d+-of-\d+)?\.gguf)"
     r"|\d[\d.]*-?(bits?|bpw))(?![a-z\d]).*"
 )
+_UNREAD = re.compile(r"(?i)(?<![a-z])(mlx|exl\d|hqq|aqlm|eetq|torchao|quanto)(?![a-z])")
 # These words say how a model was packed, or who copied it.
 _PACKING = re.compile(
     r"meta|nvidia|hf|ms|unsloth|ud|b?f(p|loat)?(16|32)|safetensors|(re)?shard(s|ed)|\d+[gm]b"
@@ -72,8 +75,28 @@ def is_quantized(name: str) -> bool:
     return bool(_QUANTIZED.search(_last_part(name)))
 
 
+def is_unread(name: str) -> bool:
+    """Whether the name is of a quantization that cannot be served."""
+    return bool(_UNREAD.search(short_name(name)))
+
+
+def same_by_inner_name(one: str, gguf: str, inner: str) -> bool | None:
+    """`same_by_name` for a GGUF model, whose `general.name` is `inner`.
+
+    A fine-tune often keeps its base's there, so that never overrules the name it is served by.
+    `general.base_model` tells nothing: it is the converted model, or that model's own base.
+    """
+    by_inner = same_by_name(one, "/" + inner.rpartition("/")[2])
+    if (same := same_by_name(one, gguf)) is not False:
+        return same or by_inner
+    # A repository of quantizations may have any name.
+    is_other_tuning = _release(split_tag(gguf)[0], one).bare == _release(one, gguf).bare
+    return None if by_inner and not is_other_tuning else False
+
+
 def same_by_name(one: str, other: str) -> bool | None:
     """Whether two names are of one model, or None if the names do not tell."""
+    one, other = split_tag(one)[0], split_tag(other)[0]
     first, second = _release(one, other), _release(other, one)
     are_hub_ids = hub_id(one) and hub_id(other)
     if (first.bare, first.tuning) == (second.bare, second.tuning):
@@ -105,7 +128,8 @@ def _release(name: str, other: str) -> _Release:
     # A copy's name may begin with the owner of the original, as in google_gemma-3-4b-it.
     if (owner := _owner(other)) and not _last_part(other).startswith(f"{owner}-"):
         last = re.sub(rf"\A{re.escape(owner)}[-_]+(?=[a-z])", "", last)
-    tuning = next((_TUNINGS[word] for word in _words(last) if word in _TUNINGS), "")
+    words = _words(last.replace(".", "-"))  # as in llama-3.1-8b-instruct.q4_k_m.gguf
+    tuning = next((_TUNINGS[word] for word in words if word in _TUNINGS), "")
     plain = "-".join(_words(_QUANTIZED.sub("", last)))
     if _owner(name) == "unsloth":
         plain = _MIRRORS.get(plain, plain)
