@@ -2,7 +2,9 @@
 
 import gguf
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType as Type
+from transformers import AutoModelForCausalLM
 
 KEPT = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4".split()  # noqa: SIM905
 RARE = "Q2_K Q3_K TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()  # noqa: SIM905
@@ -38,3 +40,32 @@ def write(path, tensors=None, metadata=None, architecture="llama", alignment=Non
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(path)[0]
+
+
+def split(source, path, **options):
+    """A copy in shards, as llama-gguf-split makes. Returns the first."""
+    reader = gguf.GGUFReader(source)
+    metadata = {
+        key: (field.contents(), *field.types)
+        for key, field in reader.fields.items()
+        if not key.startswith(("GGUF.", "general.architecture"))
+    }
+    tensors = {each.name: (each.data, each.tensor_type.name) for each in reader.tensors}
+    return write(path, tensors, metadata, **options)
+
+
+def save_dequantized(llama, source, folder):
+    """A copy of the Llama in the folder `llama`, with the gguf package's values for `source`."""
+    module = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    stored = {each.name: each for each in gguf.GGUFReader(source).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, module.config.num_hidden_layers)
+    for name, parameter in module.named_parameters():
+        tensor = stored.pop(names.get_name(name, (".weight", ".bias")))
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        if ".q_proj." in name or ".k_proj." in name:  # The converter interleaves a head's halves.
+            pairs = values.reshape(-1, module.config.head_dim // 2, 2, values.shape[-1])
+            values = pairs.swapaxes(1, 2).reshape(values.shape)
+        parameter.data = torch.tensor(values)
+    assert not stored
+    module.save_pretrained(folder)
+    return folder

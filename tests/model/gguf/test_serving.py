@@ -1,0 +1,182 @@
+"""A GGUF model through each thing that takes a model."""
+
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from multigraft import LLM, SamplingParams
+from multigraft.api.engine_config import EngineConfig
+from multigraft.cluster.launch import with_absolute_paths
+from multigraft.cluster.resources import fit_to_memory
+from multigraft.errors import ModelError
+from multigraft.model.gguf.container import open_gguf
+from multigraft.model.hub import Hub
+from multigraft.model.load import open_model, outline_model
+from multigraft.server.settings import ServerSettings
+from tests.jobs import rig
+from tests.model.gguf.convert import convert
+from tests.model.gguf.families import small_model
+from tests.model.gguf.writing import (
+    KEPT,
+    dequantize,
+    random_blocks,
+    save_dequantized,
+    split,
+    write,
+)
+from tests.model.mock_hub import mock_hub
+from tests.model.quantized.checks import check_model, save_adapter
+from tests.server.running import serving
+from tests.without_torch import WITHOUT_TORCH
+
+NAME = "owner/tiny-GGUF"
+GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+CHAT = [{"role": "user", "content": "hello world"}]
+_SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return small_model("mistral", tmp_path_factory.mktemp("llama"), **_SIZES)[0]
+
+
+@pytest.fixture(scope="module")
+def path(llama, tmp_path_factory):
+    return convert(llama, tmp_path_factory.mktemp("gguf") / "tiny-Q8_0.gguf", "Q8_0")
+
+
+@pytest.fixture(scope="module")
+def wanted(path):
+    return answer(path)
+
+
+def answer(model, **options):
+    with LLM(model, num_threads=1, max_model_len=64, **options) as llm:
+        return llm.chat(CHAT, GREEDY, use_tqdm=False)[0].outputs[0].text
+
+
+def usual_blocks(name, shape, seed):
+    """Of many random blocks, those whose values are about as large as a trained weight's."""
+    size, width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    pool = random_blocks(name, (30_000, size), seed)
+    if name == "NVFP4":
+        pool[:, :4] &= 15
+    values = dequantize(pool, name)
+    with np.errstate(all="ignore"):
+        spread, mean = values.std(axis=1), np.abs(values.mean(axis=1))
+    usual = pool[(spread > 0.02) & (spread < 0.08) & (mean < spread)]
+    chosen = np.random.default_rng(seed).choice(usual, np.prod(shape) // size)
+    return chosen.reshape(shape[0], shape[1] // size * width)
+
+
+def test_every_type_in_one_model_in_shards(llama, path, tmp_path, caplog):
+    file, types = open_gguf(path), iter([*KEPT, "Q3_K", "Q2_K", "Q4_K", "Q6_K"])
+    tensors = {name: tensor.read() for name, tensor in file.tensors.items()}
+    for seed, (name, values) in enumerate(tensors.items()):
+        if values.ndim == 2:
+            tensors[name] = usual_blocks(kind := next(types), values.shape, seed), kind
+    metadata = {key: value for key, value in file.metadata.items() if "architecture" not in key}
+    whole = write(tmp_path / "whole.gguf", tensors, metadata)
+    shard = split(whole, tmp_path / "shards" / "m.gguf", split_max_tensors=8)
+    dequantized = save_dequantized(llama, whole, tmp_path / "dequantized")
+    check_model(shard, dequantized, save_adapter(dequantized, tmp_path / "adapter", std=0.05))
+    assert caplog.text.count("has tensors in Q2_K, Q3_K, which the gguf package decodes") == 1
+
+
+def test_hub_and_its_cache_give_the_files_answer(path, wanted, tmp_path):
+    split(path, tmp_path / "release" / "Q8_0" / path.name, split_max_tensors=12)
+    (tmp_path / "release" / "tiny-Q4_0.gguf").write_text("another quantization")
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.push(NAME, tmp_path / "release")
+        assert answer(f"{NAME}:q8_0") == answer(NAME) == wanted
+        assert hub.downloads == {f"Q8_0/tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)}
+    [link] = (tmp_path / "cache").rglob("*-00002-of-*.gguf")
+    assert link.is_symlink() and answer(link) == wanted
+
+
+def test_tokenizer_and_config_that_are_given_win(llama, path, tmp_path, edit):
+    folder = shutil.copytree(llama, tmp_path / "other")
+    (folder / "chat_template.jinja").write_text("story {{ messages[0].content }}")
+    edit(folder / "config.json", sliding_window=5, max_position_embeddings=77)
+    with LLM(path, tokenizer=str(folder), hf_config_path=str(folder), num_threads=1) as llm:
+        assert llm.chat(CHAT, GREEDY, use_tqdm=False)[0].prompt == "story hello world"
+        assert llm.engine.model.spec == open_model(str(folder), Hub(), None, None).spec
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "cause"),
+    [
+        ("llama", "adapter", "is an adapter; pass its base model"),
+        ("clip", "mmproj", r"is a multimodal projector \(mmproj\)"),
+        ("clip", "model", r"\(mmproj\)"),
+        ("llama", "imatrix", "is an importance matrix"),
+        ("rwkv7", "model", "'rwkv7' is not supported; these are: .*llama"),
+    ],
+)
+def test_file_that_is_no_model_of_ours(tmp_path, architecture, kind, cause):
+    path = write(tmp_path / "m.gguf", {}, {"general.type": kind}, architecture)
+    for source in path, tmp_path:
+        with pytest.raises(ModelError, match=f"m.gguf.*{cause}"):
+            LLM(source)
+
+
+def test_model_keeps_its_origin_and_not_its_vocabulary(llama, tmp_path):
+    origin = {"name": "Tiny", "base_model.0.repo_url": "https://a/b", "base_model.1.name": "c"}
+    more = {f"general.{key}": value for key, value in origin.items()}
+    path = convert(llama, tmp_path / "m.gguf", edit=lambda keys, _: keys.update(more))
+    model = outline_model(str(path), Hub(), None, None)
+    assert (model.scheme, model.settings["general.name"]) == ("gguf", "Tiny")
+    assert model.settings["general.base_model"] == ["https://a/b", "c"]
+    assert b"hello" in path.read_bytes() and b"hello" not in pickle.dumps(model)
+
+
+def test_server_answers_and_shows_no_path(path, wanted):
+    with serving(path, "--served-model-name", "base", "--num-threads", 1) as server:
+        [card] = server.http.get("/v1/models").json()["data"]
+        assert (card["id"], card["root"]) == ("base", "base")
+        body = {"messages": CHAT, "temperature": 0, "max_tokens": 4, "ignore_eos": True}
+        reply = server.http.post("/v1/chat/completions", json=body).json()
+        assert reply["choices"][0]["message"]["content"] == wanted
+
+
+def test_batch_job_knows_the_model_by_its_shards_alone(llama, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    split(path, Path("a", path.name), split_max_tensors=12)
+    shutil.copytree("a", "b")
+    Path("b", "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    rig.write(Path("in"), [rig.request("0")])
+
+    def job(model):
+        return rig.batch("-i", "in", "-o", "out", "--model", model, "--max-model-len", 64)
+
+    assert job("a:Q8_0") == 0
+    before = Path("out").read_bytes()
+    assert job("b") == 0 and Path("out").read_bytes() == before
+    data = bytearray((last := max(Path("b").glob("*.gguf"))).read_bytes())
+    data[-100] ^= 1
+    last.write_bytes(data)
+    assert "model" in job("b")
+
+
+def test_replicas_find_and_size_the_model(path, monkeypatch):
+    monkeypatch.chdir(path.parent.parent)
+    given = EngineConfig(model=f"{path.parent.name}:Q8_0")
+    config, settings = with_absolute_paths(given, ServerSettings())
+    assert (config.model, settings.names) == (f"{path.parent}:Q8_0", [given.model])
+    assert 0 < fit_to_memory(config, 1 << 30).kv_cache_memory_bytes < 1 << 30
+
+
+def test_gguf_package_is_imported_only_for_a_rare_type(llama, path):
+    program = (
+        "import sys; from multigraft import LLM\n"
+        "for model in sys.argv[1:]: LLM(model, num_threads=1, max_model_len=64)\n"
+        "assert 'gguf' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, llama, path], check=True, env=WITHOUT_TORCH)
