@@ -140,12 +140,9 @@ def small(family, **changes):
         (small("mistral3", text_config={"model_type": "mistral4"}), "'mistral4'.*another arch"),
         ({"model_type": "gemma4_assistant"}, "'gemma4_assistant'.*drafter"),
         ({"model_type": "gemma4_unified_assistant"}, "'gemma4_unified_assistant'.*drafter"),
-        (small("gpt_oss", quantization_config={"quant_method": "mxfp4"}), "mxfp4.*oss-20b-BF16"),
-        (small("mistral3", quantization_config={"quant_method": "fp8"}), "fp8.*2512-BF16"),
         (QWEN1 | {"visual": {"layers": 1}}, "visual"),
         (QWEN1 | {"rotary_pct": 1.5}, "rotary_pct is 1.5"),
         (QWEN1 | {"seq_length": None}, "seq_length is None"),
-        (QWEN1 | {"quantization_config": {"quant_method": "gptq"}}, r"quantized .*gptq"),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
@@ -183,9 +180,8 @@ def test_architectures(read, settings, accepted, refused):
 
 
 def test_options_count_inside_a_text_config(read):
-    for key, value in {"is_causal": False, "quantization_config": {"bits": 4}}.items():
-        with pytest.raises(ModelError, match=key):
-            read(GEMMA3 | {"text_config": GEMMA3["text_config"] | {key: value}})
+    with pytest.raises(ModelError, match="is_causal"):
+        read(GEMMA3 | {"text_config": GEMMA3["text_config"] | {"is_causal": False}})
 
 
 def test_fields_that_change_no_answer_never_stop_a_model(read):

@@ -151,5 +151,5 @@ def test_bin_file_that_is_cut_after_the_model_is_opened(pickled):
 def test_quantized_tensor_in_a_bin_file(pickled):
     state = torch.load(pickled / BIN)
     save_whole(state | {"lm_head.weight": state["lm_head.weight"].to(torch.int8)}, pickled)
-    with pytest.raises(ModelError, match=r"lm_head.weight is torch.int8"):
+    with pytest.raises(ModelError, match=r"lm_head.weight is I8"):
         load(pickled)

@@ -170,7 +170,7 @@ def test_mistyped_path_is_not_a_hub_id(tmp_path, monkeypatch):
     ("file", "changes", "cause"),
     [
         ("config.json", {"model_type": "mamba"}, "'mamba'.*these are: gemma"),
-        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quantized.*bfloat16"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         (INDEX, {"weight_map": {"a.qweight": "optimizer.pt"}}, "qweight' marks a quantized"),
     ],
 )

@@ -87,7 +87,7 @@ def test_bad_json(folder, name, content):
         ({"model_type": "mamba"}, ["'mamba'", "llama"]),
         ({"model_type": None}, ["model_type"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["quantized", "awq"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["quantized", "hqq"]),
         ({"hidden_act": "mish"}, ["hidden_act", "'mish'"]),
         ({"hidden_size": "48"}, ["hidden_size"]),
         ({"num_hidden_layers": 0}, ["num_hidden_layers"]),

@@ -15,8 +15,7 @@ from multigraft.model.extras import is_extra
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Stack, Weight
 from multigraft.model.ops import Experts, Program
-from multigraft.model.quantized.schemes import Tensors
-from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
 
@@ -95,9 +94,13 @@ class Checkpoint:
         names, spec = self._spec.names, self._spec
         embed, head = (self._find(f"{name}.weight") for name in (names.embed, names.head))
         shape = spec.vocab_size, spec.hidden_size
+        if not (embed and head):
+            return False
         if isinstance(embed, StoredTensor) and isinstance(head, StoredTensor):
             return not _checked(embed, shape).equals(head)
-        return bool(embed and head)
+        embeds, heads = (Weight(f"{n}.weight", shape).parts() for n in (names.embed, names.head))
+        pairs = (map(self.read, pair) for pair in zip(embeds, heads, strict=True))
+        return not all(np.array_equal(*(a.astype(np.float32) for a in pair)) for pair in pairs)
 
     def check(self, weights: Collection[Weight]) -> None:
         """Refuse a weight that is not stored, and a tensor that would be ignored."""
@@ -172,7 +175,8 @@ class Checkpoint:
         count, first = len(stack.parts), op.experts[0][stack.parts[0]]
         outputs, inputs = first.weight.shape
         shape = len(op.experts), count * outputs, inputs
-        matrices, biases = self._find(stack.name), self._find(stack.bias_name)
+        matrices = self._find(stack.name) or self._find(f"{stack.name}.weight")
+        biases = self._find(stack.bias_name)
         if isinstance(matrices, StoredTensor) and stack.transposed:
             matrices = _checked(matrices, (shape[0], inputs, shape[1])).swapped()
         for whole, ending in (matrices, "weight"), (first.bias and biases, "bias"):

@@ -2,11 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-
-from multigraft.errors import ModelError
-
-UNQUANTIZED = "which is not supported; use the model's float32, float16 or bfloat16 release"
 
 _MODULES = (  # These modules are outside the decoder.
     r"\w*(audio|image|speech|video|vision|visual)\w*|\w+_tower|(mm|multi_modal)_projector",
@@ -32,8 +27,6 @@ def is_extra(name: str) -> bool:
     return len(name) <= _MAX_NAME_LENGTH and bool(_EXTRA.fullmatch(name))
 
 
-def refuse_quantized(names: Iterable[str], folder: Path) -> None:
-    """Some quantizers leave config.json as it was."""
-    for name in names:
-        if _QUANTIZED.search(name) and not is_extra(name):
-            raise ModelError(f"{folder}: {name!r} marks a quantized checkpoint, {UNQUANTIZED}")
+def find_quantized(names: Iterable[str]) -> str | None:
+    """The first name of a part of a quantized module."""
+    return next((name for name in names if _QUANTIZED.search(name) and not is_extra(name)), None)

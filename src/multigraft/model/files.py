@@ -12,6 +12,7 @@ from multigraft.model.checkpoint import PICKLED, SAFETENSORS, CheckpointFormat
 from multigraft.model.damage import describe_renaming
 from multigraft.model.hub import expand_home
 from multigraft.model.json_file import read_json
+from multigraft.model.quantized.old_names import find_old_format
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -38,11 +39,15 @@ def refuse_adapter(folder: Path, fetch: Fetch) -> None:
 def has_weights(folder: Path) -> bool:
     """Whether a cached copy can stand in for the hub."""
     with suppress(ModelError):
-        return any(file_format.is_whole(folder) for file_format in _formats(folder))
+        if any(file_format.is_whole(folder) for file_format in _formats(folder)):
+            return True
+        return bool((old := find_old_format(folder)) and old.is_whole(folder))
     return False
 
 
-def fetch_weights(source: str, folder: Path, fetch: Fetch) -> CheckpointFormat:
+def fetch_weights(
+    source: str, folder: Path, fetch: Fetch, check_names: Callable[[dict[str, str]], object]
+) -> CheckpointFormat:
     """The first format of which the folder or the repository has any weights."""
     formats, needs_torch = _formats(folder), False
     for file_format in formats:
@@ -51,9 +56,12 @@ def fetch_weights(source: str, folder: Path, fetch: Fetch) -> CheckpointFormat:
         # As in transformers, one file comes before shards, which an older upload may have left.
         if file_format.index and not (fetch([file_format.single]) / file_format.single).exists():
             fetch([file_format.index])
+        check_names(file_format.weight_map(folder))
         fetch(file_format.files(folder))
         if file_format.is_in(folder):
             return file_format
+    if old := find_old_format(folder, fetch):
+        return old
     raise ModelError(_describe_lack(source, folder, formats[0], needs_torch))
 
 

@@ -32,7 +32,7 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.program import build_program, check_sizes, weights
-from multigraft.model.quantized.schemes import decode, find_scheme
+from multigraft.model.quantized.schemes import Found, decode, find_scheme, find_scheme_beside
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
@@ -81,9 +81,14 @@ def open_model(
         return _open_gguf(source, path, max_model_len, config_file)
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     folder, model = _outline(source, fetch, max_model_len, config_file)
-    scheme = find_scheme(model.settings, config_file or folder / CONFIG)
-    file_format = fetch_weights(source, folder, fetch)
-    tensors = decode(file_format.tensors(folder), scheme, folder)
+    named = find_scheme(model.settings, config_file or folder / CONFIG)
+
+    def scheme_of(names: Mapping[str, object]) -> Found | None:
+        return named or find_scheme_beside(names, folder, fetch)
+
+    file_format = fetch_weights(source, folder, fetch, scheme_of)
+    scheme = scheme_of(stored := file_format.tensors(folder))
+    tensors = decode(stored, scheme, folder)
     checkpoint = Checkpoint(folder, tensors, model.spec, model.program)
     if model.spec.tied_head and checkpoint.has_own_head():
         model = model.untied()  # as in transformers
@@ -154,6 +159,7 @@ def _outline(
     refuse_adapter(folder, fetch)
     settings = read_json(config_file := config_file or folder / CONFIG, ModelError)
     spec, eos = parse_config(settings, config_file, max_model_len)
+    find_scheme(settings, config_file)
     generation, path = _read_generation(folder)
     ends = token_ids(eos, folder / CONFIG) | token_ids(generation.get("eos_token_id"), path)
     ends = frozenset(token for token in ends if 0 <= token < spec.vocab_size)

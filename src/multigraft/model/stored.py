@@ -30,8 +30,11 @@ _ALL_DTYPES: Mapping[str, np.dtype[Any]] = {
     **DTYPES,
     **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(np.uint8),  # as its exponents
 }
-_TORCH_DTYPES = {f"torch.{dtype.name}": name for name, dtype in _ALL_DTYPES.items()}
+_TORCH_DTYPES = {
+    f"torch.{dtype.name}": name for name, dtype in _ALL_DTYPES.items() if name != "F8_E8M0"
+}
 _COMPARED_VALUES = 2**22
 _MAX_SWELLING = 16  # Trained weights hardly compress.
 

@@ -39,7 +39,7 @@ def test_bad_pickles(saved, save, check, tmp_path, monkeypatch):
     whole = (path / BIN).read_bytes()
     for write, message in [
         (lambda: torch.save({"a": Code()}, path / BIN), "could run code"),
-        (lambda: torch.save({"a": torch.ones(1).long()}, path / BIN), "a is 'torch.int64'"),
+        (lambda: torch.save({"a": torch.ones(1).long()}, path / BIN), "a is 'I64'"),
         (lambda: (path / BIN).write_bytes(whole[:-99]), "cut short"),
     ]:
         write()

@@ -23,11 +23,9 @@ from multigraft.model.quantized.bitsandbytes_values import (
     int8_format,
     int8_rows,
 )
-from multigraft.model.quantized.tensor import EncodedTensor, SomeRows
+from multigraft.model.quantized.tensor import EncodedTensor, SomeRows, Tensors
 from multigraft.model.quantized.values import Quantized
 from multigraft.model.stored import DTYPES, StoredTensor
-
-Tensors = dict[str, StoredTensor | EncodedTensor]
 
 FLOAT_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 _STATE = ".quant_state.bitsandbytes__"

@@ -1,44 +1,96 @@
 """Find the quantized weights among a checkpoint's tensors, by the scheme that its config names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.extras import refuse_quantized
-from multigraft.model.quantized import bitsandbytes
-from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.extras import find_quantized
+from multigraft.model.json_file import read_json
+from multigraft.model.quantized import bitsandbytes, methods
+from multigraft.model.quantized.tensor import Tensors
 from multigraft.model.stored import StoredTensor
 
-Tensors = dict[str, StoredTensor | EncodedTensor]
 # From a quantization_config and all tensors by name, to those with each module's parts as one.
+# It is first called with no tensors, to check the options before any weights are fetched.
 Scheme = Callable[[Mapping[str, Any], dict[str, StoredTensor]], Tensors]
+Found = tuple[str, Mapping[str, Any]]  # a `quant_method`, with its options
 
-_SCHEMES: Mapping[str, Scheme] = {"bitsandbytes": bitsandbytes.decode}
+_SCHEMES: Mapping[str, Scheme] = {
+    "auto-round": methods.auto_round,
+    "awq": methods.awq,
+    "bitsandbytes": bitsandbytes.decode,
+    "compressed-tensors": methods.compressed_tensors,
+    "fbgemm_fp8": methods.fp8,
+    "fp8": methods.fp8,
+    "gptq": methods.gptq,
+    "modelopt": methods.modelopt,
+    "mxfp4": methods.fp8,
+}
+_OLD_NAMES = {"intel/auto-round": "auto-round", "sparseml": "compressed-tensors"}
+# Older writers leave config.json as it was, and keep their options in one of these.
+_OWN_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
-def find_scheme(settings: Mapping[str, Any], path: Path) -> tuple[str, Mapping[str, Any]] | None:
-    """The `quant_method` of a config.json, with its options."""
+def find_scheme(settings: Mapping[str, Any], path: Path) -> Found | None:
+    """The scheme that a config.json names."""
     text = settings.get("text_config")
     for group in (settings, text) if isinstance(text, dict) else (settings,):
-        for key in ("quantization_config", "quantization", "compression_config"):
+        # MLX adds the first key, and may leave the next as it was.
+        for key in ("quantization", "quantization_config", "compression_config"):
             if options := group.get(key):
-                is_object = isinstance(options, dict)
-                method = options.get("quant_method", "unnamed") if is_object else options
-                if is_object and (options.get("load_in_4bit") or options.get("load_in_8bit")):
-                    method = "bitsandbytes"  # Early releases of transformers did not name it.
-                if not is_object or str(method) not in _SCHEMES:
-                    raise ModelError(
-                        f"{path}: {key} marks a quantized checkpoint ({method}), which is not "
-                        f"supported; these are: {', '.join(_SCHEMES)}"
-                    )
-                return method, options
+                is_mlx = key == "quantization" and isinstance(options, dict) and "bits" in options
+                return _checked(options, "MLX" if is_mlx else "unnamed", f"{path}: {key}")
     return None
 
 
-def decode(
-    stored: dict[str, StoredTensor], scheme: tuple[str, Mapping[str, Any]] | None, folder: Path
-) -> Tensors:
-    tensors: Tensors = _SCHEMES[scheme[0]](scheme[1], stored) if scheme else dict(stored)
-    refuse_quantized(tensors, folder)
+def find_scheme_beside(
+    names: Collection[str], folder: Path, fetch: Callable[[Sequence[str]], Path]
+) -> Found | None:
+    """The scheme in a file of its own. A merge leaves that behind, so the tensors must need it."""
+    if not (name := find_quantized(names)):
+        return None
+    fetch([*_OWN_FILES])
+    for file, method in _OWN_FILES.items():
+        if (path := folder / file).exists():
+            return _checked(read_json(path, ModelError), method, str(path))
+    raise ModelError(
+        f"{folder}: {name!r} marks a quantized checkpoint, but config.json has no "
+        f"quantization_config, and there is no {' or '.join(_OWN_FILES)}"
+    )
+
+
+def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
+    if not scheme:
+        return dict(stored)
+    tensors = _SCHEMES[scheme[0]](scheme[1], stored)
+    if name := find_quantized(tensors):
+        raise ModelError(
+            f"{folder}: {name!r} marks a quantized checkpoint, but is no part of a module in "
+            f"the form of {scheme[0]}; check the quantization_config against the weights"
+        )
     return tensors
+
+
+def _checked(options: object, usual_method: str, where: str) -> Found:
+    named = options
+    if isinstance(options, dict):
+        implied = "modelopt" if "quant_algo" in options else usual_method
+        named = options.get("quant_method") or implied
+        if options.get("load_in_4bit") or options.get("load_in_8bit"):
+            named = "bitsandbytes"  # Early releases of transformers did not name it.
+    method = _OLD_NAMES.get(lower := str(named).lower(), lower)
+    if not isinstance(options, dict) or method not in _SCHEMES:
+        raise ModelError(
+            f"{where} marks a quantized checkpoint ({str(named)[:80]}), which is not supported; "
+            f"these are: {', '.join(_SCHEMES)}"
+        )
+    try:
+        _SCHEMES[method](options, {})
+    except ModelError as error:
+        raise ModelError(f"{where} ({method}): {error}") from None
+    return method, options

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from multigraft.model.operands import rows_per_part
 from multigraft.model.quantized.values import Format, Quantized
+from multigraft.model.stored import StoredTensor
 from multigraft.model.weight_file import WeightFile
 
 
@@ -52,6 +53,9 @@ class EncodedTensor:
         """`tensor[index, first::step][:count]`, of a stack of matrices."""
         start = index * self.shape[1] + first
         return SomeRows.of(self, range(start, start + count * step, step))
+
+
+Tensors = dict[str, StoredTensor | EncodedTensor]
 
 
 @dataclass(frozen=True, eq=False)
