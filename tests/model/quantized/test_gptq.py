@@ -121,7 +121,7 @@ def test_inputs_in_order_need_no_g_idx(tmp_path, g_idx):
     ],
 )
 def test_files_of_autogptq(tmp_path, file, stem):
-    folder = (pair := gptq(tmp_path)).quantized
+    folder = (pair := gptq(tmp_path, changes={"mlp_bias": False})).quantized
     change(folder, bias=torch.zeros(64).half())
     if file.endswith(".bin"):
         torch.save(read_tensors(folder), folder / WEIGHTS)
