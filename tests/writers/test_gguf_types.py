@@ -16,16 +16,15 @@ from tests.model.quantized.checks import check_model, save_adapter
 
 _PLAIN = {name: {name} for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")}
 # Each of the quantizer's recipes, with types that its file must hold.
-WIDE = _PLAIN | {
+_KEPT = _PLAIN | {
     "Q4_K_M": {"Q4_K", "Q6_K"},
     "Q5_K_M": {"Q5_K", "Q6_K"},
     "Q6_K": {"Q6_K"},
     "IQ4_XS": {"IQ4_XS"},
-    "Q2_K": {"Q2_K", "Q3_K"},
-    "IQ3_S": {"IQ3_S"},
 }
+WIDE = _KEPT | {"Q2_K": {"Q2_K", "Q3_K"}, "IQ3_S": {"IQ3_S"}}
 # SmolLM2's rows of 576 values hold no whole superblocks, so only its down_proj takes a K-quant.
-REAL = WIDE | {"Q4_K_M": {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}}
+REAL = _KEPT | {"Q4_K_M": {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}}
 
 
 def quantize(source, target, recipe, keep_split=False):

@@ -132,7 +132,7 @@ def _open_gguf(
         weight_files=tuple(each.name for each in file.files),
         quantized=checkpoint.quantized(weights(found.program)),
         scheme="gguf",
-        settings=found.settings | file.origin,
+        settings=found.settings | {"general.name": file.name},
         locate=checkpoint.locate,
     )
 

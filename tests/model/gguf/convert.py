@@ -159,6 +159,7 @@ def convert_config(c):
 
 def _rope_keys(c):
     keys = {"freq_base": c.rope.get("rope_theta"), "freq_base_swa": c.local_rope.get("rope_theta")}
+    keys = {key: theta and float(theta) for key, theta in keys.items()}
     if (kind := c.rope.get("rope_type")) in ("linear", "yarn"):
         keys |= {"scaling.type": kind, "scaling.factor": float(c.rope["factor"])}
     if kind in ("yarn", "longrope"):

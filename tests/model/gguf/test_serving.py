@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
-import numpy as np
 import pytest
 
 from multigraft import LLM, SamplingParams
@@ -25,10 +23,9 @@ from tests.model.gguf.convert import convert
 from tests.model.gguf.families import small_model
 from tests.model.gguf.writing import (
     KEPT,
-    dequantize,
-    random_blocks,
     save_dequantized,
     split,
+    usual_blocks,
     write,
 )
 from tests.model.mock_hub import mock_hub
@@ -60,20 +57,6 @@ def wanted(path):
 def answer(model, **options):
     with LLM(model, num_threads=1, max_model_len=64, **options) as llm:
         return llm.chat(CHAT, GREEDY, use_tqdm=False)[0].outputs[0].text
-
-
-def usual_blocks(name, shape, seed):
-    """Of many random blocks, those whose values are about as large as a trained weight's."""
-    size, width = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    pool = random_blocks(name, (30_000, size), seed)
-    if name == "NVFP4":
-        pool[:, :4] &= 15
-    values = dequantize(pool, name)
-    with np.errstate(all="ignore"):
-        spread, mean = values.std(axis=1), np.abs(values.mean(axis=1))
-    usual = pool[(spread > 0.02) & (spread < 0.08) & (mean < spread)]
-    chosen = np.random.default_rng(seed).choice(usual, np.prod(shape) // size)
-    return chosen.reshape(shape[0], shape[1] // size * width)
 
 
 def test_every_type_in_one_model_in_shards(llama, path, tmp_path, caplog):
@@ -127,13 +110,11 @@ def test_file_that_is_no_model_of_ours(tmp_path, architecture, kind, cause):
             LLM(source)
 
 
-def test_model_keeps_its_origin_and_not_its_vocabulary(llama, tmp_path):
-    origin = {"name": "Tiny", "base_model.0.repo_url": "https://a/b", "base_model.1.name": "c"}
-    more = {f"general.{key}": value for key, value in origin.items()}
+def test_model_keeps_its_name_and_not_its_vocabulary(llama, tmp_path):
+    more = {"general.name": "Tiny"}
     path = convert(llama, tmp_path / "m.gguf", edit=lambda keys, _: keys.update(more))
     model = outline_model(str(path), Hub(), None, None)
     assert (model.scheme, model.settings["general.name"]) == ("gguf", "Tiny")
-    assert model.settings["general.base_model"] == ["https://a/b", "c"]
     assert b"hello" in path.read_bytes() and b"hello" not in pickle.dumps(model)
 
 

@@ -1,5 +1,7 @@
 """GGUF files from the gguf package's writer, and blocks of random bytes."""
 
+from functools import cache
+
 import gguf
 import numpy as np
 import torch
@@ -21,6 +23,24 @@ def random_blocks(name, shape, seed=0):
 def dequantize(data, name):
     with np.errstate(all="ignore"):
         return gguf.dequantize(data, Type[name])
+
+
+def usual_blocks(name, shape, seed=0):
+    """A matrix of random blocks whose values are about as large as a trained weight's."""
+    pool = _usual_pool(name)
+    count = np.prod(gguf.quant_shape_to_byte_shape(shape, Type[name])) // pool.shape[1]
+    return np.random.default_rng(seed).choice(pool, count).reshape(shape[0], -1)
+
+
+@cache
+def _usual_pool(name):
+    pool = random_blocks(name, (20_000, gguf.GGML_QUANT_SIZES[Type[name]][0]))
+    if name == "NVFP4":
+        pool[:, :4] &= 15
+    values = dequantize(pool, name)
+    with np.errstate(all="ignore"):
+        spread, mean = values.std(axis=1), np.abs(values.mean(axis=1))
+    return pool[(spread > 0.02) & (spread < 0.08) & (mean < spread)]
 
 
 def write(path, tensors=None, metadata=None, architecture="llama", alignment=None, **options):

@@ -1,6 +1,5 @@
 """Open a GGUF file and its other shards: their metadata, and where each tensor is."""
 
-import itertools
 import math
 import re
 from dataclasses import dataclass, field
@@ -54,18 +53,8 @@ class GgufFile:
         return tuple(sorted(each.name for each in types if each.is_rare))
 
     @property
-    def origin(self) -> dict[str, Any]:
-        """The model's name, and the addresses or names of those that it was trained from."""
-
-        def text(key: str) -> str | None:
-            return value if isinstance(value := self.metadata.get(f"general.{key}"), str) else None
-
-        keys = (f"base_model.{index}" for index in itertools.count())
-        bases = (text(f"{key}.repo_url") or text(f"{key}.name") for key in keys)
-        return {
-            "general.name": text("name"),
-            "general.base_model": [*itertools.takewhile(bool, bases)],
-        }
+    def name(self) -> str | None:
+        return name if isinstance(name := self.metadata.get("general.name"), str) else None
 
 
 def shard_names(name: str) -> list[str]:
