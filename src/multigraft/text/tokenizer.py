@@ -78,9 +78,9 @@ class Tokenizer:
         self.is_base_vocabulary = not base  # and so takes little memory of its own
         self._original_of: Encoder | None = None
         if base and base.is_gguf:
-            if has_same_vocabulary(self._encoder.backend, base.backend):
+            if has_same_vocabulary(self._encoder.backend, base._encoder.backend):
                 self._original_of = base._encoder
-                self.is_base_vocabulary = share_model(self._encoder.backend, base.backend)
+                self.is_base_vocabulary = share_model(self._encoder.backend, base._encoder.backend)
         elif base and base._encoder.acts_as(self._encoder):
             self._encoder, self.is_base_vocabulary = base._encoder, True
         self.backend, self.token_bytes = self._encoder.backend, self._encoder.token_bytes

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.errors import ModelError
 from multigraft.model.gguf.source import find_gguf, is_gguf, split_tag
 from multigraft.model.hub import Hub, expand_home
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files, vocabulary_files
@@ -18,8 +19,14 @@ def configured_tokenizer(config: EngineConfig, hub: Hub) -> Path:
 
 def find_tokenizer(source: str, hub: Hub, revision: str | None) -> Path:
     """Where a folder has both, a tokenizer's own files come before a GGUF file."""
-    if not split_tag(source)[1] and not is_gguf(Path(expand_home(source))):
+    if split_tag(source)[1] or is_gguf(Path(expand_home(source))):
+        return find_gguf(source, hub, revision) or hub.tokenizer_folder(source, revision)
+    try:
         folder = hub.tokenizer_folder(source, revision)
-        if vocabulary_files(folder) or other_vocabulary_files(folder):
-            return folder
-    return find_gguf(source, hub, revision) or hub.tokenizer_folder(source, revision)
+    except ModelError:
+        if path := find_gguf(source, hub, revision):
+            return path
+        raise
+    if vocabulary_files(folder) or other_vocabulary_files(folder):
+        return folder
+    return find_gguf(source, hub, revision) or folder

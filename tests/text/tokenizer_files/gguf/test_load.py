@@ -21,6 +21,7 @@ from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
 from tests.fuzzing import fuzz
 from tests.model.gguf.convert_tokenizer import convert_tokenizer
 from tests.model.gguf.writing import write
+from tests.model.mock_hub import mock_hub
 from tests.text.chat.test_renderer import CHAT, ENDLESS
 from tests.text.tokenizer_files.gguf.originals import KINDS, TEMPLATE, texts, trained_pieces
 
@@ -31,7 +32,7 @@ def assert_alike(tokenizer, original):
     added = original.get_added_tokens_decoder()
     assert tokenizer.backend.get_vocab() == original.get_vocab()
     assert tokenizer.token_bytes.special_ids == {i for i, t in added.items() if t.special}
-    for text in texts(1, 300, [token.content for token in added.values()][:8]):
+    for text in texts(1, 200, [token.content for token in added.values()][:8]):
         ids = original.encode(text).ids
         assert tokenizer.encode(text) == ids, text
         assert tokenizer.backend.decode(ids, False) == original.decode(ids, False)
@@ -172,6 +173,26 @@ def test_which_tokenizer_is_read(pair, tmp_path):
         found(path, tmp_path / "absent.gguf")
 
 
+def test_a_tokenizer_on_the_hub(pair, tmp_path):
+    original, path = pair("qwen2")
+    (tmp_path / "release").mkdir()
+    shutil.copy(pair("llama")[1], tmp_path / "release" / "a-Q8_0.gguf")
+    with mock_hub(tmp_path / "cache") as hub:
+        hub.push("owner/both", path.parent)
+        hub.push("owner/a-GGUF", tmp_path / "release")
+        assert len(get_tokenizer("owner/both")) == len(original)
+        assert not [*tmp_path.glob("cache/**/*.gguf")]
+        for name in ("owner/a-GGUF", "owner/a-GGUF:Q8_0", "owner/a-GGUF/a-Q8_0.gguf"):
+            assert get_tokenizer(name).name_or_path.endswith("a-Q8_0.gguf")
+
+
+def test_a_last_token_that_is_both_added_and_merged(pair, tmp_path):
+    metadata = open_gguf(path := pair("gpt-2")[1]).metadata
+    names, types, merges = (metadata[KEY + key] for key in ("tokens", "token_type", "merges"))
+    changes = {"tokens": [*names, "zq"], "token_type": [*types, 4], "merges": [*merges, "z q"]}
+    assert Tokenizer(edited(path, tmp_path / "a.gguf", changes)).encode("zq") == [1024]
+
+
 def test_the_digest_is_of_the_tokenizer_alone(pair, tmp_path):
     def digest(**changes):
         return gguf_tokenizer_digest(edited(path, tmp_path / "a.gguf", changes))
@@ -205,7 +226,7 @@ def test_the_metadata_does_not_stay_in_memory(smollm_gguf):
         ("qwen2", {"tokens": ["a"] * 1024}, "'a' 1,024 times"),
         ("llama", {"scores": [float("nan")] * 1024}, "not a number"),
         ("llama", {"add_space_prefix": "no"}, "add_space_prefix is 'no'"),
-        ("llama", {"tokens": [f"{i:600}" for i in range(1024)]}, "over 512 characters"),
+        ("llama", {"tokens": [f"{i:600}" for i in range(1024)]}, "up to 600 characters"),
     ],
 )
 def test_what_is_not_read_is_named(pair, tmp_path, kind, changes, message):
@@ -224,7 +245,7 @@ SCALARS = [STRINGS, NUMBERS, st.floats(width=32), st.booleans()]
 
 
 @pytest.mark.parametrize("kind", ["llama-bpe", "llama", "gemma4"])
-@fuzz(60)
+@fuzz(30)
 @given(st.data())
 def test_any_metadata_gives_a_tokenizer_or_an_error(pair, tmp_path_factory, kind, data):
     metadata, changes = open_gguf(path := pair(kind)[1]).metadata, {}

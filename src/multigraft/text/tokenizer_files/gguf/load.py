@@ -5,7 +5,7 @@ does wherever it does not know the pre-tokenizer.
 """
 
 import hashlib
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -105,14 +105,9 @@ def _bpe(tokens: Tokens, merges: list[tuple[str, str]], rules: Rules) -> Any:
         if name not in tokens.added or name == rules.options.get("unk_token"):
             break
         trailing.add(name)
-    used = [
-        ids[name]
-        for left, right in merges
-        if left + right in trailing or left in trailing or right in trailing
-        for name in (left, right, left + right)
-    ]
-    size = max([len(ids) - len(trailing) - 1, *used]) + 1
-    return models.BPE(dict(islice(ids.items(), size)), merges, **rules.options)
+    if trailing.isdisjoint(chain(chain.from_iterable(merges), map("".join, merges))):
+        ids = dict(islice(ids.items(), len(ids) - len(trailing)))
+    return models.BPE(ids, merges, **rules.options)
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:

@@ -5,7 +5,8 @@ import math
 from multigraft.errors import ModelError
 from multigraft.text.tokenizer_files.gguf.tokens import SPACE, Metadata, Tokens
 
-_MAX_PIECE_CHARS = 512  # SentencePiece's own limit
+# Cutting a piece at each place copies the square of its length.
+_MAX_COPIED_CHARS = 2**27
 
 
 def read_merges(metadata: Metadata, tokens: Tokens, model: str) -> list[tuple[str, str]]:
@@ -46,6 +47,6 @@ def _best_first(metadata: Metadata, tokens: Tokens) -> list[str]:
     # Gemma adds runs of spaces as tokens, and so joins them first.
     costs |= {name: -math.inf for name in tokens.added if not name.strip(SPACE)}
     pieces = sorted(costs, key=len, reverse=True)
-    if pieces and len(pieces[0]) > _MAX_PIECE_CHARS:
-        raise ModelError(f"the token {pieces[0]!r:.40} has over {_MAX_PIECE_CHARS} characters")
+    if sum(len(piece) ** 2 for piece in pieces) > _MAX_COPIED_CHARS:
+        raise ModelError(f"its tokens are too long, with up to {len(pieces[0]):,} characters")
     return sorted(pieces, key=costs.__getitem__)

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from multigraft.errors import ModelError
 
 SPACE = "▁"  # as SentencePiece spells it
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
-_NORMAL = 1
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 _LLAMA_ROLES = {"unk": 0, "bos": 1, "eos": 2}
 # Older converters give padding any type but the normal one.
@@ -18,7 +17,7 @@ _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 # The converter marks only some of these as control tokens.
 _GEMMA4_SPECIAL = re.compile(r'<(pad|eos|bos|unk|mask)>|<\|[a-z_"]+\|?>|<[a-z_]+\|>')
-_MAX_ADDED_CHARS = 2**20  # Gemma 3 has 75,000, and each takes about 100 bytes once it is added.
+_MAX_ADDED_CHARS = 2**20  # Each takes many bytes in the automaton that finds added tokens.
 
 T = TypeVar("T")
 
