@@ -11,6 +11,7 @@ from multigraft.cli.main import main
 from multigraft.server.http.run import Server
 from tests.jobs.rig import read, request, write
 from tests.model.mock_hub import mock_hub
+from tests.model.quantized import bitsandbytes_files
 from tests.text.small_tokenizer import small_tokenizer
 
 
@@ -88,3 +89,27 @@ def test_the_recorded_revision_is_served(command, twins, make_adapter, tmp_path)
         status, said = command(*generate, "--model", "owner/name")
         assert status and "was made for 'owner/name' at 'v2'" in said
         assert command(*generate, "--model", "owner/name", "--allow-base-mismatch")[1] != answer
+
+
+def test_each_command_serves_the_quantized_base_that_an_adapter_records(
+    command, twins, make_adapter, tmp_path, monkeypatch
+):
+    bitsandbytes_files.quantize(twins[0]).save_pretrained(small := tmp_path / "small")
+    small_tokenizer().save_pretrained(small)
+    adapter = make_adapter(twins[0], base_model_name_or_path=str(small))
+    generate = "generate", "--raw", "Hi", "--adapter", adapter, "--temperature", 0
+    generate += "--max-tokens", 30
+    status, recorded = command(*generate)
+    assert not status
+    at_load = "--model", twins[0], "-q", "bitsandbytes", "--load-format", "bitsandbytes"
+    assert command(*generate, *at_load) == (0, recorded) != command(*generate, "--model", twins[0])
+    assert "asks for awq" in command(*generate, "-q", "awq")[1]
+
+    write(tmp_path / "in", [request("1", model="a", prompt="Hi")])
+    files = "-i", tmp_path / "in", "-o", tmp_path / "out"
+    assert not command("batch", *files, "--lora-modules", f"a={adapter}")[0]
+    monkeypatch.setattr(gc, "disable", lambda: None)
+    monkeypatch.setattr(Server, "run_until_signal", lambda *_: None)
+    assert not command("serve", "--port", 0, "--lora-modules", f"a={adapter}")[0]
+    assert not command("check", adapter)[0]
+    assert "made for 'small'" in command("check", adapter, "--model", twins[1])[1]

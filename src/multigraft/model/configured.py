@@ -53,7 +53,8 @@ def _check_scheme(config: EngineConfig, model: Model) -> None:
     if config.quantization_config:
         asked["quantization_config"] = "bitsandbytes"
     for option, name in asked.items():
-        if name not in METHODS or (model.scheme or "bitsandbytes") in METHODS[name]:
+        methods = METHODS.get(name or "")
+        if not methods or (model.scheme or "bitsandbytes") in methods:
             continue
         if model.scheme:
             raise ModelError(

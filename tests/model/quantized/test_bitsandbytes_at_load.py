@@ -86,6 +86,12 @@ def test_fp4_rounds_at_the_bounds_of_the_cuda_kernel():
     assert (values.TABLES["fp4"][codes] * 12).tolist() == [12, 8, -8, 12, 4, 4, 0]
 
 
+def test_a_scale_between_two_levels_takes_the_even_code_as_on_cuda():
+    levels = values.dynamic_levels()
+    found = values.double_quantized((levels[1:] + levels[:-1]) / 2, np.float32(0), np.ones(1, "f4"))
+    assert np.array_equal(found, levels[::2].repeat(2)[1:])
+
+
 def test_dora_sees_the_quantized_base(tmp_path):
     base = files.save_base(tmp_path / "base", hidden_size=64, intermediate_size=96)
     with files.rounding_as_on_cuda():

@@ -99,8 +99,10 @@ class _FourBit(RoundedTensor):
         factors = _covering(nested.absmax, start, stop, self.block * nested.block)
         factors = factors.astype(np.float32).repeat(nested.block)
         factors = factors[start // self.block % nested.block :][: own.size]
+        levels: Floats = nested.levels.read().astype(np.float32)[own]
         with np.errstate(all="ignore"):
-            return nested.levels.read().astype(np.float32)[own] * factors + np.float32(nested.mean)
+            levels *= factors
+            return levels + np.float32(nested.mean)
 
 
 @dataclass(frozen=True, eq=False)

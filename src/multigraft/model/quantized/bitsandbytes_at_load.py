@@ -35,9 +35,8 @@ def quantized_at_load(model: Model, recipe: Recipe, dtype: str) -> Model:
             source = stored.swapped() if part.weight.transposed else stored
             cast = dtype if dtype in FLOAT_DTYPES else DTYPES[stored.dtype].name
             tensors[part.weight] = _quantizing(source, recipe, cast)
-    return replace(
-        model, read=_Reader(model.read, tensors), quantized=tensors, recipe=recipe.to_json()
-    )
+    read = _Reader(model.read, {weight.name: tensor for weight, tensor in tensors.items()})
+    return replace(model, read=read, quantized=tensors, recipe=recipe.to_json())
 
 
 def _linear_layers(model: Model) -> Iterator[Projection]:
@@ -68,10 +67,10 @@ class _Reader:
     """A class, since the processes of a GPU back end get it pickled."""
 
     read_stored: Callable[[Weight], NDArray[Any]]
-    tensors: Mapping[Weight, EncodedTensor]
+    tensors: Mapping[str, EncodedTensor]
 
     def __call__(self, weight: Weight) -> NDArray[Any]:
-        if not (tensor := self.tensors.get(replace(weight, rows=None))):
+        if not (tensor := self.tensors.get(weight.name)):
             return self.read_stored(weight)
         return tensor.read_floats(weight.rows) if weight.rows else tensor.read()
 

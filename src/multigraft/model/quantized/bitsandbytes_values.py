@@ -78,8 +78,9 @@ def four_bit_codes(
 def double_quantized(largest: Floats, mean: np.float32, nested_absmax: Floats) -> Floats:
     """What double quantization gives back for `largest`. `nested_absmax` is given for each."""
     levels, scaled = dynamic_levels(), (largest - mean) * _reciprocal(nested_absmax)
-    below, above = (_midpoints(levels).searchsorted(scaled, side) for side in ("left", "right"))
-    codes = np.where(below & 1, above, below)  # A tie goes to the even code.
+    bounds = _midpoints(levels)
+    codes = bounds.searchsorted(scaled)
+    codes += codes & (bounds.take(codes, mode="clip") == scaled)  # A tie goes to the even code.
     return levels[codes] * nested_absmax + mean
 
 
@@ -102,4 +103,4 @@ def _midpoints(levels: Floats) -> Floats:
 
 
 def _reciprocal(largest: Floats) -> Floats:
-    return np.float32(1) / np.maximum(largest, np.float32(1e-38))
+    return np.reciprocal(np.maximum(largest, np.float32(1e-38)))
