@@ -110,3 +110,18 @@ def test_text_for_a_terminal(check, tiny_model, make_adapter):
     assert "base | adapter" in lines
     code, text = check(path)
     assert code == 1 and "cannot be served" in text and "--model sets another" in text
+
+
+def test_a_quantized_base_is_named_from_its_config_alone(check, tiny_model, make_adapter, tmp_path):
+    ignore = shutil.ignore_patterns("*.safetensors")
+    base = shutil.copytree(tiny_model, tmp_path / tiny_model.name, ignore=ignore)
+    settings, path = json.loads((base / "config.json").read_text()), make_adapter(tiny_model)
+
+    def report(method, *flags):
+        options = {"quantization_config": method and {"quant_method": method}}
+        (base / "config.json").write_text(json.dumps(settings | options))
+        return check(path, "--model", base, "--json", *flags)[1][0]
+
+    for found in report("bitsandbytes"), report(None, "--quantization", "bitsandbytes"):
+        assert (found["ok"], found["quantization"]) == (True, "bitsandbytes")
+    assert "aqlm" in report("aqlm")["error"]

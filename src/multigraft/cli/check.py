@@ -25,7 +25,7 @@ from multigraft.utils.escaping import escape
 @with_engine_flags
 def check(
     options: Options,
-    adapters: Annotated[list[str], typer.Argument(help="Folders or hub ids.")],
+    adapters: Annotated[list[str], typer.Argument(help="Folders, GGUF files or hub ids.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
     prompt: Annotated[
         str | None, typer.Option(help="Load the base, and show its answer beside each adapter's.")
@@ -70,6 +70,8 @@ def _lines(report: Report) -> Iterator[str]:
     failure = "changes nothing" if report.changes_nothing else "cannot be served"
     yield escape(f"{report.adapter}: {'ok' if report.ok else failure}")
     rows = [("base", report.base or f"not recorded; checked against {report.model}")]
+    if report.quantization:
+        rows.append(("model", f"{report.model}, quantized with {report.quantization}"))
     if report.digest:
         rows += [
             ("ranks", ", ".join(map(str, report.ranks))),

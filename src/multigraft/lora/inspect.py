@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from multigraft.api.engine_config import EngineConfig
@@ -13,7 +14,10 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import inspect_folder
 from multigraft.lora.source.hub import find_base, find_folder
 from multigraft.model.configured import open_configured, outline_configured
+from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
+from multigraft.model.load import Model
+from multigraft.model.quantized.schemes import find_scheme
 from multigraft.text.tokenizer import open_tokenizer
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
@@ -24,6 +28,7 @@ class Report:
     base: str | None = None  # the model that the adapter records
     model: str | None = None  # the model that the adapter was checked against
     revision: str | None = None  # of that model
+    quantization: str | None = None  # of that model, by its files or by the options
     ranks: list[int] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
@@ -59,6 +64,7 @@ class Inspector:
             if base and not self._is_fixed:
                 report.model, report.revision = base.name, report.revision or base.revision
             reader, base_check, vocabularies = self._open(report.model, report.revision)
+            report.quantization = _quantization(reader.model, self._config)
             if doubt := base_check.confirm(adapter, base):
                 report.warnings.append(f"it {doubt}")
             self._fill(report, reader, vocabularies)
@@ -108,6 +114,15 @@ class Inspector:
         budget, bytes_per_value = config.adapter_memory_bytes, 4 if config.dtype == "float32" else 2
         reader = AdapterReader(model, config.max_lora_rank, budget and budget // bytes_per_value)
         return reader, BaseCheck.of(config, hub), Vocabularies(model, open_tokenizer(config, hub))
+
+
+def _quantization(outline: Model, config: EngineConfig) -> str | None:
+    if outline.scheme:
+        return outline.scheme
+    if scheme := find_scheme(outline.settings, Path(outline.name, CONFIG)):
+        return scheme[0]
+    is_at_load = config.quantization_config or config.load_format == "bitsandbytes"
+    return "bitsandbytes" if is_at_load else config.quantization
 
 
 def _text_features(own: Vocabulary, base: Vocabulary) -> list[str]:
