@@ -41,6 +41,8 @@ class Trained:
 
 
 class Family:
+    vocab_size = VOCAB_SIZE
+
     def __init__(self, name, folder, **changes):
         self.name, self.folder, self.count = name, folder, 0
         self.path = folder / "base"
@@ -60,7 +62,7 @@ class Family:
         torch.manual_seed(self.count)
         module = copy.deepcopy(self.module)
         if added:
-            _resize(module, VOCAB_SIZE + added)
+            _resize(module, self.vocab_size + added)
         options = copy.deepcopy(options)  # PEFT edits its lists
         usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
         self.count += 1
@@ -73,15 +75,24 @@ class Family:
                     is_vector = parameter.ndim == 1 or "ia3" in name
                     parameter.data += torch.randn_like(parameter) * (0.2 if is_vector else 0.05)
             live.save_pretrained(path, **saving or {})
-        return Trained(live, path, VOCAB_SIZE + added)
+        return Trained(live, path, self.vocab_size + added)
 
     def distance(self, trained):
         """The largest difference from the base's logits, on tokens that both know."""
-        size = min(VOCAB_SIZE, trained.vocab_size)
+        size = min(self.vocab_size, trained.vocab_size)
         tokens = torch.tensor([[t for t in trained.prompt["prompt_token_ids"] if t < size]])
         with torch.no_grad():
             base, own = (each(tokens).logits[0, :, :size] for each in (self.module, trained.live))
         return np.abs((base.log_softmax(-1) - own.log_softmax(-1)).numpy()).max()
+
+
+class QuantizedFamily(Family):
+    """The engine serves `quantized`, and PEFT trains over the same weights as floats."""
+
+    def __init__(self, quantized, dequantized, folder):
+        self.path, self.folder, self.count = quantized, folder, 0
+        self.module = transformers.AutoModelForCausalLM.from_pretrained(dequantized).eval()
+        self.vocab_size = self.module.config.vocab_size
 
 
 def _gpt2():

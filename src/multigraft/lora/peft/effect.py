@@ -68,6 +68,8 @@ def _why_zero(delta: ModuleDelta) -> str | None:
 
 def _is_initial(module: ModuleTensors, role: str, array: Array, read: Read) -> bool:
     target = module.target
+    if target.kind == "parameter":  # A copy with other values has been refused.
+        return True
     if role == "ia3":
         return bool((array == 1).all())
     if role == "b_bias":
