@@ -13,8 +13,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/checks.cpp csrc/dispatch.cpp
   csrc/experts.cpp csrc/gemm_problem.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp
-  csrc/model.cpp csrc/pool.cpp csrc/recurrent.cpp csrc/routing.cpp csrc/rows.cpp csrc/runner.cpp
-  csrc/sampler.cpp csrc/step.cpp)
+  csrc/model.cpp csrc/pool.cpp csrc/quantized_matrix.cpp csrc/recurrent.cpp csrc/routing.cpp
+  csrc/rows.cpp csrc/runner.cpp csrc/sampler.cpp csrc/step.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Contraction would let the compiler round one tile shape differently from another.
@@ -32,7 +32,7 @@ endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mprfchw)
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512f_options -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprfchw)
   add_kernels(avx512f ${avx512f_options})
   add_kernels(avx512 ${avx512f_options} -mavx512bf16 -mavx512vnni)

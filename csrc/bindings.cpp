@@ -1,6 +1,7 @@
 // The Python module. Its types are in src/multigraft/backends/cpu/_native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -140,6 +141,28 @@ std::vector<T> to_vector(nb::handle value) {
   return {array.data(), array.data() + array.size()};
 }
 
+// `fields` has an array of bytes for each of the format's, in order.
+void pack_quantized(Model& model, const Matrix& matrix, int first_output, nb::handle fields) {
+  using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  model.expect_own(matrix);
+  std::vector<Bytes> arrays;
+  for (nb::handle item : items_of(fields)) arrays.push_back(nb::cast<Bytes>(item));
+  require(matrix.format() && arrays.size() == Format::kEnd && arrays.back().shape(0) < 1 << 24,
+          "expected the fields of a quantized matrix");
+  QuantizedTensor tensor = {{}, static_cast<int>(arrays.back().shape(0))};
+  for (int f = 0; f < Format::kEnd; ++f) {
+    const Format& format = *matrix.format();
+    const auto field = Format::Field(f);
+    const size_t width = field == Format::kCodes
+                             ? matrix.inputs()
+                             : format.num_items(field, matrix.inputs()) * format.item_bytes(field);
+    require(arrays[f].shape(0) == size_t(tensor.outputs) && arrays[f].shape(1) == width,
+            "a field does not fit its matrix");
+    tensor.fields[f] = arrays[f].data();
+  }
+  model.pack(matrix, first_output, tensor);
+}
+
 void make_adapter(Adapter* self, Model& model, nb::handle modules) {
   std::vector<Array> arrays;  // keeps the tensors' memory alive
   const auto tensor = [&](nb::handle value) -> std::optional<Tensor> {
@@ -197,10 +220,21 @@ NB_MODULE(_native, module) {
       .value("relu2", Activation::kRelu2)
       .value("sigmoid", Activation::kSigmoid)
       .value("identity", Activation::kIdentity);
-  nb::enum_<Format>(module, "Format")
-      .value("plain", Format::kPlain)
-      .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float16", Dtype::kFloat16)
+      .value("bfloat16", Dtype::kBfloat16);
+  nb::enum_<Offsets>(module, "Offsets")
+      .value("none", Offsets::kNone)
+      .value("minimums", Offsets::kMinimums)
+      .value("zero_points", Offsets::kZeroPoints);
+  nb::class_<Format>(module, "Format")
+      .def(nb::init<int, int, Dtype, Offsets, bool, bool, bool, std::array<int8_t, 16>, float>())
+      .def("is_supported", &Format::is_supported)
+      .def("bytes", [](const Format& format, int outputs, int inputs) {
+        require(format.is_supported() && outputs >= 0 && inputs >= 0, "bad format or shape");
+        return ceil_div(outputs, kPanelColumns) * format.panel_bytes(inputs);
+      });
   nb::class_<Buffer>(module, "Buffer");
   nb::class_<Matrix>(module, "Matrix");
   nb::class_<Site>(module, "Site");
@@ -218,7 +252,10 @@ NB_MODULE(_native, module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool, int>())
       .def("buffer", &Model::add_buffer)
-      .def("matrix", &Model::add_matrix)
+      .def("matrix", [](Model& model, int outputs, int inputs, std::optional<Format> format, nb::handle order) {
+        return model.add_matrix(outputs, inputs, format, to_vector<int>(order));
+      }, nb::arg(), nb::arg(), nb::arg().none() = nb::none(), nb::arg().none() = nb::none())
+      .def("pack_quantized", pack_quantized)
       .def("pack", [](Model& model, const Matrix& matrix, int first_output, const Array& array) {
         model.pack(matrix, first_output, to_tensor(array));
       })

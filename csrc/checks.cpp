@@ -98,11 +98,12 @@ int64_t Model::slice(Linear& op, Site::Kind kind, int index) {
     expect_own(weight);
     expect_own(centre);
     require(!centre || (kind == Site::kLinear && op.parts.size() == 1 &&
-                        centre->inputs() == weight.inputs() && centre->format() == Format::kPlain),
+                        centre->inputs() == weight.inputs() && !centre->format()),
             "bad centre");
-    if (op.format == Format::kPlain) op.format = weight.format();
-    require(weight.format() == op.format || weight.format() == Format::kPlain,
-            "the parts' formats differ");
+    if (weight.has_integers() && !std::ranges::count(op.input_orders, weight.order())) {
+      op.input_orders.push_back(weight.order());
+      max_input_orders = std::max(max_input_orders, op.input_orders.size());
+    }
     require(weight.inputs() == op.src.width, "a matrix has the wrong width");
     require(is_empty_or(bias, weight.outputs()), "a bias has the wrong size");
     for (int panel = 0; panel < weight.num_panels(); ++panel) {
@@ -258,8 +259,6 @@ void Model::bind(Experts& op) {
     auto& [up, down] = op.experts[i];
     take(up, 2 * i, op.src.width, inner, num_parts - 1);
     take(down, 2 * i + 1, inner, op.dst.width, 1);
-    require(up.format == op.experts[0].up.format && down.format == op.experts[0].down.format,
-            "the experts' formats differ");
     if (num_parts == 3) pair_slices(up.slices, inner);
   }
   op.parts = {};

@@ -76,7 +76,8 @@ std::span<GemmProblem> Runner::dispatch(const Experts& op, const RowSet& row_set
 
 // All experts' rows together outgrow the cache, so each GEMM prefetches the next expert's too.
 Span Runner::inputs_of(const GemmProblem& problem) const {
-  const Rows x = base_input(problem, problem.op->format).from(problem.begin);
+  if (!problem.op->input_orders.empty()) return {};  // Its blocks are not side by side.
+  const Rows x = problem.src.from(problem.begin);
   return {x.data, x.stride * std::min(problem.end - problem.begin, kTaskRows)};
 }
 

@@ -53,19 +53,33 @@ void Runner::prepare(std::span<GemmProblem> problems) {
     kernels_.gemm({src.from(row), 1, centre->panel(0), scratch_[0].sums});
     shifts_[row] = scratch_[0].sums[0];
   }
-  if (op.format == Format::kPlain) return;
+  const auto is_plain = [](const GemmProblem& each) { return each.op->input_orders.empty(); };
+  if (std::ranges::all_of(problems, is_plain)) return;
+  block_pitch_ = end | 1;  // off a power of two, which would thrash the cache
   for_each(end - begin, op.src.width, [&](int i, int) {
-    kernels_.quantize_row(src.row(begin + i), op.src.width, op.format,
-                          quantized_.row<QuantizedGroup>(begin + i));
+    const int row = begin + i;
+    const Linear& own = *std::ranges::upper_bound(problems, row, {}, &GemmProblem::end)->op;
+    for (size_t order = 0; order < own.input_orders.size(); ++order) {
+      kernels_.quantize_row(src.row(row), op.src.width, own.input_orders[order],
+                            blocks_of(order, row), block_pitch_);
+    }
   });
 }
 
 void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                        float* sums, Scratch& scratch, Rows results, int result_bytes) const {
   const Panel panel = problem.op->panel(slice);
-  const Rows x = base_input(problem, panel.format).from(first);
-  const std::span<const Span> ahead = scratch.ahead.take();
-  if (panel.columns) kernels_.gemm({x, count, panel, sums, false, ahead, results, result_bytes});
+  GemmArgs args = {problem.src.from(first), count,   panel,        sums,        false,
+                   scratch.ahead.take(),    results, result_bytes, block_pitch_};
+  if (panel.format && !panel.format->is_fp8) {
+    const std::vector<const int*>& orders = problem.op->input_orders;
+    const auto order = std::ranges::find(orders, problem.op->parts[slice.part].weight.order());
+    args.x = {reinterpret_cast<char*>(blocks_of(order - orders.begin(), first)),
+              sizeof(QuantizedBlock)};
+    kernels_.integer_gemm(args);
+  } else if (panel.columns) {
+    (panel.format ? kernels_.fp8_gemm : kernels_.gemm)(args);
+  }
   const bool is_centred = problem.op->parts[0].centre.has_value(),
              is_past_end = panel.columns < slice.num_columns;
   for (int row = 0; (is_centred || is_past_end) && row < count; ++row) {

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "format.h"
+
 namespace multigraft {
 
 // Weights, adapters and the KV cache are stored as words: one float32, or two bfloat16 that are
@@ -15,36 +17,12 @@ namespace multigraft {
 using Word = uint32_t;
 
 inline constexpr int kLineBytes = 64;
-inline constexpr int kPanelColumns = 64;
 inline constexpr int kPageTokens = 16;
 inline constexpr int kSlabPages = 16;
 inline constexpr int kTileRows = 6;
 inline constexpr int kAmxRows = 16, kAmxDepth = 16;  // the shape of an AMX tile register
 
-constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
-constexpr size_t round_up(size_t a, size_t b) { return ceil_div(a, b) * b; }
-
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kIdentity };
-
-// Quantized weights come in groups of 32 inputs. A panel's group is words[steps][kPanelColumns],
-// each with four inputs' levels as bytes, and then a bfloat16 scale for each column. In kInt4, the
-// last 16 inputs are the high halves of the first 16's bytes.
-enum class Format { kPlain, kInt8, kInt4 };
-
-inline constexpr int kGroupValues = 32;
-
-constexpr int group_steps(Format format) { return format == Format::kInt4 ? 4 : 8; }
-constexpr int group_words(Format format) {
-  return (2 * group_steps(format) + 1) * kPanelColumns / 2;
-}
-
-// Activations for a quantized GEMM. Each row has its own scales, so other rows cannot change it.
-struct QuantizedGroup {
-  int8_t levels[kGroupValues];
-  float scale;
-  int32_t correction;  // undoes the offset with which the weights' levels are stored
-};
 
 struct Span {
   const char* data = nullptr;
@@ -67,19 +45,19 @@ struct Rows {
 // Some columns of a matrix, as words[depth][columns]. Kernels may read a line past the end.
 struct Panel {
   const Word* words;
-  int depth;  // in groups, if quantized
+  int depth;  // in inputs, if quantized
   int columns;
-  Format format = Format::kPlain;
+  const Format* format = nullptr;  // if quantized
 
   Span span() const {
-    const int width = format == Format::kPlain ? columns : group_words(format);
-    return {reinterpret_cast<const char*>(words), sizeof(Word) * depth * width};
+    return {reinterpret_cast<const char*>(words),
+            format ? format->panel_bytes(depth) : sizeof(Word) * depth * columns};
   }
 };
 
 // sums[num_rows][kPanelColumns] = or += x * panel. Each sum runs over the depth in order.
 struct GemmArgs {
-  Rows x;  // narrow, or quantized like the panel
+  Rows x;  // narrow, or each row's first QuantizedBlock if the panel holds integers
   int num_rows;
   Panel panel;
   float* sums;
@@ -88,6 +66,7 @@ struct GemmArgs {
   // Where the caller will write each row's result. Other cores must give those lines up first.
   Rows results = {};
   int result_bytes = 0;
+  size_t block_pitch = 0;  // from a row's QuantizedBlock to its next, in blocks
 };
 
 // The LoRA expand (times B) of one adapter and one module, for a range of rows.
@@ -209,14 +188,18 @@ struct RecurrenceArgs {
 struct Kernels {
   int values_per_word;
   int narrow_bytes;
-  int int8_offset;
+  int int8_offset;  // what is added to an 8-bit level to store it
   int tile_rows;  // the rows that an unquantized GEMM takes at once
   int strip_columns;  // the most in a strip of recurrent state
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
-  void (*quantize_panel)(Panel bfloat16, Format format, Word* dst);
-  void (*quantize_row)(const void* narrow, int width, Format format, QuantizedGroup* dst);
+  void (*quantize_panel)(Panel bfloat16, const Format& format, int inputs, char* dst);
+  // `order`, if any, lists the inputs to take. A row's blocks are `pitch` blocks apart.
+  void (*quantize_row)(const void* narrow, int width, const int* order, QuantizedBlock* dst,
+                       size_t pitch);
   void (*gemm)(const GemmArgs&);
+  void (*integer_gemm)(const GemmArgs&);
+  void (*fp8_gemm)(const GemmArgs&);
   // sums = (sums + shrunk * one panel) * gain, for each in turn, on the rows from `begin` to `end`
   void (*expand)(std::span<const Expansion>, int panel, int begin, int end, float* sums);
   // sums = sums * gain + strength * extra, over whole panels. `gain` and `extra` may be null.
@@ -266,6 +249,7 @@ struct Kernels {
 };
 
 namespace portable { const Kernels& kernels(bool bfloat16); }
+namespace dotprod { const Kernels& kernels(bool bfloat16); }
 namespace avx2 { const Kernels& kernels(bool bfloat16); }
 namespace avx512f { const Kernels& kernels(bool bfloat16); }
 namespace avx512 { const Kernels& kernels(bool bfloat16); }

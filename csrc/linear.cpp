@@ -50,7 +50,7 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
   problem.reset(op, rows(op.src), begin, end, row_set.segments);
   prepare({&problem, 1});
   const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
-  const int tile_rows = op.format == Format::kPlain ? kernels_.tile_rows : kTileRows;
+  const int tile_rows = kernels_.tile_rows;
   const Grid grid(num_slices / per_task, end - begin, kTaskRows, tile_rows, num_threads);
   const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
   const int next_per_task = next_op.slices_per_task();

@@ -4,18 +4,19 @@
 
 namespace multigraft {
 
-Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs, Format format)
-    : outputs_(outputs), inputs_(inputs), format_(format) {
-  const bool plain = format == Format::kPlain;
-  depth_ = ceil_div(inputs, plain ? kernels.values_per_word : kGroupValues);
+Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs, const Format* format,
+               const int* order)
+    : outputs_(outputs), inputs_(inputs), format_(format), order_(order) {
+  depth_ = format ? inputs : ceil_div(inputs, kernels.values_per_word);
+  panel_words_ = Panel{nullptr, depth_, kPanelColumns, format}.span().bytes / sizeof(Word);
   words_ = reinterpret_cast<Word*>(arena.take(
-      plain ? bytes(kernels, outputs, inputs) : num_panels() * panel(0).span().bytes));
+      format ? sizeof(Word) * num_panels() * panel_words_ : bytes(kernels, outputs, inputs)));
 }
 
 void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index) {
   const Panel target = panel(index);
   const Tensor part = tensor.slice(0, target.columns);
-  if (format_ == Format::kPlain) return fill(kernels, part, index * kPanelColumns);
+  if (!format_) return fill(kernels, part, index * kPanelColumns);
   Matrix plain;
   plain.outputs_ = target.columns;
   plain.inputs_ = inputs_;
@@ -23,7 +24,8 @@ void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index)
   std::vector<Word> words(size_t(plain.depth_) * target.columns);
   plain.words_ = words.data();
   plain.fill(kernels, part);
-  kernels.quantize_panel(plain.panel(0), format_, words_ + (target.words - words_));
+  kernels.quantize_panel(plain.panel(0), *format_, inputs_,
+                         reinterpret_cast<char*>(words_ + index * panel_words_));
 }
 
 void Matrix::fill(const Kernels& kernels, const Tensor& tensor, int first_output) {
@@ -50,16 +52,6 @@ void Matrix::fill(const Kernels& kernels, const Tensor& tensor, int first_output
 
 float Matrix::at(const Kernels& kernels, int output, int input) const {
   const Panel source = panel(output / kPanelColumns);
-  if (format_ != Format::kPlain) {
-    const int steps = group_steps(format_), quad = input % kGroupValues / 4;
-    const Word* group = source.words + size_t(input / kGroupValues) * group_words(format_);
-    const int column = output % kPanelColumns;
-    const uint8_t byte = group[quad % steps * kPanelColumns + column] >> input % 4 * 8;
-    const int level = format_ == Format::kInt4 ? (byte >> quad / steps * 4 & 15) - 8
-                                               : int8_t(byte - kernels.int8_offset);
-    const Word scale = reinterpret_cast<const uint16_t*>(group + steps * kPanelColumns)[column];
-    return level * std::bit_cast<float>(scale << 16);
-  }
   const bool paired = kernels.values_per_word == 2;
   const Word word =
       source.words[size_t(paired ? input / 2 : input) * source.columns + output % kPanelColumns];
@@ -67,8 +59,9 @@ float Matrix::at(const Kernels& kernels, int output, int input) const {
 }
 
 void Matrix::add_output(const Kernels& kernels, int output, float factor, float* dst) const {
+  if (format_) return add_quantized_output(kernels, output, factor, dst);
   int i = 0;
-  if (format_ == Format::kPlain && kernels.values_per_word == 2) {
+  if (kernels.values_per_word == 2) {
     // Each word is in a line of its own, and a short loop keeps many of them on their way.
     const Panel source = panel(output / kPanelColumns);
     const Word* word = source.words + output % kPanelColumns;

@@ -22,12 +22,18 @@ struct Tensor {
   }
 };
 
+// Some rows of a quantized matrix: a row-major array for each field, with a byte for each code.
+struct QuantizedTensor {
+  std::array<const uint8_t*, Format::kEnd> fields;
+  int outputs;
+};
+
 // Each output is a column, stored in panels of kPanelColumns. The last panel has its true width.
 class Matrix {
  public:
   Matrix() = default;
   Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs,
-         Format format = Format::kPlain);
+         const Format* format = nullptr, const int* order = nullptr);
 
   static size_t bytes(const Kernels& kernels, size_t outputs, size_t inputs) {
     return round_up(sizeof(Word) * outputs * ceil_div(inputs, kernels.values_per_word), kLineBytes);
@@ -37,30 +43,36 @@ class Matrix {
 
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
-  Format format() const { return format_; }
+  const Format* format() const { return format_; }  // if quantized
+  bool has_integers() const { return format_ && !format_->is_fp8; }
+  const int* order() const { return order_; }  // of the inputs, if they are stored in another
   int num_panels() const { return ceil_div(outputs_, kPanelColumns); }
   Span span() const {  // of a plain matrix
     return {reinterpret_cast<const char*>(words_), sizeof(Word) * outputs_ * depth_};
   }
   Panel panel(int index) const {
     if (index >= num_panels()) return {nullptr, 0, 0};
-    const size_t width = format_ == Format::kPlain ? kPanelColumns : group_words(format_);
-    return {words_ + index * width * depth_, depth_,
+    return {words_ + index * panel_words_, depth_,
             std::min(kPanelColumns, outputs_ - index * kPanelColumns), format_};
   }
 
   // Copies or quantizes one panel from the tensor's first rows.
   void fill_panel(const Kernels& kernels, const Tensor& tensor, int index);
+  void fill_panel(const Kernels& kernels, const QuantizedTensor& tensor, int first_row, int index);
   // Copies the tensor into a plain matrix's columns from `first_output` on.
   void fill(const Kernels& kernels, const Tensor& tensor, int first_output = 0);
-  float at(const Kernels& kernels, int output, int input) const;
+  float at(const Kernels& kernels, int output, int input) const;  // of a plain matrix
   // dst += factor * the weights of one output, which lets a tied head serve as the embedding.
   void add_output(const Kernels& kernels, int output, float factor, float* dst) const;
 
  private:
+  void add_quantized_output(const Kernels& kernels, int output, float factor, float* dst) const;
+
   Word* words_ = nullptr;
+  size_t panel_words_ = 0;
   int outputs_ = 0, inputs_ = 0, depth_ = 0;
-  Format format_ = Format::kPlain;
+  const Format* format_ = nullptr;
+  const int* order_ = nullptr;
 };
 
 }  // namespace multigraft

@@ -16,28 +16,47 @@ Buffer Model::add_buffer(int width, bool narrow) {
   return buffers.emplace_back(Buffer{static_cast<int>(buffers.size()), width, narrow});
 }
 
-Matrix Model::add_matrix(int outputs, int inputs, Format format) {
-  require(format == Format::kPlain || kernels.values_per_word == 2, "float32 is never quantized");
+Matrix Model::add_matrix(int outputs, int inputs, std::optional<Format> format,
+                         std::vector<int> order) {
+  require(!format || kernels.values_per_word == 2, "float32 is never quantized");
+  require(!format || format->is_supported(), "no kernel has this format");
   require(!sealed_, "the model is in use");
   require(std::min(outputs, inputs) > 0 && std::max(outputs, inputs) < 1 << 24,
           "a matrix is empty or too large");
-  return *matrices_.emplace(kernels, arena_, outputs, inputs, format).first;
+  require(order.empty() ||
+              (format && !format->is_fp8 && std::ssize(order) == inputs &&
+               std::ranges::all_of(order, [&](int input) { return input >= 0 && input < inputs; })),
+          "bad order of inputs");
+  const Format* kept = format ? &formats_.emplace_back(*format) : nullptr;
+  const int* listed = order.empty() ? nullptr : orders_.insert(std::move(order)).first->data();
+  return *matrices_.emplace(kernels, arena_, outputs, inputs, kept, listed).first;
 }
 
 void Model::pack(Matrix matrix, int first_output, const Tensor& tensor) {
-  require(!sealed_, "the model is in use");
   expect_own(matrix);
-  const int64_t end = int64_t{first_output} + tensor.outputs;
-  require(tensor.inputs == matrix.inputs() && first_output >= 0 && end <= matrix.outputs() &&
-              first_output % kPanelColumns == 0 &&
+  require(tensor.inputs == matrix.inputs(), "a tensor does not fit its matrix");
+  require(!matrix.format() || (matrix.format()->is_made_at_load() && !matrix.order()),
+          "floats cannot be rounded to this format");
+  fill(matrix, first_output, tensor.outputs, [&](int row, int panel) {
+    matrix.fill_panel(kernels, tensor.slice(row, tensor.outputs - row), panel);
+  });
+}
+
+void Model::pack(Matrix matrix, int first_output, const QuantizedTensor& tensor) {
+  fill(matrix, first_output, tensor.outputs,
+       [&](int row, int panel) { matrix.fill_panel(kernels, tensor, row, panel); });
+}
+
+void Model::fill(const Matrix& matrix, int first_output, int outputs, const auto& fill_panel) {
+  require(!sealed_, "the model is in use");
+  const int64_t end = int64_t{first_output} + outputs;
+  require(first_output >= 0 && end <= matrix.outputs() && first_output % kPanelColumns == 0 &&
               (end % kPanelColumns == 0 || end == matrix.outputs()),
           "a tensor does not fit whole panels of its matrix");
   std::atomic<bool> failed = false;
-  packers_->run(ceil_div(tensor.outputs, kPanelColumns), [&](int index, int) {
-    const int row = index * kPanelColumns;
+  packers_->run(ceil_div(outputs, kPanelColumns), [&](int index, int) {
     try {
-      matrix.fill_panel(kernels, tensor.slice(row, tensor.outputs - row),
-                        (first_output + row) / kPanelColumns);
+      fill_panel(index * kPanelColumns, first_output / kPanelColumns + index);
     } catch (const std::bad_alloc&) {
       failed = true;
     }

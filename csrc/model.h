@@ -19,12 +19,15 @@ class Model {
   Model(const std::string& isa, bool bfloat16, int num_threads);
 
   Buffer add_buffer(int width, bool narrow);
-  Matrix add_matrix(int outputs, int inputs, Format format);
+  // `order` lists the input that each stored one belongs to, or is empty.
+  Matrix add_matrix(int outputs, int inputs, std::optional<Format> format, std::vector<int> order);
   // Fills whole panels from `first_output` on, so that a large tensor can be read in parts.
   void pack(Matrix matrix, int first_output, const Tensor& tensor);
+  void pack(Matrix matrix, int first_output, const QuantizedTensor& tensor);
   // Returns the op's sites, in the order of its fields.
   std::vector<Site> add(Op op);
   const Model& seal();
+  void expect_own(const std::optional<Matrix>& matrix) const;
 
   const Linear& head() const { return *linears.back(); }
   int max_vocab_size() const { return head().dst.width + (head().grows ? kMaxAddedTokens : 0); }
@@ -40,6 +43,7 @@ class Model {
   std::vector<int> embedding_widths, norm_widths;
   std::vector<size_t> page_words;  // of each block table, over its layers and heads
   size_t slot_floats = 0;
+  size_t max_input_orders = 0;  // of any linear op
   int max_head_size = 0;
   int max_state_heads = 0, max_state_depth = 0;
   int num_tokens = INT32_MAX, num_positions = INT32_MAX;  // that the embeddings hold
@@ -47,7 +51,7 @@ class Model {
  private:
   void expect(const Buffer& buffer, bool narrow, int64_t width) const;
   void expect(const Columns& columns, bool narrow, int64_t width) const;
-  void expect_own(const std::optional<Matrix>& matrix) const;
+  void fill(const Matrix& matrix, int first_output, int outputs, const auto& fill_panel);
   int64_t slice(Linear& op, Site::Kind kind, int index);
   size_t take_state(size_t floats);
   void lay_out_tables();
@@ -72,6 +76,8 @@ class Model {
   Linear* just_bound_ = nullptr;
   Arena arena_{64 << 20};
   std::set<Matrix> matrices_;
+  std::deque<Format> formats_;
+  std::set<std::vector<int>> orders_;  // each once, so that equal orders have equal addresses
   std::map<int, const Attend*> kv_owners_;  // by layer
   std::map<int, size_t> window_words_;      // of a page
   std::vector<Site> new_sites_;

@@ -100,7 +100,8 @@ struct Linear {
   Epilogue epilogue;
   int index = 0;     // among the linear ops, or among those of its mixture
   int mixture = -1;  // the index of the Experts op that it is a part of
-  Format format = Format::kPlain;  // of the parts that are not plain
+  // The input is quantized once for each order that an integer part has. Null is the plain order.
+  std::vector<const int*> input_orders = {};
   std::vector<Slice> slices = {};
   bool grows = false;  // whether the slices go on past the weights, for added tokens
   const Activate* activate = nullptr;  // fused; if gated, slices alternate between gate and up

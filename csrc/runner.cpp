@@ -90,8 +90,9 @@ Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, 
 
   int widest = std::max(expert_inputs, inner_size);
   for (const Linear* op : model.linears) widest = std::max(widest, op->src.width);
-  quantized_ = take_rows(std::max<size_t>(config.max_rows, num_choices),
-                         sizeof(QuantizedGroup) * ceil_div(widest, kGroupValues));
+  const size_t most_pitch = std::max<size_t>(config.max_rows, num_choices) | 1;
+  quantized_ = take_rows(model.max_input_orders,
+                         sizeof(QuantizedBlock) * most_pitch * ceil_div(widest, kBlockValues));
   for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, config, mode);
 }
 

@@ -62,12 +62,10 @@ class Runner {
   // Rows from `begin` to `end` of the op's source go to `dst`, from its first row on.
   void multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
                 Rows dst);
-  // Runs LoRA A and quantizes the inputs, for GEMMs with one source, width and format.
+  // Runs LoRA A and quantizes the inputs, for GEMMs with one source and width.
   void prepare(std::span<GemmProblem> problems);
   void shrink(std::span<const GemmProblem> problems);
-  Rows base_input(const GemmProblem& problem, Format format) const {
-    return format == Format::kPlain ? problem.src : quantized_;
-  }
+  QuantizedBlock* blocks_of(int order, int row) const { return quantized_.row<QuantizedBlock>(order) + row; }
   // Fills `sums` for `count` rows from `first` on. The caller adds the module's bias.
   void sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                  float* sums, Scratch& scratch, Rows results = {}, int result_bytes = 0) const;
@@ -120,8 +118,10 @@ class Runner {
   std::vector<Rows> buffers_;
   Mapping logits_;
   Rows head_steps_;  // of the recurrence in progress
-  // The next three members describe the linear op in progress, or a mixture's.
+  // The next four members describe the linear op in progress, or a mixture's.
+  // For each order of inputs, blocks[block][block_pitch_]: a tile's rows are then side by side.
   Rows quantized_;
+  size_t block_pitch_ = 0;
   float* shifts_;  // each row times its centre
   std::vector<GemmProblem> problems_;
   // The next three describe the mixture in progress, with a row for each choice of an expert.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/prefetch.h"
-#include "kernels/quantized.h"
 #include "kernels/tile.h"
 
 namespace multigraft::ISA {
@@ -64,8 +63,6 @@ INLINE bool uses_amx(Panel panel) {
 
 template <class Precision>
 void gemm(const GemmArgs& args) {
-  if (args.panel.format == Format::kInt8) return quantized_gemm<Format::kInt8>(args);
-  if (args.panel.format == Format::kInt4) return quantized_gemm<Format::kInt4>(args);
   if constexpr (kUsesAmx<Precision>) {
     if (uses_amx<Precision>(args.panel)) return amx_gemm(args);
   }

@@ -2,11 +2,15 @@
 #include "kernels/activation.h"
 #include "kernels/attention.h"
 #include "kernels/gemm.h"
+#include "kernels/quantized/fp8.h"
+#include "kernels/quantized/gemm.h"
+#include "kernels/quantized/quantize.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #ifdef HAS_AMX
 #include "kernels/amx.h"
+#include "kernels/quantized/amx.h"
 #endif
 
 namespace multigraft::ISA {
@@ -20,8 +24,10 @@ constexpr Kernels kTable = {
     .strip_columns = kStripVectors * kLanes,
     .to_words = to_words<Precision>,
     .quantize_panel = quantize_panel,
-    .quantize_row = quantize_row<Precision>,
+    .quantize_row = quantize_row,
     .gemm = gemm<Precision>,
+    .integer_gemm = integer_gemm,
+    .fp8_gemm = fp8_gemm,
     .expand = expand<Precision>,
     .adjust = adjust,
     .finish = finish,

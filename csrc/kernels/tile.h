@@ -1,6 +1,8 @@
 // The block of sums that GEMMs and attention keep in vector registers.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 #include "simd/vector.h"
 
@@ -21,6 +23,9 @@ struct Bf16 {
 #endif
   static constexpr int kPerWord = 2;
 };
+
+// The cheaper way for a kernel to hold values that it has just computed, for a tile to multiply.
+using Widened = std::conditional_t<sizeof(Bf16::Narrow) == 2, Bf16, Fp32>;
 
 // Whether GEMMs run on AMX.
 template <class Precision>

@@ -45,4 +45,13 @@ INLINE void multiply_add() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs), "i"(kColumns));
 }
 
+// Sets the sums to the inputs' signed bytes times these unsigned ones. Every processor with AMX
+// supports AMX-INT8.
+template <int kSums>
+INLINE void multiply_bytes(const void* columns, size_t stride) {
+  clear<kSums>();
+  load<kColumns>(columns, stride);
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs), "i"(kColumns));
+}
+
 }  // namespace multigraft::ISA::tmm

@@ -1,10 +1,11 @@
-// AVX2 with FMA.
+// AVX2 with FMA and F16C.
 #pragma once
 
 #include <immintrin.h>
 
 #define LANES 8
 #define PINNED_REGISTERS 1
+#define PAIRED_PRODUCTS 1
 #include "simd/types.h"
 
 namespace multigraft::ISA {
@@ -22,16 +23,27 @@ INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
 // Stores past the cache, so that the line is not read first. `dst` is aligned.
 INLINE void stream(float* dst, Floats values) { _mm256_stream_ps(dst, values); }
 
+// GCC would widen each half of the vector on its own.
+INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
+
+INLINE Floats from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+
+INLINE Words look_up(Words table, Words bytes) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes);
+}
+
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 
-template <bool kNibbles>
-INLINE void add_quads(Ints& sums, Words weights, Words x) {
-  const __m256i a = (__m256i)weights, b = (__m256i)x;
-  const __m256i pairs = kNibbles ? _mm256_maddubs_epi16(a, b)
-                                 : _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
-  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm("" : "+x"(sums));  // or the compiler reorders the additions, and spills their terms
+INLINE Shorts multiply_pairs(Words unsigned_bytes, Words x) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)x);
+}
+INLINE Shorts multiply_signed_pairs(Words bytes, Words x) {
+  const __m256i a = (__m256i)bytes;
+  return multiply_pairs((Words)_mm256_abs_epi8(a), (Words)_mm256_sign_epi8((__m256i)x, a));
+}
+INLINE Ints add_pairs(Shorts values) {
+  return (Ints)_mm256_madd_epi16((__m256i)values, _mm256_set1_epi16(1));
 }
 
 INLINE Floats high_halves(Words words) {

@@ -5,6 +5,7 @@
 
 #define LANES 16
 #define PINNED_REGISTERS 1
+#define PAIRED_PRODUCTS 1
 #include "simd/types.h"
 
 namespace multigraft::ISA {
@@ -23,18 +24,28 @@ INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
 // Stores past the cache, so that the line is not read first. `dst` is aligned.
 INLINE void stream(float* dst, Floats values) { _mm512_stream_ps(dst, values); }
 
+// GCC would widen each half of the vector on its own.
+INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves); }
+
+INLINE Floats from_float16(Halves halves) { return _mm512_maskz_cvtph_ps(-1, (__m256i)halves); }
+
+INLINE Words look_up(Words table, Words bytes) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
+}
+
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 
-template <bool kNibbles>
-INLINE void add_quads(Ints& sums, Words weights, Words x) {
-  __m512i a = (__m512i)weights, b = (__m512i)x;
-  if (!kNibbles) {
-    b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b);
-    a = _mm512_abs_epi8(a);
-  }
-  sums += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1));
-  asm("" : "+v"(sums));  // or the compiler reorders the additions, and spills their terms
+INLINE Shorts multiply_pairs(Words unsigned_bytes, Words x) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)x);
+}
+INLINE Shorts multiply_signed_pairs(Words bytes, Words x) {
+  const __m512i a = (__m512i)bytes, b = (__m512i)x;
+  return multiply_pairs((Words)_mm512_abs_epi8(a),
+                        (Words)_mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b));
+}
+INLINE Ints add_pairs(Shorts values) {
+  return (Ints)_mm512_madd_epi16((__m512i)values, _mm512_set1_epi16(1));
 }
 
 }  // namespace multigraft::ISA

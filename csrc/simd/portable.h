@@ -12,7 +12,9 @@ namespace multigraft::ISA {
 
 INLINE void stream(float* dst, Floats values) { __builtin_memcpy(dst, &values, sizeof values); }
 
-inline constexpr int kQuantizedRows = 4;
+INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
+
+inline constexpr int kQuantizedRows = 3;
 inline constexpr int kInt8Offset = 0;
 
 #ifdef __aarch64__
@@ -22,7 +24,12 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
-template <bool kNibbles>
+INLINE Floats from_float16(Halves halves) { return (Floats)vcvt_f32_f16((float16x4_t)halves); }
+
+INLINE Words look_up(Words table, Words bytes) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+}
+
 INLINE void add_quads(Ints& sums, Words weights, Words x) {
   const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
 #ifdef __ARM_FEATURE_DOTPROD
@@ -37,9 +44,21 @@ constexpr int tile_vectors(int rows) { return rows <= 2 ? 4 : 2; }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
-template <bool kNibbles>
+INLINE Floats from_float16(Halves halves) {
+  const Words bits = widen(halves), size = bits & 0x7fff;
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
+  const Words normal = (size << 13) + ((127 - 15) << 23), special = size << 13 | 0x7f800000;
+  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) |
+                  (bits & 0x8000) << 16);
+}
+
+inline Words look_up(Words table, Words bytes) {
+  auto* each = reinterpret_cast<uint8_t*>(&bytes);
+  for (int i = 0; i < 16; ++i) each[i] = reinterpret_cast<const uint8_t*>(&table)[each[i]];
+  return bytes;
+}
+
 INLINE void add_quads(Ints& sums, Words weights, Words x) {
-  typedef int16_t Shorts __attribute__((vector_size(sizeof(Words))));
   const auto even = [](Words bytes) { return (Shorts)(bytes << 8) >> 8; };
   const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
   const Words pairs = (Words)(even(weights) * even(x) + odd(weights) * odd(x));

@@ -49,8 +49,6 @@ INLINE void store_as(T* dst, Vector vector, int count = kLanes) {
   }
 }
 
-INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
-
 #ifndef PINNED_REGISTERS
 INLINE void multiply_add(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
@@ -63,14 +61,6 @@ INLINE Halves to_bfloat16(Floats values) {
   return __builtin_convertvector((values == values ? nearest_even : bits | 0x400000) >> 16, Halves);
 }
 #endif
-
-INLINE Floats from_float16(Halves halves) {
-  const Words bits = widen(halves), size = bits & 0x7fff;
-  const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
-  const Words normal = (size << 13) + ((127 - 15) << 23), special = size << 13 | 0x7f800000;
-  return (Floats)((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) |
-                  (bits & 0x8000) << 16);
-}
 
 INLINE Floats load(const float* src, int count = kLanes) { return load_as<Floats>(src, count); }
 INLINE Floats load(const Bfloat16* src, int count = kLanes) {

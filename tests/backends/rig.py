@@ -133,7 +133,8 @@ class Rig:
             assert_close(logits, self.expected(sequence), tolerance)
 
     def _read(self, weight):
-        return self._given[weight.name] if weight.name in self._given else random_weight(weight)
+        values = self._given[weight.name] if weight.name in self._given else random_weight(weight)
+        return values[weight.rows] if weight.rows else values
 
     def _stored(self, values):
         if self.target.dtype == "float32":

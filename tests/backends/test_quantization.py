@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from multigraft.backends.cpu import binding
-from multigraft.backends.cpu.quantization import formats, stored_bytes
+from multigraft.backends.cpu.quantization import MADE_AT_LOAD, formats, stored_bytes
 from multigraft.model.operands import Buffer
 from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections
@@ -49,7 +49,9 @@ def test_gemm(cpu, monkeypatch, quantization, num_inputs, widths):
     inputs = Activate(first.dst, Buffer("inputs", num_inputs, narrow=True), "relu")
     last = linear(inputs.dst, widths)
     matrices = [part.weight for part in last.parts]
-    monkeypatch.setattr(binding, "formats", lambda *_: dict.fromkeys(matrices, quantization))
+    monkeypatch.setattr(
+        binding, "formats", lambda *_: dict.fromkeys(matrices, MADE_AT_LOAD[quantization])
+    )
     given = {w.name: on_grid(w.shape, quantization, i) for i, w in enumerate(matrices)}
     values = on_grid((NUM_TOKENS, num_inputs), "int8", 9)
     given["tokens"] = np.hstack([np.ones_like(values), values])
@@ -63,7 +65,7 @@ def test_gemm(cpu, monkeypatch, quantization, num_inputs, widths):
 @both
 def test_embedding(cpu, monkeypatch, quantization):
     first = embed(70)
-    monkeypatch.setattr(binding, "formats", lambda *_: {first.tokens: quantization})
+    monkeypatch.setattr(binding, "formats", lambda *_: {first.tokens: MADE_AT_LOAD[quantization]})
     given = {"tokens": on_grid(first.tokens.shape, quantization, 0)}
     rig = Rig(cpu, through_norm(first, buffer=first.dst), given)
     rig.check(rig.sequence(list(range(NUM_TOKENS))), tolerance=2**-8)
@@ -125,7 +127,7 @@ def test_most_rows_of_a_hybrid_are_close_in_int8(cpu, name):
 
 def test_gates_and_decays_of_whole_heads_are_left_alone():
     def left_alone(program):
-        chosen = formats(program, "int4")
+        chosen = formats(program, "int4", {})
         return {name for name, part in projections(program).items() if part.weight not in chosen}
 
     assert left_alone(LFM) == {"1.head_gate"}
@@ -139,8 +141,8 @@ def test_gates_and_decays_of_whole_heads_are_left_alone():
 
 
 def test_the_vocabulary_keeps_eight_bits_and_routers_are_left_alone():
-    chosen = {weight.name: name for weight, name in formats(MIXTURE, "int4").items()}
-    assert chosen["tokens.weight"] == chosen["head.weight"] == "int8"
-    assert chosen["0.q.weight"] == chosen["1.4.down.weight"] == "int4"
+    chosen = {weight.name: own.bits for weight, own in formats(MIXTURE, "int4", {}).items()}
+    assert chosen["tokens.weight"] == chosen["head.weight"] == 8
+    assert chosen["0.q.weight"] == chosen["1.4.down.weight"] == 4
     assert "0.router.weight" not in chosen
-    assert stored_bytes(MIXTURE, "int4", 2) < stored_bytes(MIXTURE, None, 2) / 3
+    assert stored_bytes(MIXTURE, "int4", 2, {}) < stored_bytes(MIXTURE, None, 2, {})

@@ -38,7 +38,6 @@ from tests.fuzzing import FLOATS, INTEGERS, fuzz
 REFUSALS = ValueError, IndexError, TypeError, RuntimeError
 PROGRAMS = GEMMA, GPT2, MIXTURE, MPT, QWEN_NEXT, NEMOTRON, LFM, GPT_OSS, GEMMA4
 LIMITS = 40, 64, 16, 4, 3, 2  # rows, context, block size, blocks, slots and threads
-PLAIN = _native.Format.plain
 EPILOGUE = _native.Epilogue(False, 1, 0, 0)
 
 numbers = INTEGERS | st.sampled_from([-(2**31), VOCAB_SIZE - 1, VOCAB_SIZE, VOCAB_SIZE + 2**16])
@@ -273,7 +272,7 @@ def test_op_that_does_not_fit(kind, changes, message):
 def test_parts_of_another_model():
     own, other = (_native.Model("portable", narrow, 1) for narrow in (False, True))
     src, dst = own.buffer(8, True), own.buffer(8, False)
-    stranger = _native.Projection(other.matrix(8, 8, PLAIN), [], None)
+    stranger = _native.Projection(other.matrix(8, 8), [], None)
     with pytest.raises(ValueError, match="another model's matrix"):
         own.linear(src, dst, [stranger], EPILOGUE)
     (_, runner, _), (_, _, adapter) = (built(index, ("portable", False)) for index in (0, 1))
@@ -295,9 +294,9 @@ def test_parts_of_another_model():
 def test_rows_that_do_not_fit_their_matrix(first, shape):
     own, other = (_native.Model("portable", True, 1) for _ in range(2))
     with pytest.raises(ValueError, match="does not fit whole panels"):
-        own.pack(own.matrix(100, 8, PLAIN), first, ones(*shape))
+        own.pack(own.matrix(100, 8), first, ones(*shape))
     with pytest.raises(ValueError, match="another model's matrix"):
-        own.pack(other.matrix(*shape, PLAIN), 0, ones(*shape))
+        own.pack(other.matrix(*shape), 0, ones(*shape))
 
 
 def test_module_changed_twice():
@@ -356,7 +355,7 @@ delta = ModuleDelta(big, np.zeros((VOCAB_SIZE, 2**20), np.float32))
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25,) * 2)
 for attempt in (
-    lambda: model.matrix(*big.shape, PLAIN),
+    lambda: model.matrix(*big.shape),
     lambda: model.angles(dst, many, 1.0),
     lambda: binding.adapter({"head": delta}),
     lambda: runner_of(binding.model, (2**20, 64, 16, 4, 0, 1)),

@@ -3,32 +3,22 @@
 import ctypes
 import logging
 import os
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
-
-from numpy.typing import NDArray
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.interface import Backend
 from multigraft.errors import InvalidRequestError, ModelError
-from multigraft.model.operands import Weight
-from multigraft.model.ops import Program
+from multigraft.model.load import Model
 from multigraft.utils import checks
 
 logger = logging.getLogger("multigraft")
 
 
-def make_backend(
-    program: Program,
-    read: Callable[[Weight], NDArray[Any]],
-    config: EngineConfig,
-    max_model_len: int,
-) -> Backend:
+def make_backend(model: Model, config: EngineConfig, max_model_len: int) -> Backend:
     if _uses_cuda(config):
         from multigraft.backends.cuda.start import start
 
-        return start(program, read, config, max_model_len)
+        return start(model.program, model.read, config, max_model_len)
 
     from multigraft.backends.cpu.backend import CpuBackend
 
@@ -36,7 +26,7 @@ def make_backend(
         wanted = "1, because this engine runs on the CPU"
         raise checks.refuse("tensor_parallel_size", config.tensor_parallel_size, wanted)
     try:
-        return CpuBackend(program, read, config, max_model_len)
+        return CpuBackend(model.program, model.read, config, max_model_len, model.quantized)
     except MemoryError as error:
         raise ModelError(
             f"there is not enough memory for {config.model} and its cache; "

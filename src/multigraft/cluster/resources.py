@@ -37,7 +37,9 @@ def fit_to_memory(config: EngineConfig, memory_bytes: int) -> EngineConfig:
     model = outline_configured(config, hub)
     length = config.max_model_len or model.spec.max_positions
     try:
-        plan = budget.divide(max(memory_bytes - _RAY_BYTES, 0), model.program, config, length)
+        plan = budget.divide(
+            max(memory_bytes - _RAY_BYTES, 0), model.program, config, length, model.quantized
+        )
     except ModelError as error:
         raise ModelError(f"{error}, or use fewer replicas") from error
     return replace(

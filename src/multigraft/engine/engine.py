@@ -59,7 +59,7 @@ class Engine:
         self._vocabularies = Vocabularies(model, self.tokenizer)
         length = config.max_model_len or model.spec.max_positions
         checks.integer("max_model_len", length, 2, model.spec.max_positions)
-        backend = make_backend(model.program, model.read, config, length)
+        backend = make_backend(model, config, length)
         self.backend: Backend | None = backend
         self.block_size = backend.block_size
         self.cache_size, layout = backend.cache_size, cache_layout(model.program)

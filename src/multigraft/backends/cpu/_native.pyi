@@ -19,10 +19,32 @@ class Activation(Enum):
     sigmoid = 5
     identity = 6
 
-class Format(Enum):
-    plain = 0
-    int8 = 1
-    int4 = 2
+class Dtype(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+
+class Offsets(Enum):
+    none = 0
+    minimums = 1
+    zero_points = 2
+
+class Format:
+    def __init__(
+        self,
+        bits: int,
+        group: int,
+        scale_dtype: Dtype,
+        offsets: Offsets,
+        has_superblocks: bool,
+        is_fp8: bool,
+        has_table: bool,
+        table: Sequence[int],
+        unit: float,
+        /,
+    ) -> None: ...
+    def is_supported(self) -> bool: ...
+    def bytes(self, outputs: int, inputs: int, /) -> int: ...
 
 class Buffer: ...
 class Matrix: ...
@@ -73,7 +95,17 @@ class Routing:
 class Model:
     def __init__(self, isa: str, bfloat16: bool, num_threads: int, /) -> None: ...
     def buffer(self, width: int, narrow: bool, /) -> Buffer: ...
-    def matrix(self, outputs: int, inputs: int, format: Format, /) -> Matrix: ...
+    def matrix(
+        self,
+        outputs: int,
+        inputs: int,
+        format: Format | None = None,
+        order: NDArray[Any] | None = None,
+        /,
+    ) -> Matrix: ...
+    def pack_quantized(
+        self, matrix: Matrix, first_output: int, fields: Sequence[NDArray[Any]], /
+    ) -> None: ...
     def pack(self, matrix: Matrix, first_output: int, array: NDArray[Any], /) -> None: ...
     def embed(
         self,

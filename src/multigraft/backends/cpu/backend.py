@@ -13,10 +13,12 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSizer
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
+from multigraft.backends.cpu.quantization import NONE_QUANTIZED
 from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
 from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Experts, Program
+from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.utils import checks
 
 # GEMMs reach full speed well below this many rows, and more would make streams stutter.
@@ -43,6 +45,7 @@ class CpuBackend:
         read: Callable[[Weight], NDArray[Any]],
         config: EngineConfig,
         max_model_len: int,
+        quantized: Mapping[Weight, EncodedTensor] = NONE_QUANTIZED,
     ) -> None:
         isa = os.environ.get("MULTIGRAFT_ISA") or instruction_sets()[0]
         self.isa = checks.choice("MULTIGRAFT_ISA", isa, instruction_sets())
@@ -51,7 +54,7 @@ class CpuBackend:
         self.bytes_per_value = 4 if config.dtype == "float32" else 2
         self.max_rows = config.max_num_batched_tokens or _default_rows(program)
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
-        plan = budget.divide(machine.memory_bytes(), program, config, max_model_len)
+        plan = budget.divide(machine.memory_bytes(), program, config, max_model_len, quantized)
         sizer = CacheSizer(
             cache_layout(program), self.bytes_per_value, self.block_size, self.max_rows
         )
@@ -62,8 +65,9 @@ class CpuBackend:
         self.adapter_budget_bytes = plan.adapter_bytes
 
         num_threads = config.num_threads or machine.num_cores()
+        bfloat16 = self.bytes_per_value == 2
         self._binding = Binding(
-            program, read, self.isa, self.bytes_per_value == 2, config.integer_format, num_threads
+            program, read, self.isa, bfloat16, config.integer_format, num_threads, quantized
         )
         self._new_runner = partial(
             _native.Runner,

@@ -1,20 +1,18 @@
 """Hand an op list, its weights and its adapters to the native code."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, assert_never
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.backends.cpu import _native
-from multigraft.backends.cpu.quantization import formats
+from multigraft.backends.cpu.matrices import Matrices, exported
+from multigraft.backends.cpu.quantization import NONE_QUANTIZED, formats
 from multigraft.backends.interface import ModuleDelta
 from multigraft.model import ops
 from multigraft.model.operands import Buffer, Columns, Projection, Weight
-
-_MIN_CENTRED_ROWS = 1024
-_MIN_MEAN_SHARE = 0.02  # of the rows' squared length; random rows give one over their number
+from multigraft.model.quantized.tensor import EncodedTensor
 
 
 class Binding:
@@ -26,16 +24,16 @@ class Binding:
         bfloat16: bool,
         quantization: str | None,
         num_threads: int,
+        quantized: Mapping[Weight, EncodedTensor] = NONE_QUANTIZED,
     ) -> None:
         self.model, self._read = _native.Model(isa, bfloat16, num_threads), read
         self._buffers: dict[Buffer, _native.Buffer] = {}
-        self._matrices: dict[Weight, _native.Matrix] = {}  # so that a tied head is packed once
         self._sites: dict[str, _native.Site] = {}
         self._tables: set[str] = set()
-        self._centres: dict[Weight, _native.Matrix] = {}
-        self._formats = formats(program, quantization)
+        chosen = formats(program, quantization, quantized) if bfloat16 else {}
+        self._matrices = Matrices(self.model, read, chosen, quantized)
         if bfloat16 and isinstance(head := program[-1], ops.Linear):
-            self._pack_centred(head.parts[0].weight)
+            self._matrices.centre(head.parts[0].weight)
         for op in program:
             self._add(op)
 
@@ -45,15 +43,15 @@ class Binding:
     def _export(self, module: str, delta: ModuleDelta) -> tuple[Any, ...]:
         a, b, scale, rows, *vectors = delta
         if a is not None and b is not None:
-            a, b = map(_exported, (a.T, b.T) if module in self._tables else (a, b))
+            a, b = map(exported, (a.T, b.T) if module in self._tables else (a, b))
         indices = np.ascontiguousarray(rows.indices, np.int32) if rows else None
         floats = (None if v is None else np.ascontiguousarray(v, np.float32) for v in vectors)
-        values = _exported(rows.values) if rows else None
+        values = exported(rows.values) if rows else None
         return self._sites[module], a, b, scale, indices, values, *floats
 
     def _add(self, op: ops.Op) -> None:
-        model, buffer, matrix = self.model, self._buffer, self._matrix
-        centre, columns, vector = self._centres.get, self._columns, self._vector
+        model, buffer, matrix = self.model, self._buffer, self._matrices.get
+        centre, columns, vector = self._matrices.centres.get, self._columns, self._vector
         modules: list[str] = []
         sites: list[_native.Site] = []
         match op:
@@ -151,51 +149,18 @@ class Binding:
         ends = self._buffer(src), self._buffer(op.dst)
         return _native.Recurrence(*ends, self._columns(steps), rates, biases, *shape)
 
-    def _pack_centred(self, weight: Weight) -> None:
-        """Subtract the LM head's mean row if it is large, which would use up bf16's precision."""
-        values = self._read(weight)
-        if values.dtype != ml_dtypes.bfloat16 and len(values) >= _MIN_CENTRED_ROWS:
-            mean = values.mean(0, np.float32, keepdims=True).astype(ml_dtypes.bfloat16)
-            exact = mean.astype(np.float32)
-            if (
-                np.square(exact).mean()
-                > _MIN_MEAN_SHARE * np.square(values[::64], dtype="f").mean()
-            ):
-                self._centres[weight] = self.model.matrix(1, mean.size, _native.Format.plain)
-                self.model.pack(self._centres[weight], 0, _exported(mean))
-                values = values - exact
-        self._pack(weight, [values])
-
-    def _pack(self, weight: Weight, parts: Iterable[NDArray[Any]]) -> None:
-        kind = _native.Format[self._formats.get(weight, "plain")]
-        (outputs, inputs), first = weight.shape, 0
-        self._matrices[weight] = matrix = self.model.matrix(outputs, inputs, kind)
-        for values in parts:
-            self.model.pack(matrix, first, _exported(values))
-            first += len(values)
-
     def _buffer(self, buffer: Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
             self._buffers[buffer] = self.model.buffer(buffer.width, buffer.narrow)
         return self._buffers[buffer]
 
-    def _matrix(self, weight: Weight) -> _native.Matrix:
-        if weight not in self._matrices:
-            self._pack(weight, map(self._read, weight.parts()))
-        return self._matrices[weight]
-
     def _columns(self, columns: Columns) -> _native.Columns:
         return _native.Columns(self._buffer(columns.buffer), columns.start, columns.width)
 
     def _projection(self, part: Projection) -> _native.Projection:
-        matrix, centre = self._matrix(part.weight), self._centres.get(part.weight)
+        matrix, centre = self._matrices.get(part.weight), self._matrices.centres.get(part.weight)
         return _native.Projection(matrix, self._vector(part.bias), centre)
 
     def _vector(self, weight: Weight | None) -> list[float]:
         """The values with the first axis last, which is how a convolution reads its taps."""
         return self._read(weight).astype(np.float32).T.ravel().tolist() if weight else []
-
-
-def _exported(array: NDArray[Any]) -> NDArray[Any]:
-    array = np.ascontiguousarray(array)
-    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array

@@ -1,12 +1,15 @@
 """Divide memory between the weights, the KV cache and adapters."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.errors import ModelError
 from multigraft.model.cache import cache_layout
+from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
+from multigraft.model.quantized.tensor import EncodedTensor
 
 _INTERPRETER_BYTES = 300 << 20
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
@@ -19,9 +22,15 @@ class MemoryBudget(NamedTuple):
     adapter_bytes: int
 
 
-def divide(memory: int, program: Program, config: EngineConfig, max_model_len: int) -> MemoryBudget:
+def divide(
+    memory: int,
+    program: Program,
+    config: EngineConfig,
+    max_model_len: int,
+    quantized: Mapping[Weight, EncodedTensor],
+) -> MemoryBudget:
     value_bytes = 4 if config.dtype == "float32" else 2
-    weight_bytes = stored_bytes(program, config.integer_format, value_bytes)
+    weight_bytes = stored_bytes(program, config.integer_format, value_bytes, quantized)
     spare = memory - weight_bytes - _INTERPRETER_BYTES
     if spare <= 0:
         raise ModelError(
