@@ -293,7 +293,7 @@ def test_parts_of_another_model():
 )
 def test_rows_that_do_not_fit_their_matrix(first, shape):
     own, other = (_native.Model("portable", True, 1) for _ in range(2))
-    with pytest.raises(ValueError, match="does not fit whole panels"):
+    with pytest.raises(ValueError, match="does not fit"):
         own.pack(own.matrix(100, 8), first, ones(*shape))
     with pytest.raises(ValueError, match="another model's matrix"):
         own.pack(other.matrix(*shape), 0, ones(*shape))

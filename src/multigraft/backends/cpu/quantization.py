@@ -61,7 +61,7 @@ def _in_bytes(table: Sequence[float]) -> tuple[list[int], float]:
 
 
 def _rounded_at_load(program: Program, quantization: str | None) -> dict[Weight, str]:
-    if not quantization or quantization not in MADE_AT_LOAD:
+    if not quantization:
         return {}
     chosen = {part.weight: quantization for part in projections(program).values()}
     routers = {op.router for op in program if isinstance(op, Experts)}
