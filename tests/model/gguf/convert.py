@@ -52,6 +52,10 @@ _ENDINGS = {
     r"_proj_bias$": "_proj.bias",
     r"(\.sinks|\.layer_scalar|experts\.\w+_proj)$": r"\1.weight",
 }
+_FUSED = (
+    (".attn_q.", (".attn_k.", ".attn_v."), ".attn_qkv."),
+    ("_gate_exps", ("_up_exps",), "_gate_up_exps"),
+)
 _UNQUANTIZED = r"norm|ffn_gate_inp|position_embd|conv1d|conv\.conv|\.bias|ssm_[ad]$"
 
 
@@ -94,6 +98,15 @@ def convert(folder, path, kind="F32", add_tokenizer=add_tokenizer, edit=None):
 
 def no_tokenizer(writer, folder, vocab_size):
     writer.add_tokenizer_model("none")
+
+
+def fuse(metadata, tensors):
+    """An `edit` that does what the converter's options for fused tensors do."""
+    for name in list(tensors):
+        for first, others, fused in _FUSED:
+            if first in name:
+                parts = [tensors.pop(name.replace(first, each)) for each in (first, *others)]
+                tensors[name.replace(first, fused)] = np.concatenate(parts, int(parts[0].ndim > 2))
 
 
 def read_config(folder):
@@ -153,6 +166,8 @@ def convert_config(c):
     for start, more in _FAMILY_KEYS.items():
         if re.match(start, c.architecture):
             keys |= more(c)
+    if c.architecture == "nemotron_h":  # The releases' configs have no such settings.
+        keys = {key: value for key, value in keys.items() if not re.match("expert_|moe_", key)}
     named = {f"{c.architecture}.{key}": value for key, value in keys.items() if value is not None}
     return {"general.architecture": c.architecture} | named
 

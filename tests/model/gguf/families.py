@@ -8,9 +8,9 @@ _NO_WINDOW = {"sliding_window": None}
 _QWEN = {"use_sliding_window": False}
 _GEMMA = {"query_pre_attn_scalar": 16}  # the head's size
 _GEMMA3 = _GEMMA | {"num_hidden_layers": 6, "layer_types": None}
-_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 40}
 _NEMOTRON = {"time_step_limit": [0.0, 1e30]}
-_LONGROPE = {"max_position_embeddings": 256, "original_max_position_embeddings": 128}
+_LONGROPE = {"max_position_embeddings": 512, "original_max_position_embeddings": 256}
 _MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
 
 
@@ -18,14 +18,10 @@ def _with_rope(family, **more):
     return {"rope_parameters": SETTINGS[family]["rope_parameters"] | more}
 
 
-def _text(family, **changes):
-    return {"text_config": SETTINGS[family]["text_config"] | changes}
-
-
 _CHANGES = {
     "gemma2": _GEMMA,
     "gemma3": _GEMMA3,
-    "gemma3_multimodal": _text("gemma3_multimodal", **_GEMMA3),
+    "gemma3_multimodal": _GEMMA3,
     "gpt_oss": {"swiglu_limit": 7.0} | _with_rope("gpt_oss", truncate=False),
     "lfm2_moe": {"routed_scaling_factor": 1.0},
     "ministral": {"layer_types": [_FULL] * 2},
@@ -51,7 +47,10 @@ CASES = {family: (family, _CHANGES.get(family, {})) for family in SETTINGS} | {
 
 
 def small_model(case, folder, **more):
-    """The folder of the checkpoint, and transformers' model."""
+    """The folder of the checkpoint, and transformers' model. `more` changes the text model."""
     family, changes = CASES[case]
-    module = small.random_module(family, **changes | more)
+    changes = changes | more
+    if text := SETTINGS.get(family, {}).get("text_config"):
+        changes = {"text_config": text | changes}
+    module = small.random_module(family, **changes)
     return small.small_model(family, folder, module), module
