@@ -9,7 +9,7 @@ from multigraft.model.config import parse_config
 from multigraft.model.gguf.container import GgufFile
 from multigraft.model.gguf.generation import end_tokens, generation_config
 from multigraft.model.gguf.keys import Keys
-from multigraft.model.gguf.places import gguf_places
+from multigraft.model.gguf.places import gguf_places, is_of
 from multigraft.model.gguf.rope import with_divisors
 from multigraft.model.gguf.settings import SETTINGS
 from multigraft.model.gguf.tensors import compare_head, undo_conversion
@@ -54,6 +54,8 @@ def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | No
         tensors.pop("output.weight", None)
     settings = (settings if config is None else config) | {"tie_word_embeddings": is_tied}
     spec, _ = parse_config(settings, file.path, max_model_len)
+    if not is_of(architecture, spec):
+        raise ModelError(f"its architecture is {architecture}, and not {spec.model_type}")
     if config is None:
         spec = with_divisors(spec, keys, in_windows=architecture not in ("gemma4", "lfm3"))
     spec = replace(spec, tied_head=is_tied, has_head_copy=is_copy)

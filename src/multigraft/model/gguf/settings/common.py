@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from multigraft.errors import ModelError
 from multigraft.model.gguf.keys import Keys
 from multigraft.model.gguf.rope import rope_parameters
 
@@ -15,10 +16,11 @@ def basics(keys: Keys, model_type: str, eps: str = "rms_norm_eps") -> Settings:
     # For some families, the converter writes an RMS norm's epsilon under a layer norm's key.
     is_rms = "attention.layer_norm_rms_epsilon" in keys
     is_rms |= "attention.layer_norm_epsilon" not in keys
-    embedding = keys.tensors.get("token_embd.weight")
+    if not (embedding := keys.tensors.get("token_embd.weight")) or not embedding.shape:
+        raise ModelError("the matrix token_embd.weight is missing")
     settings = {
         "model_type": model_type,
-        "vocab_size": embedding.shape[0] if embedding and embedding.shape else 1,
+        "vocab_size": embedding.shape[0],
         "hidden_size": hidden,
         "num_hidden_layers": len(keys.layers),
         "num_attention_heads": heads,

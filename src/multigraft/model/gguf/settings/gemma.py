@@ -60,7 +60,6 @@ def gemma4(keys: Keys) -> Settings:
             "top_k_experts": keys.count("expert_used_count"),
             "moe_intermediate_size": keys.size("expert_feed_forward_length"),
         }
-    keys.ignore("expert_feed_forward_length")
     has_values = any(keys.has(f"attn_{name}.weight", first_full) for name in ("v", "qkv"))
     head_sizes = {FULL: settings["head_dim"], SLIDING: local_size}
     return settings | {
