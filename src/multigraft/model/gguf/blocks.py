@@ -75,7 +75,8 @@ class TensorType:
 
 
 def rounded(values: NDArray[Any]) -> Quantized:
-    return Quantized(ROUNDED, *(each.reshape(len(values), -1) for each in _round(values)[:2]))
+    codes, scales = (each.reshape(len(values), -1) for each in _round(values)[:2])
+    return Quantized(ROUNDED, codes, scales)
 
 
 def _round(values: NDArray[Any]) -> _Fields:

@@ -124,7 +124,7 @@ def compare_head(embedding: Tensor | None, head: Tensor | None) -> tuple[bool, b
     parts = (rows[first : first + count] for first in rows[::count])
     pairs = ([read_rows(t, part).astype(np.float32) for t in (embedding, head)] for part in parts)
     if _type(embedding) == _type(head):
-        return all(np.array_equal(*pair) for pair in pairs), False
+        return all(np.array_equal(one, other) for one, other in pairs), False
     one, other = next(pairs)
     with np.errstate(all="ignore"):
         is_copy = bool(np.linalg.norm(one - other) < _MAX_ROUNDING * np.linalg.norm(other))
