@@ -235,6 +235,8 @@ def test_vllms_spelling_of_flags(given, wanted):
         # A shell variable that is not set leaves no word.
         ("serve --api-key MODEL", "may be the model"),
         ("serve --api-key owner/name", "may be the model"),
+        ("serve --api-key owner/name:Q4_K_M", "may be the model"),
+        ("serve --api-key ./model.gguf", "may be the model"),
         ("serve --served-model-name MODEL", "may be the model"),
         ("serve --served-model-name owner/name", "may be the model"),
         ("serve --api-key --enable-lora MODEL", "--api-key needs a value"),

@@ -12,6 +12,7 @@ from multigraft.api.vllm_options import (
     refuse_unsupported,
 )
 from multigraft.errors import InvalidRequestError
+from multigraft.model.gguf.source import looks_like_gguf
 from multigraft.model.hub import is_hub_id
 
 _ALIASES = {
@@ -87,7 +88,8 @@ def _may_hold_model(flag: str, values: Sequence[str]) -> bool:
     if flag not in _LISTS or flag == "--lora-modules":
         return False
     first, *others = values  # `--api-key $KEY MODEL` leaves one value if KEY is not set.
-    return bool(others) or (is_hub_id(first) and "/" in first) or _is_model_folder(first)
+    is_known = (is_hub_id(first) and "/" in first) or _is_model_folder(first)
+    return bool(others) or is_known or looks_like_gguf(first)
 
 
 def _is_model_folder(word: str) -> bool:

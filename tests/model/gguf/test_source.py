@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from multigraft.errors import ModelError
-from multigraft.model.gguf.source import find_gguf
+from multigraft.model.gguf.source import find_gguf, looks_like_gguf
 from multigraft.model.hub import Hub
 from tests.model.gguf.writing import write
 from tests.model.mock_hub import mock_hub
@@ -75,6 +75,13 @@ def test_folder_with_one_model(tmp_path):
         find(tmp_path)
     assert find(fill(tmp_path, ["model.safetensors"])) is None
     assert find(f"{tmp_path}:a") == tmp_path / "a.gguf"
+
+
+def test_words_that_may_name_a_model(tmp_path):
+    assert not any(map(looks_like_gguf, [str(tmp_path), "sk:secret", "a\0" * 999, ""]))
+    fill(tmp_path, ["a.gguf", "sha256-1f"])
+    words = str(tmp_path), f"{tmp_path}:a", f"{tmp_path}/sha256-1f", "a.gguf", f"{NAME}:Q4_0"
+    assert all(map(looks_like_gguf, words))
 
 
 def test_folder_with_shards_in_a_subfolder(tmp_path):

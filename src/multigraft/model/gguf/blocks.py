@@ -66,12 +66,10 @@ class TensorType:
             fields = self.split(data.reshape(-1, self.block_bytes))
         else:
             fields = _round(self.floats(data))
-        codes, scales = (np.ascontiguousarray(a).reshape(len(data), -1) for a in fields[:2])
-        rest = [
-            None if a is None else np.ascontiguousarray(a).reshape(len(data), -1)
-            for a in fields[2:]
+        arrays: list[Any] = [
+            None if a is None else np.ascontiguousarray(a).reshape(len(data), -1) for a in fields
         ]
-        return Quantized(self.format or ROUNDED, codes, scales, *rest)
+        return Quantized(self.format or ROUNDED, *arrays)
 
 
 def rounded(values: NDArray[Any]) -> Quantized:
@@ -123,7 +121,7 @@ def _plain(blocks: Bytes, bits: int, has_minimum: bool) -> _Fields:
 
 
 def _q8_0(blocks: Bytes) -> _Fields:
-    return _Fields(blocks[:, 2:] ^ 128, _half(blocks, 0))
+    return _Fields(blocks[:, 2:] ^ np.uint8(128), _half(blocks, 0))
 
 
 def _k(blocks: Bytes, bits: int) -> _Fields:

@@ -59,6 +59,14 @@ def is_gguf(path: Path) -> bool:
     return _has_suffix(path.name)
 
 
+def looks_like_gguf(word: str) -> bool:
+    """Whether a word of a command line may name a GGUF model. The hub is not asked."""
+    name, tag = split_tag(word)
+    if os.path.isdir(name):  # noqa: PTH112 (Path's raises for a long name)
+        return bool(tag) or any(_has_suffix(path.name) for path in Path(name).glob("*"))
+    return is_gguf(Path(name)) or (bool(tag) and "/" in name and is_hub_id(name))
+
+
 def _in_folder(folder: Path, tag: str) -> Path | None:
     try:
         names = [path.name for path in folder.iterdir()]
