@@ -1,6 +1,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <stdexcept>
 
 #include "kernels.h"
@@ -22,6 +28,20 @@ bool has_amx_permission() {
   static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return granted;
 }
+
+// Many compilers' __builtin_cpu_supports do not know this feature.
+bool has_avx_vnni() {
+  unsigned eax = 0, other;
+  return __get_cpuid_count(7, 1, &eax, &other, &other, &other) && eax & 1 << 4;
+}
+#elif defined(__aarch64__)
+bool has_dot_products() {
+#ifdef __linux__
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return true;  // Every Apple processor in a Mac has them.
+#endif
+}
 #endif
 
 std::vector<InstructionSet> supported() {
@@ -33,11 +53,15 @@ std::vector<InstructionSet> supported() {
       if (has_amx_permission()) sets.push_back({"amx", amx::kernels});
       sets.push_back({"avx512", avx512::kernels});
     }
+    if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512vnni", avx512vnni::kernels});
     sets.push_back({"avx512f", avx512f::kernels});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (has_avx_vnni()) sets.push_back({"avxvnni", avxvnni::kernels});
     sets.push_back({"avx2", avx2::kernels});
   }
+#elif defined(__aarch64__)
+  if (has_dot_products()) sets.push_back({"dotprod", dotprod::kernels});
 #endif
   sets.push_back({"portable", portable::kernels});
   return sets;

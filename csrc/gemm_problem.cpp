@@ -60,7 +60,7 @@ void Runner::prepare(std::span<GemmProblem> problems) {
     const int row = begin + i;
     const Linear& own = *std::ranges::upper_bound(problems, row, {}, &GemmProblem::end)->op;
     for (size_t order = 0; order < own.input_orders.size(); ++order) {
-      kernels_.quantize_row(src.row(row), op.src.width, own.input_orders[order],
+      kernels_.quantized.quantize_row(src.row(row), op.src.width, own.input_orders[order],
                             blocks_of(order, row), block_pitch_);
     }
   });
@@ -76,9 +76,9 @@ void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, i
     const auto order = std::ranges::find(orders, problem.op->parts[slice.part].weight.order());
     args.x = {reinterpret_cast<char*>(blocks_of(order - orders.begin(), first)),
               sizeof(QuantizedBlock)};
-    kernels_.integer_gemm(args);
+    kernels_.quantized.integer_gemm(args);
   } else if (panel.columns) {
-    (panel.format ? kernels_.fp8_gemm : kernels_.gemm)(args);
+    (panel.format ? kernels_.quantized.fp8_gemm : kernels_.gemm)(args);
   }
   const bool is_centred = problem.op->parts[0].centre.has_value(),
              is_past_end = panel.columns < slice.num_columns;

@@ -185,21 +185,24 @@ struct RecurrenceArgs {
   float* scratch;      // for a strip
 };
 
-struct Kernels {
-  int values_per_word;
-  int narrow_bytes;
+struct QuantizedKernels {
   int int8_offset;  // what is added to an 8-bit level to store it
-  int tile_rows;  // the rows that an unquantized GEMM takes at once
-  int strip_columns;  // the most in a strip of recurrent state
-
-  void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
   void (*quantize_panel)(Panel bfloat16, const Format& format, int inputs, char* dst);
   // `order`, if any, lists the inputs to take. A row's blocks are `pitch` blocks apart.
   void (*quantize_row)(const void* narrow, int width, const int* order, QuantizedBlock* dst,
                        size_t pitch);
-  void (*gemm)(const GemmArgs&);
   void (*integer_gemm)(const GemmArgs&);
   void (*fp8_gemm)(const GemmArgs&);
+};
+
+struct Kernels {
+  int values_per_word;
+  int narrow_bytes;
+  int tile_rows;  // the rows that an unquantized GEMM takes at once
+  int strip_columns;  // the most in a strip of recurrent state
+
+  void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
+  void (*gemm)(const GemmArgs&);
   // sums = (sums + shrunk * one panel) * gain, for each in turn, on the rows from `begin` to `end`
   void (*expand)(std::span<const Expansion>, int panel, int begin, int end, float* sums);
   // sums = sums * gain + strength * extra, over whole panels. `gain` and `extra` may be null.
@@ -246,14 +249,18 @@ struct Kernels {
   // Lists the indices of the values from `cut` up, and returns their number.
   int (*list_from)(const float* values, int count, float cut, int* indices);
   void (*drop_below)(float* values, int count, float cut);
+
+  QuantizedKernels quantized = {};  // none in float32
 };
 
-namespace portable { const Kernels& kernels(bool bfloat16); }
+namespace portable { const Kernels& kernels(bool bfloat16), &float_kernels(bool bfloat16); }
 namespace dotprod { const Kernels& kernels(bool bfloat16); }
-namespace avx2 { const Kernels& kernels(bool bfloat16); }
-namespace avx512f { const Kernels& kernels(bool bfloat16); }
-namespace avx512 { const Kernels& kernels(bool bfloat16); }
-namespace amx { const Kernels& kernels(bool bfloat16); }
+namespace avx2 { const Kernels& kernels(bool bfloat16), &float_kernels(bool bfloat16); }
+namespace avxvnni { const Kernels& kernels(bool bfloat16); }
+namespace avx512f { const Kernels& kernels(bool bfloat16), &float_kernels(bool bfloat16); }
+namespace avx512vnni { const Kernels& kernels(bool bfloat16); }
+namespace avx512 { const Kernels& kernels(bool bfloat16), &float_kernels(bool bfloat16); }
+namespace amx { const Kernels& kernels(bool bfloat16), &float_kernels(bool bfloat16); }
 
 // The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_sets();

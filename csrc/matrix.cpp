@@ -24,7 +24,7 @@ void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index)
   std::vector<Word> words(size_t(plain.depth_) * target.columns);
   plain.words_ = words.data();
   plain.fill(kernels, part);
-  kernels.quantize_panel(plain.panel(0), *format_, inputs_,
+  kernels.quantized.quantize_panel(plain.panel(0), *format_, inputs_,
                          reinterpret_cast<char*>(words_ + index * panel_words_));
 }
 

@@ -62,7 +62,7 @@ void Matrix::fill_panel(const Kernels& kernels, const QuantizedTensor& tensor, i
                         int index) {
   const Format& format = *format_;
   const int columns = panel(index).columns, bits = format.bits;
-  const Word flip = kernels.int8_offset ? 0 : 0x80808080;
+  const Word flip = kernels.quantized.int8_offset ? 0 : 0x80808080;
   const auto pack = bits == 4 ? pack_group<4> : bits == 5 ? pack_group<5>
                     : bits == 6 ? pack_group<6> : pack_group<8>;
   char* block = reinterpret_cast<char*>(words_ + index * panel_words_);
@@ -128,7 +128,7 @@ void Matrix::add_quantized_output(const Kernels& kernels, int output, float fact
       for (const int end = std::min(count, i + format.group); i < end; ++i) {
         const char* group = block + layout[Format::kCodes] +
                             sizeof(Word) * (i / kGroupValues) * format.bits * kPanelColumns;
-        const float level = level_at(format, kernels.int8_offset, group, column, i % kGroupValues);
+        const float level = level_at(format, kernels.quantized.int8_offset, group, column, i % kGroupValues);
         dst[order_ ? order_[first + i] : first + i] += factor * (scale * level + middle);
       }
     }

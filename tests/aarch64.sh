@@ -21,11 +21,26 @@ fi
 
 cp -r src/multigraft "$site"
 nanobind=$("$python" -c 'import nanobind; print(nanobind.__path__[0])')
-aarch64-linux-gnu-g++ -std=c++20 -O2 -fPIC -shared -ffp-contract=off -fno-strict-aliasing \
-  -DISA=portable -DSIMD_HEADER='"simd/portable.h"' -Icsrc -I"$nanobind/include" \
-  -I"$nanobind/ext/robin_map/include" -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \
-  csrc/*.cpp csrc/kernels/table.cpp "$nanobind/src/nb_combined.cpp" \
-  -o "$site/multigraft/backends/cpu/_native.so"
+compile() {
+  aarch64-linux-gnu-g++ -std=c++20 -O2 -fPIC -ffp-contract=off -fno-strict-aliasing -Icsrc \
+    -DFLOAT_ISA=portable -DSIMD_HEADER='"simd/portable.h"' "$@"
+}
+compile -DISA=dotprod -march=armv8.2-a+dotprod -c csrc/kernels/quantized/table.cpp -o "$work/dotprod.o"
+aarch64-linux-gnu-objdump -d "$work/dotprod.o" | grep -q sdot
+compile -DISA=portable -shared -I"$nanobind/include" -I"$nanobind/ext/robin_map/include" \
+  -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \
+  csrc/*.cpp csrc/kernels/table.cpp csrc/kernels/quantized/table.cpp "$work/dotprod.o" \
+  "$nanobind/src/nb_combined.cpp" -o "$site/multigraft/backends/cpu/_native.so"
 
-PYTHONPATH=$site:. qemu-aarch64 -L "$root" "$root/usr/bin/python3.11" -m pytest -q --noconftest \
-  -p tests.backends.cpus -k portable tests/backends/test_kernels.py tests/backends/test_quantization.py
+export PYTHONPATH="$site:."
+emulate() {
+  cpu=$1
+  shift
+  qemu-aarch64 -cpu "$cpu" -L "$root" "$root/usr/bin/python3.11" "$@"
+}
+# Only a processor that has the dot products may be given them.
+sets="from multigraft.backends.cpu._native import instruction_sets; print(*instruction_sets())"
+[ "$(emulate cortex-a72 -c "$sets")" = portable ]
+[ "$(emulate neoverse-n1 -c "$sets")" = "dotprod portable" ]
+emulate neoverse-n1 -m pytest -q --noconftest -p tests.backends.cpus -k 'portable or dotprod' \
+  tests/backends/test_kernels.py tests/backends/test_quantization.py tests/backends/test_formats.py

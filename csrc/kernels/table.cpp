@@ -1,16 +1,12 @@
-// Compiled once for each instruction set, with ISA as its namespace.
+// Compiled once for each instruction set's float arithmetic, with ISA as its namespace.
 #include "kernels/activation.h"
 #include "kernels/attention.h"
 #include "kernels/gemm.h"
-#include "kernels/quantized/fp8.h"
-#include "kernels/quantized/gemm.h"
-#include "kernels/quantized/quantize.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/softmax.h"
 #ifdef HAS_AMX
 #include "kernels/amx.h"
-#include "kernels/quantized/amx.h"
 #endif
 
 namespace multigraft::ISA {
@@ -19,15 +15,10 @@ template <class Precision>
 constexpr Kernels kTable = {
     .values_per_word = Precision::kPerWord,
     .narrow_bytes = sizeof(typename Precision::Narrow),
-    .int8_offset = kInt8Offset,
     .tile_rows = kUsesAmx<Precision> ? kAmxRows : kTileRows,
     .strip_columns = kStripVectors * kLanes,
     .to_words = to_words<Precision>,
-    .quantize_panel = quantize_panel,
-    .quantize_row = quantize_row,
     .gemm = gemm<Precision>,
-    .integer_gemm = integer_gemm,
-    .fp8_gemm = fp8_gemm,
     .expand = expand<Precision>,
     .adjust = adjust,
     .finish = finish,
@@ -57,9 +48,9 @@ constexpr Kernels kTable = {
     .drop_below = drop_below,
 };
 
-const Kernels& kernels(bool bfloat16) {
+const Kernels& float_kernels(bool bfloat16) {
 #ifdef HAS_AMX
-  return bfloat16 ? kTable<Bf16> : avx512::kernels(false);  // AMX has no float32 GEMM
+  return bfloat16 ? kTable<Bf16> : avx512::float_kernels(false);  // AMX has no float32 GEMM
 #else
   return bfloat16 ? kTable<Bf16> : kTable<Fp32>;
 #endif

@@ -1,11 +1,10 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
 
 #define LANES 8
 #define PINNED_REGISTERS 1
-#define PAIRED_PRODUCTS 1
 #include "simd/types.h"
 
 namespace multigraft::ISA {
@@ -32,6 +31,16 @@ INLINE Words look_up(Words table, Words bytes) {
   return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes);
 }
 
+#ifdef __AVXVNNI__
+inline constexpr int kQuantizedRows = 4;
+inline constexpr int kInt8Offset = 128;  // the instruction takes unsigned weights
+
+INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
+  return sums;
+}
+#else
+#define PAIRED_PRODUCTS 1
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 
@@ -45,6 +54,7 @@ INLINE Shorts multiply_signed_pairs(Words bytes, Words x) {
 INLINE Ints add_pairs(Shorts values) {
   return (Ints)_mm256_madd_epi16((__m256i)values, _mm256_set1_epi16(1));
 }
+#endif
 
 INLINE Floats high_halves(Words words) {
   static constexpr Words kMask = Words{} + 0xffff0000;

@@ -32,8 +32,9 @@ INLINE Words look_up(Words table, Words bytes) {
 inline constexpr int kQuantizedRows = 3;
 inline constexpr int kInt8Offset = 128;  // the instruction takes unsigned weights
 
-INLINE void add_quads(Ints& sums, Words weights, Words x) {
+INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));  // the intrinsic copies the sums
+  return sums;
 }
 
 // Words with a bfloat16 of `even` in their low halves, and of `odd` in their high ones.

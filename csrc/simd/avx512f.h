@@ -1,11 +1,10 @@
-// AVX-512 without BF16, as Xeons have it from Skylake to Ice Lake.
+// AVX-512 without BF16, as Xeons have it from Skylake to Ice Lake. The later ones have VNNI.
 #pragma once
 
 #include <immintrin.h>
 
 #define LANES 16
 #define PINNED_REGISTERS 1
-#define PAIRED_PRODUCTS 1
 #include "simd/types.h"
 
 namespace multigraft::ISA {
@@ -33,6 +32,16 @@ INLINE Words look_up(Words table, Words bytes) {
   return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
 }
 
+#ifdef __AVX512VNNI__
+inline constexpr int kQuantizedRows = 3;
+inline constexpr int kInt8Offset = 128;  // the instruction takes unsigned weights
+
+INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+}
+#else
+#define PAIRED_PRODUCTS 1
 inline constexpr int kQuantizedRows = 4;
 inline constexpr int kInt8Offset = 0;  // unsigned weights would saturate the 16-bit sums
 
@@ -47,5 +56,6 @@ INLINE Shorts multiply_signed_pairs(Words bytes, Words x) {
 INLINE Ints add_pairs(Shorts values) {
   return (Ints)_mm512_madd_epi16((__m512i)values, _mm512_set1_epi16(1));
 }
+#endif
 
 }  // namespace multigraft::ISA

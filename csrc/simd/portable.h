@@ -30,13 +30,13 @@ INLINE Words look_up(Words table, Words bytes) {
   return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
 }
 
-INLINE void add_quads(Ints& sums, Words weights, Words x) {
+INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
   const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
 #ifdef __ARM_FEATURE_DOTPROD
-  sums = (Ints)vdotq_s32((int32x4_t)sums, a, b);
+  return (Ints)vdotq_s32((int32x4_t)sums, a, b);
 #else
   const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
-  sums = (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, vmull_high_s8(a, b)));
+  return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, vmull_high_s8(a, b)));
 #endif
 }
 #else
@@ -58,11 +58,11 @@ inline Words look_up(Words table, Words bytes) {
   return bytes;
 }
 
-INLINE void add_quads(Ints& sums, Words weights, Words x) {
+INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
   const auto even = [](Words bytes) { return (Shorts)(bytes << 8) >> 8; };
   const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
   const Words pairs = (Words)(even(weights) * even(x) + odd(weights) * odd(x));
-  sums += ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
+  return sums + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
 }
 #endif
 

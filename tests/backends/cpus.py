@@ -10,6 +10,10 @@ CPUS = ["amx-bfloat16"] + [
     for name in ("avx512", "avx512f", "avx2", "portable")
     for dtype in ("float32", "bfloat16")
 ]
+# These have the float kernels of another, and integer dot products of their own.
+QUANTIZED_CPUS = [label for label in CPUS if label.endswith("bfloat16")] + [
+    f"{name}-bfloat16" for name in ("avx512vnni", "avxvnni", "dotprod")
+]
 
 
 def cpu_target(label, monkeypatch):

@@ -14,7 +14,7 @@ from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Format, Quantized
-from tests.backends.cpus import CPUS, cpu_target
+from tests.backends.cpus import QUANTIZED_CPUS, cpu_target
 from tests.backends.programs import LLAMA, MIXTURE, random_adapter
 from tests.backends.rig import Rig, assert_close
 from tests.backends.test_kernels import NUM_TOKENS, embed, linear, through_norm
@@ -44,7 +44,7 @@ FORMATS = {
 each_format = pytest.mark.parametrize("own", FORMATS.values(), ids=FORMATS)
 
 
-@pytest.fixture(params=[label for label in CPUS if label.endswith("bfloat16")])
+@pytest.fixture(params=QUANTIZED_CPUS)
 def cpu(request, monkeypatch):
     return cpu_target(request.param, monkeypatch)
 

@@ -8,7 +8,7 @@ from multigraft.backends.cpu.quantization import MADE_AT_LOAD, formats, stored_b
 from multigraft.model.operands import Buffer
 from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections
-from tests.backends.cpus import CPUS, cpu_target
+from tests.backends.cpus import QUANTIZED_CPUS, cpu_target
 from tests.backends.programs import (
     GPT2,
     HYBRIDS,
@@ -26,7 +26,7 @@ LEVELS = {"int8": (-127, 127), "int4": (-8, 7)}
 both = pytest.mark.parametrize("quantization", LEVELS)
 
 
-@pytest.fixture(params=[label for label in CPUS if label.endswith("bfloat16")])
+@pytest.fixture(params=QUANTIZED_CPUS)
 def cpu(request, monkeypatch):
     return cpu_target(request.param, monkeypatch)
 

@@ -1,7 +1,7 @@
 // The GEMM of FP8 weights, which are widened a few inputs at a time for the 16-bit GEMM.
 #pragma once
 
-#include "kernels/gemm.h"
+#include "kernels/prefetch.h"
 #include "kernels/quantized/unpack.h"
 
 namespace multigraft::ISA {
@@ -16,6 +16,7 @@ inline void fp8_gemm(const GemmArgs& args) {
   constexpr int kDepth = 64, kInputs = kDepth * Widened::kPerWord;  // fits the first-level cache
   const Format& format = *args.panel.format;
   Prefetcher ahead(args.ahead, ceil_div(args.panel.depth, 2));
+  const auto gemm = FLOAT_ISA::float_kernels(Widened::kPerWord == 2).gemm;
   BlockScales scales;
   alignas(kLineBytes) Word widened[kDepth + 1][kPanelColumns];
   across_panel(args.panel, [&](const char* block, int start, int inputs, const auto& layout) {
@@ -33,8 +34,8 @@ inline void fp8_gemm(const GemmArgs& args) {
         }
       }
       const Panel panel = {widened[0], int(ceil_div(count, Widened::kPerWord)), kPanelColumns};
-      gemm<Widened>({args.x.from(0, (start + first) * sizeof(Bf16::Narrow)), args.num_rows, panel,
-                     args.sums, start + first > 0});
+      gemm({args.x.from(0, (start + first) * sizeof(Bf16::Narrow)), args.num_rows, panel,
+            args.sums, start + first > 0});
     }
   });
 }

@@ -8,10 +8,11 @@
 namespace multigraft::ISA {
 
 // Stops the compiler from loading a vector again at each use, or from reordering a sum's terms.
-INLINE void hold([[maybe_unused]] auto& vector) {
+INLINE auto held(auto vector) {
 #ifdef __x86_64__
   asm("" : "+v"(vector));
 #endif
+  return vector;
 }
 
 #ifdef PAIRED_PRODUCTS
@@ -22,16 +23,15 @@ template <int kBits>
 INLINE void add_quad(Ints& sums, Shorts& pairs, int quad, Words weights, Words x) {
   constexpr int kQuads = kBits == 8 ? 1 : 128 >> kBits;
   const Shorts more = kBits == 8 ? multiply_signed_pairs(weights, x) : multiply_pairs(weights, x);
-  pairs = quad % kQuads ? pairs + more : more;
-  if ((quad + 1) % kQuads) return hold(pairs);
-  hold(sums += add_pairs(pairs));
+  pairs = held(quad % kQuads ? pairs + more : more);
+  if ((quad + 1) % kQuads == 0) sums = held(sums + add_pairs(pairs));
 }
 #else
 constexpr int dot_bits(int) { return 8; }
 
 template <int kBits>
 INLINE void add_quad(Ints& sums, Shorts&, int, Words weights, Words x) {
-  add_quads(sums, weights, x);
+  sums = dot_quads(sums, weights, x);
 }
 #endif
 
@@ -88,20 +88,30 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
                                              int first_row, int end_row, Prefetcher& shared) {
   constexpr int kVectors = tile_vectors(kRows), kRuns = kGroupValues / kRun;
   Prefetcher ahead = shared;
+  // A tile prepares the next one's starts and activations, which would otherwise keep it waiting.
+  DotStarts<kRun> both[2][kRows], *starts = both[0], *next_starts = both[1];
+  UNROLL for (int r = 0; r < kRows; ++r) starts[r].set(block.x[first_row + r], block.offset);
   for (int row = first_row; row < end_row; row += kRows) {
     const QuantizedBlock* const x = block.x + row;
-    DotStarts<kRun> starts[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) starts[r].set(x[r], block.offset);
+    if (row + kRows < end_row) {
+      UNROLL for (int r = 0; r < kRows; ++r) next_starts[r].set(x[kRows + r], block.offset);
+    }
     for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {
       BlockSums<kRows, kVectors> tile(block, row, column);
       Source codes = source;
-      codes.words += column;
+      codes.next_column(column);
       const Floats* scales = block.scales.scales[0] + column / kLanes;
       const char* levels = reinterpret_cast<const char*>(x->levels);
       ROLLED for (int g = 0, end = block.num_groups; g < end; ++g) {
         ahead.step();
+        if constexpr (kRows == kQuantizedRows) {
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            __builtin_prefetch(levels + (kRows + r) * sizeof(QuantizedBlock));
+            __builtin_prefetch(block.sums + (row + r) * kPanelColumns + g * kPanelColumns / kBlockGroups);
+          }
+        }
         // Or the compiler keeps an address for each load, and spills them.
-        asm("" : "+r"(levels), "+r"(codes.words), "+r"(scales));
+        asm("" : "+r"(levels), "+r"(scales));
         UNROLL for (int run = 0; run < kRuns; ++run, scales += kPanelVectors) {
           Ints dots[kRows][kVectors];
           Shorts pairs[kRows][kVectors] = {};
@@ -111,7 +121,7 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
           }
           UNROLL for (int quad = run * kRun / 4; quad < (run + 1) * kRun / 4; ++quad) {
             Words weights[kVectors];
-            UNROLL for (int v = 0; v < kVectors; ++v) hold(weights[v] = codes.quad(quad, v));
+            UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = held(codes.quad(quad, v));
             UNROLL for (int r = 0; r < kRows; ++r) {
               const auto* own = reinterpret_cast<const Word*>(levels + r * sizeof(QuantizedBlock));
               const Words four = own[quad] + Words{};
@@ -131,39 +141,51 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
       }
       tile.finish(block, row, column);
     }
+    std::swap(starts, next_starts);
   }
   shared = ahead;
 }
 
 template <class Source, int kBits, int kRun>
-INLINE void multiply_block(const BlockProduct& block, const Source& codes, int num_rows,
-                           Prefetcher& ahead) {
+INLINE void multiply_block(const BlockProduct& block, const Source& codes, int first_row,
+                           int num_rows, Prefetcher& ahead) {
   const int whole = num_rows / kQuantizedRows * kQuantizedRows;
-  if (whole) integer_tiles<Source, kBits, kRun, kQuantizedRows>(block, codes, 0, whole, ahead);
+  if (whole > first_row) {
+    integer_tiles<Source, kBits, kRun, kQuantizedRows>(block, codes, first_row, whole, ahead);
+  }
   if (whole == num_rows) return;
   with_constant<kQuantizedRows - 1>(num_rows - whole, [&]<int kRows>() {
     integer_tiles<Source, kBits, kRun, kRows>(block, codes, whole, num_rows, ahead);
   });
 }
 
+INLINE void unpack(auto codes, int num_groups) {
+  for (int g = 0; g < num_groups; ++g, codes.next_group()) {
+    UNROLL for (int quad = 0; quad < kGroupValues / 4; ++quad) {
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) codes.quad(quad, v);
+    }
+  }
+}
+
+inline constexpr int kMinAmxRows = kAmxRows / 2;
+
 template <int kRun>
 void amx_block(const BlockProduct& block, const Word* bytes, int num_rows, Prefetcher& ahead);
 
 template <class Source, int kRun>
 void integer_gemm_of(const GemmArgs& args) {
-  constexpr int kBits = dot_bits(Source::kBits), kQuads = kGroupValues / 4;
+  constexpr int kBits = dot_bits(Source::kBits);
   const Format& format = *args.panel.format;
   const int num_rows = args.num_rows;
-  const bool unpacks = format.bits < 8 && num_rows > kQuantizedRows;
   const size_t passes = ceil_div(num_rows, kQuantizedRows) * kPanelVectors /
                         tile_vectors(smaller(num_rows, kQuantizedRows));
-  Prefetcher ahead(args.ahead, (passes + unpacks) * ceil_div(args.panel.depth, kGroupValues));
+  Prefetcher ahead(args.ahead, passes * ceil_div(args.panel.depth, kGroupValues));
   Source codes = {};
   for (size_t i = 0; format.has_table && i < sizeof(Words); ++i) {
     reinterpret_cast<uint8_t*>(&codes.table)[i] = format.table[i % 16] + kInt8Offset;
   }
   BlockScales scales;
-  Words bytes[kBlockGroups * kQuads][kPanelVectors];
+  alignas(kLineBytes) Word bytes[kBlockValues / 4 * kPanelColumns];
   std::memset(args.sums, 0, sizeof(float) * num_rows * kPanelColumns);
   const QuantizedBlock* x = args.x.row<QuantizedBlock>(0);
   across_panel(args.panel, [&](const char* at, int first, int inputs, const auto& layout) {
@@ -175,21 +197,25 @@ void integer_gemm_of(const GemmArgs& args) {
     if (first + inputs == args.panel.depth) {
       prefetch_for_write(args.results, num_rows, args.result_bytes);
     }
-    if (num_rows <= kQuantizedRows) {
-      return multiply_block<Source, kBits, kRun>(block, codes, num_rows, ahead);
-    }
-    const Codes<8> unpacked = {unpacks ? reinterpret_cast<const Word*>(bytes) : codes.words, {}};
-    Source each = codes;
-    for (int g = 0; unpacks && g < block.num_groups; ++g, each.next_group()) {
-      ahead.step();
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) bytes[g * kQuads + quad][v] = each.quad(quad, v);
+    Codes<8> unpacked = {codes.words, {}};
+    int done = 0;
+    if constexpr (!std::is_same_v<Source, Codes<8>>) {
+      if (num_rows <= kQuantizedRows) {
+        return multiply_block<Source, kBits, kRun>(block, codes, 0, num_rows, ahead);
+      }
+      unpacked.words = bytes;
+      // The stores hide under the first tile's dot products. AMX would rather have those rows too.
+      if (kUsesAmx<Bf16> && num_rows >= kMinAmxRows) {
+        unpack(Unpacking<Source>{codes, bytes}, block.num_groups);
+      } else {
+        integer_tiles<Unpacking<Source>, kBits, kRun, kQuantizedRows>(block, {codes, bytes}, 0,
+                                                                      done = kQuantizedRows, ahead);
       }
     }
     if constexpr (kUsesAmx<Bf16>) {
-      if (num_rows >= kAmxRows / 2) return amx_block<kRun>(block, unpacked.words, num_rows, ahead);
+      if (num_rows >= kMinAmxRows) return amx_block<kRun>(block, unpacked.words, num_rows, ahead);
     }
-    multiply_block<Codes<8>, kBits, kRun>(block, unpacked, num_rows, ahead);
+    multiply_block<Codes<8>, kBits, kRun>(block, unpacked, done, num_rows, ahead);
   });
 }
 

@@ -59,7 +59,7 @@ struct BlockScales {
   int middles_depth;
 
   template <int kRun>
-  __attribute__((noinline)) void read(const Format& format, const char* block, int inputs,
+  __attribute__((noinline, flatten)) void read(const Format& format, const char* block, int inputs,
                                       const std::array<size_t, Format::kEnd + 1>& layout) {
     const int num_groups = ceil_div(inputs, kGroupValues), shift = __builtin_ctz(format.group / kRun);
     const int num_runs = num_groups * (kGroupValues / kRun);
@@ -117,6 +117,7 @@ struct Codes {
   const Word* words;
   Words table;
 
+  INLINE void next_column(int count) { words += count; }
   INLINE void next_group() { words += kStoredBits * kPanelColumns; }
 
   INLINE Words quad(int index, int v) const {
@@ -129,6 +130,22 @@ struct Codes {
     const int at = index * kMore % 8;
     const Words high = word(4 + index * kMore / 8);
     return low | ((at < 4 ? high << (4 - at) : high >> (at - 4)) & 0x10101010u * ((1 << kMore) - 1));
+  }
+};
+
+// Gives the same bytes as its source, and keeps them as 8-bit codes for the tiles that follow.
+template <class Source>
+struct Unpacking {
+  Source source;
+  Word* bytes;
+
+  INLINE void next_column(int count) { source.next_column(count), bytes += count; }
+  INLINE void next_group() { source.next_group(), bytes += kGroupValues / 4 * kPanelColumns; }
+
+  INLINE Words quad(int index, int v) const {
+    const Words each = source.quad(index, v);
+    store_as(bytes + index * kPanelColumns + v * kLanes, each);
+    return each;
   }
 };
 
