@@ -339,7 +339,7 @@ def convert_tensors(c, stored):
     table = gguf.get_tensor_name_map(known.get(c.architecture, known["lfm2"]), c.num_hidden_layers)
     found, experts = {}, defaultdict(dict)
     for name, values in stored.items():
-        if re.search("vision|visual|audio|projector", name):
+        if re.search(r"vision|visual|audio|projector|\.attn\.bias", name):
             continue
         name = name.replace("language_model.", "")
         if match := re.search(r"layers\.(\d+)\..*experts\.(\d+)\.(\w+)", name):

@@ -40,6 +40,7 @@ _CHANGES = {
 # Each is one of `SETTINGS`, with changes.
 CASES = {family: (family, _CHANGES.get(family, {})) for family in SETTINGS} | {
     "granite4_dense": ("granite4", _DENSE | {"position_embedding_type": "nope"}),
+    "granite4_only_experts": ("granite4", {"layer_types": [_FULL] * 2}),
     "granite4_without_mamba": ("granite4", _DENSE | {"layer_types": [_FULL] * 2}),
     "nemotron_h_dense": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-M"}),
     "gpt2": ("gpt2", {}),
