@@ -7,7 +7,7 @@ import ray
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu import budget, machine
 from multigraft.errors import ModelError
-from multigraft.model.configured import outline_configured
+from multigraft.model.configured import open_configured
 from multigraft.model.hub import Hub
 
 _RAY_BYTES = 300 << 20  # a replica's part of Ray's own processes
@@ -34,7 +34,7 @@ def fit_to_replica(config: EngineConfig, rank: int) -> EngineConfig:
 
 def fit_to_memory(config: EngineConfig, memory_bytes: int) -> EngineConfig:
     hub = Hub(config.download_dir, config.hf_token)
-    model = outline_configured(config, hub)
+    model = open_configured(config, hub)  # Only the headers tell which weights are quantized.
     length = config.max_model_len or model.spec.max_positions
     try:
         plan = budget.divide(

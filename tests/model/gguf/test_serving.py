@@ -11,6 +11,7 @@ import pytest
 
 from multigraft import LLM, SamplingParams
 from multigraft.api.engine_config import EngineConfig
+from multigraft.cli.main import main
 from multigraft.cluster.launch import with_absolute_paths
 from multigraft.cluster.resources import fit_to_memory
 from multigraft.errors import ModelError
@@ -146,12 +147,22 @@ def test_batch_job_knows_the_model_by_its_shards_alone(llama, path, tmp_path, mo
     assert "model" in job("b")
 
 
-def test_replicas_find_and_size_the_model(path, monkeypatch):
+def test_replicas_find_and_size_the_model(llama, path, monkeypatch):
     monkeypatch.chdir(path.parent.parent)
     given = EngineConfig(model=f"{path.parent.name}:Q8_0")
     config, settings = with_absolute_paths(given, ServerSettings())
     assert (config.model, settings.names) == (f"{path.parent}:Q8_0", [given.model])
-    assert 0 < fit_to_memory(config, 1 << 30).kv_cache_memory_bytes < 1 << 30
+    quantized, floats = (fit_to_memory(c, 1 << 30) for c in (config, EngineConfig(model=llama)))
+    assert 0 < floats.adapter_memory_bytes < quantized.adapter_memory_bytes
+
+
+def test_check_fits_an_adapter_to_the_file(llama, path, tmp_path, monkeypatch):
+    adapter = save_adapter(llama, tmp_path / "adapter")
+    line = ["multigraft", "check", str(adapter), "--model", f"{path.parent}:Q8_0"]
+    monkeypatch.setattr(sys, "argv", line)
+    with pytest.raises(SystemExit) as ending:
+        main()
+    assert not ending.value.code
 
 
 def test_gguf_package_is_imported_only_for_a_rare_type(llama, path):
