@@ -11,7 +11,7 @@ from multigraft.model import operands
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import weights
-from tests.model import test_engine
+from tests.model import small, test_engine
 from tests.model.gguf.convert import convert, fuse, no_tokenizer
 from tests.model.gguf.families import CASES, small_model
 from tests.model.quantized.checks import check_default_dtype, check_float32, save_adapter
@@ -199,6 +199,14 @@ def test_the_27b_gemmas_scale_queries_by_their_width(case, layers, tmp_path):
     changes = {"num_hidden_layers": layers, "query_pre_attn_scalar": 48 // 4}
     folder, _ = small_model(case, tmp_path, intermediate_size=2, **changes)
     assert opened(folder).program == open_model(str(folder), Hub(), None, None).program
+
+
+@pytest.mark.parametrize("family", ["ministral", "mistral", "qwen1"])
+def test_the_original_config_restores_what_the_converter_drops(family, tmp_path):
+    folder = small.small_model(family, tmp_path)
+    dropped, original = opened(folder), open_model(str(folder), Hub(), None, None)
+    restored = open_model(dropped.name, Hub(), None, None, folder / "config.json")
+    assert restored.spec == original.spec != dropped.spec
 
 
 def test_long_factors_past_the_original_length(tmp_path):
