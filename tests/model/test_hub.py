@@ -13,6 +13,7 @@ from multigraft.errors import ModelError
 from multigraft.model.hub import Hub, is_hub_id
 from multigraft.model.load import open_model, outline_model
 from tests.model.mock_hub import mock_hub
+from tests.model.quantized.written import edit_config, gptq
 from tests.model.small import save_tokenizer, small_model
 
 NAME, INDEX = "owner/tiny", "model.safetensors.index.json"
@@ -180,6 +181,18 @@ def test_refusal_comes_before_the_weights(remote, folder, edit, file, changes, c
     with pytest.raises(ModelError, match=cause):
         start()
     assert all(name.endswith(".json") for name in remote.downloads)
+
+
+def test_repository_that_autogptq_saved(remote, tmp_path):
+    folder = gptq(tmp_path / "gptq").quantized
+    edit_config(folder, quantization_config=None)
+    options = {"bits": 4, "group_size": 32, "model_file_base_name": "tiny-4bit"}
+    (folder / "quantize_config.json").write_text(json.dumps(options))
+    (folder / "model.safetensors").rename(folder / "tiny-4bit.safetensors")
+    (folder / "tiny-8bit.safetensors").write_text("weights")
+    remote.push(NAME, folder)
+    assert open_model(NAME, Hub(), None, None).scheme == "gptq"
+    assert "tiny-8bit.safetensors" not in remote.downloads
 
 
 def test_repository_with_an_adapter_at_its_top_level(remote, folder):

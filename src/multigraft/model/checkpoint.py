@@ -99,8 +99,10 @@ class Checkpoint:
         if isinstance(embed, StoredTensor) and isinstance(head, StoredTensor):
             return not _checked(embed, shape).equals(head)
         embeds, heads = (Weight(f"{n}.weight", shape).parts() for n in (names.embed, names.head))
-        pairs = (map(self.read, pair) for pair in zip(embeds, heads, strict=True))
-        return not all(np.array_equal(*(a.astype(np.float32) for a in pair)) for pair in pairs)
+        return not all(
+            np.array_equal(self.read(a).astype(np.float32), self.read(b).astype(np.float32))
+            for a, b in zip(embeds, heads, strict=True)
+        )
 
     def check(self, weights: Collection[Weight]) -> None:
         """Refuse a weight that is not stored, and a tensor that would be ignored."""

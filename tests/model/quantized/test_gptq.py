@@ -27,7 +27,7 @@ from tests.model.quantized.written import (
     read_tensors,
     save_tensors,
 )
-from tests.oracle import Oracle, largest_error, scored_greedy
+from tests.oracle import Oracle, divergences, largest_error, scored_greedy
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -196,9 +196,10 @@ def test_dora_reads_a_touched_file_again(tmp_path, kind, dtype):
     adapter = save_adapter(pair.dequantized, tmp_path / "adapter", use_dora=True)
     with LLM(pair.quantized, dtype=dtype, num_threads=1, max_model_len=128) as llm:
         os.utime(pair.quantized / WEIGHTS, (1, 1))
-        [output] = scored_greedy(llm, [PROMPT], [adapter], max_tokens=1)
-    if dtype == "float32":
-        assert largest_error(output, Oracle(pair.dequantized).logprobs(output)) < 1e-3
+        [output] = scored_greedy(llm, [PROMPT], [adapter], max_tokens=1, num_logprobs=-1)
+    wanted = Oracle(pair.dequantized).logprobs(output)
+    assert divergences(output, wanted).mean() < 0.01
+    assert dtype != "float32" or largest_error(output, wanted) < 1e-3
 
 
 def test_a_model_is_pickled_without_its_values(tmp_path):

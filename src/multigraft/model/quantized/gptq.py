@@ -18,6 +18,7 @@ from multigraft.model.stored import StoredTensor
 Packing = Literal["gptq", "gptq_v2", "awq"]
 BITS = 2, 3, 4, 8
 _AWQ_SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # where a word has each of its eight outputs
+_STRIP = 16  # words in a cache line
 
 # Any range of outputs is spread over the whole tensor. So a thread keeps the packed words of
 # the one tensor that it is reading, until it has read the last row.
@@ -35,17 +36,17 @@ class ColumnTensor(EncodedTensor):
     order: NDArray[np.int32] | None
 
     def read_quantized(self, rows: range) -> Quantized:
-        owner, arrays = getattr(_reading, "held", (None, ()))
-        if owner is not self:
-            _reading.held = owner, arrays = None, ()
+        if getattr(_reading, "tensor", None) is not self:
+            vars(_reading).clear()
             zeros = _zero_points(self.zeros, self.packing, self.bits, self.shape[0])
-            arrays = self.words.read(), self.scales.read(), zeros
-        _reading.held = (self, arrays) if rows.stop < self.shape[0] else (None, ())
-        (words, scales, zeros), own = arrays, slice(rows.start, rows.stop)
+            _reading.arrays, _reading.tensor = (self.words.read(), self.scales.read(), zeros), self
+        (words, scales, zeros), own = _reading.arrays, slice(rows.start, rows.stop)
+        if rows.stop >= self.shape[0]:
+            vars(_reading).clear()
         if self.packing == "awq":
             codes = _awq_rows(words, rows)
         else:
-            codes = packing.unpack(words[:, own].T, self.bits, self.shape[1])
+            codes = packing.unpack(_transposed(words[:, own]), self.bits, self.shape[1])
         if self.order is not None:
             codes = codes.take(self.order, axis=1)
         return Quantized(
@@ -145,9 +146,17 @@ def _zero_points(zeros: StoredTensor, kind: Packing, bits: int, outputs: int) ->
 
 
 def _awq_rows(words: NDArray[np.int32], rows: range) -> NDArray[np.uint8]:
-    own = np.ascontiguousarray(words[:, rows.start // 8 : ceil_div(rows.stop, 8)].T)
+    own = _transposed(words[:, rows.start // 8 : ceil_div(rows.stop, 8)])
     codes = np.empty((len(own), 8, own.shape[1]), np.uint8)
     for place, shift in enumerate(_AWQ_SHIFTS):
         np.right_shift(own, shift, out=codes[:, place], casting="unsafe")
     codes &= 15
     return codes.reshape(-1, own.shape[1])[rows.start % 8 :][: len(rows)]
+
+
+def _transposed(words: NDArray[np.int32]) -> NDArray[np.int32]:
+    """In strips, since the rows of a whole column would push each other out of the cache."""
+    result = np.empty(words.shape[::-1], words.dtype)
+    for first in range(0, len(words), _STRIP):
+        result[:, first : first + _STRIP] = words[first : first + _STRIP].T
+    return result

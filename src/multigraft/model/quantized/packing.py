@@ -9,11 +9,8 @@ from numpy.typing import NDArray
 from multigraft.errors import ModelError
 from multigraft.model.stored import StoredTensor
 
-SCALE_DTYPES: Mapping[str, Literal["float16", "bfloat16", "float32"]] = {
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F32": "float32",
-}
+ScaleDtype = Literal["float16", "bfloat16", "float32"]
+SCALE_DTYPES: Mapping[str, ScaleDtype] = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -26,7 +26,12 @@ from multigraft.model.stored import DTYPES, StoredTensor
 
 _E2M1 = np.array([sign * level for sign in (1, -1) for level in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _SCALES = "_scale", "_scale_inv", "_scales", "_weight_scale"  # Each of them multiplies.
-_SCALE_DTYPES = {**SCALE_DTYPES, "U8": "bfloat16", "F8_E8M0": "bfloat16", "F8_E4M3": "float16"}
+_SCALE_DTYPES: Mapping[str, packing.ScaleDtype] = {
+    **SCALE_DTYPES,
+    "U8": "bfloat16",
+    "F8_E8M0": "bfloat16",
+    "F8_E4M3": "float16",
+}
 _CODES = re.compile(r"(.*(?:\.weight|_proj))(_packed|_blocks)?", re.DOTALL)
 # These round activations and the KV cache, which are kept at a higher precision here.
 _UNUSED = re.compile(
@@ -103,7 +108,7 @@ def _module(
         )
     height = packing.group_size(scales, outputs, blocks, declared.heights)
     zeros = _zeros(tensors.pop(f"{name}_zero_point", None), codes, scales, bits)
-    held: Any = packing.held_bits(bits), group, _SCALE_DTYPES[scales.dtype]
+    held = packing.held_bits(bits), group, _SCALE_DTYPES[scales.dtype]
     form = Format(*held, "zero_points" if zeros else None, is_fp8=codes.dtype == "F8_E4M3")
 
     def matrix(index: int) -> ScaledTensor:
