@@ -141,6 +141,11 @@ std::vector<T> to_vector(nb::handle value) {
   return {array.data(), array.data() + array.size()};
 }
 
+Matrix add_matrix(Model& model, int outputs, int inputs, std::optional<Format> format,
+                  nb::handle order) {
+  return model.add_matrix(outputs, inputs, format, to_vector<int>(order));
+}
+
 // `fields` has an array of bytes for each of the format's, in order.
 void pack_quantized(Model& model, const Matrix& matrix, int first_output, nb::handle fields) {
   using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -252,9 +257,8 @@ NB_MODULE(_native, module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::string, bool, int>())
       .def("buffer", &Model::add_buffer)
-      .def("matrix", [](Model& model, int outputs, int inputs, std::optional<Format> format, nb::handle order) {
-        return model.add_matrix(outputs, inputs, format, to_vector<int>(order));
-      }, nb::arg(), nb::arg(), nb::arg().none() = nb::none(), nb::arg().none() = nb::none())
+      .def("matrix", add_matrix, nb::arg(), nb::arg(), nb::arg().none() = nb::none(),
+           nb::arg().none() = nb::none())
       .def("pack_quantized", pack_quantized)
       .def("pack", [](Model& model, const Matrix& matrix, int first_output, const Array& array) {
         model.pack(matrix, first_output, to_tensor(array));

@@ -48,10 +48,12 @@ struct Format {
            offsets == Offsets::kNone && !has_superblocks && !is_fp8 && !has_table;
   }
 
+  bool is_zero_points(Field field) const {
+    return field == kOffsets && offsets == Offsets::kZeroPoints;
+  }
   int item_bytes(Field field) const {
-    const bool is_byte = field >= kScales && (has_superblocks ||
-                                              (field == kOffsets && offsets == Offsets::kZeroPoints));
-    return is_byte ? 1 : scale_dtype == Dtype::kFloat32 ? 4 : 2;
+    if (is_zero_points(field) || (has_superblocks && field >= kScales)) return 1;
+    return scale_dtype == Dtype::kFloat32 ? 4 : 2;
   }
   // The items that one output has for this many inputs.
   int num_items(Field field, int inputs) const {

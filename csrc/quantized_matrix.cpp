@@ -34,7 +34,8 @@ void pack_group(const Word (&quads)[8], Word flip, Word* dst) {
     } else {
       words[q / 2] |= (quads[q] & 0x0f0f0f0f) << q % 2 * 4;
       if constexpr (kMore > 0) {
-        words[4 + q * kMore / 8] |= (quads[q] >> 4 & 0x01010101 * ((1 << kMore) - 1)) << q * kMore % 8;
+        const Word high = quads[q] >> 4 & 0x01010101 * ((1 << kMore) - 1);
+        words[4 + q * kMore / 8] |= high << q * kMore % 8;
       }
     }
   }
@@ -48,7 +49,9 @@ float level_at(const Format& format, int int8_offset, const char* group, int col
     const uint16_t half = (code & 0x80) << 8 | (code & 0x7f) << 7;
     return to_float(reinterpret_cast<const char*>(&half), Dtype::kFloat16);
   }
-  const auto byte = [&](int k) { return uint8_t(group[(k * kPanelColumns + column) * 4 + input % 4]); };
+  const auto byte = [&](int k) {
+    return uint8_t(group[sizeof(Word) * (k * kPanelColumns + column) + input % 4]);
+  };
   const int quad = input / 4, more = format.bits - 4;
   if (format.bits == 8) return int8_t(byte(quad) - int8_offset);
   int code = byte(quad / 2) >> quad % 2 * 4 & 15;
@@ -74,7 +77,8 @@ void Matrix::fill_panel(const Kernels& kernels, const QuantizedTensor& tensor, i
       for (int f = 0; f < Format::kCodes; ++f) {
         const auto field = Format::Field(f);
         const int bytes = format.item_bytes(field), num_items = format.num_items(field, count);
-        const size_t start = row * format.num_items(field, inputs_) + format.num_items(field, first);
+        const size_t row_items = format.num_items(field, inputs_);
+        const size_t start = row * row_items + format.num_items(field, first);
         for (int item = 0; item < num_items; ++item) {
           const uint8_t* src = tensor.fields[f] + (start + item) * bytes;
           char* dst = block + layout[f] + place_of(bytes, item, c);
@@ -104,7 +108,8 @@ void Matrix::fill_panel(const Kernels& kernels, const QuantizedTensor& tensor, i
 void Matrix::add_quantized_output(const Kernels& kernels, int output, float factor,
                                   float* dst) const {
   const Format& format = *format_;
-  const int column = output % kPanelColumns;
+  const int column = output % kPanelColumns, int8_offset = kernels.quantized.int8_offset;
+  const float half = 1 << (format.bits - 1);
   const char* block = reinterpret_cast<const char*>(panel(output / kPanelColumns).words);
   for (int first = 0; first < inputs_; first += kBlockValues) {
     const int count = std::min(kBlockValues, inputs_ - first);
@@ -113,22 +118,21 @@ void Matrix::add_quantized_output(const Kernels& kernels, int output, float fact
       const int bytes = format.item_bytes(field);
       const char* at = block + layout[field] + place_of(bytes, index, column);
       if (bytes > 1) return to_float(at, format.scale_dtype);
-      const bool is_zero_point = field == Format::kOffsets && format.offsets == Offsets::kZeroPoints;
-      return is_zero_point ? uint8_t(*at) : int8_t(*at);
+      return format.is_zero_points(field) ? uint8_t(*at) : int8_t(*at);
     };
     for (int g = 0, i = 0; i < count; ++g) {
-      float scale = item(Format::kScales, g) * format.unit, middle = 1 << (format.bits - 1);
+      float scale = item(Format::kScales, g) * format.unit, middle = 0;
       if (format.has_superblocks) scale *= item(Format::kSuperScales, 0);
       if (format.offsets == Offsets::kMinimums) {
         const float super = format.has_superblocks ? item(Format::kSuperMinimums, 0) : 1;
-        middle = scale * middle + item(Format::kOffsets, g) * super;
-      } else {
-        middle = format.offsets == Offsets::kNone ? 0 : scale * (middle - item(Format::kOffsets, g));
+        middle = scale * half + item(Format::kOffsets, g) * super;
+      } else if (format.offsets == Offsets::kZeroPoints) {
+        middle = scale * (half - item(Format::kOffsets, g));
       }
       for (const int end = std::min(count, i + format.group); i < end; ++i) {
         const char* group = block + layout[Format::kCodes] +
                             sizeof(Word) * (i / kGroupValues) * format.bits * kPanelColumns;
-        const float level = level_at(format, kernels.quantized.int8_offset, group, column, i % kGroupValues);
+        const float level = level_at(format, int8_offset, group, column, i % kGroupValues);
         dst[order_ ? order_[first + i] : first + i] += factor * (scale * level + middle);
       }
     }

@@ -65,7 +65,9 @@ class Runner {
   // Runs LoRA A and quantizes the inputs, for GEMMs with one source and width.
   void prepare(std::span<GemmProblem> problems);
   void shrink(std::span<const GemmProblem> problems);
-  QuantizedBlock* blocks_of(int order, int row) const { return quantized_.row<QuantizedBlock>(order) + row; }
+  QuantizedBlock* blocks_of(int order, int row) const {
+    return quantized_.row<QuantizedBlock>(order) + row;
+  }
   // Fills `sums` for `count` rows from `first` on. The caller adds the module's bias.
   void sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                  float* sums, Scratch& scratch, Rows results = {}, int result_bytes = 0) const;

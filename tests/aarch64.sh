@@ -25,7 +25,8 @@ compile() {
   aarch64-linux-gnu-g++ -std=c++20 -O2 -fPIC -ffp-contract=off -fno-strict-aliasing -Icsrc \
     -DFLOAT_ISA=portable -DSIMD_HEADER='"simd/portable.h"' "$@"
 }
-compile -DISA=dotprod -march=armv8.2-a+dotprod -c csrc/kernels/quantized/table.cpp -o "$work/dotprod.o"
+compile -DISA=dotprod -march=armv8.2-a+dotprod -c csrc/kernels/quantized/table.cpp \
+  -o "$work/dotprod.o"
 aarch64-linux-gnu-objdump -d "$work/dotprod.o" | grep -q sdot
 compile -DISA=portable -shared -I"$nanobind/include" -I"$nanobind/ext/robin_map/include" \
   -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \

@@ -21,7 +21,9 @@ INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
 INLINE void stream(float* dst, Floats values) { _mm512_stream_ps(dst, values); }
 
 // GCC would widen each half of the vector on its own.
-INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves); }
+INLINE Words widen(Halves halves) {
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves);
+}
 
 INLINE Floats from_float16(Halves halves) { return _mm512_maskz_cvtph_ps(-1, (__m256i)halves); }
 
@@ -39,7 +41,8 @@ INLINE Ints dot_quads(Ints sums, Words weights, Words x) {
 
 // Words with a bfloat16 of `even` in their low halves, and of `odd` in their high ones.
 INLINE Words to_pairs(Floats even, Floats odd) {
-  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  const Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Words places = lanes | (lanes + 16) << 16;
   return (Words)_mm512_permutexvar_epi16((__m512i)places, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
 }
 

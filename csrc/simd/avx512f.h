@@ -24,7 +24,9 @@ INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000); }
 INLINE void stream(float* dst, Floats values) { _mm512_stream_ps(dst, values); }
 
 // GCC would widen each half of the vector on its own.
-INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves); }
+INLINE Words widen(Halves halves) {
+  return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves);
+}
 
 INLINE Floats from_float16(Halves halves) { return _mm512_maskz_cvtph_ps(-1, (__m256i)halves); }
 

@@ -33,6 +33,7 @@ from tests.backends.programs import (
     random_adapter,
     random_weight,
 )
+from tests.backends.test_formats import FORMATS, InMemory, random_values
 from tests.fuzzing import FLOATS, INTEGERS, fuzz
 
 REFUSALS = ValueError, IndexError, TypeError, RuntimeError
@@ -145,9 +146,9 @@ def test_any_change_is_applied_or_refused(index, machine, data):
 class Meddler:
     """Stands in for a model while it is built, and changes one argument of one call."""
 
-    def __init__(self, model, data):
+    def __init__(self, model, data, most_calls=150):
         self.model, self._data, self._seen = model, data, {}
-        self._calls_left = data.draw(st.integers(0, 150))
+        self._calls_left = data.draw(st.integers(0, most_calls))
 
     def __getattr__(self, name):
         return self.meddling(getattr(self.model, name))
@@ -297,6 +298,25 @@ def test_rows_that_do_not_fit_their_matrix(first, shape):
         own.pack(own.matrix(100, 8), first, ones(*shape))
     with pytest.raises(ValueError, match="another model's matrix"):
         own.pack(other.matrix(*shape), 0, ones(*shape))
+
+
+@fuzz(150)
+@given(machines, st.sampled_from(list(FORMATS.values())), st.data())
+def test_any_quantized_matrix_is_run_or_refused(machine, own, data):
+    weight, meddler = GPT2[0].tokens, Meddler(_native.Model(machine[0], True, 1), data, 20)
+    values = random_values(own, weight.shape, 0, shuffled=data.draw(st.booleans()))
+    name = data.draw(st.sampled_from([None, "bits", "group", "scale_dtype", "offsets", "is_fp8"]))
+    if name:  # The format no longer describes its arrays.
+        other = data.draw(st.sampled_from(list(FORMATS.values())))
+        values = replace(values, format=replace(own, **{name: getattr(other, name)}))
+    if values.order is not None:
+        values.order[0] = data.draw(near(0).filter(lambda index: abs(index) < 2**31))
+    tensors = {weight: InMemory(None, weight.name, weight.shape, values.format, values)}
+    with pytest.MonkeyPatch.context() as patch, suppress(*REFUSALS):
+        patch.setattr(_native, "Model", lambda *_: meddler)
+        Binding(GPT2, read, machine[0], True, None, 1, tensors)
+        [(_, token, _)] = runner_of(meddler.model, program=GPT2).run([good_input(program=GPT2)])
+        assert -1 <= token < VOCAB_SIZE
 
 
 def test_module_changed_twice():

@@ -1,5 +1,5 @@
 // The GEMM of integer weights and 8-bit activations. Dot products are exact however they are made,
-// and the float steps have one order, so few rows read the codes and many unpack them first.
+// and the float steps have one order, so a row has the same bits in any tile and on AMX.
 #pragma once
 
 #include "kernels/prefetch.h"
@@ -83,6 +83,7 @@ struct BlockSums : Tile<Widened, kRows, kVectors> {
   }
 };
 
+// `kBits` bounds the weights' bytes, and `kRun` inputs make one dot product.
 template <class Source, int kBits, int kRun, int kRows>
 __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const Source& source,
                                              int first_row, int end_row, Prefetcher& shared) {
@@ -93,6 +94,7 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
   UNROLL for (int r = 0; r < kRows; ++r) starts[r].set(block.x[first_row + r], block.offset);
   for (int row = first_row; row < end_row; row += kRows) {
     const QuantizedBlock* const x = block.x + row;
+    const float* const sums = block.sums + row * kPanelColumns;
     if (row + kRows < end_row) {
       UNROLL for (int r = 0; r < kRows; ++r) next_starts[r].set(x[kRows + r], block.offset);
     }
@@ -107,7 +109,7 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
         if constexpr (kRows == kQuantizedRows) {
           UNROLL for (int r = 0; r < kRows; ++r) {
             __builtin_prefetch(levels + (kRows + r) * sizeof(QuantizedBlock));
-            __builtin_prefetch(block.sums + (row + r) * kPanelColumns + g * kPanelColumns / kBlockGroups);
+            __builtin_prefetch(sums + r * kPanelColumns + g * kPanelColumns / kBlockGroups);
           }
         }
         // Or the compiler keeps an address for each load, and spills them.
@@ -222,12 +224,13 @@ void integer_gemm_of(const GemmArgs& args) {
 inline void integer_gemm(const GemmArgs& args) {
   const Format& format = *args.panel.format;
   const bool is_short = format.group < kGroupValues;
-  using Table = Codes<4, true>;
-  if (format.has_table) return (is_short ? integer_gemm_of<Table, 16> : integer_gemm_of<Table, 32>)(args);
+  if (format.has_table && is_short) return integer_gemm_of<Codes<4, true>, 16>(args);
+  if (format.has_table) return integer_gemm_of<Codes<4, true>, 32>(args);
   if (format.bits == 4) return integer_gemm_of<Codes<4>, 32>(args);
   if (format.bits == 5) return integer_gemm_of<Codes<5>, 32>(args);
   if (format.bits == 6) return integer_gemm_of<Codes<6>, 16>(args);
-  (is_short ? integer_gemm_of<Codes<8>, 16> : integer_gemm_of<Codes<8>, 32>)(args);
+  if (is_short) return integer_gemm_of<Codes<8>, 16>(args);
+  integer_gemm_of<Codes<8>, 32>(args);
 }
 
 }  // namespace multigraft::ISA

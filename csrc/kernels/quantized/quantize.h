@@ -21,7 +21,7 @@ INLINE Floats level_of(Floats x, float low, float high) {
 
 inline constexpr int kHalfGroups = 2 * kBlockGroups;
 
-// Folds the lanes of each vector into one result, in fewer steps than folding each alone would take.
+// Folds the lanes of each vector into one result, in fewer steps than one at a time.
 INLINE void reduce_each(Words (&each)[kHalfGroups], auto combine, uint32_t* results) {
   const auto every_other = []<int kFirst, int... kLane>(Words a, Words b,
                                                         std::integer_sequence<int, kLane...>) {
@@ -63,7 +63,8 @@ INLINE void quantize_block(const Bf16::Narrow* src, QuantizedBlock& dst) {
   UNROLL for (int h = 0; h < kHalfGroups; ++h) {
     each[h] = Words{};
     UNROLL for (int i = h * kHalf; i < (h + 1) * kHalf; i += kLanes) {
-      const Words levels = (Words)(load(src + i) * factors[h / 2] + kOrigin) - (Words)splat(kOrigin);
+      const Floats rounded = load(src + i) * factors[h / 2] + kOrigin;
+      const Words levels = (Words)rounded - (Words)splat(kOrigin);
       store_as(dst.levels + i, __builtin_convertvector(levels, Bytes));
       each[h] += levels;
     }
@@ -77,7 +78,8 @@ INLINE void quantize_block(const Bf16::Narrow* src, QuantizedBlock& dst) {
   }
   for (int g = 0; g < kBlockGroups; g += kLanes) {
     const int count = smaller(kLanes, kBlockGroups - g);
-    store(reinterpret_cast<Bf16::Narrow*>(dst.scaled_sums) + g, load(scaled_sums + g, count), count);
+    const Floats sums = load(scaled_sums + g, count);
+    store(reinterpret_cast<Bf16::Narrow*>(dst.scaled_sums) + g, sums, count);
   }
 }
 
@@ -147,8 +149,8 @@ inline void quantize_panel(Panel source, const Format& format, int inputs, char*
       Words packed[kGroupValues / 4] = {};
       for (int i = 0; i < kGroupValues; ++i) {
         const Ints level = __builtin_convertvector(level_of(values[i] * factor, low, high), Ints);
-        const int quad = i / 4;
-        packed[quad * bits / 8] |= ((Words)(level + offset) & 0xff) << (i % 4 * 8 + quad * bits % 8);
+        const int bit = i / 4 * bits;
+        packed[bit / 8] |= ((Words)(level + offset) & 0xff) << (i % 4 * 8 + bit % 8);
       }
       for (int k = 0; k < bits; ++k) store_as(codes + k * kPanelColumns + c, packed[k]);
     }

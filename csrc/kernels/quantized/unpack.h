@@ -61,7 +61,8 @@ struct BlockScales {
   template <int kRun>
   __attribute__((noinline, flatten)) void read(const Format& format, const char* block, int inputs,
                                       const std::array<size_t, Format::kEnd + 1>& layout) {
-    const int num_groups = ceil_div(inputs, kGroupValues), shift = __builtin_ctz(format.group / kRun);
+    const int num_groups = ceil_div(inputs, kGroupValues);
+    const int shift = __builtin_ctz(format.group / kRun);
     const int num_runs = num_groups * (kGroupValues / kRun);
     const char *own = block + layout[Format::kScales], *offsets = block + layout[Format::kOffsets];
     const float unit = format.unit, middle = 1 << (format.bits - 1);
@@ -102,7 +103,9 @@ struct BlockScales {
           return fma(read_bytes<Ints>(offsets, i, v), factors[v], scale * middle);
         });
       } else {
-        read_middles([&](int i, int v, Floats scale) { return scale * middle + read(offsets, i, v); });
+        read_middles([&](int i, int v, Floats scale) {
+          return fma(scale, splat(middle), read(offsets, i, v));
+        });
       }
     });
   }
@@ -127,9 +130,10 @@ struct Codes {
     if constexpr (kHasTable) return look_up(table, low);
     if constexpr (kStoredBits == 4) return low;
     constexpr int kMore = kStoredBits - 4;
+    constexpr Word kMask = 0x10101010u * ((1 << kMore) - 1);
     const int at = index * kMore % 8;
     const Words high = word(4 + index * kMore / 8);
-    return low | ((at < 4 ? high << (4 - at) : high >> (at - 4)) & 0x10101010u * ((1 << kMore) - 1));
+    return low | ((at < 4 ? high << (4 - at) : high >> (at - 4)) & kMask);
   }
 };
 

@@ -60,7 +60,7 @@ class Quantized:
     def _levels(self) -> NDArray[np.float32]:
         if self.format.is_fp8:
             every = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
-            return every.astype(np.float32)[self.codes]
+            return np.asarray(every, np.float32).take(self.codes)
         if self.format.table:
             return np.array(self.format.table, np.float32)[self.codes]
         codes = self.codes.astype(np.float32)
