@@ -14,22 +14,11 @@ from tempfile import TemporaryDirectory
 
 from load import MODEL, WORKLOADS, make_bodies, post
 from make_adapters import ensure_adapters
-from random_model import write_model
+from random_model import TINY, write_model
 from servers import SERVE, server
 from shape import Shape
 
 WORK = replace(WORKLOADS["mixed"], requests=128, prompt_tokens=32, output_tokens=32)
-TINY = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": True,
-}
 
 
 def run_batch(bodies, *flags) -> tuple[float, int]:

@@ -29,11 +29,7 @@ BASELINE_CACHE = f"--kv-cache-memory-bytes={2 << 30}"
 
 def sized(work: Workload, args: argparse.Namespace) -> Workload:
     """One request a client takes seconds at these sizes, and later ones only repeat its steps."""
-    prompt, output, shared = (
-        -(-count // args.shorten)
-        for count in (work.prompt_tokens, work.output_tokens, work.shared_tokens)
-    )
-    work = replace(work, prompt_tokens=prompt, output_tokens=output, shared_tokens=shared)
+    work = work.shortened(args.shorten)
     return work if args.full else replace(work, requests=work.clients)
 
 
@@ -97,13 +93,13 @@ def main() -> None:
         for name, shape in others.items():
             with serve(shape, [*works.values()]) as own_server:
                 shapes, servers = [shape, baseline], [own_server, baseline_server]
-                machine = roofline.Machine.median_of(before := roofline.probe())
+                machine = roofline.Machine.best_of(before := roofline.probe())
                 runs = {
                     title: [time_pair(shapes, servers, work, machine) for _ in range(args.repeat)]
                     for title, work in works.items()
                 }
                 peak_mb = resident_mb(own_server[1], "VmHWM")
-                machine = roofline.Machine.median_of(before + roofline.probe())
+                machine = roofline.Machine.best_of(before + roofline.probe())
             for title, work in works.items():
                 figures = summary(shapes, work, runs[title], machine) | {"peak_mb": peak_mb}
                 print(json.dumps({"shape": name, "workload": title} | figures), flush=True)

@@ -25,8 +25,8 @@ async def run_clients(llm: LLM, bodies: list[dict], clients: int, adapters: Path
     return time.perf_counter() - start
 
 
-def run(model: str, options: dict, work: load.Workload, adapters: Path, repeat: int) -> list[float]:
-    with LLM(model, **options) as llm:
+def run(options: dict, work: load.Workload, adapters: Path, repeat: int) -> list[float]:
+    with LLM(**options) as llm:
         asyncio.run(run_clients(llm, load.warm_up_bodies(work), work.clients, adapters))
         return [
             asyncio.run(run_clients(llm, load.make_bodies(work), work.clients, adapters))

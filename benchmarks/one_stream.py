@@ -26,7 +26,7 @@ def main() -> None:
         params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
         times = [time.perf_counter() for _ in llm.stream([*range(1000, 1032)], params)]
     seconds = statistics.median(later - earlier for earlier, later in pairwise(times))
-    bandwidth = roofline.Machine.median_of(probes + roofline.probe()).bandwidth
+    bandwidth = roofline.Machine.best_of(probes + roofline.probe()).bandwidth
     figures |= {"tok_s": round(1 / seconds, 1), "GB_s": round(bandwidth / 1e9, 1)}
     print(json.dumps(figures | {"share": round(weight_bytes / seconds / bandwidth, 2)}))
 

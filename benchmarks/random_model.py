@@ -24,6 +24,17 @@ BF16 = ml_dtypes.bfloat16
 NOISE_LENGTH = 10**7 + 19
 # By the end of a vector's name. With these two, a recurrent state fades over some tens of tokens.
 CONSTANTS = {"dt_bias": -4.0, "bias": 0.0, "A_log": 1.0}
+TINY = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+}
 
 
 def ensure_model(name: str, home: Path = FOLDER) -> Path:

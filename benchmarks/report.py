@@ -1,12 +1,18 @@
-"""Turn compare.py's lines into a table on standard output, and a chart in the named SVG file."""
+"""Turn compare.py's lines into a table for each model, and a chart in the named SVG file."""
 
 import json
 import sys
+from html import escape
+from itertools import groupby
 from pathlib import Path
 
 COLOURS = {"multigraft": "#1f6feb", "vllm": "#d4a72c", "llama.cpp": "#8250df"}
 NAMES = {"multigraft": "multigraft", "vllm": "vLLM", "llama.cpp": "llama.cpp"}
 LEFT, WIDTH, BAR = 110, 480, 14
+
+
+def title(row: dict) -> str:
+    return f"{Path(row['model']).name} in {row['format']}"
 
 
 def table(rows: list[dict]) -> str:
@@ -29,8 +35,11 @@ def chart(rows: list[dict]) -> str:
         return f'<text x="{x:.0f}" y="{y + BAR - 3}" text-anchor="{anchor}">{words}</text>'
 
     parts = [text(LEFT, 6, "Tokens a second. The grey track ends at the machine's limit.")]
-    y = 32
+    y, last = 32, None
     for row in rows:
+        if title(row) != last:
+            parts.append(text(LEFT, y, escape(last := title(row))))
+            y += BAR + 6
         speeds = row["tok_s"]
         scale = WIDTH / max(speeds.values())
         parts.append(text(LEFT - 8, y, row["workload"], "end"))
@@ -51,5 +60,6 @@ def chart(rows: list[dict]) -> str:
 
 if __name__ == "__main__":
     results = [json.loads(line) for line in sys.stdin]
-    print(table(results))
+    for name, rows in groupby(results, title):
+        print(f"{name}:\n\n{table([*rows])}\n")
     Path(sys.argv[1]).write_text(chart(results))

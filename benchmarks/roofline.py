@@ -7,10 +7,9 @@ work under the other can pass this figure.
 
 import json
 import math
-import statistics
+import os
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +17,19 @@ from load import Workload
 from make_adapters import RANKS, targets
 from shape import Shape
 
-from multigraft.model.ops import Attend, Convolve, DeltaRule, Experts, Linear, Op, Program, Select
-
-# Bandwidth on a shared machine can flip between two levels for seconds at a time.
-NUM_PROBES, PAUSE_SECONDS = 5, 0.5
-# Bits a weight, with the scales: in the layers, and in the LM head.
-WEIGHT_BITS = {None: (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+from multigraft.backends.cpu.quantization import stored_bytes
+from multigraft.model.ops import (
+    Attend,
+    Convolve,
+    DeltaRule,
+    Embed,
+    Experts,
+    Linear,
+    Op,
+    Program,
+    Select,
+)
+from multigraft.model.program import weights
 
 
 class Machine(NamedTuple):
@@ -35,25 +41,22 @@ class Machine(NamedTuple):
     float32_peak: float  # for recurrent state
 
     @classmethod
-    def median_of(cls, probes: list[dict[str, float]]) -> "Machine":
-        rates = {name: statistics.median(each[name] for each in probes) for name in probes[0]}
+    def best_of(cls, probes: list[dict[str, float]]) -> "Machine":
+        """A shared machine's bandwidth flips between levels, and an engine may get the highest."""
+        rates = {name: max(each[name] for each in probes) for name in probes[0]}
         bandwidth = rates.pop("bandwidth")
         float_peak = max(rate for name, rate in rates.items() if "int8" not in name)
         return cls(bandwidth, float_peak, max(rates.values()), rates["fp32"])
 
 
 def probe() -> list[dict[str, float]]:
-    """Run probe.c several times over some seconds. Call this before and after what is timed."""
+    """Run probe.c, which takes some seconds. Call this before and after what is timed."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("probe.c"), f"{folder}/probe"
-        subprocess.run(
-            ["cc", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
-        )
-        probes = []
-        for _ in range(NUM_PROBES):
-            time.sleep(PAUSE_SECONDS)
-            probes.append(json.loads(subprocess.check_output([program])))
-    return probes
+        flags = ["-O2", "-march=native", "-fopenmp", "-lm"]
+        subprocess.run(["cc", source, "-o", program, *flags], check=True)
+        lines = subprocess.check_output([program], env=os.environ | {"OMP_PROC_BIND": "true"})
+    return [json.loads(line) for line in lines.splitlines()]
 
 
 def least_seconds(
@@ -68,7 +71,7 @@ def least_seconds(
     rank = RANKS[load.adapter_prefix]
     adapter = {name: rank * sum(size) for name, size in shape.modules(targets(load)).items()}
     # Adapters and attention stay in floating point when the base model is quantized.
-    base_peak = machine.quantized_peak if quantization else machine.float_peak
+    base_peak = machine.quantized_peak if quantization or shape.quantized else machine.float_peak
 
     def row_seconds(ops: Program) -> float:
         """One row's arithmetic, but for its attention."""
@@ -105,10 +108,14 @@ def least_seconds(
         context = sum((n + output / 2) * output for n, output in lengths) / outputs
         return seen + (rows - 1) * min(seen, context - shared)
 
-    body_bits, head_bits = WEIGHT_BITS[quantization]
-    *body, head = (weights_reached(op, rows) for op in program)
+    def bytes_reached(ops: Program) -> float:
+        size = sum(math.prod(weight.shape) for weight in weights(ops))
+        stored = stored_bytes(ops, quantization, 2, shape.quantized)
+        return sum(weights_reached(op, rows) for op in ops) / size * stored
+
     step_bytes = (
-        (sum(body) * body_bits + head * head_bits) / 8
+        bytes_reached(tuple(op for op in program[:-1] if not isinstance(op, Embed)))
+        + bytes_reached(program[-1:])
         + 2 * min(rows, load.adapters) * sum(adapter.values())
         + 2 * sum(op.kv_values * cached_tokens(op) for op in program if op.kv_values)
         + 2 * 4 * rows * sum(op.state_values for op in program)  # read and written, in float32

@@ -16,6 +16,11 @@ from make_adapters import FOLDER
 SERVE = (sys.executable, "-P", "-m", "multigraft", "serve")
 
 
+def serve_flags(adapters: Path, options: dict) -> list:
+    flags = [f"--{option}={value}" for option, value in options.items() if option != "model"]
+    return [options["model"], "--adapter-dir", adapters, *flags]
+
+
 @contextlib.contextmanager
 def server(
     command: list, env: dict[str, str] | None = None, log_name: str = "server.log"

@@ -1,12 +1,16 @@
 """What a benchmark needs to know of a model, from the engine's list of its ops."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.config import read_config
+from multigraft.model.configured import open_configured
+from multigraft.model.hub import Hub
 from multigraft.model.json_file import read_json
 from multigraft.model.ops import Attend, Experts, Linear, Program
 from multigraft.model.program import build_program
@@ -20,12 +24,19 @@ class Shape:
     config: dict
     num_layers: int
     program: Program
+    quantized: Mapping = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: str) -> "Shape":
         path = model_folder(model) / "config.json"
         spec, _ = read_config(path, None)
         return cls(model, read_json(path, ModelError), len(spec.layers), build_program(spec))
+
+    def as_in(self, options: dict) -> "Shape":
+        """The same model, with the weights that an engine with these options has."""
+        config = EngineConfig(options["model"], quantization=options.get("quantization"))
+        model = open_configured(config, Hub())
+        return replace(self, program=model.program, quantized=model.quantized)
 
     @property
     def is_like_llama(self) -> bool:

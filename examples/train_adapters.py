@@ -86,30 +86,21 @@ def answer_loss(model: PeftModel, batch: list[tuple[Tokens, Tokens]]) -> torch.T
     return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(labels))
 
 
-def train(name: str, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
+def train(base: PreTrainedModel, recipe: Recipe, pairs: list[tuple[Tokens, Tokens]]) -> PeftModel:
+    """One pass over the (prompt, answer) pairs."""
     torch.manual_seed(SEED)
-    recipe = RECIPES[name]
+    num_steps = len(pairs) // BATCH_SIZE
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.rank,
         lora_alpha=2 * recipe.rank,
         target_modules=list(recipe.targets),
     )
-    base = load_base()
-    # Autocast would otherwise convert the frozen layers again at every step.
-    base.model.layers.to(torch.bfloat16)
     model = get_peft_model(base, config).train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE, weight_decay=0.0)
-    schedule = get_linear_schedule_with_warmup(optimizer, NUM_STEPS // 20, NUM_STEPS)
-    pairs = [
-        (
-            encode_prompt(tokenizer, example.prompt),
-            tokenizer.encode(example.answers[name] + tokenizer.eos_token, add_special_tokens=False),
-        )
-        for example in make_examples(NUM_STEPS * BATCH_SIZE, SEED)
-    ]
-    for step in range(1, NUM_STEPS + 1):
+    schedule = get_linear_schedule_with_warmup(optimizer, num_steps // 20, num_steps)
+    for step in range(1, num_steps + 1):
         with torch.autocast("cpu", dtype=torch.bfloat16):
             loss = answer_loss(model, pairs[(step - 1) * BATCH_SIZE : step * BATCH_SIZE])
         loss.backward()
@@ -118,8 +109,22 @@ def train(name: str, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
         schedule.step()
         optimizer.zero_grad()
         if step % 10 == 0:
-            print(f"{name}: step {step}/{NUM_STEPS}, loss {loss.item():.3f}", flush=True)
+            print(f"step {step}/{num_steps}, loss {loss.item():.3f}", flush=True)
     return model
+
+
+def train_example(name: str, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
+    base = load_base()
+    # Autocast would otherwise convert the frozen layers again at every step.
+    base.model.layers.to(torch.bfloat16)
+    pairs = [
+        (
+            encode_prompt(tokenizer, example.prompt),
+            tokenizer.encode(example.answers[name] + tokenizer.eos_token, add_special_tokens=False),
+        )
+        for example in make_examples(NUM_STEPS * BATCH_SIZE, SEED)
+    ]
+    return train(base, RECIPES[name], pairs)
 
 
 def save(model: PeftModel, folder: Path) -> None:
@@ -146,7 +151,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(BASE_MODEL)
     for name in names:
         start = time.perf_counter()
-        save(train(name, tokenizer), ADAPTERS_DIR / name)
+        save(train_example(name, tokenizer), ADAPTERS_DIR / name)
         print(f"{name}: trained in {time.perf_counter() - start:.0f} s")
         print_answers(ADAPTERS_DIR / name, tokenizer)
 
