@@ -88,9 +88,6 @@ class Tokenizer:
         self.files: Mapping[str, bytes] = {} if base or self.is_gguf else borrowable_files(path)
         self._renderer: Renderer = base._renderer if base else Renderer(MAX_TEXT_BYTES)
         self._base_template: Any = base._base_template if base else hf.chat_template or None
-        # Only a base's own template runs in this process, and not that of a GGUF file, which is
-        # seldom from the model's maker.
-        self._trusts_base: bool = base._trusts_base if base else not self.is_gguf
         self._is_base = not base
         self._set_template(hf.chat_template)
 
@@ -214,9 +211,10 @@ class Tokenizer:
             if reasoning and reasoning.opening in template:
                 conversation = [with_reasoning_apart(each, reasoning) for each in conversation]
             inputs = ChatInputs(conversation, schemas, variables.pop("documents", None))
+            # Only a base's own template runs in this process.
             is_base = chat_template is None and self.chat_template == self._base_template
             facts = self.template_facts(template)
-            plain = partial(self._render, facts.template, is_base and self._trusts_base)
+            plain = partial(self._render, facts.template, is_base)
             render: Render = partial(
                 plain,
                 add_generation_prompt=add_generation_prompt,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.compat.small_parts import get_tokenizer
-from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.errors import ModelError
 from multigraft.model.gguf.container import open_gguf
 from multigraft.model.hub import Hub
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
@@ -22,7 +22,8 @@ from tests.fuzzing import fuzz
 from tests.model.gguf.convert_tokenizer import convert_tokenizer
 from tests.model.gguf.writing import write
 from tests.model.mock_hub import mock_hub
-from tests.text.chat.test_renderer import CHAT, ENDLESS
+from tests.text.chat.test_renderer import CHAT
+from tests.text.test_vocabulary import children
 from tests.text.tokenizer_files.gguf.originals import KINDS, TEMPLATE, texts, trained_pieces
 
 KEY = "tokenizer.ggml."
@@ -128,23 +129,20 @@ def test_a_token_after_padding_keeps_its_id(pair, tmp_path):
     assert tokenizer.hf.encode("<new><|late|>", add_special_tokens=False) == [1026, 1025]
 
 
-def test_templates_by_name_run_in_the_sandbox(pair, tmp_path):
+def test_templates_by_name_run_in_this_process(pair, tmp_path):
     changes = {
         "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}{{ messages[0].content }}",
         "tokenizer.chat_templates": ["tool_use"],
-        "tokenizer.chat_template": "{% if slow %}" + ENDLESS + "{% endif %}" + TEMPLATE,
+        "tokenizer.chat_template": TEMPLATE,
     }
+    before = children()
     tokenizer = Tokenizer(edited(pair("llama")[1], tmp_path / "a.gguf", changes))
     tools = [{"type": "function", "function": {"name": "look"}}]
-    try:
-        assert tokenizer.render_chat(CHAT) == "<s>Hi</s>"
-        assert tokenizer.render_chat(CHAT, tools=tools) == "lookHi"
-        quoted = tokenizer.render_chat([{"role": "user", "content": "a</s>"}])
-        assert tokenizer.encode(quoted, False).count(tokenizer.eos_token_id) == 1
-        with pytest.raises(InvalidRequestError, match="was stopped"):
-            tokenizer.render_chat(CHAT, chat_template_kwargs={"slow": True})
-    finally:
-        tokenizer.close()
+    assert tokenizer.render_chat(CHAT) == "<s>Hi</s>"
+    assert tokenizer.render_chat(CHAT, tools=tools) == "lookHi"
+    quoted = tokenizer.render_chat([{"role": "user", "content": "a</s>"}])
+    assert tokenizer.encode(quoted, False).count(tokenizer.eos_token_id) == 1
+    assert not children() - before
 
 
 @pytest.mark.parametrize("kind", ["llama-bpe", "llama", "gemma4"])

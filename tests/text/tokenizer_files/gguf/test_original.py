@@ -19,7 +19,7 @@ MODEL = SimpleNamespace(spec=SimpleNamespace(vocab_size=1024), eos_token_ids=())
 
 @pytest.fixture
 def over(pair, tmp_path):
-    """With no template in the base or the adapters, no sandbox has to start."""
+    """With no template in the base or the adapters, none has to be compiled."""
 
     def make(kind):
         original, path = pair(kind)
