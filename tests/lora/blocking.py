@@ -17,7 +17,9 @@ class BlockingRegistry(AdapterRegistry):
             BaseCheck(BaseModelId(model.name), hub),
         )
         vocabulary = Vocabulary(
-            SimpleNamespace(vocabulary_fingerprint="", chat_template=""), 0, frozenset()
+            SimpleNamespace(fingerprint="", vocabulary_fingerprint="", chat_template=""),
+            0,
+            frozenset(),
         )
         super().__init__(
             Versions(reader, base_check or check, lambda _: vocabulary), vocabulary, hub

@@ -47,6 +47,14 @@ class Encoder:
         return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
 
     @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """Blind to how words are split, which transformers 5 may change in a copy that it saves."""
+        step = self.backend.pre_tokenizer
+        splitting = step.__getstate__().decode() if step else "null"
+        rest = self.backend.to_str().replace(f'"pre_tokenizer":{splitting}', "", 1)
+        return hashlib.sha256(rest.encode()).hexdigest()
+
+    @cached_property
     def size(self) -> int:
         """One more than the highest id."""
         return int(max(self.backend.get_vocab().values())) + 1

@@ -83,6 +83,8 @@ class Tokenizer:
                 self.is_base_vocabulary = share_model(self._encoder.backend, base._encoder.backend)
         elif base and base._encoder.acts_as(self._encoder):
             self._encoder, self.is_base_vocabulary = base._encoder, True
+        elif base and base.vocabulary_fingerprint == self.vocabulary_fingerprint:
+            self._encoder.backend.model, self.is_base_vocabulary = base.backend.model, True
         self.backend, self.token_bytes = self._encoder.backend, self._encoder.token_bytes
         # Adapters borrow these files, so that the base's folder may move or change.
         self.files: Mapping[str, bytes] = {} if base or self.is_gguf else borrowable_files(path)
@@ -131,8 +133,8 @@ class Tokenizer:
 
     @property
     def vocabulary_fingerprint(self) -> str:
-        """As `fingerprint`, but equal for a GGUF file and the tokenizer that it was made from."""
-        return (self._original_of or self._encoder).fingerprint
+        """Equal for a tokenizer, its saved copies and a GGUF file that was made from it."""
+        return (self._original_of or self._encoder).vocabulary_fingerprint
 
     @property
     def size(self) -> int:

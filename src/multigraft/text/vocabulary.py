@@ -174,7 +174,11 @@ def blended_vocabulary(by_adapter: Mapping[str, Vocabulary], base: Vocabulary) -
             f"{' and '.join(found)} cannot be blended: each brings another tokenizer, "
             "chat template or end token; use them one at a time"
         )
-    return replace(next(iter(found.values()), base), lacks_tokens_of=adapter)
+    # A copy of the base's tokenizer may split words otherwise, and its adapter was trained so.
+    rules = {each.tokenizer.fingerprint: each for each in by_adapter.values()}
+    rules.pop(base.tokenizer.fingerprint, None)
+    chosen = next(iter(found.values()), rules.popitem()[1] if len(rules) == 1 else base)
+    return replace(chosen, lacks_tokens_of=adapter)
 
 
 def _vocabulary(base: Vocabulary, shared: Tokenizer, parts: AdapterText) -> Vocabulary:

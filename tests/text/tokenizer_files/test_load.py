@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 from huggingface_hub import constants
 
 from multigraft.errors import AdapterError, ModelError
@@ -189,6 +190,29 @@ def test_a_lone_tokenizer_json_keeps_its_rules(as_adapter, folder, tmp_path):
     (lone := tmp_path / "lone").mkdir()
     (lone / "tokenizer.json").write_text(json.dumps(saved | {"normalizer": {"type": "Lowercase"}}))
     assert as_adapter(lone).encode("<|né|>HELLO\n") == IDS
+
+
+def test_smollm2_has_the_ids_of_its_release(smollm):
+    release = tokenizers.Tokenizer.from_file(str(smollm.path / "tokenizer.json"))
+    for text in ("Steps:\n\n1. Go", "  2. Definitions", "x =   10"):
+        assert smollm.encode(text) == smollm.hf.encode(text) == release.encode(text).ids
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "GPTNeoXTokenizerFast", "Qwen2Tokenizer"])
+@pytest.mark.parametrize("rule", ["normalizer", "pre_tokenizer", "ignore_merges"])
+def test_a_class_does_not_replace_the_rules_of_the_file(load, folder, name, rule):
+    edit_settings(folder, tokenizer_class=name)
+    saved = tokenizers.Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    if rule == "normalizer":
+        saved.normalizer = tokenizers.normalizers.Lowercase()
+    elif rule == "pre_tokenizer":
+        split = tokenizers.pre_tokenizers.Split("e", "isolated")
+        saved.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, saved.pre_tokenizer])
+    else:
+        saved.model = tokenizers.models.BPE(saved.get_vocab(False), [], ignore_merges=True)
+    saved.save(path)
+    text = "he\nHELLO\nhello cafe\u0301"
+    assert load(folder).encode(text) == saved.encode(text).ids
 
 
 def test_an_adapter_takes_the_template_that_the_base_uses(folder):

@@ -1,5 +1,6 @@
 """Load a transformers tokenizer from the files in a folder."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -51,7 +52,26 @@ def _load(folder: Path) -> "TokenizersBackend":
     # From a config alone, transformers makes up special tokens and at most one other.
     if hf.vocab_size <= 1 + sum(index < hf.vocab_size for index in hf.added_tokens_decoder):
         raise ModelError("no vocabulary was found")
+    if type(hf) is not transformers.TokenizersBackend and vocabulary_files(folder) == (FAST,):
+        _restore_rules(hf.backend_tokenizer, folder / FAST)
     return cast("TokenizersBackend", hf)
+
+
+def _restore_rules(backend: Any, path: Path) -> None:
+    """transformers 5 gives a vocabulary its class's rules, which the model may never have seen.
+
+    SmolLM2 names GPT-2's class, and would lose its split before digits. SentencePiece's classes
+    keep their rules, which correct older files on purpose.
+    """
+    from tokenizers import Tokenizer, decoders
+
+    if not isinstance(backend.decoder, decoders.ByteLevel):
+        return
+    saved = json.loads(path.read_bytes())
+    saved["model"] |= {"vocab": {}, "merges": []}
+    rules = Tokenizer.from_str(json.dumps(saved | {"added_tokens": []}))
+    backend.normalizer, backend.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
+    backend.model.ignore_merges = saved["model"].get("ignore_merges", False)
 
 
 def _is_read_directly(folder: Path) -> bool:

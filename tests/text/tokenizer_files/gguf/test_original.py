@@ -54,22 +54,22 @@ def test_a_copy_is_the_bases_vocabulary(over, kind):
     assert_same_ids(own, original)
 
 
-def test_a_copy_keeps_the_rules_that_it_was_trained_with(smollm, smollm_gguf, tmp_path):
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_copy_keeps_the_rules_that_it_was_trained_with(smollm, smollm_gguf, tmp_path, is_gguf):
     """transformers 5 drops SmolLM2's split before digits, which transformers 4 kept."""
-    base = edited(smollm_gguf, tmp_path / "base.gguf", {"tokenizer.chat_template": None})
-    vocabularies, text = Vocabularies(MODEL, Tokenizer(base)), "Steps:\n\n1. Go"
-    found = []
-    for files in (files_of(smollm.path), saved(smollm.hf, tmp_path / "saved")):
-        settings = json.loads(files["tokenizer_config.json"]) | {"chat_template": None}
-        settings = json.dumps(settings).encode()
-        ref = ref_with(
-            {"tokenizer.json": files["tokenizer.json"], "tokenizer_config.json": settings}
-        )
-        own = vocabularies.of(ref)
-        assert own.meaning == vocabularies.base.meaning
+    vocabularies = Vocabularies(MODEL, Tokenizer(smollm_gguf) if is_gguf else smollm)
+    base, text = vocabularies.base, "Steps:\n\n1. Go"
+    hf = transformers.AutoTokenizer.from_pretrained(smollm.path)
+    copies = files_of(smollm.path), saved(hf, tmp_path)
+    old, new = (vocabularies.of(ref_with(files)) for files in copies)
+    for own in (old, new):
+        assert own.meaning == base.meaning
         assert own.tokenizer.is_base_vocabulary
-        found.append(own.tokenizer.encode(text))
-    assert vocabularies.base.tokenizer.encode(text) == found[0] != found[1] == smollm.encode(text)
+    assert old.tokenizer.encode(text) == base.tokenizer.encode(text) != hf.encode(text)
+    assert new.tokenizer.encode(text) == hf.encode(text)
+    for parts, wanted in (((new, new), new), ((base, new), new), ((old, base), old)):
+        blend = blended_vocabulary(dict(zip("ab", parts, strict=True)), base)
+        assert blend.tokenizer.encode(text) == wanted.tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "llama", "gemma"])
