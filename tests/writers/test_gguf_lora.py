@@ -15,7 +15,7 @@ STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 UNBIASED = {"attention_bias": False}
 SQUARE_STATE = UNBIASED | {"linear_value_head_dim": 12, "rms_norm_eps": 1e-6}
 ALL = {"target_modules": r".*(_proj|embed_tokens|lm_head)", "rank_pattern": {"k_proj": 2}}
-ONE_WIDTH = {"mamba_proj_bias": False, "shared_intermediate_size": 80}
+UNBIASED_MAMBA = {"mamba_proj_bias": False}
 MLP = ["input_linear", "output_linear", "q_proj"]
 # A family, changes that llama.cpp needs in its config, the adapter's options and its file's alpha.
 CASES = {
@@ -24,7 +24,7 @@ CASES = {
     "qwen2": ("qwen2", {}, {}, 6.0),
     "gemma2": ("gemma2", UNBIASED, {}, 6.0),
     "experts": ("mixtral", {}, STACKS | {"target_modules": ["q_proj", "gate"]}, 6.0),
-    "split_mlp": ("granite4_dense", ONE_WIDTH, {"target_modules": MLP}, 6.0),
+    "split_mlp": ("granite4_dense", UNBIASED_MAMBA, {"target_modules": MLP}, 6.0),
     "qwen3_5": ("qwen3_5", SQUARE_STATE, {}, 6.0),
     "qwen3_next": ("qwen3_next", SQUARE_STATE, {"target_modules": r".*linear_attn.*_proj.*"}, 6.0),
 }
