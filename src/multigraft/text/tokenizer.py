@@ -84,7 +84,8 @@ class Tokenizer:
         elif base and base._encoder.acts_as(self._encoder):
             self._encoder, self.is_base_vocabulary = base._encoder, True
         elif base and base.vocabulary_fingerprint == self.vocabulary_fingerprint:
-            self._encoder.backend.model, self.is_base_vocabulary = base.backend.model, True
+            self._encoder.backend.model = base._encoder.backend.model
+            self.is_base_vocabulary = True
         self.backend, self.token_bytes = self._encoder.backend, self._encoder.token_bytes
         # Adapters borrow these files, so that the base's folder may move or change.
         self.files: Mapping[str, bytes] = {} if base or self.is_gguf else borrowable_files(path)

@@ -202,7 +202,7 @@ def test_smollm2_has_the_ids_of_its_release(smollm):
 @pytest.mark.parametrize("rule", ["normalizer", "pre_tokenizer", "ignore_merges"])
 def test_a_class_does_not_replace_the_rules_of_the_file(load, folder, name, rule):
     edit_settings(folder, tokenizer_class=name)
-    saved = tokenizers.Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if rule == "normalizer":
         saved.normalizer = tokenizers.normalizers.Lowercase()
     elif rule == "pre_tokenizer":
@@ -210,7 +210,9 @@ def test_a_class_does_not_replace_the_rules_of_the_file(load, folder, name, rule
         saved.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, saved.pre_tokenizer])
     else:
         saved.model = tokenizers.models.BPE(saved.get_vocab(False), [], ignore_merges=True)
-    saved.save(path)
+    data = json.loads(saved.to_str())
+    data["model"]["vocab"][rule] = saved.get_vocab_size()  # a token that is named as the rule is
+    (folder / "tokenizer.json").write_text(json.dumps(data, sort_keys=True))
     text = "he\nHELLO\nhello cafe\u0301"
     assert load(folder).encode(text) == saved.encode(text).ids
 

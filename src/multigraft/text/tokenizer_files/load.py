@@ -1,6 +1,7 @@
 """Load a transformers tokenizer from the files in a folder."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -67,11 +68,18 @@ def _restore_rules(backend: Any, path: Path) -> None:
 
     if not isinstance(backend.decoder, decoders.ByteLevel):
         return
-    saved = json.loads(path.read_bytes())
-    saved["model"] |= {"vocab": {}, "merges": []}
-    rules = Tokenizer.from_str(json.dumps(saved | {"added_tokens": []}))
+    text = path.read_text("utf-8")
+    saved = {key: _find_rule(text, key) for key in ("normalizer", "pre_tokenizer")}
+    empty = {"type": "BPE", "vocab": {}, "merges": []}
+    rules = Tokenizer.from_str(json.dumps(saved | {"model": empty}))
     backend.normalizer, backend.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
-    backend.model.ignore_merges = saved["model"].get("ignore_merges", False)
+    backend.model.ignore_merges = bool(_find_rule(text, "ignore_merges"))
+
+
+def _find_rule(text: str, key: str) -> object:
+    """Parsing a large vocabulary again would slow the start. A token of this name has a number."""
+    found = re.search(rf'"{key}"\s*:\s*(?=[{{a-z])', text)
+    return found and json.JSONDecoder().raw_decode(text, found.end())[0]
 
 
 def _is_read_directly(folder: Path) -> bool:
