@@ -191,9 +191,9 @@ def test_a_read_that_hangs_gives_up_its_room(tiny_model, make_adapter, wanted, m
 def test_weights_are_read_once_and_never_on_the_callers_thread(rig, wanted, monkeypatch):
     real_open, real_read, threads, reads = folder_source.open_weights, AdapterReader.read, set(), []
 
-    def open_weights(path):
+    def open_weights(*args):
         threads.add(threading.current_thread().name)
-        return real_open(path)
+        return real_open(*args)
 
     monkeypatch.setattr(folder_source, "open_weights", open_weights)
     monkeypatch.setattr(AdapterReader, "read", lambda *given: reads.append(1) or real_read(*given))
