@@ -25,36 +25,39 @@ from shape import model_folder
 
 from multigraft import LLM, SamplingParams
 from multigraft.backends.cpu.quantization import stored_bytes
-from multigraft.backends.interface import SequenceInput
+from multigraft.backends.interface import Scores, SequenceInput
 
 TOPICS = ("execmodel", "import", "objects", "exceptions")  # of Python's own reference
-LENGTH = 256
+LENGTH, TOP_TOKENS = 256, 2048
 WORKS = {"single": Workload(1, 1, 1, 32), "prefill": Workload(1, 1, 512, 1)}
-SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 28, "enable_prefix_caching": False}
+SMALL_CACHE = {
+    "kv_cache_memory_bytes": 1 << 29,
+    "max_model_len": 1024,
+    "enable_prefix_caching": False,
+}
 
 
-def logprobs_of(llm: LLM, texts: list[list[int]]) -> np.ndarray:
-    """Ask the back end of an idle engine, since whole rows are too many for `Logprob` objects."""
-    size = llm.engine.model.spec.vocab_size
-    logprobs = np.empty((len(texts), LENGTH, size), np.float32)
-    for rows, text in zip(logprobs, texts, strict=True):
-        for start in range(0, LENGTH, 32):
-            seq_input = SequenceInput(text[start : start + 32], start, range(LENGTH // 16))
-            seq_input = seq_input._replace(targets=[0] * 32, num_target_logprobs=size)
-            [output] = llm.engine.backend.run([seq_input])
-            for row, scores in zip(rows[start:], output.scores, strict=False):
-                row[scores.top_tokens] = scores.top_values
-    return logprobs
+def scores_of(llm: LLM, texts: list[list[int]]) -> list[Scores]:
+    """Ask the back end of an idle engine, since these are too many for `Logprob` objects."""
+    scores = []
+    for text in texts:
+        seq_input = SequenceInput(
+            text[:-1], 0, [range(LENGTH // 16)], targets=text[1:], num_target_logprobs=TOP_TOKENS
+        )
+        scores += llm.engine.backend.run([seq_input])[0].scores
+    return scores
 
 
-def divergence(logprobs: np.ndarray, reference: np.ndarray) -> float:
-    terms = np.exp(reference) * (reference - logprobs)
-    return round(float(terms.sum(-1, np.float64).mean()), 4)
+def divergence(scores: list[Scores], reference: list[Scores]) -> float:
+    """Mean KL. The tokens that are not among the likeliest of both count together, as one."""
 
+    def at_position(found: Scores, wanted: Scores) -> float:
+        _, *shared = np.intersect1d(found.top_tokens, wanted.top_tokens, return_indices=True)
+        q, p = (np.exp(s.top_values)[at] for s, at in zip((found, wanted), shared, strict=True))
+        q, p = (np.append(each, max(1 - each.sum(), 1e-6)) for each in (q, p))
+        return np.sum(p * np.log(p / q))
 
-def perplexity(logprobs: np.ndarray, texts: list[list[int]]) -> float:
-    chosen = np.take_along_axis(logprobs, np.array(texts)[:, 1:, None], -1)
-    return round(float(np.exp(-chosen.mean())), 2)
+    return round(statistics.fmean(map(at_position, scores, reference)), 4)
 
 
 def time_request(llm: LLM, work: Workload) -> float:
@@ -106,16 +109,17 @@ def main() -> None:
     by_name = {name: engine_options(args.model, name) for name in args.formats}
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), TINY)
-        idle_seconds, idle_mb, _ = load_afresh({"model": folder})
+        idle_seconds, idle_mb, _ = load_afresh({"model": folder, "tokenizer": args.model})
+        idle_mb -= Path(folder, "model.safetensors").stat().st_size // 10**6
     print(json.dumps({"idle_mb": idle_mb, "idle_load_s": round(idle_seconds, 1)}), flush=True)
     baseline = LLM(args.model, **SMALL_CACHE)
     tokenizer = baseline.get_tokenizer()
     texts = [tokenizer.encode(" ".join(topics[topic].split()))[: LENGTH + 1] for topic in TOPICS]
-    reference = logprobs_of(baseline, texts)
+    reference = scores_of(baseline, texts)
     for name, options in by_name.items():
-        seconds, resident, peak = load_afresh(options)
+        seconds, resident, peak = load_afresh(options | {"tokenizer": args.model})
         with LLM(**options, **SMALL_CACHE) as llm:
-            size, logprobs = size_mb(llm, name, options["model"]), logprobs_of(llm, texts)
+            size, scores = size_mb(llm, name, options["model"]), scores_of(llm, texts)
             row = {
                 "format": name,
                 "size_mb": round(size, 1),
@@ -123,12 +127,12 @@ def main() -> None:
                 "peak": round((peak - idle_mb) / size, 2),
                 "load_s": round(seconds, 1),
                 **speeds(llm, baseline, args.repeat),
-                "perplexity": perplexity(logprobs, texts),
-                "kl_from_bf16": divergence(logprobs, reference),
+                "perplexity": round(np.exp(-np.mean([each.value for each in scores])), 2),
+                "kl_from_bf16": divergence(scores, reference),
             }
         if name not in ("int8", "int4"):  # These two exist only on the fast path.
             with LLM(**options, **SMALL_CACHE, dtype="float32") as llm:
-                row["kl_from_float32"] = divergence(logprobs, logprobs_of(llm, texts))
+                row["kl_from_float32"] = divergence(scores, scores_of(llm, texts))
         print(json.dumps(row), flush=True)
 
 
