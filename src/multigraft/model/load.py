@@ -27,6 +27,7 @@ from multigraft.model.generation import generation_defaults
 from multigraft.model.gguf.container import describe_non_model, open_gguf
 from multigraft.model.gguf.model import read_model
 from multigraft.model.gguf.source import find_gguf
+from multigraft.model.gguf.views import Gathered
 from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
@@ -125,7 +126,10 @@ def _open_gguf(
         file, max_model_len, read_json(config_file, ModelError) if config_file else None
     )
     checkpoint = Checkpoint(file.path, found.tensors, found.spec, found.program)
-    _log_gguf(file.path, file.rare_types)
+    mixed = (
+        n for n, each in found.tensors.items() if isinstance(each, Gathered) and each.is_rounded
+    )
+    _log_gguf(file.path, file.rare_types, tuple(mixed))
     return Model(
         *(source, found.spec, found.program, checkpoint.read, found.eos_token_ids),
         generation_defaults(found.generation, file.path),
@@ -138,7 +142,7 @@ def _open_gguf(
 
 
 @cache  # A batch job opens its model more than once.
-def _log_gguf(path: Path, rare_types: tuple[str, ...]) -> None:
+def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -> None:
     logger.info("The model is %r.", path.name)
     if rare_types:
         logger.warning(
@@ -146,6 +150,12 @@ def _log_gguf(path: Path, rare_types: tuple[str, ...]) -> None:
             "unless dtype is float32, so a file in Q4_K_M would be faster and take less memory.",
             path.name,
             ", ".join(rare_types),
+        )
+    if mixed:
+        logger.warning(
+            "%r splits %d of its matrices, such as %s, into types that no one format holds. A CPU "
+            "rounds them to 8 bits unless dtype is float32.",
+            *(path.name, len(mixed), mixed[0]),
         )
 
 

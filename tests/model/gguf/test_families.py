@@ -113,8 +113,23 @@ def test_default_dtype(case, changes, tmp_path):
     path = convert(folder, tmp_path / "model.gguf", lambda n: "Q5_0" if "qkv" in n else "Q4_0")
     quantized = open_model(str(path), Hub(), None, None).quantized
     mixed = {tensor.format.bits for w, tensor in quantized.items() if "qkvz" in w.name}
-    assert mixed == ({8} if case == "qwen3_next" else set())
+    assert mixed == ({5} if case == "qwen3_next" else set())
     check_default_dtype(path, Oracle(folder), save_adapter(folder, tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize(
+    ("qkv", "others", "bits"),
+    [("Q5_1", "Q4_1", 5), ("Q4_0", "Q8_0", 8), ("Q5_0", "Q4_1", None)],
+)
+def test_a_module_in_two_types(qkv, others, bits, tmp_path, caplog):
+    folder, _ = small_model("qwen3_next", tmp_path, **BLOCKS)
+    model = opened(folder, kind=lambda name: qkv if "qkv" in name else others)
+    weight, tensor = next(item for item in model.quantized.items() if "qkvz" in item[0].name)
+    held = np.vstack([tensor.read_quantized(rows).dequantize() for rows in tensor.parts()])
+    assert tensor.format.bits == (bits or 8)
+    assert np.array_equal(held, model.read(weight)) == bool(bits)
+    assert ("rounds them to 8 bits" in caplog.text) == (not bits)
+    np.testing.assert_allclose(held, model.read(weight), atol=np.abs(held).max() / 200)
 
 
 def _split_experts(metadata, tensors):

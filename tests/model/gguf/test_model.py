@@ -63,6 +63,9 @@ def test_every_architecture_has_settings_and_names(converted):
         ("llama3", "llama.block_count", 2**31),
         ("llama3", "llama.block_count", 0),
         ("llama3", "tokenizer.ggml.eot_token_id", "2"),
+        ("llama3", "tokenizer.ggml.eos_token_ids", ["2"]),
+        ("qwen3_next", "qwen3next.ssm.v_head_reordered", True),
+        ("qwen3_next", "qwen3next.norm_top_k_prob", False),
         ("mixtral", "llama.expert_weights_scale", 2.5),
         ("qwen2", "qwen2.attention.sliding_window", 16),
         ("qwen2", "qwen2.rope.scaling.yarn_ext_factor", 0.5),
@@ -169,8 +172,9 @@ def test_linear_scaling_as_older_files_have_it(converted, keys, slower):
 def test_end_tokens(converted, texts, ends):
     keys = {"tokens": texts.split(), "token_type": [3, 3, 3, 1, 4]}
     keys |= {"eos_token_id": 10, "eot_token_id": 11, "eom_token_id": 12, "fim_sep_token_id": 9999}
+    keys |= {"eos_token_ids": [10, 13]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    assert changed(converted("llama3"), metadata).eos_token_ids == ends | {10, 11, 12}
+    assert changed(converted("llama3"), metadata).eos_token_ids == ends | {10, 11, 12, 13}
 
 
 def defaults(file, **keys):

@@ -12,6 +12,7 @@ from multigraft.errors import ModelError
 from multigraft.model.damage import COPY_AGAIN, describe_damage, describe_renaming
 from multigraft.model.gguf.blocks import Bytes, TensorType
 from multigraft.model.gguf.header import Entry, Header, read_header
+from multigraft.model.gguf.ollama import respelled
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Quantized
 from multigraft.model.stored import StoredTensor
@@ -93,7 +94,7 @@ def open_gguf(path: Path) -> GgufFile:
             tensors[entry.name] = _tensor(file, entry)
     if paths[1:] and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise ModelError(f"{paths[0]} calls for other than {len(tensors)} tensors; {_MIXED}")
-    return GgufFile(paths[0], tuple(paths), metadata, tensors)
+    return GgufFile(paths[0], tuple(paths), *respelled(metadata, tensors))
 
 
 _MIXED = "its shards may be of different releases, so download them all again"

@@ -8,6 +8,7 @@ from multigraft.errors import ModelError
 from multigraft.model.gguf.keys import as_written
 
 _ID_KEYS = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+_ID_LIST = "tokenizer.ggml.eos_token_ids"  # Only Ollama writes this.
 # The converter keeps only one of a model's end tokens, so llama.cpp knows the others by their text.
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
@@ -34,6 +35,9 @@ def end_tokens(metadata: Mapping[str, Any], vocab_size: int) -> frozenset[int]:
         if type(token := metadata.get(key, -1)) is not int:
             raise ModelError(f"{key} is {reprlib.repr(token)}; expected an integer")
         ends.add(token)
+    if {*map(type, listed := _list(metadata, _ID_LIST))} - {int}:
+        raise ModelError(f"{_ID_LIST} is {reprlib.repr(listed)}; expected integers")
+    ends.update(listed)
     texts, types = (_list(metadata, f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
     found = {
         text: token

@@ -20,6 +20,8 @@ _UNUSED = re.compile(
     r"|vocab_size|full_attention_interval|attention\.(recurrent_layers|value_length(_swa)?)"
     r"|attention\.layer_norm_(rms_)?epsilon|use_parallel_residual"
     r"|expert_(shared_)?feed_forward_length"
+    r"|(image|vision_start|vision_end)_token_(id|index)|spatial_merge_size"
+    r"|mrope_sections|rope\.mrope_(interleaved|section)"
 )
 # The values at which other keys do nothing. For the rest, that is zero.
 _NEUTRAL: Mapping[str, tuple[object, ...]] = {
@@ -27,7 +29,9 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_weights_scale": (0, 1),
+    "norm_top_k_prob": (True,),
     "rope.scaling.attn_factor": (1,),
+    "rope.scaling.mscale": (1,),
     "rope.scaling.yarn_ext_factor": (1, -1),
 }
 
@@ -37,6 +41,7 @@ class Keys:
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.tensors, self._prefix = file.tensors, f"{architecture}."
+        self.architecture = architecture
         self._values = {
             key.removeprefix(self._prefix): value
             for key, value in file.metadata.items()

@@ -63,8 +63,11 @@ def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
     if multiplier := keys.number("rope.scaling.yarn_log_multiplier", 0):
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     # This key holds a config's attention_factor, which is above 1, or else its attn_factor, which
-    # neither transformers nor llama.cpp applies.
-    if (magnitude := keys.number("rope.scaling.yarn_attn_factor", 1)) > 1:
+    # neither transformers nor llama.cpp applies. OLMo 3's first files have it under another key.
+    key = "rope.scaling.yarn_attn_factor"
+    if key not in keys and keys.architecture == "olmo2":
+        key = "rope.scaling.attn_factor"
+    if (magnitude := keys.number(key, 1)) > 1:
         rope["attention_factor"] = magnitude
     return rope
 

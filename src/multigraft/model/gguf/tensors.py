@@ -10,18 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from multigraft.errors import ModelError
-from multigraft.model.gguf.blocks import ROUNDED
 from multigraft.model.gguf.names import ARCHITECTURES, gguf_name
 from multigraft.model.gguf.places import Part, Places
 from multigraft.model.gguf.rope import ROPE_TENSORS
-from multigraft.model.gguf.views import Gathered, Restored, Tensor, read_rows
+from multigraft.model.gguf.views import Gathered, Restored, Tensor, read_rows, shared_format
 from multigraft.model.operands import Weight, rows_per_part
-from multigraft.model.quantized.tensor import EncodedTensor, SomeRows
+from multigraft.model.quantized.tensor import SomeRows
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
 
-# Image and audio towers, which some writers put in the model's file, and rotary buffers.
-_EXTRA = re.compile(r"(v|a|mm)\..+|blk\.\d+\.attn_rot_embd.*")
+# Ollama keeps image and audio towers and multi-token prediction here, and old files rotary buffers.
+_EXTRA = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..+|blk\.\d+\.attn_rot_embd.*")
 _MAX_ROUNDING = 0.4  # the relative error of the coarsest types, with room to spare
 
 
@@ -104,10 +103,8 @@ def _joined(weight: Weight, pieces: list[_Piece]) -> Tensor:
     if len(weight.shape) != 2 and isinstance(tensor, StoredTensor):
         return Restored(*common, None, tensor, part.rows, weight.offset, is_decay)
     sources = tuple(piece.tensor for piece in pieces)
-    formats = {each.format if isinstance(each, EncodedTensor) else None for each in sources}
     chosen = np.argsort(np.concatenate([piece.part.rows for piece in pieces]))
-    shared = formats.pop() if len(formats) == 1 else None if None in formats else ROUNDED
-    return Gathered(*common, shared, sources, chosen, part.columns)
+    return Gathered(*common, shared_format(sources), sources, chosen, part.columns)
 
 
 def compare_head(embedding: Tensor | None, head: Tensor | None) -> tuple[bool, bool]:

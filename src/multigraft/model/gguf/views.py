@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from multigraft.model.gguf.blocks import rounded
+from multigraft.model.gguf.blocks import ROUNDED, rounded
 from multigraft.model.gguf.places import Order
 from multigraft.model.quantized.tensor import EncodedTensor
-from multigraft.model.quantized.values import Quantized
+from multigraft.model.quantized.values import Format, Quantized
 from multigraft.model.stored import StoredTensor
 
 Tensor = StoredTensor | EncodedTensor
@@ -34,17 +34,22 @@ class Restored(EncodedTensor):
 
 @dataclass(frozen=True, eq=False)
 class Gathered(EncodedTensor):
-    """A matrix made of other matrices' rows. If their formats differ, its own is int8."""
+    """A matrix made of other matrices' rows."""
 
     sources: tuple[Tensor, ...]
     chosen: NDArray[np.intp]  # each row's place among those of all the sources
     columns: Order | None  # the input that each of their columns belongs to
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether its format cannot hold the values of some source."""
+        return bool(self.format) and not all(_fits(each, self.format) for each in self.sources)
+
     def read_quantized(self, rows: range) -> Quantized:
         runs, places = self._runs(rows)
         parts = [
-            source.read_quantized(run)
-            if isinstance(source, EncodedTensor) and source.format == self.format
+            _widened(source.read_quantized(run), self.format)
+            if isinstance(source, EncodedTensor) and self.format and _fits(source, self.format)
             else rounded(read_rows(source, run))
             for source, run in runs
         ]
@@ -76,6 +81,27 @@ class Gathered(EncodedTensor):
                     held.append(np.arange(run[0], run[-1] + 1) + start)
             start += source.shape[0]
         return runs, np.searchsorted(np.concatenate(held), chosen)
+
+
+def shared_format(sources: tuple[Tensor, ...]) -> Format | None:
+    """The widest of their formats if that holds all their values, and otherwise int8."""
+    formats = [each.format for each in sources if isinstance(each, EncodedTensor) and each.format]
+    if len(formats) < len(sources):
+        return None
+    widest = max(formats, key=lambda each: each.bits)
+    return widest if all(_fits(each, widest) for each in sources) else ROUNDED
+
+
+def _fits(source: Tensor, wider: Format | None) -> bool:
+    own = source.format if isinstance(source, EncodedTensor) else None
+    return bool(own and wider and replace(own, bits=max(own.bits, wider.bits)) == wider)
+
+
+def _widened(values: Quantized, wider: Format) -> Quantized:
+    """Without offsets, codes count from the middle of their range."""
+    shift = 0 if wider.offsets else (2**wider.bits - 2**values.format.bits) // 2
+    codes = values.codes + np.uint8(shift) if shift else values.codes
+    return replace(values, format=wider, codes=codes)
 
 
 def read_rows(matrix: Tensor, rows: range) -> NDArray[Any]:

@@ -35,6 +35,7 @@ def qwen3_moe(keys: Keys) -> Settings:
 
 def qwen_hybrid(keys: Keys, model_type: str) -> Settings:
     settings, heads = decoder(keys, model_type), keys.count("ssm.time_step_rank")
+    keys.one_of("ssm.v_head_reordered", model_type != "qwen3_next")  # Only Ollama writes this.
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     if model_type != "qwen3_5_text":
         shared = keys.size("expert_shared_feed_forward_length")
