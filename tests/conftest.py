@@ -1,6 +1,7 @@
 """A real engine, a tiny model with a real tokenizer, and adapters for any model."""
 
 import json
+import os
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,10 @@ from multigraft import LLM
 from tests.without_torch import WITHOUT_TORCH
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# PEFT imports bitsandbytes, which would ask the hub for a kernel. This folder has none, so the
+# library uses its own, in child processes too.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}"
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.cli.options import chosen_model
 from multigraft.lora.base_model.check import BaseModelId, is_same
-from multigraft.lora.base_model.names import same_by_inner_name
+from multigraft.lora.base_model.names import same_by_inner_name, same_by_name
 from multigraft.model.configured import open_configured
 from multigraft.model.hub import Hub
 from tests.model.gguf.convert import convert
@@ -96,6 +96,19 @@ def test_a_model_that_is_quantized_at_load_is_compared_by_its_files(base, tmp_pa
 )
 def test_a_gguf_file_names_its_model(served, inner, same):
     assert same_by_inner_name("Qwen/Qwen2.5-7B", served, inner) is same
+
+
+@pytest.mark.parametrize(
+    ("recorded", "served", "same"),
+    [
+        ("unsloth/qwen3-8b-unsloth-bnb-4bit", "Qwen_Qwen3-8B-GGUF:Q4_K_M", True),
+        ("unsloth/gemma-3-4b-it-unsloth-bnb-4bit", "google_gemma-3-4b-it-GGUF", True),
+        ("unsloth/gemma-3-4b-pt-unsloth-bnb-4bit", "google_gemma-3-4b-it-GGUF", False),
+        ("someone/Silver_Fox-7B", "Silver_Fox-7B-GGUF", True),
+    ],
+)
+def test_a_qlora_base_and_a_release_that_is_named_for_its_owner(recorded, served, same):
+    assert same_by_name(recorded, f"bartowski/{served}") is same
 
 
 def test_a_gguf_file_is_compared_by_its_weights_and_its_inner_name(base, tmp_path):

@@ -1,6 +1,7 @@
 """The options that say how a model is quantized, and where its config is."""
 
 import json
+import shutil
 from dataclasses import asdict, replace
 
 import pytest
@@ -16,6 +17,7 @@ from multigraft.model.hub import Hub
 from multigraft.model.quantized.schemes import find_scheme
 from multigraft.server.settings import ServerSettings
 from tests.model.quantized import bitsandbytes_files as files
+from tests.model.quantized import written
 from tests.model.quantized.bitsandbytes_files import QLORA
 
 
@@ -103,6 +105,17 @@ def test_floats_under_a_leftover_quantization_config_are_served_or_quantized(bas
         pass
     assert not opened(tmp_path).quantized
     assert opened(tmp_path, quantization="bitsandbytes").quantized
+
+
+def test_a_jobs_model_digest_covers_a_side_config_only_if_it_is_read(base, tmp_path):
+    packed, digests = written.gptq(tmp_path).quantized, []
+    written.edit_config(packed, quantization_config=None)
+    for folder in packed, shutil.copytree(base, tmp_path / "merged"):
+        for version in "gptq", "gptq_v2":
+            options = {"bits": 4, "group_size": 32, "checkpoint_format": version}
+            (folder / "quantize_config.json").write_text(json.dumps(options))
+            digests.append(setup(folder)["model"])
+    assert digests[0] != digests[1] and digests[2] == digests[3] == setup(base)["model"]
 
 
 def test_another_config_replaces_the_models(base, tmp_path):

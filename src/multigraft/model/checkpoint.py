@@ -15,7 +15,7 @@ from multigraft.model.extras import is_extra
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Stack, Weight
 from multigraft.model.ops import Experts, Program
-from multigraft.model.quantized.tensor import EncodedTensor, Tensors
+from multigraft.model.quantized.tensor import EncodedTensor, Tensors, partial_reads
 from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
 
@@ -89,6 +89,7 @@ class Checkpoint:
                 for stack in op.stacks:
                     self._unstack(op, stack)
 
+    @partial_reads()
     def has_own_head(self) -> bool:
         """Whether the head is stored with other values than the embedding's."""
         names, spec = self._spec.names, self._spec

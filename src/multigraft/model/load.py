@@ -33,7 +33,13 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.program import build_program, check_sizes, weights
-from multigraft.model.quantized.schemes import Found, decode, find_scheme, find_scheme_beside
+from multigraft.model.quantized.schemes import (
+    OWN_FILES,
+    Found,
+    decode,
+    find_scheme,
+    find_scheme_beside,
+)
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
@@ -52,7 +58,7 @@ class Model:
     read: Callable[[Weight], NDArray[Any]] = field(repr=False)
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # keyword arguments of SamplingParams
-    weight_files: tuple[str, ...] = ()  # in its folder
+    weight_files: tuple[str, ...] = ()  # in its folder, with any that say how to read them
     # `read` gives these matrices as float32. A back end may keep them in their own format instead.
     quantized: Mapping[Weight, EncodedTensor] = field(default_factory=dict, repr=False)
     scheme: str | None = None  # its files' `quant_method`, or "gguf"
@@ -95,6 +101,8 @@ def open_model(
         model = model.untied()  # as in transformers
     checkpoint.check(weights(model.program))
     files, quantized = file_format.files(folder), checkpoint.quantized(weights(model.program))
+    if scheme and not named:
+        files += [name for name in OWN_FILES if (folder / name).exists()]
     model = replace(model, scheme=scheme[0] if scheme else None, locate=checkpoint.locate)
     return replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
 

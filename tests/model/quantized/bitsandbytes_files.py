@@ -2,22 +2,16 @@
 
 import json
 import shutil
-import sys
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
+import bitsandbytes as bnb
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 from transformers.pytorch_utils import Conv1D
 
 from tests.model.small import PIECES, SPECIAL, auto_class, random_module, save_tokenizer
-
-# With the `kernels` package, importing bitsandbytes would ask the hub for a kernel.
-with pytest.MonkeyPatch.context() as patch:
-    patch.setitem(sys.modules, "kernels", None)
-    import bitsandbytes as bnb
 
 QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 

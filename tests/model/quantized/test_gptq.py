@@ -12,8 +12,11 @@ from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQCon
 
 from multigraft import LLM
 from multigraft.errors import ModelError
+from multigraft.lora.base_model.check import BaseModelId, is_same
 from multigraft.model import operands
 from multigraft.model.files import has_weights
+from multigraft.model.hub import Hub
+from multigraft.model.quantized.tensor import reading
 from multigraft.model.quantized.values import Format
 from multigraft.model.weight_file import WeightFile
 from tests.model.quantized import written
@@ -131,7 +134,7 @@ def test_files_of_autogptq(tmp_path, file, stem):
     text = json.dumps(options, indent=2).replace("\n", "\r\n")
     (folder / "quantize_config.json").write_text(text, "utf-8-sig")
     assert_same_values(pair)
-    assert has_weights(folder) and load(folder).weight_files == (file,)
+    assert has_weights(folder) and load(folder).weight_files == (file, "quantize_config.json")
 
 
 def awq(folder):
@@ -182,6 +185,13 @@ def test_words_are_read_once_and_not_held(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert len(parts) == 32 and len(starts) == len(set(starts)) == 3
     assert held < 2048 * 64 / 8
+
+
+def test_a_comparison_that_stops_early_keeps_no_words(tmp_path):
+    changes = {"tie_word_embeddings": True, "hidden_size": 128}
+    pair = gptq(tmp_path, head=True, changes=changes)
+    assert not load(pair.quantized).spec.tied_head and not vars(reading)
+    assert is_same(*(BaseModelId(str(each)) for each in pair), Hub()) and not vars(reading)
 
 
 @pytest.mark.parametrize("kind", ["gptq", "compressed-tensors"])

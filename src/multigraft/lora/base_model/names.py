@@ -37,6 +37,7 @@ _USUAL_FOLDERS = re.compile(
     r"s?([-_]dir)?",
     re.IGNORECASE,
 )
+_OWNER_PREFIX = re.compile(r"[a-z-]+_(?=[a-z])")
 _WITHOUT_OWNER = "distilgpt2", "gpt2", "gpt2-large", "gpt2-medium", "gpt2-xl"
 _SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/([^/]+)")
 # The chat models of these families have no suffix, so people add one to a folder's name.
@@ -128,6 +129,10 @@ def _release(name: str, other: str) -> _Release:
     # A copy's name may begin with the owner of the original, as in google_gemma-3-4b-it.
     if (owner := _owner(other)) and not _last_part(other).startswith(f"{owner}-"):
         last = re.sub(rf"\A{re.escape(owner)}[-_]+(?=[a-z])", "", last)
+    # bartowski's names do so also where the other name is a mirror's.
+    prefix = _OWNER_PREFIX.match(last) if _owner(name) == "bartowski" else None
+    if prefix and not _last_part(other).startswith(prefix[0]):
+        last = last.removeprefix(prefix[0])
     words = _words(last.replace(".", "-"))  # as in llama-3.1-8b-instruct.q4_k_m.gguf
     tuning = next((_TUNINGS[word] for word in words if word in _TUNINGS), "")
     plain = "-".join(_words(_QUANTIZED.sub("", last)))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from multigraft.model.load import Model
 from multigraft.model.operands import Weight, rows_per_part
 from multigraft.model.program import projections
-from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.quantized.tensor import EncodedTensor, partial_reads
 from multigraft.model.quantized.values import Quantized
 
 _NUMBER = re.compile(r"\.\d+\.")  # of a layer or an expert
@@ -29,6 +29,7 @@ class _Sample(NamedTuple):
     quantized: Quantized | None = None
 
 
+@partial_reads()
 def same_by_weights(
     one: Model, other: Model, may_be_quantized: bool, by_name: bool | None
 ) -> bool | None:

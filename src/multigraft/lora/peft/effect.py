@@ -9,6 +9,7 @@ from multigraft.backends.interface import ModuleDelta
 from multigraft.lora.peft.deltas import arrays_by_role, as_stored, unstacked
 from multigraft.lora.peft.modules import ModuleTensors
 from multigraft.lora.peft.rows import Array, Read, floats
+from multigraft.model.quantized.tensor import partial_reads
 
 _NEGLIGIBLE = 1e-9  # added to a layer's output, where float32's rounding is far larger
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 1e-7  # A trainer may hold the base in 16 bits.
@@ -66,6 +67,7 @@ def _why_zero(delta: ModuleDelta) -> str | None:
     return None if largest > _NEGLIGIBLE else "the scaled product of B and A is zero or next to it"
 
 
+@partial_reads()
 def _is_initial(module: ModuleTensors, role: str, array: Array, read: Read) -> bool:
     target = module.target
     if target.kind == "parameter":  # A copy with other values has been refused.

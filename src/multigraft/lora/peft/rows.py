@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from multigraft.backends.interface import Rows
 from multigraft.lora.peft.modules import ModuleTensors
 from multigraft.model.operands import Weight, rows_per_part
+from multigraft.model.quantized.tensor import partial_reads
 
 Array = NDArray[Any]
 Read = Callable[[Weight], Array]
 
 
+@partial_reads()
 def changed_rows(module: ModuleTensors, given: Mapping[str, Array], read: Read) -> Rows | None:
     """The rows that differ from the base. They are subtracted in float32, before any rounding."""
     whole, tokens = given.get("weight"), np.array(module.tokens, np.int32)

@@ -1,6 +1,5 @@
 """Read GPTQ's and AWQ's modules, which store (inputs, outputs) as `qweight`."""
 
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from multigraft.model.extras import is_extra
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.packing import SCALE_DTYPES, ceil_div, expect, fault, take
-from multigraft.model.quantized.tensor import EncodedTensor, Tensors
+from multigraft.model.quantized.tensor import EncodedTensor, Tensors, reading
 from multigraft.model.quantized.values import Format, Quantized
 from multigraft.model.stored import StoredTensor
 
@@ -19,10 +18,6 @@ Packing = Literal["gptq", "gptq_v2", "awq"]
 BITS = 2, 3, 4, 8
 _AWQ_SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # where a word has each of its eight outputs
 _STRIP = 16  # words in a cache line
-
-# Any range of outputs is spread over the whole tensor. So a thread keeps the packed words of
-# the one tensor that it is reading, until it has read the last row.
-_reading = threading.local()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +31,13 @@ class ColumnTensor(EncodedTensor):
     order: NDArray[np.int32] | None
 
     def read_quantized(self, rows: range) -> Quantized:
-        if getattr(_reading, "tensor", None) is not self:
-            vars(_reading).clear()
+        if getattr(reading, "tensor", None) is not self:
+            vars(reading).clear()
             zeros = _zero_points(self.zeros, self.packing, self.bits, self.shape[0])
-            _reading.arrays, _reading.tensor = (self.words.read(), self.scales.read(), zeros), self
-        (words, scales, zeros), own = _reading.arrays, slice(rows.start, rows.stop)
+            reading.arrays, reading.tensor = (self.words.read(), self.scales.read(), zeros), self
+        (words, scales, zeros), own = reading.arrays, slice(rows.start, rows.stop)
         if rows.stop >= self.shape[0]:
-            vars(_reading).clear()
+            vars(reading).clear()
         if self.packing == "awq":
             codes = _awq_rows(words, rows)
         else:

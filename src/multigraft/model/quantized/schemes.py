@@ -29,7 +29,7 @@ _SCHEMES: Mapping[str, Scheme] = {
 }
 _OLD_NAMES = {"intel/auto-round": "auto-round", "sparseml": "compressed-tensors"}
 # Older writers leave config.json as it was, and keep their options in one of these.
-_OWN_FILES = {
+OWN_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
@@ -54,13 +54,13 @@ def find_scheme_beside(
     """The scheme in a file of its own. A merge leaves that behind, so the tensors must need it."""
     if not (name := find_quantized(names)):
         return None
-    fetch([*_OWN_FILES])
-    for file, method in _OWN_FILES.items():
+    fetch([*OWN_FILES])
+    for file, method in OWN_FILES.items():
         if (path := folder / file).exists():
             return _checked(read_json(path, ModelError), method, str(path))
     raise ModelError(
         f"{folder}: {name!r} marks a quantized checkpoint, but config.json has no "
-        f"quantization_config, and there is no {' or '.join(_OWN_FILES)}"
+        f"quantization_config, and there is no {' or '.join(OWN_FILES)}"
     )
 
 

@@ -1,7 +1,9 @@
 """A checkpoint's tensor whose values are not stored as they are used."""
 
 import math
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +14,19 @@ from multigraft.model.operands import rows_per_part
 from multigraft.model.quantized.values import Format, Quantized
 from multigraft.model.stored import StoredTensor
 from multigraft.model.weight_file import WeightFile
+
+# In AWQ and GPTQ, any range of outputs is spread over the whole tensor. So a thread keeps the
+# packed words of the one tensor that it is reading, until it has read the last row.
+reading = threading.local()
+
+
+@contextmanager
+def partial_reads() -> Iterator[None]:
+    """Around reads that may stop before a tensor's last row."""
+    try:
+        yield
+    finally:
+        vars(reading).clear()
 
 
 @dataclass(frozen=True, eq=False)
