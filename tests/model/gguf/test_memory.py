@@ -1,8 +1,6 @@
 """What a quantized model's weights cost in resident memory, against the size of their file."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -10,19 +8,8 @@ from multigraft.model.gguf.container import open_gguf
 from tests.model.gguf.convert import convert
 from tests.model.gguf.families import small_model
 from tests.model.gguf.writing import usual_blocks, write
-from tests.without_torch import WITHOUT_TORCH
+from tests.model.resident import check_memory, on_linux
 
-# The first model leaves the process as an idle engine does, with every library loaded.
-_PROGRAM = """
-import sys
-from pathlib import Path
-from multigraft import LLM, SamplingParams
-
-for model in sys.argv[1:]:
-    llm = LLM(model, num_threads=1, max_model_len=32, max_num_seqs=1, kv_cache_memory_bytes=2**21)
-    llm.generate("hello", SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
-    print(Path("/proc/self/status").read_text())
-"""
 WIDTH, INNER, LAYERS, VOCABULARY = 2048, 8192, 4, 32768
 
 
@@ -47,19 +34,12 @@ def widened(tiny, path, usual, better):
     return write(path, tensors, metadata)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@on_linux
 @pytest.mark.parametrize("types", [("Q4_K", "Q6_K"), ("Q4_0", "Q8_0")], ids="+".join)
 def test_weights_take_little_more_than_their_file(tmp_path, types):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": LAYERS}
     folder, _ = small_model("mistral", tmp_path / "tiny", tie_word_embeddings=True, **sizes)
     tiny = convert(folder, tmp_path / "tiny.gguf", "Q8_0")
     path = widened(tiny, tmp_path / "wide.gguf", *types)
-    command, size = [sys.executable, "-c", _PROGRAM, tiny, path], path.stat().st_size
-    status = subprocess.check_output(command, env=WITHOUT_TORCH, text=True)
+    check_memory(tiny, path, path.stat().st_size)
     path.unlink()
-    (idle, held), (_, peak) = (
-        [1024 * int(each) for each in re.findall(rf"{name}:\s+(\d+)", status)]
-        for name in ("VmRSS", "VmHWM")
-    )
-    assert 0.9 < (held - idle) / size <= 1.15
-    assert (peak - idle) / size < 1.3
