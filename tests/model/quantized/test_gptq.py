@@ -88,6 +88,19 @@ def test_tied_head_that_is_quantized(tmp_path, embedding):
     assert load(pair.quantized).spec.tied_head == (embedding != "other")
 
 
+def test_scales_for_activations_that_an_fp8_release_left(tmp_path):
+    pair = gptq(tmp_path)
+    change(pair.quantized, activation_scale=torch.tensor(0.1))
+    assert_same_values(pair)
+
+
+def test_auto_round_that_names_a_kernel_for_its_packing(tmp_path):
+    pair, backend = gptq(tmp_path), "auto_round:gptq:exllamav2"
+    options = {"quant_method": "intel/auto-round", "backend": backend, "group_size": 32}
+    edit_config(pair.quantized, quantization_config=options)
+    assert_same_values(pair)
+
+
 def test_zero_point_of_0_as_gptqmodel_stores_it(tmp_path):
     pair = gptq(tmp_path, checkpoint_format="gptq_v2")
     tensors = read_tensors(pair.quantized)

@@ -66,6 +66,17 @@ def test_scheme_inside_a_text_config(tmp_path):
         outline_model(save_config(tmp_path, "mistral3", text_config=text), Hub(), None, None)
 
 
+def test_modelopt_is_refused_only_for_a_layer_that_runs(tmp_path):
+    def outline(module):
+        layers = {module: {"quant_algo": "FP8_PB_WO"}}
+        options = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        return outline_model(save_config(tmp_path, quantization_config=options), Hub(), None, None)
+
+    assert outline("mtp.layers.0.mlp.experts").program
+    with pytest.raises(ModelError, match="FP8_PB_WO"):
+        outline("model.layers.0.mlp.experts")
+
+
 def test_transforms_that_are_already_in_the_weights(tmp_path):
     fused = {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}}
     options = CT | {"transform_config": fused, "sparsity_config": {"format": "dense"}}

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from multigraft.errors import ModelError
+from multigraft.model.extras import is_extra
 from multigraft.model.quantized import gptq as columns
 from multigraft.model.quantized import scaled
 from multigraft.model.quantized.tensor import Tensors
@@ -20,6 +21,7 @@ _AUTO_ROUND: Mapping[str, columns.Packing | None] = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
     **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round:auto_gptq:exllamav2", "auto_round:gptq:exllamav2"), "gptq"),
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
     **dict.fromkeys(("auto_round:llm_compressor", "auto_round:fp8", "auto_round:fp8_static")),
 }
@@ -96,7 +98,8 @@ def fp8(options: Options, stored: Stored) -> Tensors:
 
 def modelopt(options: Options, stored: Stored) -> Tensors:
     options = {**options, **_table(options, "quantization")}  # as in hf_quant_config.json
-    for layer in (options, *_table(options, "quantized_layers").values()):
+    layers = _table(options, "quantized_layers")
+    for layer in (options, *(layers[name] for name in layers if not is_extra(name))):
         if isinstance(layer, dict):
             _one_of(layer, ("quant_algo",), _MODELOPT)
             _refuse_set(layer, "pre_quant_scale")

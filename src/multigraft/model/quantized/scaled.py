@@ -33,11 +33,6 @@ _SCALE_DTYPES: Mapping[str, packing.ScaleDtype] = {
     "F8_E4M3": "float16",
 }
 _CODES = re.compile(r"(.*(?:\.weight|_proj))(_packed|_blocks)?", re.DOTALL)
-# These round activations and the KV cache, which are kept at a higher precision here.
-_UNUSED = re.compile(
-    r"(\.|_proj_)((input|output|activation|[qkv]|prob)_(global_)?(scale|zero_point)"
-    r"|input_scale_ub)\Z"
-)
 _MAX_EXPERTS = 2**16
 
 
@@ -51,7 +46,7 @@ class _Declared:
 
 
 def decode(options: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> Tensors:
-    tensors: dict[str, Any] = {n: t for n, t in stored.items() if not _UNUSED.search(n)}
+    tensors: dict[str, Any] = dict(stored)
     declared = _declared(options)
     for name, codes in stored.items():
         match = _CODES.fullmatch(name)

@@ -1,5 +1,6 @@
 """Find the quantized weights among a checkpoint's tensors, by the scheme that its config names."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,12 @@ OWN_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+# These round activations and the KV cache, which are kept at a higher precision here. A model that
+# is made from an FP8 release may keep them under any scheme.
+_UNUSED = re.compile(
+    r"(\.|_proj_)((input|output|activation|[qkv]|prob)_(global_)?(scale|zero_point)"
+    r"|input_scale_ub)\Z"
+)
 
 
 def find_scheme(settings: Mapping[str, Any], path: Path) -> Found | None:
@@ -67,7 +74,8 @@ def find_scheme_beside(
 def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
     if not scheme:
         return dict(stored)
-    tensors = _SCHEMES[scheme[0]](scheme[1], stored)
+    used = {name: tensor for name, tensor in stored.items() if not _UNUSED.search(name)}
+    tensors = _SCHEMES[scheme[0]](scheme[1], used)
     if name := find_quantized(tensors):
         raise ModelError(
             f"{folder}: {name!r} marks a quantized checkpoint, but is no part of a module in "
