@@ -21,6 +21,7 @@ from multigraft.utils.fork import after_fork
 
 MAX_TOKENIZERS = 16  # with vocabularies other than the base's, at tens of megabytes each
 _PADDINGS = tuple(2**power for power in range(3, 13))  # the usual `pad_to_multiple_of`
+_GEMMA3_SIZES = 262144, 262208  # in a GGUF file, which drops the padding, and in the release
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class Vocabularies:
             is_padded = size % _PADDINGS[0] == 0
         else:
             is_padded = any(size == known + -known % multiple for multiple in _PADDINGS)
+            is_padded |= (self.base.size, size) == _GEMMA3_SIZES
         return known <= ref.last_trained_token or (is_resized and known < size and not is_padded)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from multigraft import LLM, SamplingParams
 from multigraft.model import operands
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
@@ -15,7 +16,7 @@ from tests.model import small, test_engine
 from tests.model.gguf.convert import convert, fuse, no_tokenizer
 from tests.model.gguf.families import CASES, small_model
 from tests.model.quantized.checks import check_default_dtype, check_float32, save_adapter
-from tests.oracle import Oracle
+from tests.oracle import Oracle, largest_error, scored_greedy
 
 BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32}
 
@@ -231,3 +232,26 @@ def test_long_factors_past_the_original_length(tmp_path):
     one, other = (spec.layers[0][0].rotary for spec in (wanted, found))
     assert found.max_positions == wanted.max_positions == 512
     assert (*other.frequencies, other.magnitude) == pytest.approx((*one.frequencies, one.magnitude))
+
+
+def test_a_saved_head_over_gemma3s_cut_vocabulary(tmp_path):
+    """The converter drops the rows past the tokenizer's, which an adapter's copies still have."""
+    kept = 262144
+    folder, _ = small_model("gemma3", tmp_path / "model", vocab_size=kept + 64, hidden_size=4)
+
+    def add_tokenizer(writer, folder, vocab_size):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([chr(0x10000 + token) for token in range(kept)])
+
+    def cut(metadata, tensors):
+        tensors["token_embd.weight"] = tensors["token_embd.weight"][:kept]
+
+    path = convert(folder, tmp_path / "m.gguf", add_tokenizer=add_tokenizer, edit=cut)
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "embed_tokens"]}
+    adapter = (oracle := Oracle(folder)).save_random_adapter(tmp_path / "adapter", **options)
+    params = SamplingParams(max_tokens=1, allowed_token_ids=[70])
+    with LLM(path, dtype="float32", num_threads=1, max_model_len=16, max_num_seqs=1) as llm:
+        (output,) = llm.generate([5, 6], params, lora_request=adapter, use_tqdm=False)
+        (scored,) = scored_greedy(llm, [[5, 6]], [adapter], max_tokens=2)
+    assert output.outputs[0].text == chr(0x10000 + 70)
+    assert largest_error(scored, oracle.logprobs(scored)) < 1e-3
