@@ -25,7 +25,7 @@ logger = logging.getLogger("multigraft")
 def serve(
     *,
     model_tag: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A hub id or a folder.")
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a folder or a GGUF file.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -46,13 +46,13 @@ def serve(
     settings = listening_on(read_settings(**server_flags), host)
     if model_tag is not None and options.setdefault("model", model_tag) != model_tag:
         raise InvalidRequestError("MODEL and --model name different models; give one of them")
+    logger.setLevel(logging.INFO)
     with (
         listen(host, port) as listener,
         chosen_model(options, example_adapters(settings)) as options,
         open_app(options, settings, replicas, ray_address, str(listener.getsockname())) as served,
     ):
         server = Server(served.app, served.drain, shutdown_timeout, served.exit_seconds)
-        logger.setLevel(logging.INFO)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
         logger.info("Serving %s at %s", options["model"], url)

@@ -126,6 +126,7 @@ def test_server_answers_and_shows_no_path(path, wanted):
         body = {"messages": CHAT, "temperature": 0, "max_tokens": 4, "ignore_eos": True}
         reply = server.http.post("/v1/chat/completions", json=body).json()
         assert reply["choices"][0]["message"]["content"] == wanted
+        assert f"The model is {path.name!r}" in server.log.read_text()
 
 
 def test_batch_job_knows_the_model_by_its_shards_alone(llama, path, tmp_path, monkeypatch):
