@@ -24,7 +24,12 @@ _KEPT = _PLAIN | {
 }
 WIDE = _KEPT | {"Q2_K": {"Q2_K", "Q3_K"}, "IQ3_S": {"IQ3_S"}}
 # SmolLM2's rows of 576 values hold no whole superblocks, so only its down_proj takes a K-quant.
-REAL = _KEPT | {"Q4_K_M": {"Q4_K", "Q6_K", "Q5_0", "Q8_0"}}
+# These recipes give it each kind of code: centred, with minimums, in superblocks and from a table.
+REAL = {
+    "Q4_K_M": {"Q4_K", "Q6_K", "Q5_0", "Q8_0"},
+    "Q4_1": {"Q4_1"},
+    "IQ4_XS": {"IQ4_XS", "IQ4_NL"},
+}
 
 
 def quantize(source, target, recipe, keep_split=False):
