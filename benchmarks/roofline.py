@@ -60,18 +60,16 @@ def probe() -> list[dict[str, float]]:
 
 
 def least_seconds(
-    load: Workload,
-    shape: Shape,
-    machine: Machine,
-    quantization: str | None = None,
-    whole_layers: bool = False,
+    load: Workload, shape: Shape, machine: Machine, whole_layers: bool = False
 ) -> float:
     """A prompt's tokens but the last stop once the cache is complete, unless `whole_layers`."""
     program, rows = shape.program, load.clients
     rank = RANKS[load.adapter_prefix]
     adapter = {name: rank * sum(size) for name, size in shape.modules(targets(load)).items()}
     # Adapters and attention stay in floating point when the base model is quantized.
-    base_peak = machine.quantized_peak if quantization or shape.quantized else machine.float_peak
+    base_peak = (
+        machine.quantized_peak if shape.integer_format or shape.quantized else machine.float_peak
+    )
 
     def row_seconds(ops: Program) -> float:
         """One row's arithmetic, but for its attention."""
@@ -110,7 +108,7 @@ def least_seconds(
 
     def bytes_reached(ops: Program) -> float:
         size = sum(math.prod(weight.shape) for weight in weights(ops))
-        stored = stored_bytes(ops, quantization, 2, shape.quantized)
+        stored = stored_bytes(ops, shape.integer_format, 2, shape.quantized)
         return sum(weights_reached(op, rows) for op in ops) / size * stored
 
     step_bytes = (

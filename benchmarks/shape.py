@@ -25,6 +25,7 @@ class Shape:
     num_layers: int
     program: Program
     quantized: Mapping = field(default_factory=dict)
+    integer_format: str | None = None
 
     @classmethod
     def of(cls, model: str) -> "Shape":
@@ -36,7 +37,8 @@ class Shape:
         """The same model, with the weights that an engine with these options has."""
         config = EngineConfig(options["model"], quantization=options.get("quantization"))
         model = open_configured(config, Hub())
-        return replace(self, program=model.program, quantized=model.quantized)
+        formats = {"quantized": model.quantized, "integer_format": config.integer_format}
+        return replace(self, program=model.program, **formats)
 
     @property
     def is_like_llama(self) -> bool:
