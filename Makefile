@@ -63,9 +63,12 @@ soak: .venv/installed
 	.venv/bin/python -m tests.soak $(SOAK)
 
 BENCH ?= --engines multigraft vllm llama.cpp
+BENCH_GGUF ?= single single-lora prefill mixed --engines multigraft llama.cpp --repeat 1
 bench: .venv-demo/installed
 	mkdir -p build
 	.venv-demo/bin/python benchmarks/compare.py $(BENCH) > build/bench.jsonl
+	$(if $(BENCH_GGUF),.venv-demo/bin/python benchmarks/compare.py $(BENCH_GGUF) --format Q4_K_M \
+		--model HuggingFaceTB/SmolLM2-1.7B-Instruct >> build/bench.jsonl)
 	.venv-demo/bin/python benchmarks/report.py build/bench.svg < build/bench.jsonl
 
 FIRST ?= 0
