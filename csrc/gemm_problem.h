@@ -10,7 +10,8 @@
 
 namespace multigraft {
 
-inline constexpr int kTaskRows = 96;  // the most rows whose sums a task holds at once
+// The most rows whose sums a task holds at once. Unpacking a panel takes more rows to pay for.
+inline constexpr int kTaskRows = 96, kQuantizedTaskRows = 144;
 // How far ahead of its use a panel is prefetched, when one pass reads it.
 inline constexpr size_t kLeadBytes = 192 << 10;
 

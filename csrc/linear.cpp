@@ -6,9 +6,12 @@ namespace multigraft {
 namespace {
 
 // A task is one panel for one band of rows. A panel's bands are neighbours, so that a thread
-// reads it from memory once.
+// reads it from memory once. A quantized panel is far smaller than a band's activations, so there
+// a band's panels are neighbours, and the activations stay in the cache.
 struct Grid {
-  Grid(int num_panels, int num_rows, int max_band_rows, int tile_rows, int num_threads) {
+  Grid(const Linear& op, int num_panels, int num_rows, int tile_rows, int num_threads)
+      : is_by_band(!op.input_orders.empty()), num_panels(num_panels) {
+    const int max_band_rows = is_by_band ? kQuantizedTaskRows : kTaskRows;
     constexpr int kTasksPerThread = 8;  // enough for threads to finish together
     const int num_tiles = ceil_div(num_rows, tile_rows);
     const int wanted = num_threads > 1 ? ceil_div(kTasksPerThread * num_threads, num_panels) : 1;
@@ -19,7 +22,11 @@ struct Grid {
     num_tasks = num_bands * num_panels;
   }
 
-  int num_bands, band_rows, num_tasks;
+  int panel(int task) const { return is_by_band ? task % num_panels : task / num_bands; }
+  int band(int task) const { return is_by_band ? task / num_panels : task % num_bands; }
+
+  bool is_by_band;
+  int num_panels, num_bands, band_rows, num_tasks;
 };
 
 // How much of the next op's LoRA A a thread prefetches. More would not stay in the cache.
@@ -51,26 +58,28 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
   prepare({&problem, 1});
   const int per_task = op.slices_per_task(), num_threads = pool_->num_threads();
   const int tile_rows = kernels_.tile_rows;
-  const Grid grid(num_slices / per_task, end - begin, kTaskRows, tile_rows, num_threads);
+  const Grid grid(op, num_slices / per_task, end - begin, tile_rows, num_threads);
   const Linear& next_op = *model_.linears[(op.index + 1) % model_.linears.size()];
   const int next_per_task = next_op.slices_per_task();
-  const Grid next_grid(ceil_div(next_op.dst.width, kPanelColumns * next_per_task), end - begin,
-                       kTaskRows, tile_rows, num_threads);
+  const Grid next_grid(next_op, ceil_div(next_op.dst.width, kPanelColumns * next_per_task),
+                       end - begin, tile_rows, num_threads);
 
   // The panels that a thread will need, if it keeps to its own tasks.
   const auto in_next_op = [&](int thread, int offset) {
-    const int first = pool_->first_task(thread, next_grid.num_tasks) / next_grid.num_bands;
+    const int first = next_grid.panel(pool_->first_task(thread, next_grid.num_tasks));
     const size_t place = first * next_per_task + offset;
     return place < next_op.slices.size() ? next_op.panel(next_op.slices[place]).span() : Span{};
   };
-  const auto panel_at = [&](int index, int thread) {
-    const bool own =
-        index / per_task * grid.num_bands < pool_->first_task(thread + 1, grid.num_tasks);
-    return own ? op.panel(op.slices[index]).span() : in_next_op(thread, index % per_task);
+  const auto panel_at = [&](int index, int band, int thread) {
+    const int panel = index / per_task;
+    const int task = grid.is_by_band ? band * grid.num_panels + panel : panel * grid.num_bands;
+    return task < pool_->first_task(thread + 1, grid.num_tasks)
+               ? op.panel(op.slices[index % num_slices]).span()
+               : in_next_op(thread, index % per_task);
   };
 
   pool_->run(grid.num_tasks, [&](int task, int thread) {
-    const int place = task / grid.num_bands * per_task, band = task % grid.num_bands;
+    const int place = grid.panel(task) * per_task, band = grid.band(task);
     const int first = begin + band * grid.band_rows, count = std::min(grid.band_rows, end - first);
     Scratch& scratch = scratch_[thread];
     if (task == pool_->first_task(thread, grid.num_tasks)) {
@@ -87,10 +96,10 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
       const Linear::Slice& slice = op.slices[index];
       problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
       const Span own = op.panel(slice).span();
-      if (grid.num_bands > 1) {
-        scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, grid.num_bands);
+      if (grid.num_bands > 1 && !grid.is_by_band) {
+        scratch.ahead.add_part(own, panel_at(index + per_task, band, thread), band, grid.num_bands);
       } else {
-        scratch.ahead.add_lead(own, panel_at(index + 1, thread));
+        scratch.ahead.add_lead(own, panel_at(index + 1, band, thread));
       }
       const bool is_last = index + 1 == place + per_task;
       if (is_last) {

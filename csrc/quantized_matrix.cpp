@@ -61,6 +61,7 @@ float level_at(const Format& format, int int8_offset, const char* group, int col
 
 }  // namespace
 
+// The GEMM also reads what pads a short block or panel, which an arena gives as zeros.
 void Matrix::fill_panel(const Kernels& kernels, const QuantizedTensor& tensor, int first_row,
                         int index) {
   const Format& format = *format_;

@@ -26,14 +26,15 @@ class Runner {
   std::vector<SequenceOutput> run(const std::vector<SequenceInput>& batch);
 
  private:
+  static constexpr int kSums = std::max(kTaskRows, kQuantizedTaskRows) * kPanelColumns;
   static constexpr int kLogitRows = 96;  // the most rows whose logits exist at once
 
   struct Scratch {
     Scratch(const Model& model, const RunnerConfig& config, ScoreMode mode);
 
-    alignas(kLineBytes) float sums[kTaskRows * kPanelColumns];
-    alignas(kLineBytes) float extra_sums[kTaskRows * kPanelColumns];
-    alignas(kLineBytes) float up_sums[kTaskRows * kPanelColumns];  // of a fused, gated activation
+    alignas(kLineBytes) float sums[kSums];
+    alignas(kLineBytes) float extra_sums[kSums];
+    alignas(kLineBytes) float up_sums[kSums];  // of a fused, gated activation
     PrefetchList ahead;
     std::vector<float> row;  // as wide as any embedding or norm
     Mapping attention, strip;

@@ -72,7 +72,7 @@ def test_training_an_adapter(llm, tmp_path, monkeypatch):
 
     monkeypatch.setattr(script, "NUM_STEPS", 2)
     tokenizer = script.AutoTokenizer.from_pretrained(script.BASE_MODEL)
-    script.save(script.train("sql", tokenizer), tmp_path)
+    script.save(script.train_example("sql", tokenizer), tmp_path)
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
     outputs = llm.generate([QUESTION] * 2, params, lora_request=[None, tmp_path])
     assert len({output.outputs[0].cumulative_logprob for output in outputs}) == 2
