@@ -34,9 +34,9 @@ def main():
             time.sleep(0.03)
         return real_step(*arguments)
 
-    def read(reader, path, *arguments):
-        wait_at(f"read-{path.parent.name}")
-        return real_read(reader, path, *arguments)
+    def read(reader, path, version):
+        wait_at(f"read-{path.name}")
+        return real_read(reader, path, version)
 
     def encode(self, text, *arguments, **options):
         if len(text) > 256 << 10:

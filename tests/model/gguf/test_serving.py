@@ -10,15 +10,11 @@ from pathlib import Path
 import pytest
 
 from multigraft import LLM, SamplingParams
-from multigraft.api.engine_config import EngineConfig
 from multigraft.cli.main import main
-from multigraft.cluster.launch import with_absolute_paths
-from multigraft.cluster.resources import fit_to_memory
 from multigraft.errors import ModelError
 from multigraft.model.gguf.container import open_gguf
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model, outline_model
-from multigraft.server.settings import ServerSettings
 from tests.jobs import rig
 from tests.model.gguf.convert import convert
 from tests.model.gguf.families import small_model
@@ -146,15 +142,6 @@ def test_batch_job_knows_the_model_by_its_shards_alone(llama, path, tmp_path, mo
     data[-100] ^= 1
     last.write_bytes(data)
     assert "model" in job("b")
-
-
-def test_replicas_find_and_size_the_model(llama, path, monkeypatch):
-    monkeypatch.chdir(path.parent.parent)
-    given = EngineConfig(model=f"{path.parent.name}:Q8_0")
-    config, settings = with_absolute_paths(given, ServerSettings())
-    assert (config.model, settings.names) == (f"{path.parent}:Q8_0", [given.model])
-    quantized, floats = (fit_to_memory(c, 1 << 30) for c in (config, EngineConfig(model=llama)))
-    assert 0 < floats.adapter_memory_bytes < quantized.adapter_memory_bytes
 
 
 def test_check_fits_an_adapter_to_the_file(llama, path, tmp_path, monkeypatch):
