@@ -1,7 +1,6 @@
 // A step's input and output. The fields mean what multigraft/backends/interface.py says.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,13 +30,13 @@ struct SequenceInput {
   int start;
   std::vector<std::vector<int>> blocks;
   std::vector<std::pair<const Adapter*, float>> adapters;
-  std::optional<SampleSpec> sample_spec;
+  std::vector<SampleSpec> sample_specs;
   std::vector<int> targets;
   int num_target_logprobs, target_vocab_size;
   int state;
   std::vector<std::pair<int, int>> state_writes;
 
-  int num_logit_rows() const { return targets.size() + sample_spec.has_value(); }
+  int num_logit_rows() const { return targets.size() + sample_specs.size(); }
 };
 
 struct Scores {
@@ -49,7 +48,7 @@ struct Scores {
 
 struct SequenceOutput {
   bool finite = true;
-  int token = kNoToken;
+  std::vector<int> tokens;
   std::vector<Scores> scores;
 };
 

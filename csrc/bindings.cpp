@@ -98,10 +98,10 @@ SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners)
     const auto [adapter, strength] = nb::cast<std::pair<nb::object, float>>(item);
     input.adapters.emplace_back(nb::cast<const Adapter*>(owners.emplace_back(adapter)), strength);
   }
-  if (!source[4].is_none()) {
-    const auto spec = nb::cast<nb::tuple>(source[4]);
+  for (nb::handle item : items_of(source[4])) {
+    const auto spec = nb::cast<nb::tuple>(item);
     require(spec.size() == 8, "expected a SampleSpec");
-    input.sample_spec = to_sample_spec(spec);
+    input.sample_specs.push_back(to_sample_spec(spec));
   }
   read(source[5], input.targets);
   read(source[6], input.num_target_logprobs);
@@ -128,7 +128,7 @@ nb::list run(Runner& runner, nb::handle source) {
     for (const Scores& each : output.scores) {
       scores.append(nb::make_tuple(each.value, each.rank, each.top_tokens, each.top_values));
     }
-    result.append(nb::make_tuple(output.finite, output.token, scores));
+    result.append(nb::make_tuple(output.finite, output.tokens, scores));
   }
   return result;
 }

@@ -149,14 +149,15 @@ void Runner::finish(const Linear& head, Step& step) {
       float* logits = all_logits.row(task);
       const size_t index = row.first_token + input.num_logit_rows() - input.tokens.size();
       Scores* scores = index < output.scores.size() ? &output.scores[index] : nullptr;
-      const bool is_target = index < input.targets.size();
-      const int count = is_target ? row.sequence->target_vocab_size : input.sample_spec->vocab_size;
+      const int sample = index - input.targets.size();
+      const int count =
+          sample < 0 ? row.sequence->target_vocab_size : input.sample_specs[sample].vocab_size;
       if (!kernels_.is_finite(logits, count, false)) {
         step.fail(*row.sequence);
-      } else if (is_target) {
+      } else if (sample < 0) {
         sampler.score(logits, count, input.targets[index], *scores);
       } else {
-        output.token = sampler.sample(logits, *input.sample_spec, scores);
+        output.tokens[sample] = sampler.sample(logits, input.sample_specs[sample], scores);
       }
     });
   }

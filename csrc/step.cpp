@@ -57,7 +57,11 @@ void check(const SequenceInput& input, const Model& model, const RunnerConfig& c
     require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
     require(!std::isnan(strength), "a strength is NaN");  // NaN would break the sort
   }
-  if (input.sample_spec) check(*input.sample_spec, vocab_size);
+  for (const SampleSpec& spec : input.sample_specs) {
+    check(spec, vocab_size);
+    require(spec.num_logprobs == input.sample_specs[0].num_logprobs,
+            "a sequence's samples differ in num_logprobs");
+  }
 }
 
 void check_slots(const std::vector<SequenceInput>& batch, const Model& model, int num_slots) {
@@ -98,8 +102,9 @@ SequenceOutput empty_output(const SequenceInput& input, int vocab_size) {
   };
   SequenceOutput output;
   output.scores.assign(input.targets.size(), room(input.num_target_logprobs, vocab_size));
-  if (input.sample_spec && input.sample_spec->num_logprobs >= 0) {
-    output.scores.push_back(room(input.sample_spec->num_logprobs, input.sample_spec->vocab_size));
+  output.tokens.assign(input.sample_specs.size(), kNoToken);
+  for (const SampleSpec& spec : input.sample_specs) {
+    if (spec.num_logprobs >= 0) output.scores.push_back(room(spec.num_logprobs, spec.vocab_size));
   }
   return output;
 }
@@ -116,8 +121,10 @@ Step::Step(const Model& model, const RunnerConfig& config, const std::vector<Seq
     const int size = target_size(batch[i], model);
     outputs[i] = empty_output(batch[i], size);
     sequences.push_back({&batch[i], &outputs[i], 0, size, {}});
-    vocab_size =
-        std::max({vocab_size, size, batch[i].sample_spec ? batch[i].sample_spec->vocab_size : 0});
+    vocab_size = std::max(vocab_size, size);
+    for (const SampleSpec& spec : batch[i].sample_specs) {
+      vocab_size = std::max(vocab_size, spec.vocab_size);
+    }
   }
   check_slots(batch, model, config.num_slots);
   std::ranges::stable_sort(sequences, [](const Sequence& a, const Sequence& b) {

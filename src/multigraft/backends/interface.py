@@ -64,7 +64,8 @@ class SampleSpec(NamedTuple):
     sampling: Sampling
     vocab_size: int  # ids from here up are neither sampled nor counted in logprobs
     uniform: float = 0.0  # in [0, 1)
-    num_logprobs: int = -1  # how many alternatives to report; -1 for no `Scores` at all
+    # How many alternatives to report; -1 for no `Scores` at all. One input's specs agree in this.
+    num_logprobs: int = -1
     history: Sequence[int] = ()  # the prompt, then the output, if `sampling.reads_history`
     num_prompt_tokens: int = 0
     banned: Sequence[int] = ()
@@ -74,7 +75,7 @@ class SampleSpec(NamedTuple):
 class SequenceInput(NamedTuple):
     """One sequence's part of a step.
 
-    Its last rows get logits: one row for each of `targets`, then one for `sample_spec`.
+    Its last rows get logits: one for each of `targets`, then one for each of `sample_specs`.
     """
 
     tokens: Sequence[int]
@@ -83,7 +84,8 @@ class SequenceInput(NamedTuple):
     # start + len(tokens). An entry that lies wholly behind its window may be any block.
     blocks: Sequence[Sequence[int]]
     adapters: Sequence[tuple[object, float]] = ()  # (what `prepare_adapter` gave, strength)
-    sample_spec: SampleSpec | None = None
+    # Several verify a draft. Each row is sampled, whatever the rows before it gave.
+    sample_specs: Sequence[SampleSpec] = ()
     targets: Sequence[int] = ()  # known next tokens, to be scored on unprocessed logits
     num_target_logprobs: int = 0
     target_vocab_size: int = 0  # as in `SampleSpec`; 0 for the model's
@@ -105,8 +107,8 @@ class Scores(NamedTuple):
 
 class SequenceOutput(NamedTuple):
     finite: bool  # if not, the other fields and all that the sequence cached mean nothing
-    token: int  # NO_TOKEN without a `sample_spec`, or when its masks leave no token
-    scores: Sequence[Scores]  # one for each target, then the sampled token's if requested
+    tokens: Sequence[int]  # for each of `sample_specs`; NO_TOKEN where its masks leave no token
+    scores: Sequence[Scores]  # one for each target, then for each sampled token if requested
 
 
 Batch = Sequence[SequenceInput]

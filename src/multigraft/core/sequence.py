@@ -131,13 +131,13 @@ class Sequence:
 
     def step_input(self, num_tokens: int) -> SequenceInput:
         group, start, end = self.group, self.num_computed, self.num_computed + num_tokens
-        sample_spec = self._sample_spec() if end == len(self.tokens) else None
+        sample_specs = (self._sample_spec(),) if end == len(self.tokens) else ()
         seq_input = SequenceInput(
             self.tokens[start:end],
             start,
             self.blocks,
             self._adapters,
-            sample_spec,
+            sample_specs,
             (),
             0,
             0,

@@ -48,13 +48,14 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
             group.listener.on_prompt_scores(group.prompt_scores)
     if not sampled:
         return
-    if output.token == NO_TOKEN:
+    [token] = output.tokens
+    if token == NO_TOKEN:
         raise GenerationError(
             "allowed_token_ids, bad_words, suppress_tokens, min_tokens and structured_outputs "
             "together leave no token; loosen one"
         )
-    finish_reason = sequence.append(output.token)
-    if group.listener.on_token(sequence.sample, output.token, token_scores, finish_reason):
+    finish_reason = sequence.append(token)
+    if group.listener.on_token(sequence.sample, token, token_scores, finish_reason):
         scheduler.finish(sequence)
 
 

@@ -88,8 +88,8 @@ class CpuBackend:
 
     def run(self, batch: Batch) -> StepResult:
         return [
-            SequenceOutput(finite, token, [Scores(*each) for each in scores])
-            for finite, token, scores in self._runner.run(batch)
+            SequenceOutput(finite, tokens, [Scores(*each) for each in scores])
+            for finite, tokens, scores in self._runner.run(batch)
         ]
 
     def after_fork(self) -> None:
