@@ -69,7 +69,7 @@ def test_an_id_used_twice_is_refused_and_the_first_request_runs_on(tiny_model):
 STATES = {
     "waiting": ({"max_num_seqs": 1}, 5, lambda stats, _: stats.num_waiting == 1),
     "loading": ({}, 5, lambda stats, _: stats.num_waiting == 1 and stats.adapter_bytes_used),
-    "mid prompt": ({"max_num_batched_tokens": 8}, 100, lambda _, batch: not batch[-1].sample_spec),
+    "mid prompt": ({"max_num_batched_tokens": 8}, 100, lambda _, batch: not batch[-1].sample_specs),
     "decoding": ({}, 50, lambda _, batch: batch[-1].start > 52),
     "preempted": (
         {"kv_cache_memory_bytes": 2 * TINY_BLOCK_BYTES},

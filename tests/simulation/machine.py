@@ -49,7 +49,7 @@ class Device(Hashes):
             row = self._rng.randrange(len(batch))
             self.spoil([batch[row]], None)
             self._blame(batch[row])
-            outputs[row] = SequenceOutput(False, 0, ())
+            outputs[row] = SequenceOutput(False, (), ())
         return outputs
 
     def _maybe_get_lost(self):

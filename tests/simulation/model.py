@@ -1,6 +1,6 @@
 """A back end whose token is a hash of the cache that it reads, and a request's solo output."""
 
-from multigraft.backends.interface import NO_TOKEN, Scores, SequenceOutput
+from multigraft.backends.interface import Scores, SequenceOutput
 from multigraft.core.sequence import Sequence, SequenceGroup
 
 VOCAB = 50
@@ -70,19 +70,18 @@ class Hashes:
                 self._states[writes[position + 1]] = value
         end = seq_input.start + len(rows)
         is_covered = all(end < len(blocks) * size for blocks in seq_input.blocks)
-        if config.runs_ahead and seq_input.sample_spec and is_covered:
+        specs = seq_input.sample_specs
+        if config.runs_ahead and specs and is_covered:
             self._write(seq_input, end, _GARBAGE)
         if None in rows:
-            return SequenceOutput(False, 0, ())
-        scored = rows[len(rows) - len(seq_input.targets) - bool(seq_input.sample_spec) :]
+            return SequenceOutput(False, (), ())
+        scored = rows[len(rows) - len(seq_input.targets) - len(specs) :]
         scores = [
             _scores(row + target) for row, target in zip(scored, seq_input.targets, strict=False)
         ]
-        if not seq_input.sample_spec:
-            return SequenceOutput(True, NO_TOKEN, scores)
-        if seq_input.sample_spec.num_logprobs >= 0:
-            scores.append(_scores(rows[-1]))
-        return SequenceOutput(True, pick(rows[-1], seq_input.sample_spec.uniform), scores)
+        sampled = list(zip(scored[len(scores) :], specs, strict=True))
+        scores += [_scores(row) for row, spec in sampled if spec.num_logprobs >= 0]
+        return SequenceOutput(True, [pick(row, spec.uniform) for row, spec in sampled], scores)
 
 
 def first_seen(position, window):
