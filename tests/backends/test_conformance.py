@@ -9,7 +9,6 @@ from ml_dtypes import bfloat16
 
 from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.interface import (
-    NO_TOKEN,
     DeviceLostError,
     ModuleDelta,
     SampleSpec,
@@ -107,16 +106,16 @@ def test_only_the_last_rows_get_logits(target, tolerance, program):
     scored = rig.sequence(13, adapter)
     sample_spec = GREEDY._replace(num_logprobs=VOCAB_SIZE)
     batch = [
-        rig.seq_input(sampled, sample_spec=sample_spec),
+        rig.seq_input(sampled, sample_specs=[sample_spec]),
         rig.seq_input(silent[:20]),
-        rig.scoring(both, 4)._replace(sample_spec=sample_spec),
+        rig.scoring(both, 4)._replace(sample_specs=[sample_spec]),
         rig.scoring(scored, 2),
     ]
     one, none, five, two = rig.backend.run(batch)
-    assert (none.finite, none.token, len(none.scores), two.token) == (True, NO_TOKEN, 0, NO_TOKEN)
+    assert (none.finite, none.tokens, len(none.scores), two.tokens) == (True, [], 0, [])
     for output, sequence, count in ((one, sampled, 1), (five, both, 5), (two, scored, 2)):
         assert_close(rig.logits_of(output), rig.expected(sequence)[-count:], tolerance)
-    assert [one.token, five.token] == [rig.logits_of(o)[-1].argmax() for o in (one, five)]
+    assert one.tokens + five.tokens == [rig.logits_of(o)[-1].argmax() for o in (one, five)]
     rig.check(silent[20:], tolerance=tolerance)
 
 
@@ -213,7 +212,7 @@ def test_usable_after_fork(target, tolerance):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("fields", [{}, {"sample_spec": GREEDY}, {"targets": [1, 2]}], ids=list)
+@pytest.mark.parametrize("fields", [{}, {"sample_specs": [GREEDY]}, {"targets": [1, 2]}], ids=list)
 def test_row_that_is_not_finite_fails_alone(target, tolerance, value, fields):
     rig, adapter = poisoned(target, value), random_adapter(LLAMA, 3)
     before, after = rig.sequence(5, adapter), rig.sequence(7, adapter)
@@ -230,15 +229,15 @@ def test_row_that_is_not_finite_fails_alone(target, tolerance, value, fields):
 
 
 @pytest.mark.parametrize(
-    ("module", "sample_spec"),
-    [("0.k", None), ("1.k", None), ("1.v", None), ("1.gate", GREEDY), ("head", GREEDY)],
+    ("module", "sample_specs"),
+    [("0.k", []), ("1.k", []), ("1.v", []), ("1.gate", [GREEDY]), ("head", [GREEDY])],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_adapter_that_gives_nan_fails_alone(target, tolerance, module, sample_spec):
+def test_adapter_that_gives_nan_fails_alone(target, tolerance, module, sample_specs):
     rig, bad = Rig(target, LLAMA), random_adapter(LLAMA, {module: 3})
     bad[module].b[-1, 1] = np.nan
     bystander = rig.sequence(9, random_adapter(LLAMA, 3))
-    batch = [rig.seq_input(rig.sequence(6, bad), sample_spec=sample_spec), rig.scoring(bystander)]
+    batch = [rig.seq_input(rig.sequence(6, bad), sample_specs=sample_specs), rig.scoring(bystander)]
     failed, spared = rig.backend.run(batch)
     assert not failed.finite
     assert_close(rig.logits_of(spared), rig.expected(bystander), tolerance)
@@ -281,7 +280,7 @@ def test_malformed_work_raises_and_leaves_the_back_end_usable(target, tolerance,
     rig = Rig(target, GPT2, max_num_batched_tokens=32)
     bystander = Sequence([5, 6, 7, 8], [[50]])
     rig.check(bystander[:3], tolerance=tolerance)
-    good = rig.seq_input(Sequence([1, 2], [[0]]), sample_spec=GREEDY)
+    good = rig.seq_input(Sequence([1, 2], [[0]]), sample_specs=[GREEDY])
     with pytest.raises(Exception) as caught:
         rig.backend.run(
             [rig.seq_input(bystander[3:]), good._replace(**MALFORMED[fault](rig.backend))]

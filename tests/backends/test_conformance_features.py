@@ -130,8 +130,8 @@ def test_router_that_gives_nan_fails_alone(target):
     bad["1.router"].b[3] = np.nan
     sample_spec = SampleSpec(Sampling(), VOCAB_SIZE)
     batch = [
-        rig.seq_input(rig.sequence(5, bad), sample_spec=sample_spec),
-        rig.seq_input(rig.sequence(5), sample_spec=sample_spec),
+        rig.seq_input(rig.sequence(5, bad), sample_specs=[sample_spec]),
+        rig.seq_input(rig.sequence(5), sample_specs=[sample_spec]),
     ]
     assert [output.finite for output in rig.backend.run(batch)] == [False, True]
 
@@ -163,9 +163,9 @@ def test_vocabulary_of_an_adapter(target, tolerance, size):
     sample_spec = SampleSpec(Sampling(logit_bias=((size - 1, 50.0),)), size, num_logprobs=size)
     fields = {"targets": [size - 1] * 3, "num_target_logprobs": size, "target_vocab_size": size}
     mine, plain = rig.backend.run(
-        [rig.seq_input(own, sample_spec=sample_spec, **fields), rig.scoring(other)]
+        [rig.seq_input(own, sample_specs=[sample_spec], **fields), rig.scoring(other)]
     )
-    assert mine.token == size - 1
+    assert mine.tokens == [size - 1]
     assert_close(rig.logits_of(mine, size), rig.expected(own, size), tolerance)
     assert_close(rig.logits_of(plain), rig.expected(other), tolerance)
     with pytest.raises(ValueError):

@@ -109,7 +109,7 @@ def test_sigmoid_router_that_gives_nan_fails_alone(exact_target):
     rig, bad = Rig(exact_target, NEMOTRON), random_adapter(NEMOTRON, {"router": 2})
     bad["2.router"].b[7] = np.nan
     sequences = rig.sequence(3, bad), rig.sequence(3)
-    outputs = rig.backend.run([rig.seq_input(each, sample_spec=GREEDY) for each in sequences])
+    outputs = rig.backend.run([rig.seq_input(each, sample_specs=[GREEDY]) for each in sequences])
     assert [output.finite for output in outputs] == [False, True]
 
 

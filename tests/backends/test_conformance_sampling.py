@@ -47,18 +47,18 @@ def check_draws(target, logits, sample_specs, mode="processed_logprobs"):
     rig = rig_with(target, logits, mode)
     rows = [index % len(logits) for index in range(len(sample_specs))]
     batch = [
-        rig.seq_input(rig.sequence([r]), sample_spec=sample_spec)
+        rig.seq_input(rig.sequence([r]), sample_specs=[sample_spec])
         for r, sample_spec in zip(rows, sample_specs, strict=True)
     ]
     outputs = rig.backend.run(batch)
     for row, sample_spec, output in zip(rows, sample_specs, outputs, strict=True):
         token, scores = sample(logits[row], sample_spec, mode)
-        assert (output.finite, output.token) == (True, token), sample_spec
+        assert (output.finite, output.tokens) == (True, [token]), sample_spec
         if token != NO_TOKEN:
             assert len(output.scores) == (scores is not None)
         if scores is not None:
             assert_same_scores(output.scores[0], scores)
-    return [output.token for output in outputs]
+    return [output.tokens[0] for output in outputs]
 
 
 def mask(tokens, size=SIZE):
@@ -194,12 +194,12 @@ def test_targets_are_scored_on_unprocessed_logits(target, mode, num_top):
     )
     sequence = rig.sequence([5, 4, 3, 2, 1, 0])
     seq_input = rig.seq_input(
-        sequence, sample_spec=sample_spec, targets=targets, num_target_logprobs=num_top
+        sequence, sample_specs=[sample_spec], targets=targets, num_target_logprobs=num_top
     )
     [output] = rig.backend.run([seq_input])
     token, sampled = sample(logits[0], sample_spec, mode)
     expected = [score(logits[3 - i], wanted, num_top, mode) for i, wanted in enumerate(targets)]
-    assert output.token == token
+    assert output.tokens == [token]
     for found, scores in zip(output.scores, [*expected, sampled], strict=True):
         assert_same_scores(found, scores)
 
@@ -215,6 +215,6 @@ def test_draw_that_names_no_token_raises(target, field, token):
         "banned": good._replace(banned=[token]),
     }[field]
     with pytest.raises((ValueError, IndexError)):
-        rig.backend.run([rig.seq_input(rig.sequence([1]), sample_spec=bad)])
-    [output] = rig.backend.run([rig.seq_input(rig.sequence([1]), sample_spec=good)])
-    assert output.token == logits[1].argmax()
+        rig.backend.run([rig.seq_input(rig.sequence([1]), sample_specs=[bad])])
+    [output] = rig.backend.run([rig.seq_input(rig.sequence([1]), sample_specs=[good])])
+    assert output.tokens == [logits[1].argmax()]

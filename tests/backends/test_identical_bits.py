@@ -109,9 +109,9 @@ def test_draws(cpu, program):
         sample_spec = SampleSpec(Sampling(temperature=3, top_p=0.9), VOCAB_SIZE, 0.6, 20)
         sequences = [rig.sequence(TOKENS[:9]), *(rig.sequence(2) for _ in range(num_others))]
         output = rig.backend.run(
-            [rig.seq_input(s, sample_spec=sample_spec) for s in reversed(sequences)]
+            [rig.seq_input(s, sample_specs=[sample_spec]) for s in reversed(sequences)]
         )[-1]
         [scores] = output.scores
-        return output.token, scores.value, list(scores.top_tokens), list(scores.top_values)
+        return output.tokens, scores.value, list(scores.top_tokens), list(scores.top_values)
 
     assert draw_among(0, 1) == draw_among(0, 5) == draw_among(30, 2)

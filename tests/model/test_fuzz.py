@@ -64,7 +64,7 @@ def test_any_config_runs_or_is_refused(scratch, family, data):
     backend = CpuBackend(model.program, lambda w: np.ones(w.shape, "f"), config, min(length, 16))
     sample_spec = SampleSpec(Sampling(), model.spec.vocab_size)
     tables = [[0] for _ in cache_layout(model.program).windows]
-    step = [SequenceInput([0] * min(length, 3), 0, tables, sample_spec=sample_spec)]
+    step = [SequenceInput([0] * min(length, 3), 0, tables, sample_specs=[sample_spec])]
     assert len(backend.run(step)) == 1
     return event("ran")
 

@@ -59,7 +59,7 @@ def good_input(*adapters, program=GEMMA):
     sample_spec = SampleSpec(Sampling(temperature=1.0), VOCAB_SIZE, 0.5, 2, history=[1, 2])
     blocks, blend = [[0, 1]] * len(cache_layout(program).windows), [(x, 1.0) for x in adapters]
     return SequenceInput(
-        [*range(1, 20)], 0, blocks, blend, sample_spec, [3], 2, 0, 0, [(7, 1), (19, 2)]
+        [*range(1, 20)], 0, blocks, blend, [sample_spec], [3], 2, 0, 0, [(7, 1), (19, 2)]
     )
 
 
@@ -91,11 +91,14 @@ def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
     expected = runner.run([good])
     parts = (
         good._asdict(),
-        good.sample_spec._asdict(),
-        {field.name: getattr(good.sample_spec.sampling, field.name) for field in fields(Sampling)},
+        good.sample_specs[0]._asdict(),
+        {
+            field.name: getattr(good.sample_specs[0].sampling, field.name)
+            for field in fields(Sampling)
+        },
     )
     places = [
-        (part, name) for part in parts for name in part if name not in ("sample_spec", "sampling")
+        (part, name) for part in parts for name in part if name not in ("sample_specs", "sampling")
     ]
     small = st.integers(-1, 4) | numbers
     special = {
@@ -108,9 +111,11 @@ def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
     for part, name in data.draw(st.lists(st.sampled_from(places), min_size=1, max_size=4)):
         part[name] = data.draw(special.get(name, near(part[name])))
     sample_spec = SampleSpec(**parts[1] | {"sampling": Sampling(**parts[2])})
+    before = data.draw(st.sampled_from([0, 0, 1, 17, 18]))
+    specs = [*good.sample_specs * before, sample_spec]
     with suppress(*REFUSALS):
-        [(_, token, _)] = runner.run([SequenceInput(**parts[0] | {"sample_spec": sample_spec})])
-        assert -1 <= token < sample_spec.vocab_size
+        [(_, tokens, _)] = runner.run([SequenceInput(**parts[0] | {"sample_specs": specs})])
+        assert all(-1 <= x < spec.vocab_size for x, spec in zip(tokens, specs, strict=True))
     assert runner.run([good]) == expected
 
 
@@ -180,7 +185,7 @@ def test_any_program_is_run_or_refused(program, machine, quantization, data):
             patch.setattr(_native, name, meddler.meddling(getattr(_native, name)))
         Binding(program, read, *machine, quantization if machine[1] else None, 1)
         runner = runner_of(meddler.model, program=program)
-        [(_, token, _)] = runner.run([good_input(program=program)])
+        [(_, [token], _)] = runner.run([good_input(program=program)])
         assert -1 <= token < VOCAB_SIZE
 
 
@@ -198,7 +203,7 @@ def test_sampling_that_could_leave_no_candidate(field, value):
     _, runner, _ = built(0, ("portable", False))
     sample_spec = SampleSpec(Sampling(**{"temperature": 1.0, field: value}), VOCAB_SIZE)
     with pytest.raises(ValueError, match=r"out of range|not finite"):
-        runner.run([good_input()._replace(sample_spec=sample_spec)])
+        runner.run([good_input()._replace(sample_specs=[sample_spec])])
 
 
 BAD_STATE = {
@@ -315,7 +320,7 @@ def test_any_quantized_matrix_is_run_or_refused(machine, own, data):
     with pytest.MonkeyPatch.context() as patch, suppress(*REFUSALS):
         patch.setattr(_native, "Model", lambda *_: meddler)
         Binding(GPT2, read, machine[0], True, None, 1, tensors)
-        [(_, token, _)] = runner_of(meddler.model, program=GPT2).run([good_input(program=GPT2)])
+        [(_, [token], _)] = runner_of(meddler.model, program=GPT2).run([good_input(program=GPT2)])
         assert -1 <= token < VOCAB_SIZE
 
 

@@ -64,7 +64,7 @@ def run_steps(spec, adapted, dtype="bfloat16"):
     blocks = [range(8)] * len(backend.cache_size.num_blocks)
     for length in (1, 128):
         backend.run(
-            [SequenceInput([0] * length, 0, blocks, [(adapter, 1.0)] * adapted, sample_spec)]
+            [SequenceInput([0] * length, 0, blocks, [(adapter, 1.0)] * adapted, [sample_spec])]
         )
 
 

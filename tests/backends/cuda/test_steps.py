@@ -43,11 +43,11 @@ def started(rig, length, *adapters):
 
 def decode(rig, sequences):
     """Check one step, and return the sequences with the tokens that it sampled."""
-    outputs = rig.backend.run([rig.seq_input(each, sample_spec=SCORED) for each in sequences])
+    outputs = rig.backend.run([rig.seq_input(each, sample_specs=[SCORED]) for each in sequences])
     for sequence, output in zip(sequences, outputs, strict=True):
         assert_close(rig.logits_of(output), rig.expected(sequence), TOLERANCE)
     return [
-        replace(each, tokens=[*each.tokens, output.token], start=each.start + 1)
+        replace(each, tokens=[*each.tokens, *output.tokens], start=each.start + 1)
         for each, output in zip(sequences, outputs, strict=True)
     ]
 
@@ -131,7 +131,7 @@ def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
     rig = Rig(EXACT, ONE_LAYER)
     cramp(monkeypatch, 8)
     long, short = rig.sequence(27), rig.sequence(3)
-    batch = [rig.scoring(long, 15)._replace(sample_spec=SCORED), rig.scoring(short)]
+    batch = [rig.scoring(long, 15)._replace(sample_specs=[SCORED]), rig.scoring(short)]
     for output, sequence in zip(rig.backend.run(batch), (long, short), strict=True):
         assert_close(rig.logits_of(output), rig.expected(sequence)[-16:], TOLERANCE)
 

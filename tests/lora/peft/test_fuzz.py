@@ -77,7 +77,7 @@ class Seed:
         adapter = self.reader.read(plan, io.BytesIO(b"\x3c" * num_bytes))
         blend = [(self.backend.prepare_adapter(adapter.modules), 1.0)]
         sample_spec = SampleSpec(Sampling(), plan.vocab_size)
-        work = SequenceInput([plan.vocab_size - 1], 0, self.blocks, blend, sample_spec)
+        work = SequenceInput([plan.vocab_size - 1], 0, self.blocks, blend, [sample_spec])
         return self.backend.run([work])[0]
 
     def run_or_refuse(self, config, header, num_bytes):

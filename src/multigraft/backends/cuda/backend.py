@@ -191,7 +191,7 @@ class CudaBackend:
     ) -> SequenceInput:
         """It reads and writes no state slot."""
         blocks = [[0] * math.ceil(length / self.block_size)] * len(self._geometry.windows)
-        return SequenceInput([0] * length, 0, blocks, adapters, sample_spec)
+        return SequenceInput([0] * length, 0, blocks, adapters, [sample_spec])
 
     def _dummy_adapter(self) -> DeviceAdapter:
         name, slot = next(iter(self._slots.items()))

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step: one for each size, with adapters and without."""
+"""CUDA graphs that decode or verify drafts: one for each size, with adapters and without."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,8 +13,8 @@ from multigraft.backends.cuda.model import CudaModel
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-def graph_sizes(max_sequences: int) -> list[int]:
-    most = min(max_sequences, _SIZES[-1])
+def graph_sizes(max_rows: int) -> list[int]:
+    most = min(max_rows, _SIZES[-1])
     return [*(size for size in _SIZES if size < most), most] if most else []
 
 

@@ -50,7 +50,15 @@ class _TileSection(NamedTuple):
 
 
 def num_logits(seq_input: SequenceInput) -> int:
-    return len(seq_input.targets) + (seq_input.sample_spec is not None)
+    return len(seq_input.targets) + len(seq_input.sample_specs)
+
+
+def _suits_graph(seq_input: SequenceInput, has_state: bool) -> bool:
+    """Whether it decodes or verifies a draft. A graph has room for one state write a row."""
+    count, writes = len(seq_input.tokens), seq_input.state_writes
+    if has_state and len({position for position, _ in writes}) < len(writes):
+        return False
+    return count == num_logits(seq_input) and (count == 1 or not seq_input.targets)
 
 
 class HostMetadata:
@@ -67,19 +75,13 @@ class HostMetadata:
         self.sections: dict[str, Table] = {}
         self._vocab_size = max(
             geometry.vocab_size,
-            *(
-                max(
-                    seq_input.target_vocab_size,
-                    seq_input.sample_spec.vocab_size if seq_input.sample_spec else 0,
-                )
-                for seq_input in batch
-            ),
+            *(seq_input.target_vocab_size for seq_input in batch),
+            *(spec.vocab_size for seq_input in batch for spec in seq_input.sample_specs),
         )
         ends = np.cumsum([len(seq_input.tokens) for seq_input in batch]).tolist()
         rows = [range(end - len(w.tokens), end) for w, end in zip(batch, ends, strict=True)]
-        decodes = all(len(seq_input.tokens) == 1 == num_logits(seq_input) for seq_input in batch)
-        size = next((size for size in graph_sizes if size >= len(batch)), 0) if decodes else 0
-        if geometry.has_state and any(len(each.state_writes) > 1 for each in batch):
+        size = next((size for size in graph_sizes if size >= ends[-1]), 0)
+        if not all(_suits_graph(seq_input, geometry.has_state) for seq_input in batch):
             size = 0
         self._lora = HostLoraMapping("all", batch, rows, graphed=bool(size))
         if size and not (self._lora.fits(size) and self._vocab_size == geometry.vocab_size):
@@ -166,10 +168,12 @@ class HostMetadata:
         shapes, ample_tiles = self._geometry.tilings[kind]
         few, many = (shape.queries // kind.group for shape in shapes)
         step = many if long else few
+        # A graph launches only short tiles, so a long draft takes several.
+        longest = self.graph_size or few
         found = [
             (own[first], min(step, len(own) - first), end - len(own) + first, offset)
             for end, own, offset in zip(self._ends, rows, self._offsets[kind.window], strict=True)
-            if (len(own) > few) == long
+            if (len(own) > longest) == long
             for first in reversed(range(0, len(own), step))  # the longest first
         ]
         lengths = [min(start, kind.window or start) + count for _, count, start, _ in found]

@@ -19,6 +19,8 @@ from multigraft.backends.interface import Batch, SequenceInput, SequenceOutput
 _STAGING_SPARE = 2**22  # integers, for sample specs and prompts
 # A step launched ahead is wasted when a prefill joins, so launching ahead waits for steady decode.
 _STEADY_STEPS = 3
+# A draft wastes it too, and drafts tend to follow each other. This keeps that waste under 2%.
+_STEADY_STEPS_AFTER_DRAFT = 64
 
 
 class ModelRunner:
@@ -46,15 +48,21 @@ class ModelRunner:
         )
         self._staging = Staging(device, most_blocks + _STAGING_SPARE)
         self._ahead: dict[Hashable, int] = {}  # the inputs launched ahead, and their logits' rows
-        self._num_steady = 0
+        self._wait = _STEADY_STEPS  # decode steps until one is launched ahead
 
     def run(self, batch: Batch) -> list[SequenceOutput]:
         ahead, self._ahead = self._ahead, {}
         size = self._geometry.vocab_size
         decodes = all(
-            len(w.tokens) == 1 and w.sample_spec and w.sample_spec.vocab_size <= size for w in batch
+            len(w.tokens) == 1 and w.sample_specs and w.sample_specs[0].vocab_size <= size
+            for w in batch
         )
-        self._num_steady = self._num_steady + 1 if decodes else 0
+        if decodes:
+            self._wait -= 1
+        elif any(len(seq_input.sample_specs) > 1 for seq_input in batch):
+            self._wait = _STEADY_STEPS_AFTER_DRAFT
+        else:
+            self._wait = max(self._wait, _STEADY_STEPS)
         rows = (
             [ahead.get(self._key(seq_input), -1) for seq_input in batch]
             if ahead and decodes
@@ -64,7 +72,7 @@ class ModelRunner:
         if not is_launched:
             rows = [0, *itertools.accumulate(map(num_logits, batch[:-1]))]
         sampler = Sampler(batch, rows, size, self._logprobs_mode)
-        next_step = self._next_step(batch) if self._num_steady >= _STEADY_STEPS else None
+        next_step = self._next_step(batch) if self._wait <= 0 else None
 
         if is_launched:
             views = self._staging.upload(
@@ -89,9 +97,9 @@ class ModelRunner:
         outputs = sampler.outputs(results(), finite is not None)
         if next_step:
             self._ahead = {
-                self._key(_after(seq_input, output.token)): row
+                self._key(_after(seq_input, output.tokens[0])): row
                 for row, (seq_input, output) in enumerate(zip(batch, outputs, strict=True))
-                if 0 <= output.token <= last
+                if 0 <= output.tokens[0] <= last
             }
         return outputs
 
@@ -133,5 +141,5 @@ class ModelRunner:
 
 def _after(seq_input: SequenceInput, token: int) -> SequenceInput:
     return SequenceInput(
-        (token,), seq_input.start + 1, seq_input.blocks, seq_input.adapters, seq_input.sample_spec
+        (token,), seq_input.start + 1, seq_input.blocks, seq_input.adapters, seq_input.sample_specs
     )

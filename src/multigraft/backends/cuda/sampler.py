@@ -1,5 +1,6 @@
 """Sample and score a batch: build the tables, launch the kernels and unpack the results."""
 
+import itertools
 import math
 import struct
 from array import array
@@ -16,7 +17,6 @@ from multigraft.backends.cuda.metadata import num_logits
 from multigraft.backends.cuda.tables import check_range, integers
 from multigraft.backends.interface import (
     MAX_ADDED_TOKENS,
-    NO_TOKEN,
     Batch,
     SampleSpec,
     Scores,
@@ -54,10 +54,8 @@ class Sampler:
                 )
             if seq_input.targets:
                 self._add_targets(index, seq_input, row)
-            if seq_input.sample_spec:
-                self._add_sample(
-                    index, seq_input, seq_input.sample_spec, row + len(seq_input.targets)
-                )
+            for own, sample_spec in enumerate(seq_input.sample_specs, row + len(seq_input.targets)):
+                self._add_sample(index, seq_input, sample_spec, own)
         scored = [row for rows in self._scored.values() for row in rows]
         self.sections = {
             "sample_specs": np.frombuffer(self._samples, np.int32),
@@ -100,29 +98,30 @@ class Sampler:
     def outputs(self, results: NDArray[np.int32], has_finite: bool) -> list[SequenceOutput]:
         batch, end = self._batch, self._num_samples
         sampled = iter(results[:end].tolist())
-        tokens = [next(sampled) if seq_input.sample_spec else NO_TOKEN for seq_input in batch]
-        finite = np.array(tokens) != sampling.NOT_FINITE.value
+        tokens = [list(itertools.islice(sampled, len(each.sample_specs))) for each in batch]
+        not_finite = sampling.NOT_FINITE.value
+        finite = np.array([not_finite not in own for own in tokens])
         if has_finite:
             edges = np.cumsum([end] + [len(seq_input.tokens) for seq_input in batch])
             end = int(edges[-1])
             finite &= np.minimum.reduceat(results[:end], edges[:-1]) > 0
         scores: list[list[Scores]] = [[] for _ in batch]
-        for is_sampled, index, is_finite, each in sorted(
-            self._unpack(results[end:]), key=lambda s: s[0]
-        ):
+        for _, index, is_finite, each in sorted(self._unpack(results[end:]), key=lambda s: s[0]):
             scores[index].append(each)
-            finite[index] &= is_sampled or is_finite
+            finite[index] &= is_finite
         return [SequenceOutput(*each) for each in zip(finite.tolist(), tokens, scores, strict=True)]
 
-    def _unpack(self, results: NDArray[np.int32]) -> Iterator[tuple[bool, int, bool, Scores]]:
+    def _unpack(self, results: NDArray[np.int32]) -> Iterator[tuple[int, int, bool, Scores]]:
+        """Each scored row of logits, with its sequence, whether it is finite, and its scores."""
         for (sampled, _, count), rows in self._scored.items():
             table, results = np.split(results, [len(rows) * (3 + 2 * count)])
             table = table.reshape(len(rows), -1)
             numbers, values = table[:, : 2 + count], table[:, 2 + count :].view(np.float32)
-            for (index, _, _), (finite, rank, *top), (value, *top_values) in zip(
+            for (index, row, _), (finite, rank, *top), (value, *top_values) in zip(
                 rows, numbers.tolist(), values.tolist(), strict=True
             ):
-                yield sampled, index, bool(finite), Scores(value, rank, top, top_values)
+                # Masks put -inf among processed logits, so the sampling kernel judges its rows.
+                yield row, index, sampled or bool(finite), Scores(value, rank, top, top_values)
 
     def _score(self, x: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         """For each row: whether it is finite, the rank, the top tokens, then their values."""

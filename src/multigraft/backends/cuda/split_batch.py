@@ -18,7 +18,8 @@ def in_halves(
         return run(batch[:middle]) + run(batch[middle:])
     [seq_input] = batch
     middle = len(seq_input.tokens) // 2
-    num_targets = max(num_logits(seq_input) - (len(seq_input.tokens) - middle), 0)
+    num_early = max(num_logits(seq_input) - (len(seq_input.tokens) - middle), 0)
+    num_samples = max(num_early - len(seq_input.targets), 0)
     position, writes, state = seq_input.start + middle, seq_input.state_writes, seq_input.state
     early = [write for write in writes if write[0] <= position]
     late = writes[len(early) :]
@@ -29,8 +30,8 @@ def in_halves(
         [
             seq_input._replace(
                 tokens=seq_input.tokens[:middle],
-                sample_spec=None,
-                targets=seq_input.targets[:num_targets],
+                sample_specs=seq_input.sample_specs[:num_samples],
+                targets=seq_input.targets[:num_early],
                 state_writes=early,
             )
         ]
@@ -38,13 +39,16 @@ def in_halves(
     rest = seq_input._replace(
         tokens=seq_input.tokens[middle:],
         start=position,
-        targets=seq_input.targets[num_targets:],
+        sample_specs=seq_input.sample_specs[num_samples:],
+        targets=seq_input.targets[num_early:],
         state=state,
         state_writes=late,
     )
     [second] = run([rest])
     return [
         SequenceOutput(
-            first.finite and second.finite, second.token, [*first.scores, *second.scores]
+            first.finite and second.finite,
+            [*first.tokens, *second.tokens],
+            [*first.scores, *second.scores],
         )
     ]

@@ -22,7 +22,7 @@ def check_slots(batch: Batch, num_slots: int) -> None:
 
 
 def state_sections(batch: Batch, rows: Sequence[range], graph_size: int) -> dict[str, Table]:
-    """The fields of `StateTables`. A graph has one segment a sequence, and none for padding."""
+    """The fields of `StateTables`. A graph has at most one segment a row."""
     offsets, reads, sequences, segments = (array("i") for _ in range(4))
     count = 0
     for seq_input, own in zip(batch, rows, strict=True):
