@@ -1,13 +1,14 @@
 """The options of an engine. Each is an argument of `LLM` and a flag of the command line."""
 
 import difflib
-import os
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
+from multigraft.api.speculation import SHORTHANDS, SpeculativeConfig, to_json
 from multigraft.api.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, refuse_unsupported
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
@@ -19,16 +20,11 @@ _LOAD_FORMATS = ("auto", "safetensors", "hf", "bitsandbytes", "gguf")
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 Check = Callable[[str, Any], Any]
+_text = checks.text
 
 
 def _option(default: Any, check: Check, help: str) -> Any:
     return field(default=default, metadata={"check": check, "help": help})
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)):
-        raise checks.refuse(name, value, "a string that is not empty")
-    return text
 
 
 def _token(name: str, value: object) -> str | bool:
@@ -119,6 +115,14 @@ class EngineConfig:
     allow_base_mismatch: bool = _option(
         False, checks.flag, "Serve adapters that were made for another base model."
     )
+    speculative_config: str | None = _option(
+        None, to_json, "How tokens are drafted, as JSON: method, model, quantization and so on."
+    )
+    spec_method: str | None = _option(None, _text, "ngram (the default), draft_model or none.")
+    spec_model: str | None = _option(None, _text, "A draft model, with the base's tokenizer.")
+    spec_tokens: int | None = _option(None, _count(0), "The most tokens in a draft.")
+    speculative_model: str | None = _option(None, _text, "An older name for spec_model.")
+    num_speculative_tokens: int | None = _option(None, _count(0), "An older name for spec_tokens.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -127,6 +131,7 @@ class EngineConfig:
                 option.default if value is None else option.metadata["check"](option.name, value)
             )
             object.__setattr__(self, option.name, value)
+        _ = self.speculation  # which checks that these options agree
         if self.integer_format and self.dtype == "float32":
             raise checks.refuse(
                 "dtype",
@@ -138,6 +143,17 @@ class EngineConfig:
     def integer_format(self) -> str | None:
         """What the back end makes of the matrices that the model gives it as floats."""
         return self.quantization if self.quantization in INTEGER_FORMATS else None
+
+    @property
+    def speculation(self) -> SpeculativeConfig:
+        shorthands = {name: getattr(self, name) for name in SHORTHANDS}
+        return SpeculativeConfig.parse(self.speculative_config, shorthands)
+
+    def with_speculation(self, **keys: object) -> Self:
+        """These options, with other values for some keys of `speculative_config`."""
+        given = json.loads(self.speculative_config or "{}") | keys
+        replaced: dict[str, Any] = {name: None for name, key in SHORTHANDS.items() if key in keys}
+        return replace(self, speculative_config=json.dumps(given), **replaced)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

@@ -47,6 +47,9 @@ IGNORED_OPTIONS = frozenset(
         "mm_processor_cache_gb",
         "mm_processor_kwargs",
         "model_impl",
+        "ngram_prompt_lookup_max",
+        "ngram_prompt_lookup_min",
+        "num_lookahead_slots",
         "num_scheduler_steps",
         "optimization_level",
         "preemption_mode",
@@ -55,6 +58,11 @@ IGNORED_OPTIONS = frozenset(
         "safetensors_load_strategy",
         "scheduler_delay_factor",
         "skip_tokenizer_init",
+        "spec_decoding_acceptance_method",
+        "speculative_disable_by_batch_size",
+        "speculative_draft_tensor_parallel_size",
+        "speculative_max_model_len",
+        "speculative_model_quantization",
         "stream_interval",
         "swap_space",
         "tokenizer_mode",
@@ -78,7 +86,6 @@ class Unsupported(NamedTuple):
 
 
 _EDIT_CONFIG = Unsupported("give an edited copy of config.json as hf_config_path")
-_NO_DRAFT = Unsupported("leave it out, and the model decodes by itself")
 _ONLY_TEXT = "only text generation is served, so use transformers for other tasks"
 NO_PROCESSORS = Unsupported(
     "structured_outputs, allowed_token_ids, logit_bias and bad_words can restrict an output"
@@ -95,7 +102,6 @@ UNSUPPORTED_OPTIONS = {
     "kv_cache_dtype": Unsupported("the cache follows dtype", ("auto",)),
     "logits_processors": NO_PROCESSORS,
     "num_gpu_blocks_override": Unsupported("set kv_cache_memory_bytes"),
-    "num_speculative_tokens": _NO_DRAFT,
     "override_generation_config": Unsupported("give the values with each request"),
     "pipeline_parallel_size": Unsupported("set tensor_parallel_size", (1,)),
     "reasoning_parser": Unsupported("the reasoning stays in the text, so split it there"),
@@ -103,8 +109,6 @@ UNSUPPORTED_OPTIONS = {
     "rope_theta": _EDIT_CONFIG,
     "runner": Unsupported(_ONLY_TEXT, ("auto", "generate")),
     "scheduling_policy": Unsupported("requests start in the order they came", ("fcfs",)),
-    "speculative_config": _NO_DRAFT,
-    "speculative_model": _NO_DRAFT,
     "structured_outputs_config": Unsupported(
         "llguidance is the one back end, and its options go in each request's structured_outputs",
         tuple({"backend": name} for name in _GRAMMAR_BACKENDS),

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Sequence
 
+from multigraft.api.speculation import join_dotted_flags
 from multigraft.api.vllm_options import (
     IGNORED_OPTIONS,
     SWITCHES,
@@ -38,7 +39,7 @@ def normalize(arguments: Sequence[str], value_flags: Collection[str]) -> list[st
 
     `arguments` follow the command's name, and `value_flags` are its flags that take a value.
     """
-    words, result = deque(arguments), list[str]()
+    words, result = deque(join_dotted_flags(arguments)), list[str]()
     has_model, doubts = False, list[InvalidRequestError]()
     while words and words[0] != "--":
         if not _is_flag(word := words.popleft(), value_flags):

@@ -58,6 +58,8 @@ def with_absolute_paths(
 
     adapters = {name: absolute(source) for name, source in settings.adapters.items()}
     settings = replace(settings, names=settings.names or [config.model], adapters=adapters)
+    if draft := config.speculation.model:
+        config = config.with_speculation(model=absolute(draft))
     return replace(
         config,
         model=absolute(config.model),

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -11,6 +12,7 @@ from typing import Any, Self, get_args
 from multigraft.api import sampling_params
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.request_fields import FIELDS, Refused
+from multigraft.api.speculation import join_dotted_flags
 from multigraft.api.vllm_options import (
     IGNORED_OPTIONS,
     SWITCHES,
@@ -52,7 +54,11 @@ _IGNORED_KEYWORDS = ("arrival_time", "priority", "prompt_text", "session_id", "t
 # A program's own flags may have these names, since vLLM's do not.
 _NOT_FLAGS = ("adapter_memory_bytes", "num_threads")
 _OTHER_FLAGS = sorted({*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS})
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "quantization": ["-q"],
+    "speculative_config": ["-sc"],
+}
 
 
 class SamplingParams(sampling_params.SamplingParams):
@@ -105,6 +111,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         twins = [re.sub(r"(?<=\w)[-_]", mark, name) for name in names for mark in "-_"]
         flags = dict.fromkeys([*names, *(twin for twin in twins if twin.startswith("--"))])
         return super().add_argument(*flags, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        # A program may have a `-sc` of its own.
+        is_ours = (
+            getattr(self._option_string_actions.get("-sc"), "dest", "") == "speculative_config"
+        )
+        return super().parse_known_args(join_dotted_flags(words) if is_ours else words, namespace)
 
 
 def check_keywords(keywords: Mapping[str, Any], own: Sequence[str]) -> None:

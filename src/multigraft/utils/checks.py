@@ -1,6 +1,7 @@
 """Checks on single values from users. Each returns the plain value, or names the field."""
 
 import math
+import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
@@ -43,6 +44,12 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | int) or value not in (0, 1):
         raise refuse(name, value, "True or False")
     return bool(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not (decoded := os.fsdecode(value)):
+        raise refuse(name, value, "a string that is not empty")
+    return decoded
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
