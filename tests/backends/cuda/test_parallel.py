@@ -20,6 +20,7 @@ from tests.backends import programs
 from tests.backends.cuda.targets import PLACE, cuda_target, needs_gpu
 from tests.backends.programs import LLAMA, MPT, random_weight, rotary
 from tests.backends.rig import Rig, assert_close
+from tests.backends.test_conformance_drafts import verify
 from tests.backends.test_conformance_features import biases, dora, ia3, noise
 
 TWO_GPUS = torch.cuda.device_count() > 1
@@ -89,10 +90,10 @@ def test_two_ranks_answer_as_one_and_a_dead_rank_ends_both():
 def test_two_ranks_run_the_hybrid_blocks():
     rig = Rig(cuda_target("float32")._replace(build=two_ranks), HYBRID, enforce_eager=EAGER)
     norm = ModuleDelta(gain=1 + noise(1, _MAMBA.num_heads * _MAMBA.head_size, size=0.3))
-    sequence = rig.sequence(6, programs.random_adapter(HYBRID, 2) | {"1.mixer.norm": norm})
+    sequence = rig.sequence(7, programs.random_adapter(HYBRID, 2) | {"1.mixer.norm": norm})
     [output] = rig.backend.run([rig.scoring(sequence[:5], 2)])
     assert_close(rig.logits_of(output), rig.expected(sequence[3:5]), 5e-5)
-    rig.check(sequence[5:], tolerance=5e-5)
+    verify(rig, sequence[5:], tolerance=5e-5)
 
     # The last layer that stores anything gets a NaN in the second rank's heads alone.
     bad = programs.random_adapter(HYBRID, {"in_proj_qkvz": 1})

@@ -27,6 +27,7 @@ from tests.backends.programs import (
     rotary,
 )
 from tests.backends.rig import Rig, assert_close
+from tests.backends.test_conformance_drafts import drafted, verify
 
 EXACT, TOLERANCE = cuda_target("float32"), 5e-5
 ONE_LAYER = build_program(replace(programs._LLAMA, layers=programs._LLAMA.layers[:1]))
@@ -71,6 +72,39 @@ def test_step_launched_ahead_is_used_only_by_the_batch_that_it_guessed(monkeypat
     b, a = step([b, a], 1)  # fewer, and in another order
     b, a = step([replace(b, tokens=[*b.tokens[:-1], b.tokens[-1] ^ 1]), a], 2)
     step([replace(a, adapters=((first | {"0.down": second["0.down"]}, 1.0),))], 2)
+
+
+def test_drafts_replay_the_graphs_of_decoding_and_put_off_launching_ahead(monkeypatch):
+    sizes, run = [], CudaGraphs.run
+    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+    monkeypatch.setattr("multigraft.backends.cuda.runner._STEADY_STEPS_AFTER_DRAFT", 4)
+    rig = Rig(EXACT, ONE_LAYER)
+    sequences = [started(rig, 10, random_adapter(ONE_LAYER, {"v": 3}))]
+    for _ in range(3):
+        sequences = decode(rig, sequences)
+    # It starts with the token that was launched ahead, and is longer than a short tile.
+    [sequence] = sequences
+    longer = replace(sequence, tokens=[*sequence.tokens, *range(1, 7)])
+    verify(rig, longer)
+    sequences = [drafted(longer, 14, [9])]
+    for _ in range(4):
+        sequences = decode(rig, sequences)
+    assert sizes == [1, 1, 1, 1, 8, 1, 1, 1, 1, 1]
+    # The graph that one draft captured serves other lengths.
+    verify(rig, *sequences, rig.sequence(2), rig.sequence(3, *sequence.adapters))
+    assert sizes[-1] == 8
+
+
+def test_draft_with_state_replays_a_graph_and_survives_halving(monkeypatch):
+    sizes, run = [], CudaGraphs.run
+    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+    rig = Rig(EXACT, RECURRENT)
+    sequence = rig.sequence(8)
+    verify(rig, sequence[:3], rig.sequence(1))
+    assert sizes == [4]
+    cramp(monkeypatch, 2)
+    verify(rig, sequence[2:7], num_targets=1)
+    verify(rig, sequence[4:5])
 
 
 def test_enforce_eager_uses_no_graph(monkeypatch):
