@@ -53,7 +53,7 @@ def print_load_times(model: Model, kinds: dict[str, Path]) -> None:
 def print_speeds(work: load.Workload, folders: dict[str, Path], repeat: int) -> None:
     """The kinds take turns on one engine, so that a change in the machine's speed hits both."""
     speeds = {name: [] for name in folders}
-    with LLM(load.MODEL, device="cpu") as llm:
+    with LLM(load.MODEL, device="cpu", **load.NO_SPECULATION) as llm:
         for folder in folders.values():
             asyncio.run(run_clients(llm, load.warm_up_bodies(work), work.clients, folder))
         for name, folder in [*folders.items()] * repeat:

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from load import MODEL, WORKLOADS, make_bodies, post
 from make_adapters import ensure_adapters
 from random_model import TINY, write_model
-from servers import SERVE, server
+from servers import SERVE, SPECULATION_OFF, server
 from shape import Shape
 
 WORK = replace(WORKLOADS["mixed"], requests=128, prompt_tokens=32, output_tokens=32)
@@ -31,7 +31,7 @@ def run_batch(bodies, *flags) -> tuple[float, int]:
                 print(json.dumps(line), file=file)
         command = [sys.executable, "-m", "multigraft", "batch", "-i", source, "-o", f"{folder}/out"]
         start = time.perf_counter()
-        process = subprocess.Popen([*command, "--served-model-name", "base", *flags])
+        process = subprocess.Popen([*command, "--served-model-name=base", SPECULATION_OFF, *flags])
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise SystemExit("the batch failed")

@@ -8,7 +8,6 @@ import argparse
 import json
 import statistics
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 
 import load
@@ -29,8 +28,7 @@ BASELINE_CACHE = f"--kv-cache-memory-bytes={2 << 30}"
 
 def sized(work: Workload, args: argparse.Namespace) -> Workload:
     """One request a client takes seconds at these sizes, and later ones only repeat its steps."""
-    work = work.shortened(args.shorten)
-    return work if args.full else replace(work, requests=work.clients)
+    return work.shortened(args.shorten).in_rounds(None if args.full else 1)
 
 
 def serve(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from load import NO_SPECULATION
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from triton.testing import do_bench
@@ -149,7 +150,7 @@ def measure(folder: Path, options: dict, repeat: int) -> None:
         least = least_step_seconds(streams, bool(chosen), bandwidth, peak)
         return report(workload, streams, step_seconds(llm, streams, chosen, repeat), least)
 
-    with LLM(folder / "model", device="cuda", dtype="bfloat16", **options) as llm:
+    with LLM(folder / "model", device="cuda", dtype="bfloat16", **NO_SPECULATION | options) as llm:
         decode("one stream", 1, None)
         plain = decode("64 streams", STREAMS, None)
         adapted = decode("64 streams, 64 adapters", STREAMS, adapters)

@@ -26,7 +26,7 @@ JOBS = {
 
 def measure(work: Workload) -> dict:
     adapters = ensure_adapters(Shape.of(MODEL), WORKLOADS["thousand"])
-    with LLM(MODEL) as llm:
+    with LLM(MODEL, **load.NO_SPECULATION) as llm:
         asyncio.run(run_clients(llm, load.make_bodies(Workload(1, 1, 8, 2)), 1, adapters))
         before, start = resident_mb("self"), time.perf_counter()
         bodies = load.make_bodies(work)

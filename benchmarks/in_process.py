@@ -4,8 +4,6 @@ import asyncio
 import time
 from pathlib import Path
 
-import load
-
 from multigraft import LLM, SamplingParams
 
 
@@ -23,12 +21,3 @@ async def run_clients(llm: LLM, bodies: list[dict], clients: int, adapters: Path
     start = time.perf_counter()
     await asyncio.gather(*(client() for _ in range(clients)))
     return time.perf_counter() - start
-
-
-def run(options: dict, work: load.Workload, adapters: Path, repeat: int) -> list[float]:
-    with LLM(**options) as llm:
-        asyncio.run(run_clients(llm, load.warm_up_bodies(work), work.clients, adapters))
-        return [
-            asyncio.run(run_clients(llm, load.make_bodies(work), work.clients, adapters))
-            for _ in range(repeat)
-        ]

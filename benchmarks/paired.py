@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
@@ -34,8 +35,19 @@ def time_pairs(
 def alternate(
     servers: list[tuple[int, int]], work: load.Workload, slices: list[float | None]
 ) -> list[float]:
-    """Send both servers the same requests, and let only one of them run at any moment."""
-    bodies, seconds, runs = load.make_bodies(work), [0.0] * len(servers), {}
+    """Send the servers the same requests, and return the seconds that each takes."""
+    bodies = load.make_bodies(work)
+    return take_turns(servers, lambda port: load.send_all(work, port, bodies), slices)[0]
+
+
+def take_turns(
+    servers: list[tuple[int, int]], job: Callable[[int], object], slices: list[float | None]
+) -> tuple[list[float], list]:
+    """Call `job` with each server's port, and let only one server run at any moment.
+
+    Return each one's seconds and each job's result.
+    """
+    seconds, runs = [0.0] * len(servers), {}
     with ThreadPoolExecutor(len(servers)) as pool, ExitStack() as stack:
         for _, pid in servers:
             stack.callback(os.killpg, pid, signal.SIGCONT)
@@ -46,11 +58,11 @@ def alternate(
                 start = time.perf_counter()
                 os.killpg(pid, signal.SIGCONT)
                 if index not in runs:
-                    runs[index] = pool.submit(load.send_all, work, port, bodies)
+                    runs[index] = pool.submit(job, port)
                 done, _ = wait([runs[index]], slices[index])
                 os.killpg(pid, signal.SIGSTOP)
                 seconds[index] += time.perf_counter() - start
                 if done:
                     runs[index].result()
                     del unfinished[index]
-    return seconds
+    return seconds, [run.result() for run in runs.values()]

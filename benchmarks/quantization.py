@@ -29,8 +29,8 @@ from multigraft.backends.interface import Scores, SequenceInput
 
 TOPICS = ("execmodel", "import", "objects", "exceptions")  # of Python's own reference
 LENGTH, TOP_TOKENS = 256, 2048
-WORKS = {"single": Workload(1, 1, 1, 32), "prefill": Workload(1, 1, 512, 1)}
-SMALL_CACHE = {
+WORKS = {"single": Workload(1, 1, 1, 32), "prefill": Workload(1, 1, 512, 1, counts_prompts=True)}
+OPTIONS = load.NO_SPECULATION | {
     "kv_cache_memory_bytes": 1 << 29,
     "max_model_len": 1024,
     "enable_prefix_caching": False,
@@ -83,7 +83,7 @@ def speeds(llm: LLM, baseline: LLM, repeat: int) -> dict[str, float]:
 
 def load_here(options: dict) -> tuple[float, int, int]:
     start = time.perf_counter()
-    with LLM(**options, **SMALL_CACHE) as llm:
+    with LLM(**options, **OPTIONS) as llm:
         seconds = time.perf_counter() - start
         time_request(llm, Workload(1, 1, 1, 2))
         return seconds, resident_mb("self"), resident_mb("self", "VmHWM")
@@ -116,13 +116,13 @@ def main() -> None:
         idle_seconds, idle_mb, _ = load_afresh({"model": folder, "tokenizer": args.model})
         idle_mb -= Path(folder, "model.safetensors").stat().st_size // 10**6
     print(json.dumps({"idle_mb": idle_mb, "idle_load_s": round(idle_seconds, 1)}), flush=True)
-    baseline = LLM(args.model, **SMALL_CACHE)
+    baseline = LLM(args.model, **OPTIONS)
     tokenizer = baseline.get_tokenizer()
     texts = [tokenizer.encode(" ".join(topics[topic].split()))[: LENGTH + 1] for topic in TOPICS]
     reference = scores_of(baseline, texts)
     for name, options in by_name.items():
         seconds, resident, peak = load_afresh(options | {"tokenizer": args.model})
-        with LLM(**options, **SMALL_CACHE) as llm:
+        with LLM(**options, **OPTIONS) as llm:
             size, scores = size_mb(llm, name, options["model"]), scores_of(llm, texts)
             row = {
                 "format": name,
@@ -135,7 +135,7 @@ def main() -> None:
                 "kl_from_bf16": divergence(scores, reference),
             }
         if name not in ("int8", "int4"):  # These two exist only on the fast path.
-            with LLM(**options, **SMALL_CACHE, dtype="float32") as llm:
+            with LLM(**options, **OPTIONS, dtype="float32") as llm:
                 row["kl_from_float32"] = divergence(scores, scores_of(llm, texts))
         print(json.dumps(row), flush=True)
 

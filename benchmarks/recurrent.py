@@ -9,6 +9,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+from load import NO_SPECULATION
 from make_adapters import FOLDER
 from random_model import ensure_model
 
@@ -67,10 +68,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=800, help="the shorter one; 0 for none")
     args = parser.parse_args()
     if args.chat:
-        with LLM(str(ensure_model("qwen3.5-0.8b", args.folder))) as llm:
+        with LLM(str(ensure_model("qwen3.5-0.8b", args.folder)), **NO_SPECULATION) as llm:
             print(json.dumps(recomputed(llm, args.chat)), flush=True)
     if args.context:
-        with LLM(str(ensure_model("qwen3.5-recurrent", args.folder))) as llm:
+        with LLM(str(ensure_model("qwen3.5-recurrent", args.folder)), **NO_SPECULATION) as llm:
             print(json.dumps(layer_times(llm, args.context)), flush=True)
 
 

@@ -44,7 +44,7 @@ def isolate() -> None:
 
 def speed(command: list, repeat: int) -> dict:
     with server(command) as (port, _):
-        runs = load.repeated("mixed", port, load.MODEL, repeat)
+        runs = load.repeated(MIXED, port, load.MODEL, repeat)
     speeds = [round(load.counted_tokens(MIXED) / seconds) for seconds in runs]
     return {"tokens_per_s": statistics.median(speeds), "runs": speeds}
 

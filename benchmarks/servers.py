@@ -1,6 +1,8 @@
 """Start a server for the length of a benchmark."""
 
 import contextlib
+import functools
+import json
 import os
 import signal
 import socket
@@ -13,11 +15,25 @@ from pathlib import Path
 
 from make_adapters import FOLDER
 
-SERVE = (sys.executable, "-P", "-m", "multigraft", "serve")
+SPECULATION_OFF = "--spec-method=none"
+SERVE = (sys.executable, "-P", "-m", "multigraft", "serve", SPECULATION_OFF)
+
+
+@functools.cache
+def serve_of(python: str) -> tuple[str, ...]:
+    """`SERVE` for another build. One that has no speculation refuses the flag that turns it off."""
+    command = (python, *SERVE[1:-1])
+    usage = subprocess.check_output([*command, "--help"], env=os.environ | {"COLUMNS": "200"})
+    return (*command, SPECULATION_OFF) if b"--spec-method" in usage else command
 
 
 def serve_flags(adapters: Path, options: dict) -> list:
-    flags = [f"--{option}={value}" for option, value in options.items() if option != "model"]
+    """`options` are those of `LLM`."""
+    flags = [
+        f"--{option.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+        for option, value in options.items()
+        if option != "model"
+    ]
     return [options["model"], "--adapter-dir", adapters, *flags]
 
 

@@ -53,7 +53,7 @@ def main() -> None:
     repeat, work = parser.parse_args().repeat, load.WORKLOADS["mixed"]
     adapters = ensure_adapters(Shape.of(load.MODEL), work)
     speeds, spent = {name: [] for name in KINDS}, time_matchers()
-    with LLM(load.MODEL, device="cpu") as llm:
+    with LLM(load.MODEL, device="cpu", **load.NO_SPECULATION) as llm:
 
         def run(bodies: list[dict], kind: str) -> float:
             bodies = [body | KINDS[kind] for body in bodies]

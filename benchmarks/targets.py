@@ -11,7 +11,6 @@ import os
 import statistics
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 
 import load
 from formats import LARGER_MODEL, engine_options
@@ -95,8 +94,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args, best = parse_arguments(), instruction_sets()[0]
     shape, isa = Shape.of(args.model), os.environ.get("MULTIGRAFT_ISA") or best
-    works = {name: WORKLOADS[name].shortened(args.shorten) for name in args.workloads}
-    works = {name: replace(work, requests=work.clients) for name, work in works.items()}
+    works = {name: WORKLOADS[name].shortened(args.shorten).in_rounds(1) for name in args.workloads}
     results = []
 
     def start(stack: ExitStack, command: list, title: str) -> tuple[int, int]:
