@@ -98,7 +98,7 @@ def test_drafts_replay_the_graphs_of_decoding_and_put_off_launching_ahead(monkey
 def test_draft_with_state_replays_a_graph_and_survives_halving(monkeypatch):
     sizes, run = [], CudaGraphs.run
     monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
-    rig = Rig(EXACT, RECURRENT)
+    rig = Rig(EXACT, RECURRENT, max_num_seqs=2, spec_method="ngram")
     sequence = rig.sequence(8)
     verify(rig, sequence[:3], rig.sequence(1))
     assert sizes == [4]

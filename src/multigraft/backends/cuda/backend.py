@@ -63,7 +63,9 @@ class CudaBackend:
         self._max_sequences = min(config.max_num_seqs, self.max_rows)
         self._max_logits = max(self._max_sequences, _LEAST_LOGITS)
         self._geometry = geometry_of(program, self._device, self.block_size, max_model_len)
-        self._graph_sizes = graph_sizes(0 if config.enforce_eager else self._max_sequences)
+        has_drafts = not config.speculation.is_default and config.speculation.method != "none"
+        graph_rows = self.max_rows if has_drafts else self._max_sequences
+        self._graph_sizes = graph_sizes(0 if config.enforce_eager else graph_rows)
         self._num_scratch = SCRATCH_SLOTS * self._geometry.has_state
         weakref.finalize(self, _release, vars(self)).atexit = False
         with self._device.current():
