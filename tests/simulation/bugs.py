@@ -92,8 +92,8 @@ BUGS = [
     Bug(
         "a block's hash leaves out the blocks before it",
         SEQUENCE,
-        "hashes[-1] if hashes else self._root_hash",
-        "self._root_hash",
+        "hashes[-1] if hashes else self.root_hash",
+        "self.root_hash",
     ),
     Bug(
         "an evicted block keeps its hash",

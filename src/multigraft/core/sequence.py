@@ -89,7 +89,7 @@ class Sequence:
         # Without a shared cache, a request's samples still share their prompt.
         private = None if shares_cache else group.number
         scope = (group.adapter_digest, group.request.cache_salt, private)
-        self._root_hash = hashlib.sha256(ascii(scope).encode()).digest()
+        self.root_hash = hashlib.sha256(ascii(scope).encode()).digest()
         self._hashes: list[bytes] = []
         self._matcher: Matcher | None = None  # made in a step, so a failure ends only its request
         # These states change only in `append`, so a retried step or a preemption leaves them right.
@@ -108,7 +108,7 @@ class Sequence:
         """For each full block, a digest of all that its contents depend on."""
         hashes, size = self._hashes, self._block_size
         for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
-            parent = hashes[-1] if hashes else self._root_hash
+            parent = hashes[-1] if hashes else self.root_hash
             hashes.append(
                 hashlib.sha256(parent + self.tokens[start : start + size].tobytes()).digest()
             )

@@ -27,6 +27,8 @@ class Speculator(Protocol):
 class DraftModel(Protocol):
     """A second back end, with a cache of its own."""
 
+    cost: float  # a guess at the time of its step over that of the served model's
+
     def propose(self, wanted: abc.Sequence[Candidate]) -> list[list[int]]:
         """A draft for each sequence, which may be shorter than wanted, or empty."""
 
