@@ -23,7 +23,7 @@ class Blank(Hashes):
     def _compute(self, seq_input):
         self.num_computed += len(seq_input.tokens)
         self.num_snapshots += len(seq_input.state_writes[:-1])
-        return SequenceOutput(True, 1, ())
+        return SequenceOutput(True, [1] * len(seq_input.sample_specs), ())
 
 
 def world_of(**options):

@@ -53,7 +53,7 @@ class Record:
 
 
 class World:
-    def __init__(self, adapter_room=100, max_cpu_loras=None, **config):
+    def __init__(self, adapter_room=100, max_cpu_loras=None, speculator=None, **config):
         roomy = {"block_size": 4, "windows": (0,), "max_rows": 256, "max_num_seqs": 64}
         num_tables = len((roomy | config)["windows"])
         size = (config.pop("num_blocks", 1000),) * num_tables, config.pop("num_slots", 0)
@@ -61,7 +61,7 @@ class World:
         self.config = SchedulerConfig(**{"break_even_context": 50} | roomy | config)
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
-        self.scheduler = Scheduler(self.config, self.store)
+        self.scheduler = Scheduler(self.config, self.store, speculator)
         self.backend = Logged(self.config)
 
     def add(self, request):

@@ -94,3 +94,7 @@ class Stats:
     kv_blocks_used: int  # held by a request; the rest of the prefix cache counts as free
     kv_blocks_total: int
     adapter_bytes_used: int
+    num_drafts: int = 0  # that steps have verified
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_accepted_tokens_per_pos: tuple[int, ...] = ()  # as long as the longest draft

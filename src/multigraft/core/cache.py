@@ -129,6 +129,30 @@ class Cache:
         if self.slots:
             self.slots.commit(sequence)
 
+    def hold_draft(self, sequence: Sequence, num_tokens: int) -> int:
+        """Take room for as much of a draft as can be spared, and return how many tokens that is."""
+        length = len(sequence.tokens)
+        if sequence.capacity < length + num_tokens:
+            self.grow(sequence, length + num_tokens)
+        count = min(num_tokens, sequence.capacity - length)
+        if self.slots and not (count := self.slots.hold_draft(sequence, count)):
+            self._trim(sequence, length)
+        return count
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """Advance over the tokens that a step has appended, and give back the rest of its room."""
+        end = len(sequence.tokens) - 1
+        if self.slots:
+            end = self.slots.cut_writes(sequence, end)
+        if end > sequence.num_computed:
+            self.advance(sequence, end - sequence.num_computed)
+        self._trim(sequence, len(sequence.tokens))
+
+    def withdraw_draft(self, sequence: Sequence) -> None:
+        if self.slots:
+            self.slots.withdraw_draft(sequence)
+        self._trim(sequence, len(sequence.tokens))
+
     def free(self, sequence: Sequence) -> None:
         for table, blocks in zip(self.tables, sequence.blocks, strict=True):
             table.release(blocks[table.first(sequence.num_computed) :])
@@ -145,6 +169,13 @@ class Cache:
             first = min(table.first(count * self._block_size), max(count - 1, 0))
             count = first + len(table.cached_prefix(hashes[first:count]))
         return count
+
+    def _trim(self, sequence: Sequence, length: int) -> None:
+        count = math.ceil(length / self._block_size)
+        for table, blocks in zip(self.tables, sequence.blocks, strict=True):
+            table.release(blocks[count:])
+            del blocks[count:]
+        self._measure(sequence)
 
     def _measure(self, sequence: Sequence) -> None:
         sequence.capacity = min(map(len, sequence.blocks), default=sys.maxsize) * self._block_size

@@ -17,6 +17,12 @@ class Matcher(Protocol):
     def advance(self, token: int) -> bool:
         """Take the sampled token, and return whether it ends the sample."""
 
+    def fork(self) -> "Matcher":
+        """A copy for a draft. Nothing that it meets changes a mask or fails a request."""
+
+    def forced_token(self) -> int | None:
+        """After `token_filter`, the likeliest token for text that must come next, if any must."""
+
 
 class Constraint(Protocol):
     """A structured output: the grammar that each output of a request must match."""

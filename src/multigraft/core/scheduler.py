@@ -8,12 +8,14 @@ from operator import attrgetter
 from multigraft.backends.cache_size import CacheSize
 from multigraft.core.budget import TokenBudget
 from multigraft.core.cache import Cache, Hit
+from multigraft.core.drafts import Drafts
 from multigraft.core.request import Request
 from multigraft.core.sequence import RequestListener, Sequence, SequenceGroup
+from multigraft.core.speculation.interface import Speculator
 from multigraft.core.waiting import Adapters, WaitingQueue
 from multigraft.errors import MultigraftError
 
-Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute
+Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute, before any draft
 _SENIORITY = attrgetter("seniority")
 
 
@@ -31,7 +33,9 @@ class SchedulerConfig:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, adapters: Adapters) -> None:
+    def __init__(
+        self, config: SchedulerConfig, adapters: Adapters, speculator: Speculator | None = None
+    ) -> None:
         self.cache = Cache(
             config.windows,
             config.cache_size,
@@ -39,6 +43,7 @@ class Scheduler:
             config.max_rows,
             config.shares_cache,
         )
+        self.drafts = Drafts(speculator, self.cache)
         self.waiting = WaitingQueue(adapters, config.max_loras)
         self.ready: list[Sequence] = []  # of started groups, without cache; oldest first
         self.running: list[Sequence] = []  # with cache; oldest first
@@ -61,18 +66,19 @@ class Scheduler:
         plan = [(each, 1) for each in self.running if len(each.tokens) - each.num_computed == 1]
         for sequence, _ in plan:
             budget.take_token(sequence.num_computed)
-        for sequence in self.running if len(plan) < len(self.running) else ():
-            if sequence.num_pending > 1 and budget.has_room:
+        for sequence in self._behind() if len(plan) < len(self.running) else ():
+            if budget.has_room:
                 plan.append(_chunk(sequence, budget))
         if not preempted:
             plan += self._admit(budget)
         if self.cache.slots:
             self.cache.slots.assign(plan)
+        self.drafts.assign(plan, budget)
         return plan
 
     def finish(self, sequence: Sequence) -> None:
         group = sequence.group
-        self._free(sequence)
+        self._free(sequence, finished=True)
         group.num_samples_finished += 1
         if group.num_samples_finished == group.request.rules.num_samples:
             self.end(group)
@@ -90,9 +96,21 @@ class Scheduler:
         group.adapters = ()
         group.listener.on_end(error)
 
-    def _free(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence, finished: bool = False) -> None:
         self.running.remove(sequence)
+        self.drafts.free(sequence, finished)
         self.cache.free(sequence)
+
+    def _behind(self) -> list[Sequence]:
+        """The sequences that need a chunk, in the order in which they get one."""
+        behind, size = (
+            [each for each in self.running if each.num_pending > 1],
+            self._config.block_size,
+        )
+        if self.cache.slots:
+            # A stream that lost a few states with a draft does not wait behind an older prompt.
+            behind.sort(key=lambda each: not each.num_outputs or each.num_pending > size)
+        return behind
 
     def _grow(self) -> bool:
         """Give each sequence the blocks for its next chunk, preempting the youngest if needed."""

@@ -1,6 +1,7 @@
 """A request inside the engine, and its samples."""
 
 import bisect
+import copy
 import hashlib
 import struct
 from array import array
@@ -82,6 +83,8 @@ class Sequence:
         self.capacity = 0  # the positions that every table covers; 0 unless it is running
         self.state = NO_SLOT
         self.state_writes: abc.Sequence[tuple[int, int]] = ()  # of the step that is planned
+        self.draft: abc.Sequence[int] = ()  # what that step verifies after `tokens`
+        self.draft_specs: abc.Sequence[SampleSpec] = ()  # one more than the draft's tokens
         self.branches: set[int] = set()  # positions at which other sequences part from this one
         self.latest_snapshot = b""  # the hash of the one that its next block boundary replaces
         self._block_size = block_size
@@ -103,6 +106,21 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def may_force_tokens(self) -> bool:
+        """Whether `forced_token` can give one, now or later."""
+        rules = self.group.request.rules
+        if rules.thinking_budget:
+            return self._thinking is not None or not self.num_outputs
+        return rules.constraint is not None
+
+    def max_draft_length(self, num_tokens: int) -> int:
+        """The most tokens that may be drafted in a step that computes this many."""
+        length, request = len(self.tokens), self.group.request
+        if self.num_computed + num_tokens < length or self.group.is_scoring:
+            return 0
+        return len(request.prompt) + request.max_tokens - length - 1
 
     def hashes(self) -> list[bytes]:
         """For each full block, a digest of all that its contents depend on."""
@@ -131,9 +149,13 @@ class Sequence:
 
     def step_input(self, num_tokens: int) -> SequenceInput:
         group, start, end = self.group, self.num_computed, self.num_computed + num_tokens
-        sample_specs = (self._sample_spec(),) if end == len(self.tokens) else ()
+        tokens, sample_specs = self.tokens[start:end], self.draft_specs
+        if sample_specs:
+            tokens.extend(self.draft)
+        elif end == len(self.tokens):
+            sample_specs = (self.sample_spec(),)
         seq_input = SequenceInput(
-            self.tokens[start:end],
+            tokens,
             start,
             self.blocks,
             self._adapters,
@@ -167,7 +189,20 @@ class Sequence:
             return "stop"
         return "length" if self.num_outputs >= request.max_tokens else None
 
-    def _sample_spec(self) -> SampleSpec:
+    def fork(self) -> "Sequence":
+        """A copy, made after `sample_spec`, that can `append` a draft. It is never scheduled."""
+        fork = copy.copy(self)
+        fork.tokens, fork._matcher = self.tokens[:], self._matcher and self._matcher.fork()
+        return fork
+
+    def forced_token(self) -> int | None:
+        """After `sample_spec`, the token that a grammar or a thinking budget forces next."""
+        if self._matcher:
+            return self._matcher.forced_token()
+        budget = self.group.request.rules.thinking_budget
+        return budget.forced_token(self._thinking) if budget else None
+
+    def sample_spec(self) -> SampleSpec:
         request, rules = self.group.request, self.group.request.rules
         banned = rules.banned
         if rules.min_tokens and self.num_outputs < rules.min_tokens:

@@ -59,6 +59,39 @@ class SlotPool(BlockPool):
             if writes:
                 sequence.state_writes = [*reversed(writes), *sequence.state_writes]
 
+    def hold_draft(self, sequence: Sequence, num_tokens: int) -> int:
+        """Move a step's last write to the end of its draft, and return the draft's length.
+
+        The states on the way are written too, as far as slots are spare. Without them, a rejection
+        costs computing the accepted tokens again. The draft ends early at a state that has no slot
+        and must not be lost: the end of a chunk, or of a block, which may become a snapshot.
+        """
+        *writes, (start, last) = sequence.state_writes
+        end, num_spare = start + num_tokens, self._num_spare(num_tokens)
+        kept = [
+            position
+            for position in range(start, end)
+            if position % self._block_size == 0 or (position == start and sequence.num_pending > 1)
+        ]
+        if len(kept) > num_spare:
+            end = kept[num_spare]
+        kept += [position for position in range(start, end) if position not in kept]
+        writes += [(position, self._take()) for position in sorted(kept[:num_spare])]
+        sequence.state_writes = [*writes, (end, last)]
+        return end - start
+
+    def cut_writes(self, sequence: Sequence, end: int) -> int:
+        """Drop the states after this position, and return the position of the last that is left."""
+        writes = sequence.state_writes
+        self.release([slot for position, slot in writes if position > end])
+        sequence.state_writes = writes = [write for write in writes if write[0] <= end]
+        return writes[-1][0] if writes else sequence.num_computed
+
+    def withdraw_draft(self, sequence: Sequence) -> None:
+        *sequence.state_writes, (_, last) = sequence.state_writes
+        self.cut_writes(sequence, len(sequence.tokens) - 1)
+        sequence.state_writes = [*sequence.state_writes, (len(sequence.tokens), last)]
+
     def commit(self, sequence: Sequence) -> None:
         """After a finite step, go on from the last state that it wrote, and publish snapshots."""
         slots = [slot for _, slot in sequence.state_writes]
@@ -97,11 +130,15 @@ class SlotPool(BlockPool):
     def _can_keep(self, digest: bytes, saving: int) -> bool:
         if self.find(digest) is not None:
             return False
-        if saving:
-            return self.has_room((), 1)
         # A snapshot that its own prompt will supersede must not evict a useful one.
-        num_useful = sum(self._snapshots[slot].saving > 0 for slot in self._idle)
-        return self.has_room((), num_useful + 1)
+        return self.has_room((), 1) if saving else bool(self._num_spare(1))
+
+    def _num_spare(self, most: int) -> int:
+        """How many slots can be taken, up to `most`, without evicting a useful snapshot."""
+        count = self.num_blocks - self.num_used - len(self._idle)
+        if count < most:
+            count += sum(not self._snapshots[slot].saving for slot in self._idle)
+        return min(count, most)
 
     def _publish(self, sequence: Sequence, position: int, slot: int) -> None:
         digest, prompt_end = self._digest(sequence, position), self._prompt_end(sequence)

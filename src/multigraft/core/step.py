@@ -1,13 +1,16 @@
 """Run a planned step and commit its results. A failure ends the request that caused it."""
 
-from multigraft.backends.interface import NO_TOKEN, Backend, DeviceLostError, SequenceOutput
+from multigraft.backends.interface import NO_TOKEN, Backend, DeviceLostError, Scores, SequenceOutput
 from multigraft.core.scheduler import Plan, Scheduler
 from multigraft.core.sequence import Sequence
 from multigraft.errors import GenerationError
 
 
 def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
-    """Nothing changes until the back end returns, so a failed step is retried in halves."""
+    """Nothing changes until the back end returns, so a failed step can be retried.
+
+    It is retried without its drafts, and then in halves.
+    """
     plan = [(sequence, count) for sequence, count in plan if not sequence.group.ended]
     if not plan:
         return
@@ -16,19 +19,37 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
     except DeviceLostError:
         raise
     except Exception as error:
-        if len(plan) == 1:
+        if len(plan) == 1 and not plan[0][0].draft:
             scheduler.end(plan[0][0].group, _failure(error))
             return
     else:
+        spoiled = []
         for (sequence, count), output in zip(plan, outputs, strict=True):
             try:
-                _commit(scheduler, sequence, count, output)
+                if not sequence.draft:
+                    _commit(scheduler, sequence, count, output)
+                elif output.finite:
+                    _commit_draft(scheduler, sequence, output)
+                else:
+                    spoiled.append((sequence, count))
             except Exception as error:
                 scheduler.end(sequence.group, _failure(error))
+        if spoiled:
+            _run_without_drafts(scheduler, backend, spoiled)
+        return
+    if any(sequence.draft for sequence, _ in plan):
+        _run_without_drafts(scheduler, backend, plan)
         return
     middle = len(plan) // 2
     run_step(scheduler, backend, plan[:middle])
     run_step(scheduler, backend, plan[middle:])
+
+
+def _run_without_drafts(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
+    for sequence, _ in plan:
+        if sequence.draft:
+            scheduler.drafts.withdraw(sequence)
+    run_step(scheduler, backend, plan)
 
 
 def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: SequenceOutput) -> None:
@@ -49,14 +70,32 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
     if not sampled:
         return
     [token] = output.tokens
+    if _append(sequence, token, token_scores):
+        scheduler.finish(sequence)
+
+
+def _commit_draft(scheduler: Scheduler, sequence: Sequence, output: SequenceOutput) -> None:
+    """Keep each sampled token for as long as the draft before it was right."""
+    draft, num_accepted, is_over = sequence.draft, 0, False
+    for num_accepted, token in enumerate(output.tokens):
+        is_over = _append(sequence, token, output.scores[num_accepted] if output.scores else None)
+        if is_over or num_accepted == len(draft) or token != draft[num_accepted]:
+            break
+    scheduler.cache.accept_draft(sequence)
+    scheduler.drafts.verified(sequence, num_accepted)
+    if is_over:
+        scheduler.finish(sequence)
+
+
+def _append(sequence: Sequence, token: int, scores: Scores | None) -> bool:
+    """Returns whether the sample is over."""
     if token == NO_TOKEN:
         raise GenerationError(
             "allowed_token_ids, bad_words, suppress_tokens, min_tokens and structured_outputs "
             "together leave no token; loosen one"
         )
     finish_reason = sequence.append(token)
-    if group.listener.on_token(sequence.sample, token, token_scores, finish_reason):
-        scheduler.finish(sequence)
+    return sequence.group.listener.on_token(sequence.sample, token, scores, finish_reason)
 
 
 def _failure(error: Exception) -> GenerationError:

@@ -1,0 +1,43 @@
+"""Follow a draft through a sample's rules, and leave the sample as it is."""
+
+from multigraft.backends.interface import SampleSpec
+from multigraft.core.sequence import Sequence
+
+
+class Lookahead:
+    """A copy of the sequence takes the draft, so each spec comes from the code of a plain step.
+
+    If the sample's own next token has no spec, making one raises what its step will raise.
+    """
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.tokens: list[int] = []
+        self.specs = [sequence.sample_spec()]  # for the next token, and after each of `tokens`
+        self._copy: Sequence | None = sequence.fork()
+
+    def take(self, token: int) -> bool:
+        """Add a token, unless the masks forbid it. One that ends the sample also ends the draft."""
+        copy, spec = self._copy, self.specs[-1]
+        if copy is None or not _allows(spec, token):
+            return False
+        if spec.history:  # The last spec keeps the old array.
+            copy.tokens = copy.tokens[:]
+        try:
+            if copy.append(token) is None:
+                self.specs.append(copy.sample_spec())
+                self.tokens.append(token)
+                return True
+        except Exception:  # The sample may never come this way, and fails then if it does.
+            pass
+        self._copy = None
+        return False
+
+    def forced_token(self) -> int | None:
+        """What a grammar or a thinking budget leaves no choice about, after `tokens`."""
+        return self._copy.forced_token() if self._copy else None
+
+
+def _allows(spec: SampleSpec, token: int) -> bool:
+    if not 0 <= token < spec.vocab_size or token in spec.banned:
+        return False
+    return not spec.allowed or bool(spec.allowed[token // 8] >> token % 8 & 1)
