@@ -12,13 +12,11 @@ import socket
 import statistics
 import struct
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import load
 from make_adapters import ensure_adapters
-from prometheus_client.parser import text_string_to_metric_families
-from servers import SERVE, server
+from servers import SERVE, counters, server
 from shape import Shape
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -50,9 +48,7 @@ def speed(command: list, repeat: int) -> dict:
 
 
 def lookups(port: int) -> list[float]:
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    totals = {each.name: sum(sample.value for sample in each.samples) for each in families}
+    totals = counters(port)
     return [totals[f"multigraft:adapter_cache_{name}"] for name in ("hits", "queries")]
 
 

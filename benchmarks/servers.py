@@ -14,15 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from make_adapters import FOLDER
+from prometheus_client.parser import text_string_to_metric_families
 
 SPECULATION_OFF = "--spec-method=none"
-SERVE = (sys.executable, "-P", "-m", "multigraft", "serve", SPECULATION_OFF)
+SERVE_SPECULATING = (sys.executable, "-P", "-m", "multigraft", "serve")
+SERVE = (*SERVE_SPECULATING, SPECULATION_OFF)
 
 
 @functools.cache
 def serve_of(python: str) -> tuple[str, ...]:
     """`SERVE` for another build. One that has no speculation refuses the flag that turns it off."""
-    command = (python, *SERVE[1:-1])
+    command = (python, *SERVE_SPECULATING[1:])
     usage = subprocess.check_output([*command, "--help"], env=os.environ | {"COLUMNS": "200"})
     return (*command, SPECULATION_OFF) if b"--spec-method" in usage else command
 
@@ -67,6 +69,16 @@ def server(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def counters(port: int) -> dict[str, float]:
+    """Each counter of /metrics, summed over its labels."""
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {
+        family.name: sum(each.value for each in family.samples if each.name.endswith("_total"))
+        for family in families
+    }
 
 
 def resident_mb(pid: int | str, kind: str = "VmRSS") -> int:
