@@ -12,11 +12,14 @@ from multigraft.backends.interface import Backend, DeviceLostError
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.scheduler import Scheduler, SchedulerConfig
 from multigraft.core.sequence import SequenceGroup
+from multigraft.core.speculation.interface import DraftModel
+from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.core.step import run_step
 from multigraft.core.waiting import refs_of
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue, wake
+from multigraft.engine.speculation import Speculation
 from multigraft.errors import AdapterError, EngineClosedError, OverloadedError
 from multigraft.lora.loader import Loader, LoadResult
 from multigraft.lora.store import AdapterStore
@@ -62,8 +65,12 @@ class LoopClient:
         config: SchedulerConfig,
         max_cpu_loras: int | None,
         sweep: Callable[[], None],
+        limits: DraftLimits | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
-        loop = EngineLoop(self, backend, config, max_cpu_loras, sweep)
+        """Without `limits`, nothing is drafted."""
+        speculation = limits and Speculation(limits, config.shares_cache, draft_model)
+        loop = EngineLoop(self, backend, config, max_cpu_loras, sweep, speculation)
         self._thread = threading.Thread(target=loop.run, name="multigraft-engine", daemon=True)
         self._thread.start()
 
@@ -115,6 +122,7 @@ class EngineLoop:
         config: SchedulerConfig,
         max_cpu_loras: int | None,
         sweep: Callable[[], None],
+        speculation: Speculation | None = None,
     ) -> None:
         def on_loaded(ref: AdapterRef, result: LoadResult) -> None:
             if isinstance(result, DeviceLostError):
@@ -130,7 +138,10 @@ class EngineLoop:
         )
         self.to_abort: set[OutputQueue] = set()
         self.to_settle: list[threading.Event] = []
-        self._scheduler = Scheduler(config, self.store)
+        self._speculation = speculation
+        self._scheduler = Scheduler(
+            config, self.store, speculation.speculator if speculation else None
+        )
         self._requests: dict[OutputProcessor, ActiveRequest] = {}
         self._with_output: dict[OutputProcessor, None] = {}
         self._num_steps = 0
@@ -204,7 +215,11 @@ class EngineLoop:
         self._publish_stats()
         if plan:
             self._client.step_started = time.monotonic()
+            if self._speculation:
+                self._speculation.before_step(plan)
             run_step(self._scheduler, self._backend, plan)
+            if self._speculation:
+                self._speculation.after_step(self._scheduler.drafts.error)
             self._client.step_started = None
             self._num_steps += 1
             self._publish_stats()
