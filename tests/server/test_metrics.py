@@ -9,12 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from multigraft.server.metrics import MAX_ADAPTER_LABELS
 from tests.server.rig import LONG, body, rigged, until
 
-# As vllm/v1/metrics/loggers.py declares them.
+# As vllm/v1/metrics/loggers.py and vllm/v1/spec_decode/metrics.py declare them.
 VLLM_TYPES = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc gpu_cache_usage_perc "
     "cache_config_info lora_requests_info",
     "counter": "prompt_tokens generation_tokens prefix_cache_queries prefix_cache_hits "
-    "num_preemptions request_success",
+    "num_preemptions request_success spec_decode_num_drafts spec_decode_num_draft_tokens "
+    "spec_decode_num_accepted_tokens spec_decode_num_accepted_tokens_per_pos",
     "histogram": "time_to_first_token_seconds inter_token_latency_seconds "
     "request_time_per_output_token_seconds e2e_request_latency_seconds request_queue_time_seconds "
     "request_inference_time_seconds request_prefill_time_seconds request_decode_time_seconds "

@@ -138,12 +138,23 @@ class Metrics:
             yield _gauge(name, text, self._labels, value)
         for name, text, value in (
             ("vllm:num_preemptions", "Sequences that gave up their blocks.", stats.num_preemptions),
+            ("vllm:spec_decode_num_drafts", "Drafts that were verified.", stats.num_drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Their tokens.", stats.num_draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Those kept.", stats.num_accepted_tokens),
             ("multigraft:adapter_cache_queries", "Adapter prompts.", num_queries),
             ("multigraft:adapter_cache_hits", "Those with it loaded.", num_hits),
         ):
             counter = CounterMetricFamily(name, text, labels=[*self._labels])
             counter.add_metric([*self._labels.values()], value)
             yield counter
+        accepted = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens that were kept, by their position in the draft.",
+            labels=[*self._labels, "position"],
+        )
+        for position, count in enumerate(stats.num_accepted_tokens_per_pos or (0,)):
+            accepted.add_metric([*self._labels.values(), str(position)], count)
+        yield accepted
         cache = {
             "block_size": self._engine.block_size,
             "num_gpu_blocks": max(self._engine.cache_size.num_blocks, default=0),
