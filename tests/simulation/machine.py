@@ -94,8 +94,8 @@ class Folders:
 class SlowLoader(Loader):
     """The real handling of a load's errors. A load ends when the simulation says so."""
 
-    def __init__(self, backend, on_result, _):
-        self._backend, self._on_result, self.pending = backend, on_result, []
+    def __init__(self, backend, on_result, *_):
+        self._backends, self._on_result, self.pending = [backend], on_result, []
 
     def start(self, ref):
         self.pending.append(ref)

@@ -45,8 +45,9 @@ _IGNORED_KEYS = (
     *("rejection_sample_method", "speculative_token_tree", "speculator_options"),
     *("suffix_decoding_max_spec_factor", "suffix_decoding_max_tree_depth"),
     *("suffix_decoding_min_token_prob", "synthetic_acceptance_length"),
-    *("synthetic_acceptance_rates", "use_heterogeneous_vocab", "use_local_argmax_reduction"),
+    *("synthetic_acceptance_rates", "use_local_argmax_reduction"),
 )
+_OTHER_TOKENIZER = "use_heterogeneous_vocab"
 _TEXT_KEYS = ("method", "model", "quantization", "revision")
 _LEAST = {"num_speculative_tokens": 0, "max_model_len": 2} | dict.fromkeys(_CORPUS_KEYS, 0)
 _FLAG = re.compile(r"(?:--speculative[-_]config|-sc)(?:\.([\w-]+)[\w.+-]*)?(?:=(.*))?", re.DOTALL)
@@ -84,6 +85,8 @@ class SpeculativeConfig:
             return cls("lookup", length, keeps_answers)
         if method != "draft_model":  # The length was chosen for that method.
             return cls("lookup", None, keeps_answers, method)
+        if given.get(_OTHER_TOKENIZER):
+            return cls("lookup", None, keeps_answers, _OTHER_TOKENIZER)
         if quantization := given.get("quantization"):
             choices = (*INTEGER_FORMATS, *METHODS) if model else INTEGER_FORMATS
             quantization = checks.choice(f"{NAME}'s quantization", quantization, choices)
@@ -101,13 +104,15 @@ def to_json(name: str, value: object) -> str:
     kept: dict[str, object] = {}
     for written, each in _as_mapping(name, value).items():
         key = str(written).replace("-", "_")
-        if key not in (known := (*_TEXT_KEYS, *_LEAST, *_IGNORED_KEYS)):
+        if key not in (known := (*_TEXT_KEYS, *_LEAST, _OTHER_TOKENIZER, *_IGNORED_KEYS)):
             [nearest] = difflib.get_close_matches(key, known, n=1, cutoff=0)
             raise checks.refuse(f"a key of {name}", written, f"a known one, such as {nearest!r}")
         if each is not None and key in _LEAST:
             kept[key] = checks.integer(f"{name}'s {key}", each, _LEAST[key])
         elif each is not None and key in _TEXT_KEYS:
             kept[key] = checks.text(f"{name}'s {key}", each)
+        elif each is not None and key == _OTHER_TOKENIZER:
+            kept[key] = checks.flag(f"{name}'s {key}", each)
     return json.dumps(kept)
 
 

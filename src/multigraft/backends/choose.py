@@ -14,6 +14,10 @@ from multigraft.utils import checks
 logger = logging.getLogger("multigraft")
 
 
+def choose_device(config: EngineConfig) -> str:
+    return "cuda" if _uses_cuda(config) else "cpu"
+
+
 def make_backend(model: Model, config: EngineConfig, max_model_len: int) -> Backend:
     if _uses_cuda(config):
         from multigraft.backends.cuda.start import start

@@ -1,13 +1,16 @@
 """Fit an engine's options to the part of a node that Ray gave its replica."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import ray
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu import budget, machine
+from multigraft.backends.pair import weight_bytes
 from multigraft.errors import ModelError
 from multigraft.model.configured import open_configured
+from multigraft.model.draft import NoDraftModelError, draft_options, open_draft
 from multigraft.model.hub import Hub
 
 _RAY_BYTES = 300 << 20  # a replica's part of Ray's own processes
@@ -36,9 +39,13 @@ def fit_to_memory(config: EngineConfig, memory_bytes: int) -> EngineConfig:
     hub = Hub(config.download_dir, config.hf_token)
     model = open_configured(config, hub)  # Only the headers tell which weights are quantized.
     length = config.max_model_len or model.spec.max_positions
+    memory_bytes, draft_bytes = max(memory_bytes - _RAY_BYTES, 0), 0
+    with suppress(NoDraftModelError):  # The engine will say why.
+        if options := draft_options(config, model, hub):
+            draft_bytes = weight_bytes(open_draft(options, config, model, hub), options)
     try:
         plan = budget.divide(
-            max(memory_bytes - _RAY_BYTES, 0), model.program, config, length, model.quantized
+            memory_bytes, model.program, config, length, model.quantized, draft_bytes
         )
     except ModelError as error:
         raise ModelError(f"{error}, or use fewer replicas") from error

@@ -43,6 +43,7 @@ class LoadedAdapter:
 
     digest: str
     weights: object  # what the back end's `prepare_adapter` gave
+    draft_weights: object = None  # the same from a draft model's back end, if it carries adapters
 
 
 class StaleAdapterError(AdapterError):

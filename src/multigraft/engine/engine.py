@@ -14,9 +14,11 @@ from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import Stats
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
-from multigraft.backends.choose import make_backend
+from multigraft.backends.choose import choose_device
 from multigraft.backends.interface import Backend
 from multigraft.core.scheduler import SchedulerConfig
+from multigraft.core.speculation.speculator import DraftLimits
+from multigraft.engine.backends import make_backends
 from multigraft.engine.handle import RequestHandle
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
@@ -25,6 +27,7 @@ from multigraft.engine.output_queue import OutputQueue
 from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.blend import ResolvedAdapters
+from multigraft.lora.loader import adapter_value_bytes
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.source.hub import pin
@@ -59,14 +62,19 @@ class Engine:
         self._vocabularies = Vocabularies(model, self.tokenizer)
         length = config.max_model_len or model.spec.max_positions
         checks.integer("max_model_len", length, 2, model.spec.max_positions)
-        backend = make_backend(model, config, length)
+        placed = replace(config, device=choose_device(config))
+        backend, self.draft = make_backends(model, self.tokenizer, placed, length, hub)
+        self._draft_limits = _draft_limits(placed)
         self.backend: Backend | None = backend
         self.block_size = backend.block_size
         self.cache_size, layout = backend.cache_size, cache_layout(model.program)
         sizer = CacheSizer(layout, backend.bytes_per_value, backend.block_size, backend.max_rows)
         self.max_model_len = _fit_to_cache(length, config, sizer, backend.cache_size)
 
-        max_adapter_values = backend.adapter_budget_bytes // backend.bytes_per_value
+        value_bytes = adapter_value_bytes(
+            backend, self.draft.adapter_backend if self.draft else None
+        )
+        max_adapter_values = backend.adapter_budget_bytes // value_bytes
         reader = AdapterReader(self.model, config.max_lora_rank, max_adapter_values)
         versions = Versions(reader, BaseCheck.of(config, hub, model), self._vocabularies.of)
         self._registry = AdapterRegistry(versions, self._vocabularies.base, hub)
@@ -199,7 +207,7 @@ class Engine:
     def close(self) -> None:
         self._stop_loop()
         self._close_parts()
-        self.backend = None
+        self.backend = self.draft = None
 
     def loop(self) -> LoopClient:
         """This process's engine loop. A forked child starts its own at its first call."""
@@ -211,11 +219,18 @@ class Engine:
             if self.backend is None:
                 raise EngineClosedError("the engine is closed; make a new one")
             self.backend.after_fork()
+            if self.draft:
+                self.draft.backend.after_fork()
             return self._start(self.backend)
 
     def _start(self, backend: Backend) -> LoopClient:
         loop = self._registry.memory = LoopClient()
-        loop.start(backend, self._scheduler_config, self.config.max_cpu_loras, self._registry.sweep)
+        loop.start(
+            *(backend, self._scheduler_config, self.config.max_cpu_loras, self._registry.sweep),
+            self._draft_limits,
+            self.draft.new_model() if self.draft else None,
+            self.draft.adapter_backend if self.draft else None,
+        )
         self._stop_loop, self._loop = weakref.finalize(self, loop.close), loop
         return loop
 
@@ -227,6 +242,14 @@ class Engine:
 def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
     for part in parts:
         part.close()
+
+
+def _draft_limits(config: EngineConfig) -> DraftLimits | None:
+    """On a GPU a row's last bits depend on the size of its step, so drafts must be asked for."""
+    asked = config.speculation
+    if asked.method == "none" or (asked.is_default and config.device == "cuda"):
+        return None
+    return DraftLimits(asked.num_speculative_tokens, keeps_answers=asked.keeps_answers)
 
 
 def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:

@@ -21,7 +21,7 @@ from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue, wake
 from multigraft.engine.speculation import Speculation
 from multigraft.errors import AdapterError, EngineClosedError, OverloadedError
-from multigraft.lora.loader import Loader, LoadResult
+from multigraft.lora.loader import Loader, LoadResult, adapter_value_bytes
 from multigraft.lora.store import AdapterStore
 from multigraft.lora.versions import Held
 
@@ -67,10 +67,11 @@ class LoopClient:
         sweep: Callable[[], None],
         limits: DraftLimits | None = None,
         draft_model: DraftModel | None = None,
+        draft_backend: Backend | None = None,
     ) -> None:
-        """Without `limits`, nothing is drafted."""
+        """Without `limits`, nothing is drafted. `draft_backend` gets a copy of each adapter."""
         speculation = limits and Speculation(limits, config.shares_cache, draft_model)
-        loop = EngineLoop(self, backend, config, max_cpu_loras, sweep, speculation)
+        loop = EngineLoop(self, backend, config, max_cpu_loras, sweep, speculation, draft_backend)
         self._thread = threading.Thread(target=loop.run, name="multigraft-engine", daemon=True)
         self._thread.start()
 
@@ -123,6 +124,7 @@ class EngineLoop:
         max_cpu_loras: int | None,
         sweep: Callable[[], None],
         speculation: Speculation | None = None,
+        draft_backend: Backend | None = None,
     ) -> None:
         def on_loaded(ref: AdapterRef, result: LoadResult) -> None:
             if isinstance(result, DeviceLostError):
@@ -132,9 +134,10 @@ class EngineLoop:
                 client.commands.put(lambda loop: loop.loaded(ref, result))
 
         self._client, self._backend = client, backend
-        self._loader = Loader(backend, on_loaded, sweep)
+        self._loader = Loader(backend, on_loaded, sweep, draft_backend)
+        value_bytes = adapter_value_bytes(backend, draft_backend)
         self.store = AdapterStore(
-            backend.adapter_budget_bytes, backend.bytes_per_value, max_cpu_loras, self._loader.start
+            backend.adapter_budget_bytes, value_bytes, max_cpu_loras, self._loader.start
         )
         self.to_abort: set[OutputQueue] = set()
         self.to_settle: list[threading.Event] = []

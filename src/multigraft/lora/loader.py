@@ -28,9 +28,11 @@ class Loader:
         backend: Backend,
         on_result: Callable[[AdapterRef, LoadResult], None],
         sweep: Callable[[], None],
+        draft_backend: Backend | None = None,
     ) -> None:
         """`sweep` is called every few seconds, and must not block."""
-        self._backend, self._on_result, self._sweep = backend, on_result, sweep
+        self._backends = [backend, draft_backend] if draft_backend else [backend]
+        self._on_result, self._sweep = on_result, sweep
         self._queue: SimpleQueue[AdapterRef | None] = SimpleQueue()
         self._begun: dict[AdapterRef, float | None] = {}  # None while a read is queued
         self._closed = threading.Event()
@@ -89,11 +91,17 @@ class Loader:
     def _load(self, ref: AdapterRef) -> LoadResult:
         try:
             adapter = ref.read()
-            return LoadedAdapter(adapter.digest, self._backend.prepare_adapter(adapter.modules))
+            copies = [backend.prepare_adapter(adapter.modules) for backend in self._backends]
+            return LoadedAdapter(adapter.digest, *copies)
         except (AdapterError, DeviceLostError) as error:
             return type(error)(*error.args)  # without the frames, which hold the file's bytes
         except Exception as error:
             return AdapterError(f"{ref.source} could not be loaded: {error!r}")
+
+
+def adapter_value_bytes(backend: Backend, draft_backend: Backend | None) -> int:
+    """What one of an adapter's values takes in all of its copies."""
+    return backend.bytes_per_value + (draft_backend.bytes_per_value if draft_backend else 0)
 
 
 def read_seconds(ref: AdapterRef) -> float:

@@ -28,9 +28,11 @@ def divide(
     config: EngineConfig,
     max_model_len: int,
     quantized: Mapping[Weight, EncodedTensor],
+    draft_bytes: int = 0,
 ) -> MemoryBudget:
     value_bytes = 4 if config.dtype == "float32" else 2
     weight_bytes = stored_bytes(program, config.integer_format, value_bytes, quantized)
+    weight_bytes += draft_bytes
     spare = memory - weight_bytes - _INTERPRETER_BYTES
     if spare <= 0:
         raise ModelError(

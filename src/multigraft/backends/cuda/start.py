@@ -7,6 +7,7 @@ import triton
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
+from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.tp.driver import ParallelBackend
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.interface import Backend
@@ -39,6 +40,12 @@ def _indices(count: int) -> Sequence[int]:
     if count > (found := torch.cuda.device_count()):
         raise checks.refuse("tensor_parallel_size", count, f"at most {found}, the number of GPUs")
     return range(count)
+
+
+def memory() -> tuple[int, int]:
+    """The free and total bytes of the GPU that a single rank takes."""
+    device = "cpu" if triton.knobs.runtime.interpret else "cuda"
+    return Device(torch.device(device), torch.float32).memory()
 
 
 def start(program: Program, read: Read, config: EngineConfig, max_model_len: int) -> Backend:
