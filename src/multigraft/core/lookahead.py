@@ -13,28 +13,30 @@ class Lookahead:
     def __init__(self, sequence: Sequence) -> None:
         self.tokens: list[int] = []
         self.specs = [sequence.sample_spec()]  # for the next token, and after each of `tokens`
-        self._copy: Sequence | None = sequence.fork()
+        self._end: Sequence | None = sequence  # from the first token on, a copy
 
     def take(self, token: int) -> bool:
         """Add a token, unless the masks forbid it. One that ends the sample also ends the draft."""
-        copy, spec = self._copy, self.specs[-1]
-        if copy is None or not _allows(spec, token):
+        end, spec = self._end, self.specs[-1]
+        if end is None or not _allows(spec, token):
             return False
-        if spec.history:  # The last spec keeps the old array.
-            copy.tokens = copy.tokens[:]
         try:
-            if copy.append(token) is None:
-                self.specs.append(copy.sample_spec())
+            if not self.tokens:
+                self._end = end = end.fork()
+            elif spec.history:  # The last spec keeps the old array.
+                end.tokens = end.tokens[:]
+            if end.append(token) is None:
+                self.specs.append(end.sample_spec())
                 self.tokens.append(token)
                 return True
         except Exception:  # The sample may never come this way, and fails then if it does.
             pass
-        self._copy = None
+        self._end = None
         return False
 
     def forced_token(self) -> int | None:
         """What a grammar or a thinking budget leaves no choice about, after `tokens`."""
-        return self._copy.forced_token() if self._copy else None
+        return self._end.forced_token() if self._end else None
 
 
 def _allows(spec: SampleSpec, token: int) -> bool:

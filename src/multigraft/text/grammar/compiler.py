@@ -71,7 +71,7 @@ class GrammarCompiler:
             tokenizer, tokens = table.value
             try:
                 lark = self._checker.translate(text, tokens)
-                result = Grammar(tokenizer, make_matcher(tokenizer, lark))
+                result = Grammar(tokenizer, partial(make_matcher, tokenizer, lark))
             except InvalidRequestError as error:
                 result = str(error)
             self._grammars(key).value = result
