@@ -28,7 +28,15 @@ def stands_in_for(method):
     [
         ({}, replace(LOOKUP, is_default=True)),
         ({"method": "none", "model": "org/small"}, NONE),
-        ({"method": "NGram", "prompt_lookup_max": 4, "prompt-lookup-min": 2}, LOOKUP),
+        ({"method": "NGram", "disable_by_batch_size": 4}, LOOKUP),
+        (
+            {"prompt_lookup_max": 4, "prompt-lookup-min": 2},
+            replace(LOOKUP, prompt_lookup_min=2, prompt_lookup_max=4),
+        ),
+        (
+            {"model": "a/b", "use_heterogeneous_vocab": True},
+            stands_in_for("use_heterogeneous_vocab"),
+        ),
         ({"method": "ngram_gpu", "num_speculative_tokens": 5}, SpeculativeConfig("lookup", 5)),
         ({"model": "[ngram]"}, LOOKUP),
         (
@@ -62,6 +70,7 @@ def test_a_dict_and_its_json_select_a_method(given, expected):
         ({"speculative_config": "{method: ngram}"}, "expected a dict or a JSON object"),
         ({"speculative_config": "[" * 10**5}, "expected a dict or a JSON object"),
         ({"speculative_config": {"method": "ngram"}, "spec_method": "mtp"}, "already 'ngram'"),
+        ({"speculative_config": {"prompt_lookup_min": 5, "prompt_lookup_max": 2}}, "from 1 to 2"),
         ({"spec_tokens": -1}, "spec_tokens is -1"),
     ],
 )

@@ -41,7 +41,7 @@ _IGNORED_KEYS = (
     *("enable_adaptive_verification", "enforce_eager", "fly_entropy_threshold"),
     *("fly_entropy_top_k", "fly_window_size", "index_share_for_mtp_iteration", "kv_cache_dtype"),
     *("moe_backend", "num_speculative_tokens_per_batch_size", "parallel_drafting"),
-    *("posterior_alpha", "posterior_threshold", "prompt_lookup_max", "prompt_lookup_min"),
+    *("posterior_alpha", "posterior_threshold"),
     *("rejection_sample_method", "speculative_token_tree", "speculator_options"),
     *("suffix_decoding_max_spec_factor", "suffix_decoding_max_tree_depth"),
     *("suffix_decoding_min_token_prob", "synthetic_acceptance_length"),
@@ -49,7 +49,12 @@ _IGNORED_KEYS = (
 )
 _OTHER_TOKENIZER = "use_heterogeneous_vocab"
 _TEXT_KEYS = ("method", "model", "quantization", "revision")
-_LEAST = {"num_speculative_tokens": 0, "max_model_len": 2} | dict.fromkeys(_CORPUS_KEYS, 0)
+_MATCH_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_LEAST = {  # of each integer
+    **dict.fromkeys(("num_speculative_tokens", *_CORPUS_KEYS), 0),
+    **dict.fromkeys(_MATCH_KEYS, 1),
+    "max_model_len": 2,
+}
 _FLAG = re.compile(r"(?:--speculative[-_]config|-sc)(?:\.([\w-]+)[\w.+-]*)?(?:=(.*))?", re.DOTALL)
 
 
@@ -59,6 +64,9 @@ class SpeculativeConfig:
     num_speculative_tokens: int | None = None  # the longest draft; None leaves it to the engine
     keeps_answers: bool = True  # whether a lookup also searches earlier answers
     replaced_method: str | None = None  # the method that was asked for, if lookup stands in
+    # Limits on how many of a sequence's last tokens a lookup matches.
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
     # Of a draft model.
     model: str | None = None  # None for the base
     quantization: str | None = None
@@ -81,8 +89,11 @@ class SpeculativeConfig:
         if method == "none" or length == 0:
             return cls("none")
         keeps_answers = all(given.get(key) != 0 for key in _CORPUS_KEYS)
+        least, most = map(given.get, _MATCH_KEYS)
+        if least and most:
+            checks.integer(f"{NAME}'s prompt_lookup_min", least, 1, most)
         if method in _LOOKUPS:
-            return cls("lookup", length, keeps_answers)
+            return cls("lookup", length, keeps_answers, None, least, most)
         if method != "draft_model":  # The length was chosen for that method.
             return cls("lookup", None, keeps_answers, method)
         if given.get(_OTHER_TOKENIZER):
@@ -96,7 +107,7 @@ class SpeculativeConfig:
                 "be its own draft"
             )
         draft = model, quantization, given.get("revision"), given.get("max_model_len")
-        return cls("draft_model", length, keeps_answers, None, *draft)
+        return cls("draft_model", length, keeps_answers, None, least, most, *draft)
 
 
 def to_json(name: str, value: object) -> str:

@@ -249,7 +249,8 @@ def _draft_limits(config: EngineConfig) -> DraftLimits | None:
     asked = config.speculation
     if asked.method == "none" or (asked.is_default and config.device == "cuda"):
         return None
-    return DraftLimits(asked.num_speculative_tokens, keeps_answers=asked.keeps_answers)
+    matches = asked.prompt_lookup_min, asked.prompt_lookup_max
+    return DraftLimits(asked.num_speculative_tokens, *matches, asked.keeps_answers)
 
 
 def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
