@@ -19,7 +19,8 @@ class Drafts:
         self.speculator, self._cache = speculator, cache
         self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
         self.num_accepted_tokens_per_pos: tuple[int, ...] = ()  # as long as the longest draft
-        self.error: Exception | None = None  # the speculator's latest, for the caller to report
+        # The speculator's latest, as text: a traceback would keep a batch and its adapters alive.
+        self.error: str | None = None
 
     def assign(self, plan: abc.Sequence[tuple[Sequence, int]], budget: TokenBudget) -> None:
         """Give drafts to the sequences of a plan, which has taken all else that it needs."""
@@ -38,7 +39,7 @@ class Drafts:
                 if (tokens := proposed.get(sequence)) and budget.spare_rows > 0:
                     self._fit(sequence, tokens[: min(most, budget.spare_rows)], budget)
         except Exception as error:
-            self.error = error
+            self.error = repr(error)
 
     def verified(self, sequence: Sequence, num_accepted: int) -> None:
         """Count a draft whose step is over, and take it off its sequence."""
@@ -54,7 +55,7 @@ class Drafts:
             if self.speculator:
                 self.speculator.verified(sequence, num_drafted, num_accepted)
         except Exception as error:
-            self.error = error
+            self.error = repr(error)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Leave a sequence's step as it was planned before its draft, which counts as rejected."""
@@ -67,7 +68,7 @@ class Drafts:
             if self.speculator:
                 self.speculator.free(sequence, finished)
         except Exception as error:
-            self.error = error
+            self.error = repr(error)
 
     def _fit(self, sequence: Sequence, tokens: abc.Sequence[int], budget: TokenBudget) -> None:
         try:

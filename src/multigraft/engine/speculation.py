@@ -48,7 +48,7 @@ class Speculation:
         self._shape = shape if num_rows == len(plan) else None
         self._started = time.perf_counter()
 
-    def after_step(self, error: Exception | None) -> None:
+    def after_step(self, error: str | None) -> None:
         """`error` is the latest that the speculator has raised."""
         speculator, model = self.speculator, self._model
         if self._shape:
@@ -58,4 +58,4 @@ class Speculation:
             model.seconds = 0.0
         if error and not self._has_failed:
             self._has_failed = True
-            logger.error("A draft failed. Answers are the same, but slower.", exc_info=error)
+            logger.error("A draft failed with %s. Answers are the same, but slower.", error)
