@@ -53,9 +53,18 @@ def context(works: Iterable[Workload]) -> int:
     return max(2048, *(prompt + output for work in works for prompt, output in work.lengths()))
 
 
+def vllm_model(shape: Shape, weights: str) -> str | Path | None:
+    """vLLM reads no GGUF, so beside Q4_K_M it runs its own 4-bit format, of about the same size."""
+    if weights == "Q4_K_M":
+        script = [install_vllm() / "bin/python", Path(__file__).with_name("quantizers.py")]
+        source = model_folder(shape.model)
+        return ensure(shape.model, "W4A16", lambda target: [*script, source, target, "W4A16"])
+    return shape.model if weights == "bf16" else None
+
+
 def time_vllm(shape: Shape, weights: str, works: dict[str, Workload], repeat: int) -> Runs:
     """One server runs all the workloads, whose adapters are of one rank."""
-    if weights != "bf16":
+    if not (model := vllm_model(shape, weights)):
         return {}
     home, work = install_vllm(), max(works.values(), key=lambda work: work.adapters)
     tcmalloc = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libtcmalloc_minimal.so.4")
@@ -70,7 +79,7 @@ def time_vllm(shape: Shape, weights: str, works: dict[str, Workload], repeat: in
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = [home / "bin/vllm", "serve", shape.model]
+    command = [home / "bin/vllm", "serve", model]
     command += ["--dtype", vllm_dtype(), "--max-model-len", str(context(works.values()))]
     if work.adapters:
         folder = ensure_adapters(shape, work)
@@ -82,7 +91,7 @@ def time_vllm(shape: Shape, weights: str, works: dict[str, Workload], repeat: in
     with server(command, env) as (port, _):
         # vLLM's CPU engine dies when one batch wants prompt logprobs under several adapters.
         return {
-            name: load.repeated(each, port, shape.model, repeat, check_together=False)
+            name: load.repeated(each, port, str(model), repeat, check_together=False)
             for name, each in works.items()
         }
 
