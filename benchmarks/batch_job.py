@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from load import MODEL, WORKLOADS, make_bodies, post
-from make_adapters import ensure_adapters
+from harness.load import MODEL, WORKLOADS, make_bodies, post
+from harness.make_adapters import ensure_adapters
+from harness.servers import SERVE, SPECULATION_OFF, server
+from harness.shape import Shape
 from random_model import TINY, write_model
-from servers import SERVE, SPECULATION_OFF, server
-from shape import Shape
 
 WORK = replace(WORKLOADS["mixed"], requests=128, prompt_tokens=32, output_tokens=32)
 

@@ -10,15 +10,14 @@ import statistics
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import load
-import roofline
-from load import WORKLOADS, Workload
-from make_adapters import FOLDER, ensure_adapters
-from paired import alternate
+from harness import load, roofline
+from harness.load import WORKLOADS, Workload
+from harness.make_adapters import FOLDER, ensure_adapters
+from harness.paired import alternate
+from harness.real_shapes import CONFIGS
+from harness.servers import SERVE, resident_mb, server
+from harness.shape import Shape
 from random_model import ensure_model
-from real_shapes import CONFIGS
-from servers import SERVE, resident_mb, server
-from shape import Shape
 
 BASELINE, SHAPES = "smollm2-1.7b", ["qwen3.5-0.8b", "gemma4-e2b", "qwen3.5-35b-a3b-cut"]
 SLICE_SECONDS = 0.1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from load import NO_SPECULATION
+from harness.load import NO_SPECULATION
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from triton.testing import do_bench

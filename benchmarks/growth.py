@@ -6,12 +6,12 @@ import subprocess
 import sys
 import time
 
-import load
-from in_process import run_clients
-from load import MODEL, WORKLOADS, Workload
-from make_adapters import ensure_adapters
-from servers import resident_mb
-from shape import Shape
+from harness import load
+from harness.in_process import run_clients
+from harness.load import MODEL, WORKLOADS, Workload
+from harness.make_adapters import ensure_adapters
+from harness.servers import resident_mb
+from harness.shape import Shape
 
 from multigraft import LLM
 

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from formats import FORMATS, engine_options
-from load import MODEL
-from make_adapters import FOLDER
+from harness.formats import FORMATS, engine_options
+from harness.load import MODEL
+from harness.make_adapters import FOLDER
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from multigraft import LLM, SamplingParams

@@ -15,13 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import load
 import numpy as np
-from formats import AT_LOAD, FORMATS, engine_options
-from load import MODEL, Workload
+from harness import load
+from harness.formats import AT_LOAD, FORMATS, engine_options
+from harness.load import MODEL, Workload
+from harness.servers import resident_mb
+from harness.shape import model_folder
 from random_model import TINY, write_model
-from servers import resident_mb
-from shape import model_folder
 
 from multigraft import LLM, SamplingParams
 from multigraft.backends.cpu.quantization import stored_bytes

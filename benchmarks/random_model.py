@@ -10,10 +10,10 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from load import MODEL
-from make_adapters import FOLDER
-from real_shapes import CONFIGS
-from shape import Shape, model_folder
+from harness.load import MODEL
+from harness.make_adapters import FOLDER
+from harness.real_shapes import CONFIGS
+from harness.shape import Shape, model_folder
 
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Embed, Experts, Linear

@@ -9,8 +9,8 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from load import NO_SPECULATION
-from make_adapters import FOLDER
+from harness.load import NO_SPECULATION
+from harness.make_adapters import FOLDER
 from random_model import ensure_model
 
 from multigraft import LLM, SamplingParams

@@ -14,10 +14,10 @@ import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import load
-from make_adapters import ensure_adapters
-from servers import SERVE, counters, server
-from shape import Shape
+from harness import load
+from harness.make_adapters import ensure_adapters
+from harness.servers import SERVE, counters, server
+from harness.shape import Shape
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 MIXED = load.WORKLOADS["mixed"]

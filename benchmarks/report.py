@@ -5,7 +5,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-from load import WORKLOADS
+from harness.load import WORKLOADS
 
 COLOURS = {"multigraft": "#1f6feb", "vllm": "#d4a72c", "llama.cpp": "#8250df"}
 NAMES = {"multigraft": "multigraft", "vllm": "vLLM", "llama.cpp": "llama.cpp"}

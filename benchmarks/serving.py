@@ -5,10 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from load import MODEL, WORKLOADS, make_bodies, post, send
-from make_adapters import ensure_adapters
-from servers import SERVE, resident_mb, server
-from shape import Shape
+from harness.load import MODEL, WORKLOADS, make_bodies, post, send
+from harness.make_adapters import ensure_adapters
+from harness.servers import SERVE, resident_mb, server
+from harness.shape import Shape
 
 BODY = make_bodies(WORKLOADS["single"])[0]
 

@@ -14,13 +14,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import cycle, groupby, islice
 
-from formats import LARGER_MODEL, engine_options
-from load import MODEL, SAMPLED, WORKLOADS
-from make_adapters import ensure_adapters
-from paired import take_turns
-from servers import SERVE, SERVE_SPECULATING, counters, serve_flags, server
-from shape import Shape
-from texts import Answer, ask, chats
+from harness.formats import LARGER_MODEL, engine_options
+from harness.load import MODEL, SAMPLED, WORKLOADS
+from harness.make_adapters import ensure_adapters
+from harness.paired import take_turns
+from harness.servers import SERVE, SERVE_SPECULATING, counters, serve_flags, server
+from harness.shape import Shape
+from harness.texts import Answer, ask, chats
 
 SLICE_SECONDS = 0.1
 MAX_PROMPT_OVER_ANSWER = 4
@@ -102,7 +102,7 @@ def measure(servers: Servers, case: Case) -> dict:
         runs.append(seconds)
         answers += found
     after = counters(servers[0][0])
-    drafted, accepted = (after.get(name, 0) - before.get(name, 0) for name in (DRAFTED, ACCEPTED))
+    drafted, accepted = (after[name] - before[name] for name in (DRAFTED, ACCEPTED))
     (on, off), tokens = map(sum, zip(*runs, strict=True)), sum(len(a.tokens) for a in answers)
     ratios = [plain / own for own, plain in runs]
     longest = max(answer.prompt_tokens / len(answer.tokens) for answer in answers)

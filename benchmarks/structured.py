@@ -5,10 +5,10 @@ import asyncio
 import statistics
 import time
 
-import load
-from in_process import run_clients
-from make_adapters import ensure_adapters
-from shape import Shape
+from harness import load
+from harness.in_process import run_clients
+from harness.make_adapters import ensure_adapters
+from harness.shape import Shape
 
 from multigraft import LLM
 from multigraft.text.grammar.matcher import Matcher

@@ -12,14 +12,14 @@ import statistics
 import sys
 from contextlib import ExitStack
 
-import load
-from formats import LARGER_MODEL, engine_options
-from load import WORKLOADS, Workload
-from make_adapters import ensure_adapters
-from paired import alternate
-from peers import llama_cpp_commands
-from servers import SERVE, serve_flags, server
-from shape import Shape
+from harness import load
+from harness.formats import LARGER_MODEL, engine_options
+from harness.load import WORKLOADS, Workload
+from harness.make_adapters import ensure_adapters
+from harness.paired import alternate
+from harness.peers import llama_cpp_commands
+from harness.servers import SERVE, serve_flags, server
+from harness.shape import Shape
 
 from multigraft.backends.cpu.backend import instruction_sets
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.shape import Shape
+from benchmarks.harness.shape import Shape
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NAMES = [f"a{index}" for index in range(200)]

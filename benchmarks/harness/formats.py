@@ -1,15 +1,13 @@
-"""A model's files in each quantized format, written on first use. This prints their paths."""
+"""A model's files in each quantized format, written on first use."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from load import MODEL
-from make_adapters import FOLDER
-from shape import model_folder
+from harness.make_adapters import FOLDER
+from harness.shape import model_folder
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # whose widths suit K-quants
 # These have no file: the engine makes them as it loads 16-bit weights.
@@ -69,12 +67,3 @@ def engine_options(model: str, name: str) -> dict[str, str]:
         script = [sys.executable, Path(__file__).with_name("quantizers.py"), model_folder(model)]
         return {"model": str(ensure(model, name, lambda target: [*script, target, name]))}
     return {"model": model} | ({"quantization": name} if name in AT_LOAD else {})
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="+", choices=GGUF + SAFETENSORS)
-    parser.add_argument("--model", default=MODEL, help="a SmolLM2, by hub id or folder")
-    args = parser.parse_args()
-    for name in args.formats:
-        print(engine_options(args.model, name)["model"], flush=True)

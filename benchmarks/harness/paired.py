@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
-import load
-from servers import server
+from harness import load
+from harness.servers import server
 
 
 def time_pairs(

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-import load
+from harness import load
 
 TASKS = tomllib.loads(Path(__file__).with_name("texts.toml").read_text(encoding="utf-8"))
 MAX_TOKENS = 150

@@ -13,8 +13,9 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from make_adapters import FOLDER
 from prometheus_client.parser import text_string_to_metric_families
+
+from harness.make_adapters import FOLDER
 
 SPECULATION_OFF = "--spec-method=none"
 SERVE_SPECULATING = (sys.executable, "-P", "-m", "multigraft", "serve")

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-from load import MODEL, Workload
 from safetensors.numpy import save_file
-from shape import ATTENTION, Shape, short_name
+
+from harness.load import MODEL, Workload
+from harness.shape import ATTENTION, Shape, short_name
 
 FOLDER = Path.home() / ".cache/multigraft-yardstick"
 RANKS = {"": 0, "a": 16, "wide": 64, "t": 8}

@@ -13,10 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from load import Workload
-from make_adapters import RANKS, targets
-from shape import Shape
-
+from harness.load import Workload
+from harness.make_adapters import RANKS, targets
+from harness.shape import Shape
 from multigraft.backends.cpu.quantization import stored_bytes
 from multigraft.model.ops import (
     Attend,
