@@ -21,6 +21,8 @@ def test_replicas_get_the_most_threads_with_which_all_fit(cores, count, threads)
 def test_memory_stays_within_a_replicas_share_unless_it_is_given(tiny_model):
     config = fit_to_memory(EngineConfig(model=tiny_model), 1 << 30)
     assert 1 << 27 < config.kv_cache_memory_bytes + config.adapter_memory_bytes < 1 << 29
+    paired = fit_to_memory(EngineConfig(model=tiny_model, spec_model=tiny_model), 1 << 30)
+    assert paired.kv_cache_memory_bytes < config.kv_cache_memory_bytes
     given = EngineConfig(model=tiny_model, kv_cache_memory_bytes=5, adapter_memory_bytes=7)
     assert fit_to_memory(given, 1 << 30) == given
     with pytest.raises(ModelError, match="use fewer replicas"):
@@ -29,14 +31,15 @@ def test_memory_stays_within_a_replicas_share_unless_it_is_given(tiny_model):
 
 def test_a_cluster_gets_absolute_paths_and_the_base_keeps_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("model", "sql"):
+    for name in ("model", "small", "sql"):
         (tmp_path / name).mkdir()
     config, settings = with_absolute_paths(
-        EngineConfig(model="model", tokenizer="some/tokenizer"),
+        EngineConfig(model="model", tokenizer="some/tokenizer", spec_model="small"),
         ServerSettings(adapters={"a": "sql", "b": "some/adapter"}),
     )
     assert (config.model, config.tokenizer) == (f"{tmp_path}/model", "some/tokenizer")
     assert settings.adapters == {"a": f"{tmp_path}/sql", "b": "some/adapter"}
+    assert config.speculation.model == f"{tmp_path}/small"
     assert settings.names == ["model"]
 
 

@@ -81,6 +81,17 @@ def test_a_longer_context_redoes_the_answers_that_the_old_one_cut(short):
     assert [each["response"] for each in found] == [each["response"] for each in wanted]
 
 
+def test_a_job_goes_on_under_another_kind_of_speculation():
+    write_base(Path("base"))
+    write(Path("in"), WHOLE[:2])
+    assert answer("-sc.method", "none") == 0
+    begun = read(Path("out"))
+    write(Path("in"), WHOLE[:4])
+    assert answer("--spec-model", "base", "--spec-tokens", 3) == answer(output="unbroken") == 0
+    assert read(Path("out"))[:2] == begun
+    assert essence(Path("out")) == essence(Path("unbroken"))
+
+
 def test_a_context_that_changes_the_rope_scaling_is_refused():
     factors = {"short_factor": [1] * 8, "long_factor": [4] * 8}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 4}

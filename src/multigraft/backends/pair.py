@@ -43,11 +43,14 @@ def make_pair(
     least = draft_sizer.least_bytes()
     if config.kv_cache_memory_bytes:
         checks.integer("kv_cache_memory_bytes", cache_bytes, sizer.least_bytes() + least)
-    # The two caches hold about as many tokens, but a length that was asked for comes first.
+    # The two caches hold about as many tokens, but the base's length comes first. Only one that
+    # nobody asked for is cut, if it would leave the draft model too little to be of use.
     typical = min(length, _TYPICAL_TOKENS)
     own = draft_sizer.least_bytes(typical)
     other = replace(sizer, max_rows=draft_sizer.max_rows).least_bytes(typical)
-    room = cache_bytes - sizer.least_bytes(config.max_model_len or 1)
+    room = cache_bytes - sizer.least_bytes(length)
+    if room < own and not config.max_model_len:
+        room = cache_bytes - sizer.least_bytes()
     draft_bytes = max(min(cache_bytes * own // (own + other), room), least)
     options = replace(options, kv_cache_memory_bytes=draft_bytes)
     draft_backend = make_backend(draft, options, options.max_model_len or length)
