@@ -2,6 +2,10 @@
 
 import pytest
 
+from multigraft.backends.interface import Sampling
+from multigraft.core.lookahead import Lookahead
+from multigraft.core.request import Request, SamplingRules
+from multigraft.core.sequence import Sequence, SequenceGroup
 from multigraft.text.thinking import ThinkingBudget
 from multigraft.text.tokenizer import Tokenizer
 
@@ -51,3 +55,16 @@ def written(tokenizer, budget, prompt, intended):
 def test_reasoning_ends_at_the_budget(request, name, budget, prompt, intended, expected):
     tokenizer = request.getfixturevalue(name)
     assert written(tokenizer, budget, prompt, intended) == (expected or intended)
+
+
+def test_a_draft_is_held_to_the_budget_and_is_given_the_closing_marker(smollm):
+    budget = ThinkingBudget(2, smollm, smollm.size)
+    rules = SamplingRules(sampling=Sampling(), vocab_size=smollm.size, thinking_budget=budget)
+    request = Request(prompt=smollm.encode("<think>"), rules=rules, max_tokens=20)
+    sequence = Sequence(SequenceGroup(request, None, 0, 0), 0, 16, True)
+    ahead = Lookahead(sequence)
+    assert [*map(ahead.take, smollm.encode(COUNT))] == [True, True, False, False]
+    while (token := ahead.forced_token()) is not None:
+        assert ahead.take(token)
+    assert smollm.decode(ahead.tokens) == " one two</think>"
+    assert sequence.may_force_tokens and sequence.forced_token() is None

@@ -26,6 +26,10 @@ class Drafts:
         """Give drafts to the sequences of a plan, which has taken all else that it needs."""
         if not self.speculator or (spare_rows := budget.spare_rows) <= 0:
             return
+        slots = self._cache.slots
+        if slots and budget.num_rows > len(plan) and not slots.num_spare(1):
+            # A draft after a chunk needs a slot for the chunk's end.
+            plan = [(sequence, count) for sequence, count in plan if count == 1]
         candidates = [
             (sequence, most)
             for sequence, count in plan

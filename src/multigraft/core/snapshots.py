@@ -59,6 +59,13 @@ class SlotPool(BlockPool):
             if writes:
                 sequence.state_writes = [*reversed(writes), *sequence.state_writes]
 
+    def num_spare(self, most: int) -> int:
+        """How many slots can be taken, up to `most`, without evicting a useful snapshot."""
+        count = self.num_blocks - self.num_used - len(self._idle)
+        if count < most:
+            count += sum(not self._snapshots[slot].saving for slot in self._idle)
+        return min(count, most)
+
     def hold_draft(self, sequence: Sequence, num_tokens: int) -> int:
         """Move a step's last write to the end of its draft, and return the draft's length.
 
@@ -67,7 +74,7 @@ class SlotPool(BlockPool):
         and must not be lost: the end of a chunk, or of a block, which may become a snapshot.
         """
         *writes, (start, last) = sequence.state_writes
-        end, num_spare = start + num_tokens, self._num_spare(num_tokens)
+        end, num_spare = start + num_tokens, self.num_spare(num_tokens)
         kept = [
             position
             for position in range(start, end)
@@ -131,14 +138,7 @@ class SlotPool(BlockPool):
         if self.find(digest) is not None:
             return False
         # A snapshot that its own prompt will supersede must not evict a useful one.
-        return self.has_room((), 1) if saving else bool(self._num_spare(1))
-
-    def _num_spare(self, most: int) -> int:
-        """How many slots can be taken, up to `most`, without evicting a useful snapshot."""
-        count = self.num_blocks - self.num_used - len(self._idle)
-        if count < most:
-            count += sum(not self._snapshots[slot].saving for slot in self._idle)
-        return min(count, most)
+        return self.has_room((), 1) if saving else bool(self.num_spare(1))
 
     def _publish(self, sequence: Sequence, position: int, slot: int) -> None:
         digest, prompt_end = self._digest(sequence, position), self._prompt_end(sequence)

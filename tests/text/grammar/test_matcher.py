@@ -1,10 +1,17 @@
 """Which texts a form lets through, on each kind of tokenizer."""
 
+import itertools
 import json
+import random
+from types import SimpleNamespace
 
 import pytest
 
 from multigraft import SamplingParams
+from multigraft.backends.interface import Sampling
+from multigraft.core.lookahead import Lookahead
+from multigraft.core.request import Request, SamplingRules
+from multigraft.core.sequence import Sequence, SequenceGroup
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.errors import GenerationError, InvalidRequestError
 from multigraft.text.grammar.compiler import GrammarCompiler
@@ -139,3 +146,62 @@ def test_a_text_that_exhausts_the_lexer_fails_no_later_request(compile_form, smo
 
 def test_a_costly_text_before_a_stop_string_is_known_to_be_complete(compile_form, smollm):
     assert compile_form(smollm, costly(49, 500)).accepts('~"This is a summary"')
+
+
+def sample_of(constraint, tokens=()):
+    rules = SamplingRules(sampling=Sampling(), vocab_size=constraint.size, constraint=constraint)
+    group = SequenceGroup(Request(prompt=[1], rules=rules, max_tokens=100), None, 0, 0)
+    sequence = Sequence(group, 0, 16, True)
+    for token in tokens:
+        sequence.sample_spec()
+        sequence.append(token)
+    return sequence
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_drafts_have_the_masks_of_plain_steps_and_change_no_later_one(compile_form, smollm, seed):
+    form, rng = compile_form(smollm, {"json": PAIR}), random.Random(seed)
+    tokens = [*smollm.encode('{"a": "one \\n two", "b": [1, {"c": null}]}', False), 2]
+    masks = [sample_of(form, tokens[:end]).sample_spec().allowed for end in range(len(tokens))]
+    sequence = sample_of(form)
+    for start, token in enumerate(tokens):
+        ahead, count = Lookahead(sequence), rng.randrange(6)
+        taken = [*map(ahead.take, tokens[start : start + count])]
+        assert taken == [each != 2 for each in tokens[start : start + count]]
+        assert [spec.allowed for spec in ahead.specs] == masks[start:][: count + 1]
+        for other in rng.choices(tokens, k=8):
+            ahead.take(other)
+        assert sequence.append(token) == ("stop" if token == 2 else None)
+
+
+def test_a_draft_runs_from_a_forced_key_through_a_value_to_the_next_key(compile_form, smollm):
+    names = ["first_name", "age"]
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+    ahead = Lookahead(sample_of(compile_form(smollm, {"json": schema | {"required": names}})))
+    for looked_up in ("", ' "Ada", "'):
+        assert all(map(ahead.take, smollm.encode(looked_up, False)))
+        while (token := ahead.forced_token()) is not None:
+            assert ahead.take(token)
+    assert ahead.tokens == smollm.encode('{"first_name": "Ada", "age":', False)
+    assert not ahead.take(smollm.encode("1", False)[0])
+
+
+def test_a_draft_that_exhausts_the_lexer_fails_no_sample(compile_form, smollm):
+    form, (first, second) = compile_form(smollm, costly(198, 2000)), smollm.encode("a b", False)
+    samples = [sample_of(form, [first]) for _ in range(2)]
+    mask = samples[0].sample_spec().allowed
+    assert not all(map(Lookahead(samples[0]).take, smollm.encode('~"This is a summary"', False)))
+    assert not form.grammar.takes_drafts and form.accepts("a")
+    for sequence in samples:
+        assert sequence.sample_spec().allowed == mask and sequence.append(second) is None
+
+
+def test_slow_masks_of_rejected_drafts_stop_the_drafts_alone(compile_form, smollm, monkeypatch):
+    form = compile_form(smollm, {"regex": "[a-z]*"})
+    sequence, [letter], [other] = sample_of(form), *(smollm.encode(each, False) for each in "ab")
+    ahead = Lookahead(sequence)
+    with monkeypatch.context() as patch:
+        clock = SimpleNamespace(thread_time=itertools.count().__next__)
+        patch.setattr("multigraft.text.grammar.matcher.time", clock)
+        assert [ahead.take(letter), ahead.take(letter)] == [True, False]
+    assert sequence.append(other) is None and not Lookahead(sequence).take(letter)
