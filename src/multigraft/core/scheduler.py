@@ -66,8 +66,8 @@ class Scheduler:
         plan = [(each, 1) for each in self.running if len(each.tokens) - each.num_computed == 1]
         for sequence, _ in plan:
             budget.take_token(sequence.num_computed)
-        for sequence in self._behind() if len(plan) < len(self.running) else ():
-            if budget.has_room:
+        for sequence in self.running if len(plan) < len(self.running) else ():
+            if sequence.num_pending > 1 and budget.has_room:
                 plan.append(_chunk(sequence, budget))
         if not preempted:
             plan += self._admit(budget)
@@ -100,17 +100,6 @@ class Scheduler:
         self.running.remove(sequence)
         self.drafts.free(sequence, finished)
         self.cache.free(sequence)
-
-    def _behind(self) -> list[Sequence]:
-        """The sequences that need a chunk, in the order in which they get one."""
-        behind, size = (
-            [each for each in self.running if each.num_pending > 1],
-            self._config.block_size,
-        )
-        if self.cache.slots:
-            # A stream that lost a few states with a draft does not wait behind an older prompt.
-            behind.sort(key=lambda each: not each.num_outputs or each.num_pending > size)
-        return behind
 
     def _grow(self) -> bool:
         """Give each sequence the blocks for its next chunk, preempting the youngest if needed."""
