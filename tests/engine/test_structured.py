@@ -253,10 +253,10 @@ def test_a_failure_on_the_way_ends_only_its_request(rig, capfd):
 
 
 def test_a_slow_grammar_holds_up_the_engine_only_once(rig, monkeypatch):
-    slow, masks, real = {"regex": "slow"}, [], matcher.Matcher._next_mask
+    slow, masks, real = {"regex": "slow"}, [], matcher.GrammarConstraint.fill
     with monkeypatch.context() as patch:
         patch.setattr(matcher, "MAX_SECONDS", -1)
-        patch.setattr(matcher.Matcher, "_next_mask", lambda self: masks.append(1) or real(self))
+        patch.setattr(matcher.GrammarConstraint, "fill", lambda *at: masks.append(1) or real(*at))
         params = SamplingParams(structured_outputs=slow)
         with rig.held():
             call = rig.start(rig.generate, ["Hello"] * 3, params, on_error="return")
