@@ -3,6 +3,7 @@
 import math
 from collections import abc
 from dataclasses import dataclass
+from itertools import accumulate
 
 from multigraft.backends.interface import Backend, DeviceLostError, SequenceOutput
 from multigraft.core.budget import TokenBudget
@@ -14,7 +15,7 @@ from multigraft.core.speculation.interface import Candidate
 
 MAX_SEQUENCES = 64  # in one step; a larger batch has no arithmetic to spare
 CATCH_UP_ROWS = 128  # in one call, so that a long prompt holds up no other stream
-_TOKENS_A_STEP = 1.6  # about what the time of one of the base's steps yields with drafts
+_ROW_COST = 0.03  # of verifying a drafted token, in the base's steps
 _NUM_BINS, _LEARNING_RATE = 8, 1 / 32
 
 
@@ -40,6 +41,12 @@ class _Acceptance:
     @staticmethod
     def bin(logprob: float, is_random: bool) -> int:
         return min(int(math.exp(logprob) * _NUM_BINS), _NUM_BINS - 1) + _NUM_BINS * is_random
+
+    def least_chance(self, cost: float) -> float:
+        """A draft must be this likely for one more token to repay what else its time would give."""
+        yields = accumulate(self.mean**length for length in range(6))
+        rate = max(tokens / (1 + length * cost) for length, tokens in enumerate(yields))
+        return rate * cost / max(self.mean, cost)
 
     def record(self, index: int, is_accepted: bool) -> None:
         self.rates[index] += _LEARNING_RATE * (is_accepted - self.rates[index])
@@ -67,10 +74,11 @@ class BackendDraftModel:
         self._sequences: dict[Sequence, DraftSequence | None] = {}  # None gets no more drafts
         self._allocated: set[DraftSequence] = set()
         self._max_allocated = backend.cache_size.max_running(2**31)
-        self._acceptance = _Acceptance()
+        self._acceptance, self._least_chance = _Acceptance(), 0.0
 
     def propose(self, wanted: abc.Sequence[Candidate]) -> list[list[int]]:
         ready = [own for each in wanted[:MAX_SEQUENCES] if (own := self._prepare(*each))]
+        self._least_chance = self._acceptance.least_chance(self.cost + _ROW_COST)
         try:
             going = self._catch_up(ready)
             while going:
@@ -183,7 +191,7 @@ class BackendDraftModel:
         return (
             len(own.bins) < own.max_tokens
             and own.num_computed + own.num_fed < own.capacity  # A window's table may end sooner.
-            and own.chance * acceptance.mean > _TOKENS_A_STEP * self.cost
+            and own.chance > self._least_chance
         )
 
     def _take_slots(self, own: DraftSequence) -> bool:
