@@ -223,6 +223,21 @@ def test_the_two_caches_share_one_budget(base, drafts):
         open_llm(base, {"model": base}, kv_cache_memory_bytes=block)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
+def test_a_cache_too_small_for_the_batch_gives_fewer_drafts(family, tmp_path, drafts, caplog):
+    folder, prompts = small_model(family, tmp_path), [prompt(n, 10 * n + 5) for n in range(8)]
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    with open_llm(folder, OFF) as llm:
+        wanted = answers(llm, prompts)
+        least = CacheSizer(cache_layout(llm.engine.model.program), 2, 16, 256).least_bytes(128)
+    with open_llm(
+        folder, {"model": copy}, kv_cache_memory_bytes=5 * least, max_model_len=128
+    ) as llm:
+        assert answers(llm, prompts) == wanted
+    assert agreement(drafts) == 1
+    assert "draft step" not in caplog.text
+
+
 def test_another_tokenizer_is_refused_before_any_weights_are_read(base, tiny_model, tmp_path):
     other = shutil.copytree(tiny_model, tmp_path / "other", ignore=lambda *_: ["model.safetensors"])
     with pytest.raises(ModelError, match=r"the draft model: .* another tokenizer .* token \d+ is"):

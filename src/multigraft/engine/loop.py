@@ -70,7 +70,7 @@ class LoopClient:
         draft_backend: Backend | None = None,
     ) -> None:
         """Without `limits`, nothing is drafted. `draft_backend` gets a copy of each adapter."""
-        speculation = limits and Speculation(limits, config.shares_cache, draft_model)
+        speculation = Speculation(limits, config.shares_cache, draft_model) if limits else None
         loop = EngineLoop(self, backend, config, max_cpu_loras, sweep, speculation, draft_backend)
         self._thread = threading.Thread(target=loop.run, name="multigraft-engine", daemon=True)
         self._thread.start()
