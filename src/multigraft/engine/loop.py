@@ -214,6 +214,8 @@ class EngineLoop:
     def _step(self) -> bool:
         if self.to_abort:
             self._abort()
+        if self._speculation:
+            self._speculation.before_schedule()
         plan = self._scheduler.schedule()
         self._publish_stats()
         if plan:

@@ -37,6 +37,7 @@ class OutputProcessor:
     ):
         self.ended = False
         self.is_urgent = True  # whether the next output has a first token or an end
+        self.tokenizer, self.prompt_text = processed.tokenizer, processed.text or ""
         self._processed, self._params = processed, processed.params
         self._streaming, self._on_output = streaming, on_output
         self._samples: dict[int, _Sample] = {}

@@ -12,7 +12,7 @@ from multigraft.core.speculation.interface import Candidate, DraftModel
 _MAX_TOKENS = 8
 _EXTRA_TOKENS = 2  # beyond the best fixed length, since the model stops where it is unsure
 _MIN_GAIN = 1.03
-_FADING = 0.998  # a step. Records fade to their priors, so a model that did not pay is retried.
+_FADING = 0.999  # a step. Records fade to their priors, so a model that did not pay is retried.
 _NEAR = 2 * _MAX_TOKENS  # A model that is further behind a sequence has a prefill to do.
 _TYPICAL_ANSWER = 256
 # A prefill waits until this share of its cost has been missed, since lookup may yet take over.

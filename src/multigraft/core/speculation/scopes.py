@@ -1,10 +1,10 @@
 """What finished requests leave for later ones with the same adapters and cache salt."""
 
-import sys
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-END = chr(sys.maxunicode)  # between answers; no token has this id
+from multigraft.core.speculation.tokens import END
+
 MAX_BYTES = 16 * 2**20  # in all scopes
 MAX_SCOPE_TOKENS = 2**16
 _SCOPE_BYTES = 4096  # all that a scope holds but its answers

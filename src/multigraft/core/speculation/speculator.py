@@ -3,24 +3,28 @@
 import sys
 from collections import abc
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.speculation.constrained import constrained_draft
 from multigraft.core.speculation.cost import StepCost
 from multigraft.core.speculation.interface import Candidate, DraftModel
-from multigraft.core.speculation.lookup import MAX_MATCH, Lookup, as_text
+from multigraft.core.speculation.lookup import MAX_MATCH, Draft, Lookup
 from multigraft.core.speculation.model_planner import ModelPlanner
 from multigraft.core.speculation.scopes import Scopes
+from multigraft.core.speculation.spelling import Speller
+from multigraft.core.speculation.tokens import as_text
 
 _MAX_TOKENS = 63
 _MIN_CHANCE, _MAX_CHANCE = 0.05, 0.98
+_BATCH_MARGIN = 0.5
 _MIN_GAIN = 1.02  # Below this, a draft's gain is within the error of its estimate.
 # Sequences that had no draft take turns to search, within this share of a step's time.
 _SEARCH_SHARE = 0.01
 _SEARCH_SECONDS, _SEARCH_SECONDS_PER_TOKEN = 2e-5, 4e-10
-
-# Tokens, and for each the chance that it and all before it are accepted.
-Draft = tuple[list[int], list[float]]
+_RESPELL_SECONDS = 1e-4  # that must be left for a search in the prompt's text
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,11 @@ class DraftLimits:
 
 class AdaptiveSpeculator:
     def __init__(
-        self, limits: DraftLimits, shares_answers: bool, draft_model: DraftModel | None = None
+        self,
+        limits: DraftLimits,
+        shares_answers: bool,
+        draft_model: DraftModel | None = None,
+        speller_of: abc.Callable[[Sequence], Speller | None] = lambda _: None,
     ) -> None:
         self.cost = StepCost()
         self.scopes = Scopes()
@@ -42,6 +50,7 @@ class AdaptiveSpeculator:
         self._min_match = min(limits.min_match or 0, MAX_MATCH)
         self._max_match = limits.max_match or MAX_MATCH
         self._shares_answers = shares_answers and limits.keeps_answers
+        self._speller_of = speller_of
         self._lookups: dict[Sequence, Lookup] = {}
         self._prompts: WeakKeyDictionary[SequenceGroup, str] = WeakKeyDictionary()
         self._drafted: abc.Container[Sequence] = ()
@@ -54,10 +63,10 @@ class AdaptiveSpeculator:
             return {}
         curve = self.cost.curve(count, len(candidates[0][0].tokens))
         # A row pays only if it gives its token sooner than the step gives one on average.
-        least_chance = max(count * curve.least_row_cost, _MIN_CHANCE)
+        least_chance = max(count * _markup(count) * curve.least_row_cost, _MIN_CHANCE)
         if least_chance > _MAX_CHANCE:
             return {}
-        drafts = self._look_up(candidates, least_chance)
+        drafts = self._look_up(candidates, least_chance, curve.costs)
         if not drafts and not self.planner:
             self._drafted = ()
             return {}
@@ -86,24 +95,30 @@ class AdaptiveSpeculator:
             self.scopes.add(sequence.root_hash, answer, record)
 
     def _look_up(
-        self, candidates: abc.Sequence[Candidate], least_chance: float
+        self, candidates: abc.Sequence[Candidate], least_chance: float, costs: list[float]
     ) -> dict[Sequence, Draft]:
-        allowance = _SEARCH_SHARE * self.cost.plain_seconds
-        seconds = min(self._search_seconds, 0) + allowance
+        seconds = min(self._search_seconds, 0) + _SEARCH_SHARE * self.cost.plain_seconds
         drafts, turn = {}, self._turn % len(candidates)
-        for sequence, limit in (*candidates[turn:], *candidates[:turn]):
-            if seconds > 0:
+        for sequence, most in (*candidates[turn:], *candidates[:turn]):
+            if has_turn := seconds > 0:
                 self._turn += 1
             elif sequence not in self._drafted:
                 continue
             if not (lookup := self._lookups.get(sequence) or self._start(sequence)):
                 continue
+            scope, limit = self.scopes.get(sequence.root_hash), min(most, self._max_tokens)
+            earlier, respells = scope.answers if scope else "", seconds > _RESPELL_SECONDS
             lookup.read(sequence.tokens)
-            scope = self.scopes.get(sequence.root_hash)
-            num_searched = lookup.search(scope.answers if scope else "")
-            if seconds > 0:
+            num_searched = lookup.search(earlier, respells)
+            if has_turn:
                 seconds -= _SEARCH_SECONDS + _SEARCH_SECONDS_PER_TOKEN * num_searched
-            draft = lookup.draft(min(limit, self._max_tokens), least_chance)
+            if sequence.may_force_tokens:
+                search = partial(Lookup.search, earlier=earlier, respells=respells)
+                draft = constrained_draft(
+                    sequence, lookup, search, least_chance, costs[: limit + 1]
+                )
+            else:
+                draft = lookup.draft(limit, least_chance)
             if draft[0]:
                 drafts[sequence] = draft
         self._search_seconds = seconds
@@ -115,7 +130,13 @@ class AdaptiveSpeculator:
         group = sequence.group
         if not (prompt := self._prompts.get(group)):
             prompt = self._prompts[group] = as_text(sequence.tokens[: len(group.request.prompt)])
-        lookup = Lookup(prompt, self._record(sequence), self._min_match, self._max_match)
+        lookup = Lookup(
+            prompt,
+            self._speller_of(sequence),
+            self._record(sequence),
+            self._min_match,
+            self._max_match,
+        )
         self._lookups[sequence] = lookup
         return lookup
 
@@ -149,20 +170,34 @@ def _fits(sequence: Sequence) -> bool:
     return sequence.group.request.rules.vocab_size <= sys.maxunicode
 
 
+def _markup(num_sequences: int) -> float:
+    """A batch's rows must pay with a margin, since they may cost less once some sequences end."""
+    return 1 + _BATCH_MARGIN * (1 - 1 / num_sequences)
+
+
 def _choose(
     drafts: dict[Sequence, Draft], num_sequences: int, costs: list[float]
 ) -> tuple[dict[Sequence, list[int]], float]:
-    """Cut the drafts to the likeliest rows that pay, and give the step's expected tokens too."""
-    rows = [(chance, sequence) for sequence, draft in drafts.items() for chance in draft[1]]
-    rows.sort(key=lambda row: -row[0])
-    expected = best_expected = float(num_sequences)
-    best_rate, num_rows = num_sequences * _MIN_GAIN ** (1 / num_sequences), 0
-    for count, (chance, _) in enumerate(rows[: len(costs) - 1], 1):
-        expected += chance
-        if expected > best_rate * costs[count]:
-            best_rate, best_expected, num_rows = expected / costs[count], expected, count
+    """Cut the drafts to the rows that pay, and give the step's expected tokens too.
+
+    This maximizes the geometric mean of the sequences' speeds. The plain sum would slow a whole
+    batch for the one sequence that copies, and a batch ends with its slowest.
+    """
+    rows = []
+    for sequence, (_, chances) in drafts.items():
+        expected = 1.0
+        for chance in chances:
+            rows.append((1 + chance / expected, chance, sequence))
+            expected += chance
+    rows.sort(key=itemgetter(0), reverse=True)
+    power, markup = 1 / num_sequences, _markup(num_sequences)
+    gain, best, num_rows = 1.0, _MIN_GAIN**power, 0
+    for count, (factor, _, _) in enumerate(rows[: len(costs) - 1], 1):
+        gain *= factor**power
+        if (speed := gain / (1 + markup * (costs[count] - 1))) > best:
+            best, num_rows = speed, count
     chosen: dict[Sequence, list[int]] = {}
-    for _, sequence in rows[:num_rows]:
+    for _, _, sequence in rows[:num_rows]:
         tokens = chosen.setdefault(sequence, [])
         tokens.append(drafts[sequence][0][len(tokens)])
-    return chosen, best_expected
+    return chosen, num_sequences + sum(chance for _, chance, _ in rows[:num_rows])
