@@ -57,6 +57,18 @@ def test_streams_equal_transformers_and_run_ahead_across_blocks(model, monkeypat
     assert sizes == [2] * 8 + [1] * 4
 
 
+def test_speculation_is_only_for_those_who_ask(model):
+    folder, oracle = model
+    prompt, params = PROMPTS[0], SamplingParams(temperature=0, max_tokens=6)
+    [expected] = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6)
+    for method in (None, "ngram"):
+        with LLM(folder, spec_method=method, **OPTIONS) as llm:
+            for _ in range(2):  # The first answer gives the second its drafts.
+                [output] = llm.generate([prompt], params)
+                assert list(output.outputs[0].token_ids) == expected[len(prompt) :].tolist()
+            assert bool(llm.stats().num_accepted_tokens) == bool(method)
+
+
 @pytest.mark.parametrize("in_a_load", [False, True])
 def test_lost_device_ends_every_call(model, monkeypatch, make_adapter, in_a_load):
     def fail(*_):
