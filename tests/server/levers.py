@@ -18,6 +18,7 @@ def wait_at(name):
 
 def main():
     from multigraft.cli.main import main as command
+    from multigraft.core.drafts import Drafts
     from multigraft.engine import engine, loop
     from multigraft.lora.source import folder
     from multigraft.server.http import connection
@@ -25,6 +26,7 @@ def main():
     from multigraft.text.tokenizer import Tokenizer
 
     real_step, real_read, real_encode = loop.run_step, folder._read, Tokenizer.encode
+    real_assign = Drafts.assign
 
     def step(*arguments):
         wait_at("stall")
@@ -33,6 +35,11 @@ def main():
         if is_pulled("slow"):
             time.sleep(0.03)
         return real_step(*arguments)
+
+    def assign(*arguments):
+        # A slowed answer must last as long as its length says, so it gets one token a step.
+        if not is_pulled("slow"):
+            real_assign(*arguments)
 
     def read(reader, path, version):
         wait_at(f"read-{path.name}")
@@ -45,6 +52,7 @@ def main():
         return real_encode(self, text, *arguments, **options)
 
     loop.run_step, folder._read, Tokenizer.encode = step, read, encode
+    Drafts.assign = assign
     connection.MAX_LAG_SECONDS = float(os.environ.get("LAG_SECONDS", connection.MAX_LAG_SECONDS))
     arrival.MAX_ARRIVING = int(os.environ.get("MAX_ARRIVING", arrival.MAX_ARRIVING))
     if seconds := os.environ.get("ARRIVAL_SECONDS"):
