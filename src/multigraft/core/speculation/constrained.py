@@ -6,7 +6,6 @@ from multigraft.core.lookahead import Lookahead
 from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.lookup import Draft, Lookup
 
-_FORCED_CHANCE = 0.93  # A grammar forces text, which the model may spell with other tokens.
 _MAX_SURPLUS = 2  # tokens past the best length, each of which wastes a mask
 
 
@@ -27,7 +26,7 @@ def constrained_draft(
     best_length = 0
     while (length := len(chances) + 1) < len(costs) and length <= best_length + _MAX_SURPLUS:
         if (token := ahead.forced_token()) is not None:
-            chance *= _FORCED_CHANCE
+            chance *= lookup.expect(token)
         else:
             if chances:
                 search(lookup)

@@ -15,7 +15,9 @@ MAX_DRAFT_ROWS = 512
 _KNOTS = np.array([0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 127, 255, MAX_DRAFT_ROWS])
 # For each number of rows, how much it has of each stretch between two knots.
 _SHARES = np.clip((np.arange(MAX_DRAFT_ROWS + 1)[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)
-_WEIGHTS_IN_ROWS = 12  # Until steps are timed, reading the weights counts as this many rows.
+# Until steps are timed, reading the weights counts as a row for each sequence, within these limits.
+# That is hopeful enough for a batch to try its surest drafts, without which nothing is learned.
+_MIN_WEIGHT_ROWS, _MAX_WEIGHT_ROWS = 12, 128
 _MAX_RATIOS, _MAX_FIT_INTERVAL = 128, 64
 _MAX_AGE = 4096  # in steps. Old ratios go, so that a length that once cost too much is retried.
 _SHORT_CONTEXT = 1024
@@ -25,7 +27,8 @@ class Curve:
     """`costs[n]` is the time of a step with n draft rows, over that of a step with none."""
 
     def __init__(self, num_sequences: int) -> None:
-        self._prior = np.diff(np.log(_WEIGHTS_IN_ROWS + num_sequences + _KNOTS))
+        weight_rows = min(max(num_sequences, _MIN_WEIGHT_ROWS), _MAX_WEIGHT_ROWS)
+        self._prior = np.diff(np.log(weight_rows + num_sequences + _KNOTS))
         self._ratios: deque[tuple[int, int, int, float]] = deque(maxlen=_MAX_RATIOS)
         self._num_steps = self._num_new = 0
         self._set(self._prior)

@@ -24,6 +24,8 @@ _CHANCES = (  # that the next token follows the source, by the place and length 
     (0.35, 0.6, 0.8, 0.85, 0.88, 0.9, 0.9, 0.92, 0.95, 0.97),
 )
 _LOG_ODDS = [math.log((each or 0.01) / (1 - each)) for row in _CHANCES for each in row]
+_FORCED = len(_LOG_ODDS)  # A grammar forces text, which a model may spell with other tokens.
+_LOG_ODDS.append(2.5)
 _CLASSES = [
     [place * len(row) + bisect.bisect(_LENGTHS, length) for length in range(MAX_MATCH + 1)]
     for place, row in enumerate(_CHANCES)
@@ -62,6 +64,7 @@ class Lookup:
         self._min_match, self._max_match = min_match, min(max_match, MAX_MATCH)
         self._bias = 0.0  # this sequence's own record
         self._match: Match | None = None
+        self._forced: int | None = None
         # The latest short and long match that an edit has ended, with the edit's position.
         self._left: dict[int, tuple[Match, int]] = {}
 
@@ -73,7 +76,15 @@ class Lookup:
 
     def read(self, tokens: abc.Sequence[int]) -> None:
         """Take the sequence's new tokens."""
+        if self._forced is not None and len(tokens) > self._num_read:
+            self._learn(_FORCED, tokens[self._num_read] == self._forced)
+        self._forced = None
         self.extend(tokens[self._num_read :], learns=True)
+
+    def expect(self, forced_token: int) -> float:
+        """Take the token that a grammar suggests next, and return its chance."""
+        self._forced = forced_token
+        return self._chance(_FORCED)
 
     def extend(self, tokens: abc.Sequence[int], learns: bool = False) -> None:
         """Follow the match through these tokens."""

@@ -11,6 +11,7 @@ from multigraft.core.speculation.interface import Candidate, DraftModel
 
 _MAX_TOKENS = 8
 _EXTRA_TOKENS = 2  # beyond the best fixed length, since the model stops where it is unsure
+_CHEAP_ROWS = 0.08  # what a row for each of those may cost
 _MIN_GAIN = 1.03
 _FADING = 0.999  # a step. Records fade to their priors, so a model that did not pay is retried.
 _NEAR = 2 * _MAX_TOKENS  # A model that is further behind a sequence has a prefill to do.
@@ -78,7 +79,9 @@ class ModelPlanner:
             length, gain = self._best_length(ready, num_tokens, costs)
             if gain < _MIN_GAIN:
                 return {}
-        length += _EXTRA_TOKENS
+        for _ in range(_EXTRA_TOKENS):
+            start, end = length * len(ready), (length + 1) * len(ready)
+            length += end < len(costs) and costs[end] - costs[start] < _CHEAP_ROWS
         wanted = [(sequence, min(limit, length)) for sequence, limit in ready]
         drafts, num_prefilled, has_prefill = {}, 0, False
         for (sequence, _), draft in zip(wanted, self._model.propose(wanted), strict=True):

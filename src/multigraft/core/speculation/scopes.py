@@ -7,7 +7,7 @@ from multigraft.core.speculation.tokens import END
 
 MAX_BYTES = 16 * 2**20  # in all scopes
 MAX_SCOPE_TOKENS = 2**16
-_SCOPE_BYTES = 4096  # all that a scope holds but its answers
+_SCOPE_BYTES = 8192  # all that a scope holds but its answers
 
 
 @dataclass(slots=True)

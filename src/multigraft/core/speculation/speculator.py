@@ -23,7 +23,7 @@ _BATCH_MARGIN = 0.5
 _MIN_GAIN = 1.02  # Below this, a draft's gain is within the error of its estimate.
 # Sequences that had no draft take turns to search, within this share of a step's time.
 _SEARCH_SHARE = 0.01
-_SEARCH_SECONDS, _SEARCH_SECONDS_PER_TOKEN = 2e-5, 4e-10
+_SEARCH_SECONDS, _SEARCH_SECONDS_PER_TOKEN = 2e-5, 8e-10
 _RESPELL_SECONDS = 1e-4  # that must be left for a search in the prompt's text
 
 

@@ -1,7 +1,6 @@
 """Sources of drafts that are text, and so need the request's tokenizer."""
 
 import re
-from collections import abc
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -86,6 +85,7 @@ class Speller:
         return 0
 
     def _encode(self, text: str) -> str:
+        text = text.encode(errors="ignore").decode()  # A text that came with its ids is unchecked.
         # Some tokenizers put a space before a text. The last token may be a part of a word.
-        tokens: abc.Sequence[int] = self._tokenizer.encode("\n" + text, False)
+        tokens = self._tokenizer.encode("\n" + text, False)
         return as_text(tokens[len(self._line_break) : -1])
