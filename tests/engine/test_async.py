@@ -36,13 +36,17 @@ def test_the_three_kinds_of_output_agree(engine):
     def run(kind):
         return collect(engine.generate(PROMPT, greedy(logprobs=1, output_kind=kind), "id"))
 
+    first = run(RequestOutputKind.DELTA)  # which no earlier answer gives drafts
     [final] = run(RequestOutputKind.FINAL_ONLY)
+    assert list(map(tokens, first)) == [[token] for token in tokens(final)]
     cumulative, deltas = run(RequestOutputKind.CUMULATIVE), run(RequestOutputKind.DELTA)
     assert final.request_id == "id" and cumulative[-1].outputs == final.outputs
-    assert list(map(tokens, cumulative)) == [tokens(final)[:end] for end in range(1, 9)]
-    assert list(map(tokens, deltas)) == [[token] for token in tokens(final)]
+    ends = sorted({len(tokens(output)) for output in cumulative})  # A step may give several.
+    assert list(map(tokens, cumulative)) == [tokens(final)[:end] for end in ends]
+    assert all(map(tokens, deltas))
+    assert [token for delta in deltas for token in tokens(delta)] == tokens(final)
     assert "".join(delta.outputs[0].text for delta in deltas) == final.outputs[0].text
-    assert [delta.finished for delta in deltas] == [False] * 7 + [True]
+    assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
 
 
 def test_health_is_green_until_shutdown(engine):
