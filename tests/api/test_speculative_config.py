@@ -96,6 +96,12 @@ def test_each_form_of_the_flags_reaches_both_parsers(line):
         assert parsed(**asdict(engine_args)) == DRAFT
 
 
+@pytest.mark.parametrize("value", ["", "None"])
+def test_a_flag_may_ask_for_nothing(value):
+    names = "speculative_config", "spec_method", "spec_model", "speculative_model"
+    assert parsed(**dict.fromkeys(names, value)).is_default
+
+
 def test_a_dotted_flag_needs_a_value():
     with pytest.raises(InvalidRequestError, match=r"-sc\.method needs a value"):
         normalize(["-sc.method", "--port", "80"], ["--port"])

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
-from multigraft.api.speculation import SHORTHANDS, SpeculativeConfig, to_json
+from multigraft.api.speculation import NOTHING, SHORTHANDS, SpeculativeConfig, to_json
 from multigraft.api.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, refuse_unsupported
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
@@ -25,6 +25,10 @@ _text = checks.text
 
 def _option(default: Any, check: Check, help: str) -> Any:
     return field(default=default, metadata={"check": check, "help": help})
+
+
+def _text_or_none(name: str, value: object) -> str | None:
+    return None if value in NOTHING else _text(name, value)
 
 
 def _token(name: str, value: object) -> str | bool:
@@ -118,10 +122,14 @@ class EngineConfig:
     speculative_config: str | None = _option(
         None, to_json, "How tokens are drafted, as JSON: method, model, quantization and so on."
     )
-    spec_method: str | None = _option(None, _text, "ngram (the default), draft_model or none.")
-    spec_model: str | None = _option(None, _text, "A draft model, with the base's tokenizer.")
+    spec_method: str | None = _option(
+        None, _text_or_none, "ngram (the default), draft_model or none."
+    )
+    spec_model: str | None = _option(
+        None, _text_or_none, "A draft model, with the base's tokenizer."
+    )
     spec_tokens: int | None = _option(None, _count(0), "The most tokens in a draft.")
-    speculative_model: str | None = _option(None, _text, "An older name for spec_model.")
+    speculative_model: str | None = _option(None, _text_or_none, "An older name for spec_model.")
     num_speculative_tokens: int | None = _option(None, _count(0), "An older name for spec_tokens.")
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
 NAME = "speculative_config"
+NOTHING = ("", "None")  # how vLLM's flags leave an option unset
 # Options that each stand for one key.
 SHORTHANDS = {
     "spec_method": "method",
@@ -180,7 +181,7 @@ def _as_mapping(name: str, value: object) -> Mapping[str, object]:
     parsed = value
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            parsed = {} if value in ("", "None") else json.loads(value)
+            parsed = {} if value in NOTHING else json.loads(value)
     if not isinstance(parsed, Mapping):
         raise checks.refuse(name, value, 'a dict or a JSON object, such as {"method": "none"}')
     return parsed

@@ -103,6 +103,7 @@ UNSUPPORTED_OPTIONS = {
     "logits_processors": NO_PROCESSORS,
     "num_gpu_blocks_override": Unsupported("set kv_cache_memory_bytes"),
     "override_generation_config": Unsupported("give the values with each request"),
+    "per_request_spec_decode_metrics": Unsupported("the totals are in /metrics", ("none",)),
     "pipeline_parallel_size": Unsupported("set tensor_parallel_size", (1,)),
     "reasoning_parser": Unsupported("the reasoning stays in the text, so split it there"),
     "rope_scaling": _EDIT_CONFIG,
