@@ -14,8 +14,11 @@ from dataclasses import replace
 import pytest
 
 from multigraft import LLM, SamplingParams
+from multigraft.api.engine_config import EngineConfig
 from multigraft.api.structured_outputs import StructuredOutputsParams
 from multigraft.backends.cache_size import CacheSizer
+from multigraft.backends.cpu import machine
+from multigraft.backends.pair import weight_bytes
 from multigraft.core.speculation.draft_model import CATCH_UP_ROWS
 from multigraft.errors import InvalidRequestError, ModelError
 from multigraft.model.cache import cache_layout
@@ -208,7 +211,7 @@ def cache_bytes(backend, model):
 
 
 def test_the_two_caches_share_one_budget(base, drafts):
-    with open_llm(base, {"model": base}, kv_cache_memory_bytes=2**20) as llm:
+    with open_llm(base, {"model": base}, kv_cache_memory_bytes=2**20, max_model_len=99) as llm:
         engine = llm.engine
         sizes = [cache_bytes(each, engine.model) for each in (engine.backend, engine.draft.backend)]
         assert 0.9 * 2**19 < sizes[0] == sizes[1] <= 2**19
@@ -220,7 +223,31 @@ def test_the_two_caches_share_one_budget(base, drafts):
         answers(llm, [prompt(0, 20), prompt(1, 10)])
         assert agreement(drafts) == 1
     with pytest.raises(InvalidRequestError, match="kv_cache_memory_bytes"):
-        open_llm(base, {"model": base}, kv_cache_memory_bytes=block)
+        open_llm(base, {"model": base}, kv_cache_memory_bytes=block - 1)
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma4", "qwen3_5"])
+def test_a_draft_model_never_shortens_the_context(family, tmp_path, monkeypatch, caplog):
+    folder = small_model(family, tmp_path)
+    with open_llm(folder, OFF) as llm:
+        model, whole = llm.engine.model, llm.engine.max_model_len
+    needed = CacheSizer(cache_layout(model.program), 2, 16, 256).least_bytes(whole)
+    floor = (300 << 20) + weight_bytes(model, EngineConfig())
+
+    def compare(**options):
+        with open_llm(folder, OFF, **options) as llm:
+            alone = llm.engine.max_model_len
+        with open_llm(folder, {"quantization": "int4"}, **options) as llm:
+            assert llm.engine.max_model_len == alone
+            return alone < whole, llm.engine.draft is not None
+
+    assert compare(kv_cache_memory_bytes=needed * 3 // 4) == (True, False)
+    assert "the base leaves no cache for the draft model" in caplog.text
+    assert compare(kv_cache_memory_bytes=needed * 3 // 2)[1]
+    # A default cache grows for the draft model.
+    monkeypatch.setattr("multigraft.backends.pair.weight_bytes", lambda *_: 0)
+    monkeypatch.setattr(machine, "memory_bytes", lambda: floor + 2 * needed)
+    assert compare(kv_cache_memory_bytes=None) == (True, True)
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])

@@ -86,6 +86,17 @@ class CacheSizer:
         *num_blocks, num_slots = fill(floors(length))
         return CacheSize(tuple(num_blocks), num_slots)
 
+    def least_for_same_length(self, cache_bytes: int, config: EngineConfig, length: int) -> int:
+        """The fewest bytes that hold as long a sequence, up to `length`, as these do."""
+
+        def longest(num_bytes: int) -> int:
+            if num_bytes < self.least_bytes():
+                return 0
+            return self.longest(self.divide(num_bytes, config, length), length)
+
+        wanted = max(longest(cache_bytes), 1)
+        return _largest(cache_bytes, lambda each: longest(each) < wanted) + 1
+
     def _needs(self, length: int, num_rows: int) -> list[int]:
         whole = math.ceil(length / self.block_size)
         blocks = [

@@ -50,24 +50,28 @@ def make_backends(
 ) -> tuple[Backend, Draft | None]:
     """`config.device` is not auto."""
     try:
-        opened = _open(base, tokenizer, config, length, hub)
+        if opened := _open(base, tokenizer, config, length, hub):
+            return _make_both(base, config, length, *opened)
     except NoDraftModelError as reason:
         logger.warning("Drafts come from lookup, because %s.", reason)
-        opened = None
-    except ModelError as error:
-        raise ModelError(f"the draft model: {error}") from error
-    if not opened:
-        return make_backend(base, config, length), None
-    model, options = opened
+    return make_backend(base, config, length), None
+
+
+def _make_both(
+    base: Model, config: EngineConfig, length: int, model: Model, options: EngineConfig
+) -> tuple[Backend, Draft]:
     backend, own = make_pair(base, config, length, model, options)
     layout = cache_layout(model.program)
     sizer = CacheSizer(layout, own.bytes_per_value, own.block_size, own.max_rows)
+    max_length = sizer.longest(own.cache_size, wanted := options.max_model_len or length)
+    if max_length < wanted:
+        logger.warning("The draft model drafts only within its cache's %d tokens.", max_length)
     cost = weight_bytes(model, options) / weight_bytes(base, config) + _FIXED_COST
     return backend, Draft(
         own,
         DraftModelConfig(
             windows=layout.windows,
-            max_length=sizer.longest(own.cache_size, options.max_model_len or length),
+            max_length=max_length,
             vocab_size=model.spec.vocab_size,
             break_even_context=break_even_context(model.program),
             cost=min(cost, _MAX_COST),
@@ -81,13 +85,16 @@ def make_backends(
 def _open(
     base: Model, tokenizer: Tokenizer, config: EngineConfig, length: int, hub: Hub
 ) -> tuple[Model, EngineConfig] | None:
-    if not (options := draft_options(config, base, hub)):
-        return None
-    if options.integer_format and config.device == "cuda":
-        raise NoDraftModelError(f"{options.integer_format} runs only on a CPU")
-    if not is_base(options, config):
-        _check_tokenizer(options, tokenizer, hub)
-    model = open_draft(options, config, base, hub)
+    try:
+        if not (options := draft_options(config, base, hub)):
+            return None
+        if options.integer_format and config.device == "cuda":
+            raise NoDraftModelError(f"{options.integer_format} runs only on a CPU")
+        if not is_base(options, config):
+            _check_tokenizer(options, tokenizer, hub)
+        model = open_draft(options, config, base, hub)
+    except ModelError as error:
+        raise ModelError(f"the draft model: {error}") from error
     return model, replace(
         options,
         device=config.device,

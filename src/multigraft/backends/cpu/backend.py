@@ -30,7 +30,7 @@ instruction_sets = _native.instruction_sets
 logger = logging.getLogger("multigraft")
 
 
-def _default_rows(program: Program) -> int:
+def default_rows(program: Program) -> int:
     mixtures = (op for op in program if isinstance(op, Experts))
     wanted = (_EXPERT_ROWS * len(op.experts) // op.routing.top_k for op in mixtures)
     return min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS)
@@ -52,7 +52,7 @@ class CpuBackend:
         if config.dtype == "float16":
             logger.warning("On the CPU, dtype float16 runs as bfloat16.")
         self.bytes_per_value = 4 if config.dtype == "float32" else 2
-        self.max_rows = config.max_num_batched_tokens or _default_rows(program)
+        self.max_rows = config.max_num_batched_tokens or default_rows(program)
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         plan = budget.divide(machine.memory_bytes(), program, config, max_model_len, quantized)
         sizer = CacheSizer(
