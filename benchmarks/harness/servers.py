@@ -48,6 +48,8 @@ def server(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port), "--served-model-name", "base"]
+    # The server has a session of its own, so it would outlive a benchmark that is terminated.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     log = FOLDER / log_name
     with log.open("w") as output:
         process = subprocess.Popen(
