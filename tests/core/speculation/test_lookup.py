@@ -38,8 +38,8 @@ def test_the_match_is_the_latest_of_the_longest():
         assert longest_match(source, suffix, least)[::-1] == max(found, default=(0, 0))
 
 
-def test_a_longer_match_beats_a_later_one_within_the_limits():
-    prompt, answer = [1, 2, 3, 10, 11, 5, 3, 20, 21, 99], [1, 2, 3]
+def test_a_longer_match_beats_an_earlier_one_within_the_limits():
+    prompt, answer = [5, 3, 20, 21, 1, 2, 3, 10, 11, 99], [1, 2, 3]
     assert follow(prompt, answer)[0][:2] == [10, 11]
     assert follow(prompt, answer, min_match=3)[0][:2] == [10, 11]
     assert follow(prompt, answer, min_match=4)[0] == []

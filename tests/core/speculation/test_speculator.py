@@ -7,6 +7,7 @@ from multigraft.core.speculation import scopes, speculator
 from multigraft.core.speculation.cost import StepCost
 from multigraft.core.speculation.lookup import Lookup
 from multigraft.core.speculation.speculator import DraftLimits
+from multigraft.core.speculation.spelling import Speller
 from tests.core.speculation.replay import Machine, Model, free_up_to, sequence, words
 
 SCOPE = {"salt": "a", "adapters": [("first", 1.0)]}
@@ -143,3 +144,45 @@ def test_a_model_that_does_not_pay_rests_and_is_retried(facts):
 def test_a_model_skips_a_prefill_that_a_short_answer_cannot_repay():
     machine = Machine(model=Model(0.9, 0.1, 0.01))
     assert machine.speedup(sequence(words(10_000), range(70_000 - 30, 70_000))) > 0.98
+
+
+def test_a_stalled_step_does_not_make_a_batch_draft_at_a_loss_for_good():
+    machine = Machine(free_up_to(3))
+    for rows, seconds in (0, 1.0), (4, 0.8):
+        machine.speculator.cost.record(4, rows, 100, seconds)
+    machine.speedup(*(copying(30, seed) for seed in range(4)))
+    assert machine.speculator.cost.curve(4, 100).costs[4] > 1.5
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_copy_does_not_delay_the_prose_beside_it(size):
+    batch = [prose(340), *(copying(300, seed) for seed in range(size - 1))]
+    assert Machine(free_up_to(6)).speedup(*batch) > 0.98
+
+
+def test_a_match_goes_on_in_the_order_of_the_prompt():
+    lookup = Lookup("abcde" + "?" * 20 + "x1 x2 .", None, {}, 0, 32)
+    for letter in "abcd!x":
+        lookup.extend([ord(letter)])
+        lookup.search("", False)
+    assert lookup.draft(1, 0)[0] == [ord("1")]
+
+
+def test_a_corrected_word_is_replaced_whole():
+    class Letters:
+        token_text = staticmethod(chr)
+
+        def encode(self, text, _):
+            return [*map(ord, text)]
+
+    lookup = Lookup("01234teh cat.", Speller(Letters(), ""), {}, 0, 32)
+    for letter in "01234#":
+        lookup.extend([ord(letter)])
+        lookup.search("", False)
+    assert lookup.draft(4, 0)[0] == [*b" cat"]
+
+
+def test_a_model_that_is_always_right_outranks_a_short_match():
+    machine = Machine(model=Model(1.0, 0.08))
+    machine.speedup(prose())
+    assert machine.speculator.planner.worth(prose()) > 4

@@ -21,6 +21,7 @@ _MIN_WEIGHT_ROWS, _MAX_WEIGHT_ROWS = 12, 128
 _MAX_RATIOS, _MAX_FIT_INTERVAL = 128, 64
 _MAX_AGE = 4096  # in steps. Old ratios go, so that a length that once cost too much is retried.
 _SHORT_CONTEXT = 1024
+_MIN_PLAIN_RATIOS, _MAX_DRAFTED_STEPS = 12, 2
 
 
 class Curve:
@@ -31,14 +32,25 @@ class Curve:
         self._prior = np.diff(np.log(weight_rows + num_sequences + _KNOTS))
         self._ratios: deque[tuple[int, int, int, float]] = deque(maxlen=_MAX_RATIOS)
         self._num_steps = self._num_new = 0
+        self._num_plain_ratios = self._num_drafted_steps = 0
         self._set(self._prior)
+
+    @property
+    def needs_plain_step(self) -> bool:
+        """Steps that all have drafts say nothing of what the first rows cost, so errors last."""
+        return (
+            self._num_plain_ratios < _MIN_PLAIN_RATIOS
+            and self._num_drafted_steps >= _MAX_DRAFTED_STEPS
+        )
 
     def record(self, earlier_rows: int, rows: int, ratio: float) -> None:
         self._num_steps += 1
+        self._num_drafted_steps = self._num_drafted_steps + 1 if rows else 0
         ratios = self._ratios
         if rows != earlier_rows:
             ratios.append((self._num_steps, earlier_rows, rows, math.log(ratio)))
             self._num_new += 1
+            self._num_plain_ratios += not (rows and earlier_rows)
             if self._num_new >= len(ratios) * _MAX_FIT_INTERVAL // _MAX_RATIOS:
                 self._fit()
         elif ratios and self._num_steps - ratios[0][0] > _MAX_AGE:
@@ -57,6 +69,7 @@ class Curve:
     def _fit(self) -> None:
         """Ridge regression towards the prior, reweighted so that a stalled step counts little."""
         self._num_new, slopes = 0, self._prior
+        self._num_plain_ratios = sum(not (each[1] and each[2]) for each in self._ratios)
         if self._ratios:
             _, earlier, later, logs = map(np.array, zip(*self._ratios, strict=True))
             shares = _SHARES[later] - _SHARES[earlier]

@@ -65,6 +65,7 @@ class Lookup:
         self._bias = 0.0  # this sequence's own record
         self._match: Match | None = None
         self._forced: int | None = None
+        self._position = 0  # in the prompt, where the last edit was
         # The latest short and long match that an edit has ended, with the edit's position.
         self._left: dict[int, tuple[Match, int]] = {}
 
@@ -104,6 +105,8 @@ class Lookup:
             if learns:
                 self._learn(_CLASSES[place][length], is_right)
             if not is_right:
+                if source is self._prompt and length >= _MIN_BEFORE_EDIT:
+                    self._position = end
                 if after := _after_edit(place, length):
                     self._left[after] = Match(after, source, end, 0), start + index
                 return
@@ -129,6 +132,9 @@ class Lookup:
             if place == _JSON and best and best.place == _ANSWER:  # It knows the indentation.
                 shortest = max(least, best.length + 1)
             end, length = longest_match(source, suffix, shortest)
+            if length and place == _PROMPT:  # An answer tends to follow the prompt's order.
+                found = source.find(suffix[-length:], self._position, end)
+                end = found + length if found >= 0 else end
             if length and place > _ANSWER:  # In a slice, so that evicted answers are freed.
                 source, end = source[end : end + _MAX_SLICE].partition(END)[0], 0
             if length and source:
@@ -163,6 +169,8 @@ class Lookup:
             del self._left[place]
             return None
         end, length = start + 1, 0  # With nothing to go by, guess that one token was replaced.
+        if since == 1 and self._speller:  # A word is replaced whole.
+            end = self._speller.word_end(source, start)
         while length < min(since, len(suffix)):
             found = source.find(suffix[-length - 1 :], start, start + _MAX_EDIT + since)
             if found < 0:

@@ -5,6 +5,7 @@ Time is counted in steps of the served model that have no draft.
 
 from collections import abc
 from dataclasses import dataclass
+from itertools import accumulate
 
 from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.interface import Candidate, DraftModel
@@ -62,7 +63,8 @@ class ModelPlanner:
     def worth(self, sequence: Sequence) -> float:
         """How many tokens a lookup must promise to be as good as the model, which takes time."""
         chance, cost = self.chance(sequence), self._token_cost.value
-        return (1 + chance + chance**2 + chance**3) / (1 + 3 * cost) - 1
+        totals = accumulate(chance**length for length in range(_MAX_TOKENS + 1))
+        return max(total / (1 + length * cost) for length, total in enumerate(totals)) - 1
 
     def propose(
         self, candidates: abc.Sequence[Candidate], num_tokens: float, costs: abc.Sequence[float]

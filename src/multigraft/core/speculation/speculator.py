@@ -20,6 +20,9 @@ from multigraft.core.speculation.tokens import as_text
 _MAX_TOKENS = 63
 _MIN_CHANCE, _MAX_CHANCE = 0.05, 0.98
 _BATCH_MARGIN = 0.5
+# Drafts may delay a sequence by this share of a step for each of its tokens. Each step of delay
+# beyond that adds this margin to the cost of every draft row, until the sequence has caught up.
+_DELAY_A_TOKEN, _DELAY_MARGIN = 0.01, 3.0
 _MIN_GAIN = 1.02  # Below this, a draft's gain is within the error of its estimate.
 # Sequences that had no draft take turns to search, within this share of a step's time.
 _SEARCH_SHARE = 0.01
@@ -53,7 +56,9 @@ class AdaptiveSpeculator:
         self._speller_of = speller_of
         self._lookups: dict[Sequence, Lookup] = {}
         self._prompts: WeakKeyDictionary[SequenceGroup, str] = WeakKeyDictionary()
-        self._drafted: abc.Container[Sequence] = ()
+        self._drafted: dict[Sequence, list[int]] = {}  # in the last step
+        # In plain steps: what all draft rows have cost a sequence, less what it has gained.
+        self._delays: dict[Sequence, float] = {}
         self._search_seconds, self._turn = 0.0, 0
 
     def propose(
@@ -64,35 +69,49 @@ class AdaptiveSpeculator:
         curve = self.cost.curve(count, len(candidates[0][0].tokens))
         # A row pays only if it gives its token sooner than the step gives one on average.
         least_chance = max(count * _markup(count) * curve.least_row_cost, _MIN_CHANCE)
-        if least_chance > _MAX_CHANCE:
+        if least_chance > _MAX_CHANCE or (num_rows == count > 1 and curve.needs_plain_step):
             return {}
         drafts = self._look_up(candidates, least_chance, curve.costs)
         if not drafts and not self.planner:
-            self._drafted = ()
+            self._drafted = {}
             return {}
         costs = curve.costs
         if num_rows > count:  # Prompt tokens have already taken the cheapest rows.
             start = min(num_rows - count, len(costs) - _MAX_TOKENS - 1)
             costs = [1 + each - costs[start] for each in costs[start:]]
         costs = costs[: spare_rows + 1]
+        markup = _markup(count) + _DELAY_MARGIN * self._excess_delay(candidates)
         if self.planner:
-            self._ask_model(self.planner, candidates, drafts, costs)
-        chosen, _ = _choose(drafts, count, costs)
-        self._drafted = chosen
+            self._ask_model(self.planner, candidates, drafts, costs, markup)
+        chosen, _ = _choose(drafts, count, costs, markup)
+        self._drafted = chosen.copy()
+        if chosen:
+            delay = _markup(count) * (costs[sum(map(len, chosen.values()))] - 1)
+            for sequence, _ in candidates:
+                self._delays[sequence] = self._delays.get(sequence, 0.0) + delay
         return chosen
 
     def verified(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        self._delays[sequence] = self._delays.get(sequence, 0.0) - num_accepted
         if self.planner:
             self.planner.verified(sequence, num_drafted, num_accepted)
 
     def free(self, sequence: Sequence, finished: bool) -> None:
-        lookup, self._drafted = self._lookups.pop(sequence, None), ()
+        lookup = self._lookups.pop(sequence, None)
+        self._drafted.pop(sequence, None)
+        self._delays.pop(sequence, None)
         if self.planner:
             self.planner.free(sequence)
         if finished and self._shares_answers and _fits(sequence):
             answer = as_text(sequence.tokens[-sequence.num_outputs - MAX_MATCH :])
             record = lookup.record if lookup else self._record(sequence)
             self.scopes.add(sequence.root_hash, answer, record)
+
+    def _excess_delay(self, candidates: abc.Sequence[Candidate]) -> float:
+        """How far past its allowance the drafts of a batch have delayed its slowest sequence."""
+        delays = self._delays
+        excess = (delays.get(each, 0) - _DELAY_A_TOKEN * each.num_outputs for each, _ in candidates)
+        return max(0.0, *excess)
 
     def _look_up(
         self, candidates: abc.Sequence[Candidate], least_chance: float, costs: list[float]
@@ -150,6 +169,7 @@ class AdaptiveSpeculator:
         candidates: abc.Sequence[Candidate],
         drafts: dict[Sequence, Draft],
         costs: list[float],
+        markup: float,
     ) -> None:
         """Replace the drafts that lookup is unsure of."""
         confident, unsure = {}, []
@@ -159,7 +179,7 @@ class AdaptiveSpeculator:
                 confident[sequence] = draft
             elif limit:
                 unsure.append((sequence, min(limit, self._max_tokens)))
-        chosen, num_tokens = _choose(confident, len(candidates), costs)
+        chosen, num_tokens = _choose(confident, len(candidates), costs, markup)
         costs = costs[sum(map(len, chosen.values())) :]
         for sequence, tokens in planner.propose(unsure, num_tokens, costs).items():
             chance = planner.chance(sequence)
@@ -176,7 +196,7 @@ def _markup(num_sequences: int) -> float:
 
 
 def _choose(
-    drafts: dict[Sequence, Draft], num_sequences: int, costs: list[float]
+    drafts: dict[Sequence, Draft], num_sequences: int, costs: list[float], markup: float
 ) -> tuple[dict[Sequence, list[int]], float]:
     """Cut the drafts to the rows that pay, and give the step's expected tokens too.
 
@@ -190,7 +210,7 @@ def _choose(
             rows.append((1 + chance / expected, chance, sequence))
             expected += chance
     rows.sort(key=itemgetter(0), reverse=True)
-    power, markup = 1 / num_sequences, _markup(num_sequences)
+    power = 1 / num_sequences
     gain, best, num_rows = 1.0, _MIN_GAIN**power, 0
     for count, (factor, _, _) in enumerate(rows[: len(costs) - 1], 1):
         gain *= factor**power

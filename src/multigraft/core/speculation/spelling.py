@@ -1,6 +1,7 @@
 """Sources of drafts that are text, and so need the request's tokenizer."""
 
 import re
+from itertools import pairwise
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -75,6 +76,15 @@ class Speller:
                 self._position = end
                 return self._encode(self._prompt[end : end + _DRAFT_CHARS]), len(word)
         return "", 0
+
+    def word_end(self, source: str, start: int) -> int:
+        """Where the word ends that has the token at `start`."""
+        tokens = source[start : start + _MAX_WORD_TOKENS]
+        for before, text in pairwise(map(self._tokenizer.token_text, map(ord, tokens))):
+            if not (before[-1:].isalpha() and text[:1].islower()):
+                break
+            start += 1
+        return start + 1
 
     def _find(self, word: str) -> int:
         """Where the word ends. An answer tends to take words in the prompt's order."""
