@@ -8,7 +8,12 @@ from tests.simulation.model import first_seen
 
 def check_plan(plan, config):
     assert all(0 < count <= sequence.num_pending for sequence, count in plan), "a bad chunk"
-    assert sum(count for _, count in plan) <= config.max_rows, "too many rows in a step"
+    num_rows = sum(count + len(sequence.draft) for sequence, count in plan)
+    assert num_rows <= config.max_rows, "too many rows in a step"
+    for sequence, count in plan:
+        end, request = sequence.num_computed + count + len(sequence.draft), sequence.group.request
+        assert end < len(request.prompt) + request.max_tokens, "a draft passes max_tokens"
+        assert end <= sequence.capacity, "a step passes its blocks"
     assert len({sequence for sequence, _ in plan}) == len(plan), "a sequence is in a step twice"
     assert len(plan) <= config.max_num_seqs, "too many sequences in a step"
     if config.max_loras:
@@ -27,19 +32,38 @@ def check_writes(plan, scheduler, seen):
     for sequence, count in plan:
         positions = [sequence.num_computed, *(position for position, _ in sequence.state_writes)]
         assert positions == sorted(set(positions)), "a step's writes are out of order"
-        assert positions[-1] == positions[0] + count, "a step's last state is not written"
-        seen["snapshot inside a chunk"] += len(positions) > 2
+        end = positions[0] + count + len(sequence.draft)
+        assert positions[-1] == end, "a step's last state is not written"
+        seen["snapshot inside a chunk"] += len(positions) > 2 and not sequence.draft
     seen["snapshot shared"] += max(read.values(), default=0) > 1
 
 
+def check_published(sequence, values, cache, device):
+    """What the prefix cache offers under a sequence's hashes is what its solo run computes."""
+    size = cache._block_size
+    for index, digest in enumerate(sequence.hashes()):
+        right = values[index * size : (index + 1) * size]
+        for number, table in enumerate(cache.tables):
+            if (block := table.find(digest)) is not None:
+                assert device.block(number, block) == right, "a wrong block is published"
+        if cache.slots and (slot := cache.slots.find(digest)) is not None:
+            assert device.state(slot) == right[-1], "a wrong state is published"
+
+
 def check_blocks(scheduler, config):
-    cache, running, size = scheduler.cache, scheduler.running, config.block_size
+    for sequence in scheduler.running:
+        assert not (sequence.draft or sequence.draft_specs), "a draft outlives its step"
+        most = len(sequence.tokens) // config.block_size + 1
+        assert all(len(blocks) <= most for blocks in sequence.blocks), "blocks are hoarded"
+    check_pools(scheduler.cache, scheduler.running, config)
+
+
+def check_pools(cache, running, config):
+    size = config.block_size
     for index, window in enumerate(config.windows):
         held = []
         for sequence in running:
-            blocks = sequence.blocks[index]
-            assert (len(blocks) - 1) * size <= len(sequence.tokens), "blocks are hoarded"
-            own = blocks[first_seen(sequence.num_computed, window) // size :]
+            own = sequence.blocks[index][first_seen(sequence.num_computed, window) // size :]
             reach = window + config.max_rows
             assert not window or (len(own) - 2) * size < reach, "a window holds too many blocks"
             held += own
@@ -59,8 +83,10 @@ def _check_pool(pool, held, num_blocks):
     assert len(pool._block_of) == len(pool._hash_of), "the prefix cache's two maps differ"
 
 
-def check_adapters(store, setup, bytes_per_value, num_live_values):
-    """`num_live_values` counts the weights that Python has not freed."""
+def check_adapters(store, setup, devices):
+    """Each device has a copy of each adapter, and counts the weights that Python has not freed."""
+    bytes_per_value = sum(device.bytes_per_value for device in devices)
+    num_live_values = max(device.num_live_values for device in devices)
     num_values = sum(ref.num_values for ref in store._entries)
     assert store.bytes_used == num_values * bytes_per_value, "adapter bytes do not add up"
     assert num_values <= setup.adapter_values, "adapters exceed their budget"
@@ -71,3 +97,11 @@ def check_adapters(store, setup, bytes_per_value, num_live_values):
 def check_at_rest(scheduler, stats):
     assert not (scheduler.running or scheduler.ready or scheduler.waiting), "a request is left"
     assert not (stats.num_running or stats.num_waiting or stats.kv_blocks_used), stats
+
+
+def check_speculator_at_rest(speculator):
+    assert not (speculator._lookups or speculator._drafted), "the speculator keeps a sequence"
+    assert not (speculator.planner and speculator.planner._progress), "the planner keeps one"
+    scopes = speculator.scopes
+    num_bytes = sum(scope.num_bytes for scope in scopes._scopes.values())
+    assert scopes.num_bytes == num_bytes, "the bytes of earlier answers do not add up"

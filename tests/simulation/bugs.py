@@ -110,8 +110,8 @@ BUGS = [
     Bug(
         "a NaN row's blocks enter the prefix cache",
         STEP,
-        "output.finite",
-        "output.finite or scheduler.cache.advance(sequence, count)",
+        "not output.finite",
+        "not (output.finite or scheduler.cache.advance(sequence, count))",
     ),
     Bug(
         "the block for running ahead comes with several more",
@@ -185,8 +185,8 @@ BUGS = [
     Bug(
         "a state inside a block becomes a snapshot",
         SNAPSHOTS,
-        "position % self._block_size == 0",
-        "position >= self._block_size",
+        "if position % self._block_size == 0: self._publish(sequence, position, slot)",
+        "if position >= self._block_size: self._publish(sequence, position, slot)",
     ),
     Bug("a snapshot is read without being held", SNAPSHOTS, "self.acquire([slot], 0)", "[slot]"),
     Bug(

@@ -41,15 +41,16 @@ class Caller:
         if not self.solo:
             assert not self.num_tokens, "a request on which the model fails got tokens"
             return
-        (samples, prompt_scores), rules = self.solo, self.request.rules
-        for sample, pairs in zip(self.output.outputs, samples, strict=True):
-            if sample.finish_reason in ("abort", "error"):
-                pairs = pairs[: len(sample.token_ids)]
-            assert sample.token_ids == [token for token, _ in pairs], "it differs from its solo run"
+        prompt, rules = self.request.prompt, self.request.rules
+        for sample, (tokens, values) in zip(self.output.outputs, self.solo, strict=True):
+            start, is_cut = len(prompt), sample.finish_reason in ("abort", "error")
+            end = start + len(sample.token_ids) if is_cut else len(tokens)
+            assert sample.token_ids == tokens[start:end], "it differs from its solo run"
             if rules.num_logprobs >= 0:
-                assert _values(sample.logprobs) == [value for _, value in pairs], "wrong logprobs"
+                assert _values(sample.logprobs) == values[start - 1 : end - 1], "wrong logprobs"
         if rules.num_prompt_logprobs >= 0 and self.num_tokens:
-            assert _values(self.output.prompt_logprobs[1:]) == prompt_scores, "wrong prompt scores"
+            scores = [value + target for value, target in zip(values, prompt[1:], strict=False)]
+            assert _values(self.output.prompt_logprobs[1:]) == scores, "wrong prompt scores"
 
 
 def _values(positions):

@@ -9,7 +9,7 @@ from multigraft.lora.loader import Loader
 from tests.simulation.model import NAN_WEIGHTS, Hashes
 
 _NUM_FOLDERS = 4
-_RARE = 0.02  # of the fault rate: a fault that ends the engine
+_RARE = 0.03  # of the fault rate: a fault that ends the engine
 
 
 class Weights:
@@ -29,6 +29,7 @@ class Device(Hashes):
         super().__init__(setup.config)
         self.adapter_budget_bytes = setup.adapter_values * self.bytes_per_value
         self.num_live_values, self.is_lost = 0, False
+        self.seconds = 0.0  # that its steps have taken
         self._happens, self._rng, self._blame = happens, rng, blame
 
     def prepare_adapter(self, modules):
@@ -39,6 +40,7 @@ class Device(Hashes):
 
     def run(self, batch):
         self._maybe_get_lost()
+        self.seconds += 1 + sum(len(seq_input.tokens) for seq_input in batch) / 50
         if self._happens("step failed", 0.5):
             self.spoil(batch, None)
             if len(batch) == 1:
@@ -94,8 +96,9 @@ class Folders:
 class SlowLoader(Loader):
     """The real handling of a load's errors. A load ends when the simulation says so."""
 
-    def __init__(self, backend, on_result, *_):
-        self._backends, self._on_result, self.pending = [backend], on_result, []
+    def __init__(self, backend, on_result, _, draft_backend):
+        self._backends = [backend, draft_backend] if draft_backend else [backend]
+        self._on_result, self.pending = on_result, []
 
     def start(self, ref):
         self.pending.append(ref)

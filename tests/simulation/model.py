@@ -1,10 +1,13 @@
 """A back end whose token is a hash of the cache that it reads, and a request's solo output."""
 
+from typing import NamedTuple
+
 from multigraft.backends.interface import Scores, SequenceOutput
 from multigraft.core.sequence import Sequence, SequenceGroup
 
-VOCAB = 50
-RAISES, NAN = 100, 101  # tokens that make a step raise, and a row turn to NaN
+NUM_SAMPLED, VOCAB = 50, 52
+RAISES, NAN = 50, 51  # tokens that make a step raise, and a row turn to NaN
+STOP_TEXT = 3  # a token that completes a stop string, which only the output processor sees
 NAN_WEIGHTS = 0  # the content of an adapter that turns every row to NaN
 _GARBAGE = -7
 
@@ -16,8 +19,12 @@ def attend(token, position, blend, seen):
     return hash((token, position, blend, *seen))
 
 
-def pick(value, uniform):
-    return (value + int(uniform * VOCAB)) % VOCAB
+def pick(value, spec):
+    """The token depends on all of the spec that changes from one position to the next."""
+    start = value + int(spec.uniform * NUM_SAMPLED) + sum(spec.history)
+    allowed = int.from_bytes(spec.allowed, "little") or -1
+    tokens = (each % NUM_SAMPLED for each in range(start, start + NUM_SAMPLED))
+    return next(token for token in tokens if allowed >> token & 1 and token not in spec.banned)
 
 
 class Hashes:
@@ -44,6 +51,13 @@ class Hashes:
             for position in range(seq_input.start, seq_input.start + len(seq_input.tokens)):
                 self._write(seq_input, position, value)
             self._states.update((slot, value) for _, slot in seq_input.state_writes)
+
+    def block(self, table, block):
+        size = self._config.block_size
+        return self._tables[table][block * size : (block + 1) * size]
+
+    def state(self, slot):
+        return self._states[slot]
 
     def _write(self, seq_input, position, value):
         index, offset = divmod(position, self._config.block_size)
@@ -81,7 +95,7 @@ class Hashes:
         ]
         sampled = list(zip(scored[len(scores) :], specs, strict=True))
         scores += [_scores(row) for row, spec in sampled if spec.num_logprobs >= 0]
-        return SequenceOutput(True, [pick(row, spec.uniform) for row, spec in sampled], scores)
+        return SequenceOutput(True, [pick(row, spec) for row, spec in sampled], scores)
 
 
 def first_seen(position, window):
@@ -92,8 +106,15 @@ def _scores(value):
     return Scores(value, 1, (), ())
 
 
+class Solo(NamedTuple):
+    """One sample, from the start of its prompt."""
+
+    tokens: list[int]
+    values: list[int]  # what the model caches for each token, which is also the next one's score
+
+
 def alone(request, blend, config):
-    """Each sample's (token, score) pairs and the prompt's scores, with no scheduler and no blocks.
+    """Each sample as it is with no scheduler, no blocks and no draft.
 
     None if the model fails on this request.
     """
@@ -111,16 +132,11 @@ def alone(request, blend, config):
         return None
     samples = []
     for sample in range(request.rules.num_samples):
-        sequence = Sequence(
-            SequenceGroup(request, None, 0, 0), sample, 1, True
-        )  # for its random numbers
-        own, pairs = list(values), []
-        for _ in range(request.max_tokens):
-            token = pick(own[-1], sequence._uniform())
-            pairs.append((token, own[-1]))
-            if token in request.rules.stop_token_ids:
-                break
-            sequence.tokens.append(token)
+        sequence = Sequence(SequenceGroup(request, None, 0, 0), sample, 1, True)  # for its specs
+        own, is_over = list(values), False
+        while not is_over:
+            token = pick(own[-1], sequence.sample_spec())
+            is_over = sequence.append(token) or token == STOP_TEXT
             push(own, token)
-        samples.append(pairs)
-    return samples, [value + target for value, target in zip(values, prompt[1:], strict=False)]
+        samples.append(Solo(list(sequence.tokens), own))
+    return samples

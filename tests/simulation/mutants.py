@@ -9,7 +9,9 @@ from tempfile import TemporaryDirectory
 
 import multigraft  # so that each child finds the libraries imported
 from tests.simulation.bugs import BUGS
+from tests.simulation.draft_bugs import DRAFT_BUGS
 
+ALL_BUGS = [*BUGS, *DRAFT_BUGS]
 _NUM_SEEDS = 2000  # fewer than the tests run, so that they would catch each bug too
 
 
@@ -38,15 +40,15 @@ def first_failure(bug):
 
 def main():
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        failures = pool.imap(first_failure, [None, *BUGS])
+        failures = pool.imap(first_failure, [None, *ALL_BUGS])
         if failure := next(failures):
             sys.exit(f"The source fails with no bug planted, at {failure}")
         num_caught = 0
-        for bug, failure in zip(BUGS, failures, strict=True):
+        for bug, failure in zip(ALL_BUGS, failures, strict=True):
             print(f"caught    {bug.name}\n{'':10}{failure}" if failure else f"SURVIVED  {bug.name}")
             num_caught += bool(failure)
-    print(f"{num_caught} of {len(BUGS)} bugs caught")
-    sys.exit(num_caught < len(BUGS))
+    print(f"{num_caught} of {len(ALL_BUGS)} bugs caught")
+    sys.exit(num_caught < len(ALL_BUGS))
 
 
 if __name__ == "__main__":

@@ -9,43 +9,36 @@ import sys
 import threading
 from collections import Counter, deque
 from contextlib import ExitStack
-from functools import wraps
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from multigraft.core import snapshots, waiting
-from multigraft.engine import loop
+from multigraft.core.step import run_step
+from multigraft.engine import loop, speculation
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue
 from multigraft.errors import AdapterError, EngineClosedError, GenerationError
 from tests.simulation import accounts
+from tests.simulation.broken import Broken, escapes
 from tests.simulation.callers import Caller
+from tests.simulation.draft_model import COST, CheckedDraftModel
 from tests.simulation.machine import Device, Folders, SlowLoader
+from tests.simulation.model import STOP_TEXT
+from tests.simulation.speculators import make_speculation
 from tests.simulation.traffic import draw_processed, draw_setup
 from tests.simulation.waits import Waits
 
 _MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
 
 
-class Broken(BaseException):
-    """Carries a failed check past the engine, which would take an Exception for a fault."""
-
-
-def _escapes(method):
-    @wraps(method)
-    def guarded(*arguments):
-        try:
-            return method(*arguments)
-        except Exception as error:
-            raise Broken from error
-
-    return guarded
-
-
 class _StrictOutputProcessor(OutputProcessor):
     """The real output processor would merge two ends between deliveries into one output."""
 
-    @_escapes
+    def on_token(self, sample, token, scores, finish_reason):
+        finish_reason = "stop" if token == STOP_TEXT else finish_reason
+        return super().on_token(sample, token, scores, finish_reason)
+
+    @escapes
     def on_end(self, error):
         assert not self.ended, "a request ended twice"
         super().on_end(error)
@@ -69,8 +62,9 @@ class Simulation:
         self.now, self.num_ticks, self.is_swept = 0.0, 0, False
         self.calls, self.woken, self.open = {}, [], {}  # by queue; queues; by request's id
         self.commands, self.loaded_for, self.held_since = deque(), [], {}
-        self.device = Device(setup, self._happens, self.rng, self._blame)
-        self.folders = Folders(self._happens, self.rng)
+        self.arrived = []
+        self.device = Device(setup, self.happens, self.rng, self._blame)
+        self.folders = Folders(self.happens, self.rng)
         for module, name, value in [
             (waiting, "MAX_OVERTAKES", setup.max_overtakes),
             (waiting, "_LOOKAHEAD", setup.lookahead),
@@ -81,6 +75,9 @@ class Simulation:
             (loop, "OutputProcessor", _StrictOutputProcessor),
             (loop, "time", SimpleNamespace(monotonic=lambda: self.now)),
             (loop, "logger", SimpleNamespace(exception=self._on_crash)),
+            (loop, "run_step", self._run_step),
+            (speculation, "time", SimpleNamespace(perf_counter=self._device_seconds)),
+            (speculation, "logger", SimpleNamespace(error=lambda *_, **__: None)),
         ]:
             patches.enter_context(patch.object(module, name, value))
         self.client = loop.LoopClient()
@@ -88,8 +85,14 @@ class Simulation:
         self.client.commands = SimpleNamespace(
             put=self.commands.append, get=self._get, qsize=self._look
         )
+        self.draft_model = model = CheckedDraftModel(self) if setup.speculator == "model" else None
+        copier = model.device if model and model.carries_adapters else None
+        self.adapter_devices = [self.device, copier] if copier else [self.device]
+        self.device.adapter_budget_bytes *= len(self.adapter_devices)
+        drafting = setup.speculator and make_speculation(self, model)
+        self.speculator = drafting and drafting.speculator
         self.loop = loop.EngineLoop(
-            self.client, self.device, setup.config, setup.max_cpu_loras, None
+            self.client, self.device, setup.config, setup.max_cpu_loras, None, drafting, copier
         )
         self.scheduler, self.store = self.loop._scheduler, self.loop.store
         self.loader = self.loop._loader
@@ -110,7 +113,7 @@ class Simulation:
 
     # Where the engine calls the world.
 
-    @_escapes
+    @escapes
     def _look(self):
         """Between two steps."""
         if not self.client.closed:
@@ -118,7 +121,7 @@ class Simulation:
             self._tick()
         return len(self.commands)
 
-    @_escapes
+    @escapes
     def _get(self):
         if not self.commands:
             self._check()
@@ -132,7 +135,7 @@ class Simulation:
                 self._wind_down()
         return self.commands.popleft()
 
-    @_escapes
+    @escapes
     def _schedule(self):
         self.waits.before()
         plan = self._real_schedule()
@@ -141,6 +144,27 @@ class Simulation:
         self.waits.after(plan, self.loaded_for)
         self.loaded_for.clear()
         return plan
+
+    def _run_step(self, scheduler, backend, plan):
+        drafted = [sequence for sequence, _ in plan if sequence.draft]
+        if self.speculator:
+            self.speculator.before_step(plan)
+        run_step(scheduler, backend, plan)
+        self._check_step(drafted)
+
+    @escapes
+    def _check_step(self, drafted):
+        if self.speculator:
+            self.speculator.after_step(self.scheduler)
+        for sequence in drafted:
+            if solo := self.caller_of(sequence).solo:
+                values = solo[sequence.sample].values
+                accounts.check_published(sequence, values, self.scheduler.cache, self.device)
+
+    def _device_seconds(self):
+        return self.device.seconds + (
+            COST * self.draft_model.device.seconds if self.draft_model else 0
+        )
 
     def _reserve(self, refs, pinned):
         num_loads = len(self.loader.pending)
@@ -151,10 +175,15 @@ class Simulation:
         return fits
 
     def _blame(self, seq_input):
-        [group] = [each.group for each in self.scheduler.running if each.blocks is seq_input.blocks]
-        self.open[id(group.request)].excuses.add(GenerationError)
+        """A fault in a step with a draft is no excuse, since the step can be run without it."""
+        [sequence] = [each for each in self.scheduler.running if each.blocks is seq_input.blocks]
+        if not sequence.draft:
+            self.caller_of(sequence).excuses.add(GenerationError)
 
-    @_escapes
+    def caller_of(self, sequence):
+        return self.open[id(sequence.group.request)]
+
+    @escapes
     def _on_crash(self, _):
         if not self.device.is_lost:
             raise sys.exception()
@@ -165,7 +194,7 @@ class Simulation:
     def _has_faults(self):
         return self.num_ticks < self.setup.num_ticks
 
-    def _happens(self, fault, weight):
+    def happens(self, fault, weight):
         if happens := self._has_faults and self.rng.random() < weight * self.setup.fault_rate:
             self.seen[fault] += 1
         return happens
@@ -176,28 +205,30 @@ class Simulation:
         self.now += rng.choice([0.001, 0.001, 0.03])
         if self._has_faults and rng.random() < self.setup.arrival_rate:
             self._arrive()
-        if self.calls and self._happens("abort", 1):
+        if self.calls and self.happens("abort", 1):
             output_queue = rng.choice(list(self.calls)[-4:])
             for caller in self.calls[output_queue].values():
                 caller.aborted = True
             self.client.abort(output_queue)
-        if self._happens("rewrite", 1):
+        if self.happens("rewrite", 1):
             old = self.folders.rewrite()
             if rng.random() < 0.5:  # else no one watches the folder
                 self.client.retire(old)
-        if self._happens("unload", 0.5):
+        if self.happens("unload", 0.5):
             self.client.retire(rng.choice(self.folders.refs))
         for ref in list(self.loader.pending):
             if rng.random() < self.setup.load_rate:
                 self._finish_load(ref)
-        if self._happens("closed early", 0.02):
+        if self.happens("closed early", 0.02):
             self.client.close()
 
     def _arrive(self):
         output_queue = OutputQueue(lambda: self.woken.append(number))
         number, is_streaming, requests, callers = len(self.calls), self.rng.random() < 0.4, {}, {}
         for index in range(self.rng.choice([1, 1, 1, 3])):
-            processed = draw_processed(self.rng, self.setup, self.folders.refs, f"{number}.{index}")
+            name = f"{number}.{index}"
+            processed = draw_processed(self.rng, self.setup, self.folders.refs, name, self.arrived)
+            self.arrived.append(processed)
             blend = tuple(
                 (self.folders.contents[ref], by) for ref, by in processed.request.adapters
             )
@@ -220,6 +251,8 @@ class Simulation:
     def _wind_down(self):
         accounts.check_at_rest(self.scheduler, self.client.stats)
         assert not self.loop._requests, "the engine remembers a request that has ended"
+        if self.setup.speculator in ("lookup", "model"):
+            accounts.check_speculator_at_rest(self.speculator)
         if self.is_swept:
             assert not (self.client.stats.adapter_bytes_used or self.store.retired), "adapters leak"
             self.client.close()
@@ -231,10 +264,9 @@ class Simulation:
     def _check(self):
         self._read_items()
         accounts.check_blocks(self.scheduler, self.setup.config)
-        device = self.device
-        accounts.check_adapters(
-            self.store, self.setup, device.bytes_per_value, device.num_live_values
-        )
+        if self.draft_model:
+            self.draft_model.check(self.scheduler.running)
+        accounts.check_adapters(self.store, self.setup, self.adapter_devices)
         for output_processor in self.loop._with_output:
             since = self.held_since.setdefault(output_processor._processed.raw.request_id, self.now)
             assert self.now - since <= loop._MAX_HOLD_SECONDS, "a stream's tokens are held back"

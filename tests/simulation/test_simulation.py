@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.bugs import BUGS
+from tests.simulation.mutants import ALL_BUGS
 from tests.simulation.simulator import simulate
 
-NUM_SEEDS = 7000
+NUM_SEEDS = 4000
 ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
@@ -19,6 +19,11 @@ REACHED = (
     *("broken adapter", "NaN adapter", "no memory for an adapter", "step failed", "NaN row"),
     *("device lost", "closed early"),
     *("cached with state", "cached past a window", "snapshot inside a chunk", "snapshot shared"),
+    *("accepted from adversary", "accepted from lookup", "accepted from model"),
+    *("draft accepted", "draft partly accepted", "draft rejected", "draft withdrawn"),
+    *("accepted with state", "accepted past a window", "accepted while running ahead"),
+    *("a draft's state was lost", "answer ended inside a draft", "speculator raised"),
+    "drafted from an earlier answer",
 )
 
 
@@ -44,7 +49,7 @@ def test_seeds_replay_in_another_process():
     assert Counter({event: int(count.replace(",", "")) for count, event in lines}) == seen
 
 
-@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
+@pytest.mark.parametrize("bug", ALL_BUGS, ids=lambda bug: bug.name)
 def test_each_planted_bug_applies_however_the_source_is_formatted(bug):
     source = (ROOT / "src/multigraft" / bug.path).read_text()
     narrow = subprocess.check_output(

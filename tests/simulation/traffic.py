@@ -1,6 +1,6 @@
 """What a seed draws: an engine's limits, adapters' versions, and requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from multigraft.api.sampling_params import SamplingParams
@@ -11,10 +11,20 @@ from multigraft.core.scheduler import SchedulerConfig
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.model.cache import CacheLayout
 from tests.simulation.model import NAN, RAISES, VOCAB
+from tests.simulation.rules import BadWords, Grammar, ThinkingBudget
 
 MAX_LENGTH = 16
 AMPLE_VALUES = 1000
-_STOPS = frozenset(range(3))
+STOPS = frozenset(range(3))
+# Whatever makes one position's `SampleSpec` differ from the next one's.
+_RULES = {
+    "plain": {},
+    "penalty": {"sampling": Sampling(temperature=1.0, frequency_penalty=1.0)},
+    "min_tokens": {"min_tokens": 3, "early_banned": tuple(range(25))},
+    "bad words": {"bad_words": BadWords()},
+    "grammar": {"constraint": Grammar()},
+    "thinking": {"thinking_budget": ThinkingBudget()},
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Setup:
     config: SchedulerConfig
     adapter_values: int  # the adapter budget
     max_cpu_loras: int | None
+    speculator: str | None  # "adversary", "lookup" or "model"
     # The scheduler's constants, shrunk so that a short run reaches them.
     max_overtakes: int
     lookahead: int
@@ -43,26 +54,23 @@ def draw_setup(rng):
     windows = rng.choice(
         [(0,), (0,), (0,), (1,), (3,), (6,), (0, 3), (0, 6), (0, 2, 5), (2, 5), ()]
     )
-    num_slots = rng.choice([2, 3, 5, 5, 8, 8, 20]) if rng.random() < 0.45 or not windows else 0
-    num_blocks = tuple(
-        _least_blocks(window, block_size, max_rows) + rng.choice([0, 0, 0, 8, 80]) // block_size
-        for window in windows
-    )
+    size = draw_cache_size(rng, windows, block_size, max_rows, rng.random() < 0.45 or not windows)
     config = SchedulerConfig(
         block_size=block_size,
-        cache_size=CacheSize(num_blocks, num_slots),
+        cache_size=size,
         windows=windows,
         max_rows=max_rows,
         max_num_seqs=rng.choice([1, 2, 3, 4, 6, 64, 64]),
         break_even_context=rng.choice([4, 100]),
         max_loras=rng.choice([None, None, 1, 2]),
         shares_cache=rng.random() < 0.8,
-        runs_ahead=rng.random() < 0.5 and not num_slots,
+        runs_ahead=rng.random() < 0.5 and not size.num_slots,
     )
     return Setup(
         config,
         adapter_values=rng.choice([3, 4, 6, AMPLE_VALUES]),
         max_cpu_loras=rng.choice([None, None, None, 1, 2]),
+        speculator=rng.choice([None] * 3 + ["adversary"] * 4 + ["lookup"] * 2 + ["model"]),
         max_overtakes=rng.randint(1, 3),
         lookahead=rng.choice([3, 512, 512]),
         max_refusals=rng.choice([1, 2, 8]),
@@ -75,6 +83,14 @@ def draw_setup(rng):
         adapter_share=rng.choice([0.3, 0.8, 1]),
         longest=rng.choice([2, 5, 9, 12]),
     )
+
+
+def draw_cache_size(rng, windows, block_size, max_rows, has_state):
+    num_blocks = tuple(
+        _least_blocks(window, block_size, max_rows) + rng.choice([0, 0, 0, 8, 80]) // block_size
+        for window in windows
+    )
+    return CacheSize(num_blocks, rng.choice([2, 3, 5, 5, 8, 8, 20]) if has_state else 0)
 
 
 @cache
@@ -97,7 +113,26 @@ def draw_blend(rng, setup, refs):
     return ((first, 1.0),)
 
 
-def draw_processed(rng, setup, refs, name):
+def draw_processed(rng, setup, refs, name, earlier):
+    """A request may repeat an `earlier` one, whose answer is then a draft if the scope is equal."""
+    scope = {
+        "adapters": draw_blend(rng, setup, refs),
+        "cache_salt": "salt" if rng.random() < 0.1 else None,
+    }
+    if setup.speculator and earlier and rng.random() < 0.3:
+        model = rng.choice(earlier)
+        request, params = model.request, model.params
+        weaker = tuple((ref, strength / 2) for ref, strength in request.adapters)
+        scope["adapters"] = rng.choice([request.adapters] * 4 + [weaker, scope["adapters"]])
+    else:
+        request, params = _draw_request(rng, setup)
+    prompt, request = list(request.prompt), replace(request, **scope)
+    return ProcessedRequest(
+        RawRequest(name, prompt, params, None), request, params, None, None, prompt, 0.0
+    )
+
+
+def _draw_request(rng, setup):
     # Few distinct tokens, so that prompts share prefixes, and blocks differ only by what precedes.
     prompt = [7] * rng.randrange(min(setup.longest, 8)) + rng.choices(
         [7, 8, 9], k=rng.randint(1, 4)
@@ -105,30 +140,28 @@ def draw_processed(rng, setup, refs, name):
     if rng.random() < setup.fault_rate / 2:
         prompt[rng.randrange(len(prompt))] = rng.choice([NAN, RAISES])
     n = 12 if rng.random() < 0.03 else rng.choice([1, 1, 1, 1, 1, 2, 3])
-    params, rules = _options(n, rng.choice([None, None, 0]), rng.choice([None, None, None, 0]))
+    kind = rng.choice(list(_RULES)) if rng.random() < 0.6 else "plain"
+    params, rules = _options(
+        n, rng.choice([None, None, 0]), rng.choice([None, None, None, 0]), kind
+    )
+    max_tokens = min(rng.randint(1, setup.longest if n < 12 else 2), MAX_LENGTH - len(prompt))
     request = Request(
-        prompt=tuple(prompt),
-        rules=rules,
-        max_tokens=min(rng.randint(1, setup.longest if n < 12 else 2), MAX_LENGTH - len(prompt)),
-        seed=rng.randrange(2),
-        adapters=draw_blend(rng, setup, refs),
-        cache_salt="salt" if rng.random() < 0.1 else None,
+        prompt=tuple(prompt), rules=rules, max_tokens=max_tokens, seed=rng.randrange(2)
     )
-    return ProcessedRequest(
-        RawRequest(name, prompt, params, None), request, params, None, None, prompt, 0.0
-    )
+    return request, params
 
 
 @cache
-def _options(n, logprobs, prompt_logprobs):
+def _options(n, logprobs, prompt_logprobs, kind):
     params = SamplingParams(
         n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, detokenize=False
     )
-    return params, SamplingRules(
+    rules = SamplingRules(
         sampling=Sampling(temperature=1.0),
         vocab_size=VOCAB,
         num_samples=n,
-        stop_token_ids=_STOPS,
+        stop_token_ids=STOPS,
         num_logprobs=-1 if logprobs is None else logprobs,
         num_prompt_logprobs=-1 if prompt_logprobs is None else prompt_logprobs,
     )
+    return params, replace(rules, **_RULES[kind])
