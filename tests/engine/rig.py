@@ -14,6 +14,7 @@ from multigraft import LLM, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_SECONDS = 60
+NO_DRAFTS = {"speculative_config": {"method": "none"}}  # for a test that counts steps
 TINY_BLOCK_BYTES = 16 * 2 * 2 * 32 * 2  # tokens, layers, keys and values, their width, bytes
 
 

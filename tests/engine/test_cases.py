@@ -7,7 +7,7 @@ import pytest
 
 from multigraft import LoRARequest
 from multigraft.errors import AdapterError
-from tests.engine.rig import SMOLLM, Rig, greedy, tokens
+from tests.engine.rig import NO_DRAFTS, SMOLLM, Rig, greedy, tokens
 
 BLOCK_BYTES = 16 * 30 * 2 * 192 * 2  # tokens, layers, keys and values, their width, bytes
 ATTENTION = ["q_proj", "v_proj"]
@@ -50,7 +50,11 @@ def test_adapter_released_twice(llm, make_adapter, how):
     prompts = [[first] * 14 for first in (100, 200, 300)]
     num_blocks = 4 if how == "preempted" else 16
     with Rig(
-        SMOLLM, make_adapter, max_loras=1, kv_cache_memory_bytes=num_blocks * BLOCK_BYTES
+        SMOLLM,
+        make_adapter,
+        max_loras=1,
+        kv_cache_memory_bytes=num_blocks * BLOCK_BYTES,
+        **NO_DRAFTS,
     ) as rig:
         first, second = rig.adapter(1), rig.adapter(2)
         rig.answer("Load it", greedy(1), first)

@@ -15,7 +15,7 @@ from multigraft.errors import (
     InvalidRequestError,
     OverloadedError,
 )
-from tests.engine.rig import TINY_BLOCK_BYTES, Rig, greedy, tokens, until
+from tests.engine.rig import NO_DRAFTS, TINY_BLOCK_BYTES, Rig, greedy, tokens, until
 
 POISON = 777
 PROMPTS = [[first] * 5 for first in range(100, 107)]
@@ -27,7 +27,7 @@ def raise_on_poison(batch):
 
 
 def test_a_step_that_raises_ends_one_request(tiny_model):
-    with Rig(tiny_model) as rig:
+    with Rig(tiny_model, **NO_DRAFTS) as rig:
         wanted = list(map(tokens, rig.generate(PROMPTS)))
         rig.on_step, rig.steps = raise_on_poison, []
         with rig.held():

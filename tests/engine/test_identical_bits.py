@@ -8,6 +8,7 @@ import pytest
 
 from multigraft import LLM, SamplingParams
 from multigraft.model.cache import cache_layout
+from tests.engine.rig import NO_DRAFTS
 
 PROMPT_TOKENS, NEW_TOKENS = 45, 24
 GREEDY = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=5, ignore_eos=True)
@@ -30,7 +31,7 @@ class Rig:
     probes: list  # of (prompt, params, adapter)
 
     def open(self, **options):
-        return LLM(self.model, **{"dtype": self.dtype, "num_threads": 2} | options)
+        return LLM(self.model, **{"dtype": self.dtype, "num_threads": 2} | NO_DRAFTS | options)
 
 
 def run(llm, requests):

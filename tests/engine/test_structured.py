@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from multigraft import SamplingParams, StructuredOutputsParams
 from multigraft.errors import GenerationError, InvalidRequestError
 from multigraft.text.grammar import checker, compiler, matcher
-from tests.engine.rig import PATIENCE_SECONDS, TINY_BLOCK_BYTES, Rig
+from tests.engine.rig import NO_DRAFTS, PATIENCE_SECONDS, TINY_BLOCK_BYTES, Rig
 from tests.lora.speaker import END, SAY, make_speaker
 
 EOS = 2
@@ -127,7 +127,16 @@ def test_whitespace_does_not_run_on(rig, blank):
         assert (each.finish_reason, json.loads(each.text)) == ("stop", [None])
 
 
-def test_preemption_and_a_retried_step_change_nothing(rig):
+@pytest.fixture
+def stepwise(tiny_model):
+    """With drafts, a repeated request ends before the cache is full."""
+    size = 16 * TINY_BLOCK_BYTES
+    with Rig(tiny_model, num_threads=1, kv_cache_memory_bytes=size, **NO_DRAFTS) as rig:
+        yield rig
+
+
+def test_preemption_and_a_retried_step_change_nothing(stepwise):
+    rig = stepwise
     prompts = [f"Prompt {index}" for index in range(6)]
     params = SamplingParams(structured_outputs=WORDS, seed=1, n=2, max_tokens=99)
     alone = [rig.generate(prompt, params)[0].outputs for prompt in prompts]
