@@ -15,7 +15,7 @@ from tests.engine.rig import SMOLLM
 from tests.model.small import PIECES, random_module, small_model
 
 NONE = {"method": "none"}
-NUM_REQUESTS, BLOCK_SIZE, MAX_LENGTH = 24, 4, 80
+NUM_REQUESTS, BLOCK_SIZE, MAX_LENGTH = 24, 16, 80
 LETTERS = "abcd "  # A small alphabet lets stop strings and bad words occur.
 GRAMMARS = [
     {"regex": r"([a-d]{2,4} and then )+end"},
@@ -107,7 +107,6 @@ def open_llm(folder, speculative_config):
         folder,
         speculative_config=speculative_config,
         num_threads=1,
-        block_size=BLOCK_SIZE,
         max_model_len=MAX_LENGTH,
         kv_cache_memory_bytes=2**24,
     )

@@ -120,7 +120,12 @@ DRAFT_BUGS = [
         "self._lookups.pop(sequence, None)",
         "self._lookups.get(sequence)",
     ),
-    Bug("the draft model keeps a rejected token's KV", MODEL, "drafted != token", "False"),
+    Bug(
+        "the draft model counts a drafted token that it never computed",
+        MODEL,
+        "min(num_accepted, own.num_fed, own.num_pending - 1)",
+        "min(num_accepted, own.num_pending - 1)",
+    ),
     Bug("the draft model keeps a sequence's blocks", MODEL, "self.cache.free(own)", "pass"),
     Bug("the draft model keeps a draft's slots", MODEL, "slots.release(own.slots)", "pass"),
 ]
