@@ -266,6 +266,7 @@ class Simulation:
         accounts.check_blocks(self.scheduler, self.setup.config)
         if self.draft_model:
             self.draft_model.check(self.scheduler.running)
+        assert all(map(self.store.is_loading, self.loader.pending)), "a load has lost its bytes"
         accounts.check_adapters(self.store, self.setup, self.adapter_devices)
         for output_processor in self.loop._with_output:
             since = self.held_since.setdefault(output_processor._processed.raw.request_id, self.now)

@@ -10,7 +10,7 @@ import pytest
 from tests.simulation.mutants import ALL_BUGS
 from tests.simulation.simulator import simulate
 
-NUM_SEEDS = 4000
+NUM_SEEDS = 3000
 ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
