@@ -55,8 +55,15 @@ void Model::expect_own(const std::optional<Matrix>& matrix) const {
   require(!matrix || matrices_.contains(*matrix), "another model's matrix");
 }
 
+void Model::expect_filled(const std::optional<Matrix>& matrix) const {
+  expect_own(matrix);
+  for (int index = 0; matrix && index < matrix->num_panels(); ++index) {
+    require(matrix->panel(index).words, "a matrix is not filled");
+  }
+}
+
 void Model::bind(Embed& op) {
-  for (const auto& each : {std::optional(op.tokens), op.positions, op.centre}) expect_own(each);
+  for (const auto& each : {std::optional(op.tokens), op.positions, op.centre}) expect_filled(each);
   require(!selected_, "Embed must come before Select");
   expect(op.dst, false, op.tokens.inputs());
   if (op.centre) expect(op.dst, false, op.centre->inputs());
@@ -95,10 +102,11 @@ int64_t Model::slice(Linear& op, Site::Kind kind, int index) {
   int64_t width = 0;
   for (int part = 0; part < std::ssize(op.parts); ++part) {
     const auto& [weight, bias, centre] = op.parts[part];
-    expect_own(weight);
-    expect_own(centre);
+    expect_filled(weight);
+    expect_filled(centre);
     require(!centre || (kind == Site::kLinear && op.parts.size() == 1 &&
-                        centre->inputs() == weight.inputs() && !centre->format()),
+                        centre->inputs() == weight.inputs() && centre->outputs() == 1 &&
+                        !centre->format()),
             "bad centre");
     if (weight.has_integers() && !std::ranges::count(op.input_orders, weight.order())) {
       op.input_orders.push_back(weight.order());
@@ -108,7 +116,7 @@ int64_t Model::slice(Linear& op, Site::Kind kind, int index) {
     require(is_empty_or(bias, weight.outputs()), "a bias has the wrong size");
     for (int panel = 0; panel < weight.num_panels(); ++panel) {
       op.slices.push_back({part, panel, static_cast<int>(width + panel * kPanelColumns),
-                           weight.panel(panel).columns});
+                           weight.panel(panel).columns, weight.panel(panel)});
     }
     new_sites_.push_back({kind, index, part});
     width += weight.outputs();

@@ -89,7 +89,7 @@ void Runner::multiply_up(const Experts& op, std::span<const GemmProblem> problem
   const auto panel_at = [&](int index, int thread) {
     if (index / per_task < pool_->first_task(thread + 1, num_tasks)) {
       const Linear& up = *problems[index / num_slices].op;
-      return up.panel(up.slices[index % num_slices]).span();
+      return up.slices[index % num_slices].weights.span();
     }
     const Matrix& down = op.experts[dispatch_.experts[0]].down.parts[0].weight;
     return down.panel(pool_->first_task(thread, down.num_panels())).span();
@@ -109,7 +109,7 @@ void Runner::multiply_up(const Experts& op, std::span<const GemmProblem> problem
       const Rows results = activated_.from(first, kernels_.narrow_bytes * front.column);
       for (int index = place; index < place + per_task; ++index) {
         const Linear::Slice& slice = up.slices[index % num_slices];
-        const Span own = up.panel(slice).span();
+        const Span own = slice.weights.span();
         problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
         if (num_bands > 1) {
           scratch.ahead.add_part(own, panel_at(index + per_task, thread), band, num_bands);
@@ -160,7 +160,7 @@ void Runner::multiply_down(const Experts& op, std::span<const GemmProblem> probl
       const bool is_last = i + 1 == problems.size();
       const GemmProblem& following = problems[is_last ? 0 : i + 1];
       const int next_panel = is_last ? (task + 1) / num_ranges : panel;
-      const Span own = problem.op->panel(slice).span();
+      const Span own = slice.weights.span();
       const Span next = following.op->parts[0].weight.panel(next_panel).span();
       across_bands(place_of(first_row), place_of(end_row), kernels_.tile_rows,
                    [&](int first, int count, int band, int num_bands) {

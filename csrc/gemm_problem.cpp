@@ -4,14 +4,6 @@
 
 namespace multigraft {
 
-namespace {
-
-Span floats(const float* data, size_t count) {
-  return {reinterpret_cast<const char*>(data), sizeof(float) * count};
-}
-
-}  // namespace
-
 // Lists each adapter's LoRA B once, since looking it up for each panel costs more than using it.
 void GemmProblem::list_expansions(const Kernels& kernels) {
   expansions.resize(std::max(expansions.size(), op->parts.size()));
@@ -38,7 +30,7 @@ void GemmProblem::prefetch_expansions(const Linear::Slice& slice, int first, int
   for (const Expansion& each : expansions[slice.part]) {
     if (each.end <= first || each.begin >= stop) continue;
     ahead.add(each.panel(slice.panel).span());
-    if (each.gain) ahead.add(floats(each.gain + slice.panel * kPanelColumns, kPanelColumns));
+    if (each.gain) ahead.add(span_of(each.gain + slice.panel * kPanelColumns, kPanelColumns));
   }
 }
 
@@ -61,16 +53,17 @@ void Runner::prepare(std::span<GemmProblem> problems) {
     const Linear& own = *std::ranges::upper_bound(problems, row, {}, &GemmProblem::end)->op;
     for (size_t order = 0; order < own.input_orders.size(); ++order) {
       kernels_.quantized.quantize_row(src.row(row), op.src.width, own.input_orders[order],
-                            blocks_of(order, row), block_pitch_);
+                                      blocks_of(order, row), block_pitch_);
     }
   });
 }
 
 void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
                        float* sums, Scratch& scratch, Rows results, int result_bytes) const {
-  const Panel panel = problem.op->panel(slice);
-  GemmArgs args = {problem.src.from(first), count,   panel,        sums,        false,
-                   scratch.ahead.take(),    results, result_bytes, block_pitch_};
+  const Panel panel = slice.weights;
+  GemmArgs args = {problem.src.from(first), count, panel, sums, false, scratch.ahead.take(),
+                   results, result_bytes, block_pitch_};
+  scratch.panels[count > kTileRows && sums == scratch.up_sums].lend(args);
   if (panel.format && !panel.format->is_fp8) {
     const std::vector<const int*>& orders = problem.op->input_orders;
     const auto order = std::ranges::find(orders, problem.op->parts[slice.part].weight.order());
@@ -122,9 +115,8 @@ void Runner::shrink(std::span<const GemmProblem> problems) {
     const int column = number * kPanelColumns;
     float* sums = scratch_[thread].sums;
     const LinearLora& lora = *own;
-    const Span ahead[] = {floats(&lora.scales[column], panel.columns),
-                          {reinterpret_cast<const char*>(lora.parts.data()),
-                           sizeof(LinearLora::Part) * lora.parts.size()},
+    const Span ahead[] = {span_of(&lora.scales[column], panel.columns),
+                          span_of(lora.parts.data(), lora.parts.size()),
                           index + 1 < tasks.size() ? panel_of(tasks[index + 1]).span() : Span{}};
     kernels_.gemm({src.from(first), count, panel, sums, false, ahead});
     kernels_.finish_narrow(

@@ -19,6 +19,11 @@ inline Rows as_rows(float* sums) {
   return {reinterpret_cast<char*>(sums), sizeof(float) * kPanelColumns};
 }
 
+template <class T>
+Span span_of(const T* first, size_t count) {
+  return {reinterpret_cast<const char*>(first), sizeof(T) * count};
+}
+
 inline Span start_of(Span whole, size_t bytes) {
   return {whole.data, std::min(whole.bytes, bytes)};
 }
@@ -49,6 +54,25 @@ class PrefetchList {
  private:
   Span spans_[4 * kTaskRows];
   size_t count_ = 0;
+};
+
+// The panel that a thread decompressed last. Its next band of rows can read the plain words.
+class DecompressedPanel {
+ public:
+  void lend(GemmArgs& args) {
+    if (!args.panel.compressed_bytes) return;
+    if (args.panel.words == source_) {
+      args.panel = {words_.data<Word>(), args.panel.depth, kPanelColumns};
+      return;
+    }
+    args.scratch = words_.data<Word>();
+    const int kept = args.num_rows > kTileRows ? decompressed_depth(args.num_rows) : 0;
+    source_ = args.panel.depth <= kept ? args.panel.words : nullptr;
+  }
+
+ private:
+  Mapping words_{sizeof(Word) * kBlockDepth * kPanelColumns, false};
+  const Word* source_ = nullptr;
 };
 
 // One GEMM, alone or of a grouped GEMM: a linear op over the rows of `src` from `begin` to `end`.

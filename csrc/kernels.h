@@ -21,6 +21,15 @@ inline constexpr int kPageTokens = 16;
 inline constexpr int kSlabPages = 16;
 inline constexpr int kTileRows = 6;
 inline constexpr int kAmxRows = 16, kAmxDepth = 16;  // the shape of an AMX tile register
+// This much of a panel stays in the second-level cache while all rows pass over it.
+inline constexpr int kBlockDepth = 768;
+// For two tiles of rows, a compressed panel passes through the first-level cache instead.
+constexpr int decompressed_depth(int num_rows) {
+  return ceil_div(num_rows, kTileRows) == 2 ? 64 : kBlockDepth;
+}
+// This many rows of attention pass over a block of this many positions before the next block.
+inline constexpr int kAttentionRows = 96, kAttentionBlock = 512;
+inline constexpr int kScoresPitch = kAttentionBlock + 16;  // off a power of two, for the cache
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid, kIdentity };
 
@@ -48,10 +57,12 @@ struct Panel {
   int depth;  // in inputs, if quantized
   int columns;
   const Format* format = nullptr;  // if quantized
+  size_t compressed_bytes = 0;     // if it is stored as kernels/compressed.h says
 
   Span span() const {
-    return {reinterpret_cast<const char*>(words),
-            format ? format->panel_bytes(depth) : sizeof(Word) * depth * columns};
+    const auto* data = reinterpret_cast<const char*>(words);
+    if (compressed_bytes) return {data, compressed_bytes};
+    return {data, format ? format->panel_bytes(depth) : sizeof(Word) * depth * columns};
   }
 };
 
@@ -67,6 +78,7 @@ struct GemmArgs {
   Rows results = {};
   int result_bytes = 0;
   size_t block_pitch = 0;  // from a row's QuantizedBlock to its next, in blocks
+  Word* scratch = nullptr;  // for a compressed panel's words, `decompressed_depth` at a time
 };
 
 // The LoRA expand (times B) of one adapter and one module, for a range of rows.
@@ -126,14 +138,27 @@ struct CacheView {
   const uint32_t* pages;
   int head_size;
   int page_words;
+
+  Word* page_of(int position) const {
+    const size_t page = pages[unsigned(position) / kPageTokens];
+    return first_page + page / kSlabPages * slab_stride_words + page % kSlabPages * page_words;
+  }
+  Span span_of(int position) const {
+    return {reinterpret_cast<const char*>(page_of(position)), sizeof(Word) * page_words};
+  }
 };
+
+// The start of the first page that the token at this position sees.
+constexpr int first_seen(int position, int window) {
+  return window && position >= window ? (position + 1 - window) / kPageTokens * kPageTokens : 0;
+}
 
 struct AttentionArgs {
   CacheView cache;
   Rows queries;  // a row a token, with `group` heads side by side
   Rows dst;      // narrow, in the same shape
   int position;  // of the first token
-  int num_tokens;
+  int num_tokens;  // all on one page
   int group;
   float scale;
   int window;
@@ -141,12 +166,12 @@ struct AttentionArgs {
   const float* slopes;  // ALiBi: one for each head of the group, or null
   const float* sinks;   // likewise
   float* scratch;
-  CacheView next_cache;  // the next task's cache, whose keys are prefetched
+  CacheView next_cache;  // the next task's cache, whose first block is prefetched
   int next_context;
 };
 
-constexpr size_t attention_scratch_floats(size_t context, size_t head_size) {
-  return kAmxRows * (2 * (round_up(context, 64) + 16) + round_up(head_size, 16));
+constexpr size_t attention_scratch_floats(size_t head_size) {
+  return 2 * (kAmxRows * kScoresPitch + kAttentionRows * round_up(head_size, 16));
 }
 
 // dst = function(bias + the sum of weights * inputs), for one token and some columns.
@@ -202,6 +227,10 @@ struct Kernels {
   int strip_columns;  // the most in a strip of recurrent state
 
   void (*to_words)(const void* src, Dtype dtype, int count, Word* dst);
+  // Null where compression does not pay. `dst` has room for the plain panel and a line. Returns the
+  // compressed size, or 0 for a panel that should stay plain.
+  size_t (*compress_panel)(Panel plain, Word* dst);
+  void (*add_compressed_column)(Panel panel, int column, int inputs, float factor, float* dst);
   void (*gemm)(const GemmArgs&);
   // sums = (sums + shrunk * one panel) * gain, for each in turn, on the rows from `begin` to `end`
   void (*expand)(std::span<const Expansion>, int panel, int begin, int end, float* sums);

@@ -68,13 +68,13 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
   const auto in_next_op = [&](int thread, int offset) {
     const int first = next_grid.panel(pool_->first_task(thread, next_grid.num_tasks));
     const size_t place = first * next_per_task + offset;
-    return place < next_op.slices.size() ? next_op.panel(next_op.slices[place]).span() : Span{};
+    return place < next_op.slices.size() ? next_op.slices[place].weights.span() : Span{};
   };
   const auto panel_at = [&](int index, int band, int thread) {
     const int panel = index / per_task;
     const int task = grid.is_by_band ? band * grid.num_panels + panel : panel * grid.num_bands;
     return task < pool_->first_task(thread + 1, grid.num_tasks)
-               ? op.panel(op.slices[index % num_slices]).span()
+               ? op.slices[index % num_slices].weights.span()
                : in_next_op(thread, index % per_task);
   };
 
@@ -86,8 +86,14 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
       // A matrix's panels lie end to end, so this reaches on into the following ones.
       const Span second = in_next_op(thread, 1);
       pool_->when_idle(thread, {second.data, second.data ? kLeadBytes : 0});
+      // The weights flush the cache, so even the description of an op is far away.
+      const Linear* later = model_.linears[(op.index + 2) % model_.linears.size()];
+      scratch.ahead.add(span_of(later, 1));
+      scratch.ahead.add(start_of(span_of(next_op.slices.data(), next_op.slices.size()), 4096));
+      scratch.ahead.add(span_of(next_op.parts.data(), next_op.parts.size()));
     }
     const Linear::Slice& front = op.slices[place];
+    __builtin_prefetch(&front + 2 * per_task + 1);
     const int value_bytes = op.activate ? kernels_.narrow_bytes : sizeof(float);
     const size_t offset = value_bytes * front.column;
     const Rows results =
@@ -95,16 +101,16 @@ void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, i
     for (int index = place; index < place + per_task; ++index) {
       const Linear::Slice& slice = op.slices[index];
       problem.prefetch_expansions(slice, first, first + count, scratch.ahead);
-      const Span own = op.panel(slice).span();
+      const Span own = slice.weights.span();
       if (grid.num_bands > 1 && !grid.is_by_band) {
         scratch.ahead.add_part(own, panel_at(index + per_task, band, thread), band, grid.num_bands);
       } else {
         scratch.ahead.add_lead(own, panel_at(index + 1, band, thread));
       }
       const bool is_last = index + 1 == place + per_task;
-      if (is_last) {
-        prefetch_shrink(next_op, row_set, task, grid.num_tasks, num_threads, scratch.ahead);
-      }
+      const int turn = task * per_task + index - place, num_turns = grid.num_tasks * per_task;
+      prefetch_shrink(next_op, row_set, turn, num_turns, num_threads, scratch.ahead);
+      prefetch_kv(op, row_set, turn, num_turns, scratch.ahead);
       float* sums = index == place ? scratch.sums : scratch.up_sums;
       sum_slice(problem, slice, first, count, sums, scratch, results,
                 is_last ? value_bytes * slice.num_columns : 0);

@@ -13,19 +13,41 @@ Matrix::Matrix(const Kernels& kernels, Arena& arena, int outputs, int inputs, co
       format ? sizeof(Word) * num_panels() * panel_words_ : bytes(kernels, outputs, inputs)));
 }
 
-void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index) {
-  const Panel target = panel(index);
-  const Tensor part = tensor.slice(0, target.columns);
-  if (!format_) return fill(kernels, part, index * kPanelColumns);
+Matrix Matrix::compressed(const Kernels& kernels, Arena& arena, int outputs, int inputs) {
+  Matrix matrix;
+  matrix.outputs_ = outputs;
+  matrix.inputs_ = inputs;
+  matrix.depth_ = ceil_div(inputs, kernels.values_per_word);
+  matrix.panels_ = reinterpret_cast<Panel*>(arena.take(sizeof(Panel) * matrix.num_panels()));
+  return matrix;
+}
+
+Panel Matrix::plain_panel(const Kernels& kernels, const Tensor& tensor,
+                          std::vector<Word>& words) const {
   Matrix plain;
-  plain.outputs_ = target.columns;
+  plain.outputs_ = std::min(tensor.outputs, kPanelColumns);
   plain.inputs_ = inputs_;
   plain.depth_ = ceil_div(inputs_, kernels.values_per_word);
-  std::vector<Word> words(size_t(plain.depth_) * target.columns);
+  words.resize(size_t(plain.depth_) * plain.outputs_);
   plain.words_ = words.data();
-  plain.fill(kernels, part);
-  kernels.quantized.quantize_panel(plain.panel(0), *format_, inputs_,
-                         reinterpret_cast<char*>(words_ + index * panel_words_));
+  plain.fill(kernels, tensor.slice(0, plain.outputs_));
+  return plain.panel(0);
+}
+
+void Matrix::fill_panel(const Kernels& kernels, const Tensor& tensor, int index) {
+  if (!format_) return fill(kernels, tensor.slice(0, panel(index).columns), index * kPanelColumns);
+  std::vector<Word> words;
+  kernels.quantized.quantize_panel(plain_panel(kernels, tensor, words), *format_, inputs_,
+                                   reinterpret_cast<char*>(words_ + index * panel_words_));
+}
+
+Panel Matrix::compress_panel(const Kernels& kernels, const Tensor& tensor,
+                             std::vector<Word>& words) const {
+  Panel panel = plain_panel(kernels, tensor, words);
+  std::vector<Word> smaller(words.size() + kLineBytes / sizeof(Word));
+  if ((panel.compressed_bytes = kernels.compress_panel(panel, smaller.data()))) words.swap(smaller);
+  panel.words = words.data();
+  return panel;
 }
 
 void Matrix::fill(const Kernels& kernels, const Tensor& tensor, int first_output) {
@@ -60,17 +82,22 @@ float Matrix::at(const Kernels& kernels, int output, int input) const {
 
 void Matrix::add_output(const Kernels& kernels, int output, float factor, float* dst) const {
   if (format_) return add_quantized_output(kernels, output, factor, dst);
-  int i = 0;
-  if (kernels.values_per_word == 2) {
-    // Each word is in a line of its own, and a short loop keeps many of them on their way.
-    const Panel source = panel(output / kPanelColumns);
-    const Word* word = source.words + output % kPanelColumns;
-    for (; i + 1 < inputs_; i += 2, word += source.columns) {
-      dst[i] += factor * std::bit_cast<float>(*word << 16);
-      dst[i + 1] += factor * std::bit_cast<float>(*word & 0xffff0000);
-    }
+  const Panel source = panel(output / kPanelColumns);
+  if (source.compressed_bytes) {
+    return kernels.add_compressed_column(source, output % kPanelColumns, inputs_, factor, dst);
   }
-  for (; i < inputs_; ++i) dst[i] += factor * at(kernels, output, i);
+  const Word* word = source.words + output % kPanelColumns;
+  const size_t pitch = source.columns;
+  if (kernels.values_per_word == 1) {
+    for (int i = 0; i < inputs_; ++i) dst[i] += factor * std::bit_cast<float>(word[i * pitch]);
+    return;
+  }
+  // Each word is in a line of its own, and a short loop keeps many of them on their way.
+  for (int i = 0; i + 1 < inputs_; i += 2, word += pitch) {
+    dst[i] += factor * std::bit_cast<float>(*word << 16);
+    dst[i + 1] += factor * std::bit_cast<float>(*word & 0xffff0000);
+  }
+  if (inputs_ % 2) dst[inputs_ - 1] += factor * std::bit_cast<float>(*word << 16);
 }
 
 }  // namespace multigraft

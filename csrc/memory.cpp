@@ -45,6 +45,19 @@ void Mapping::guard(char* at) {
   if (kGuardBytes) ASAN_POISON_MEMORY_REGION(guards_.emplace_back(at), kGuardBytes);
 }
 
+bool GrowingMapping::commit_ahead() {
+#ifdef MADV_POPULATE_WRITE
+  constexpr size_t kMostLead = 512 << 20;
+  const size_t used = used_, goal = std::min(bytes_, used + std::min(used, kMostLead));
+  committed_ = std::max(committed_, round_up(used, kHugePageBytes));
+  if (committed_ + kHugePageBytes > goal) return false;
+  committed_ += kHugePageBytes;
+  return madvise(data() + committed_ - kHugePageBytes, kHugePageBytes, MADV_POPULATE_WRITE) == 0;
+#else
+  return false;
+#endif
+}
+
 char* Arena::take(size_t bytes) {
   bytes = round_up(bytes, kLineBytes) + (kGuardBytes ? kLineBytes + kGuardBytes : 0);
   if (bytes > bytes_left_) {

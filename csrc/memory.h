@@ -1,6 +1,7 @@
 // Memory straight from the system: zeroed, committed as it is used, and returned when dropped.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <deque>
 #include <vector>
@@ -25,6 +26,24 @@ class Mapping {
   size_t length_;
   char* data_;
   std::vector<char*> guards_;
+};
+
+// A mapping that fills from its start. A page's first touch is slow, above all in a virtual
+// machine, so an idle thread commits some memory ahead of its use.
+class GrowingMapping : public Mapping {
+ public:
+  explicit GrowingMapping(size_t bytes) : Mapping(bytes), bytes_(bytes) {}
+
+  void note_use(size_t end) {
+    if (end > used_) used_ = end;
+  }
+  // Commits one huge page, or returns false if there is enough. Only one thread may call this.
+  bool commit_ahead();
+
+ private:
+  const size_t bytes_;
+  std::atomic<size_t> used_ = 0;
+  size_t committed_ = 0;
 };
 
 // An arena hands out pieces side by side, so that small ones share huge pages.

@@ -1,5 +1,6 @@
 #include "model.h"
 
+#include <cstring>
 #include <utility>
 
 #include "require.h"
@@ -27,6 +28,9 @@ Matrix Model::add_matrix(int outputs, int inputs, std::optional<Format> format,
               (format && !format->is_fp8 && std::ssize(order) == inputs &&
                std::ranges::all_of(order, [&](int input) { return input >= 0 && input < inputs; })),
           "bad order of inputs");
+  if (!format && kernels.compress_panel) {
+    return *matrices_.insert(Matrix::compressed(kernels, arena_, outputs, inputs)).first;
+  }
   const Format* kept = format ? &formats_.emplace_back(*format) : nullptr;
   const int* listed = order.empty() ? nullptr : orders_.insert(std::move(order)).first->data();
   return *matrices_.emplace(kernels, arena_, outputs, inputs, kept, listed).first;
@@ -37,8 +41,26 @@ void Model::pack(Matrix matrix, int first_output, const Tensor& tensor) {
   require(tensor.inputs == matrix.inputs(), "a tensor does not fit its matrix");
   require(!matrix.format() || (matrix.format()->is_made_at_load() && !matrix.order()),
           "floats cannot be rounded to this format");
+  if (matrix.is_compressed()) return compress(matrix, first_output, tensor);
   fill(matrix, first_output, tensor.outputs, [&](int row, int panel) {
     matrix.fill_panel(kernels, tensor.slice(row, tensor.outputs - row), panel);
+  });
+}
+
+// Panels are placed in order, since prefetching runs on from one into the next.
+void Model::compress(Matrix matrix, int first_output, const Tensor& tensor) {
+  std::vector<std::vector<Word>> words(ceil_div(tensor.outputs, kPanelColumns));
+  std::vector<Panel> panels(words.size());
+  fill(matrix, first_output, tensor.outputs, [&](int row, int) {
+    const Tensor rest = tensor.slice(row, tensor.outputs - row);
+    panels[row / kPanelColumns] = matrix.compress_panel(kernels, rest, words[row / kPanelColumns]);
+  });
+  for (Panel& panel : panels) panel.words = (Word*)arena_.take(panel.span().bytes);
+  fill(matrix, first_output, tensor.outputs, [&](int row, int index) {
+    const Panel& panel = panels[row / kPanelColumns];
+    std::memcpy(const_cast<Word*>(panel.words), words[row / kPanelColumns].data(),
+                panel.span().bytes);
+    matrix.place_panel(index, panel);
   });
 }
 
@@ -81,15 +103,38 @@ const Model& Model::seal() {
   if ((last->grows = last->parts.size() == 1)) {
     last->slices.clear();
     for (int column = 0; column < max_vocab_size(); column += kPanelColumns) {
-      last->slices.push_back({0, column / kPanelColumns, column, kPanelColumns});
+      const int panel = column / kPanelColumns;
+      const Panel weights = last->parts[0].weight.panel(panel);
+      last->slices.push_back({0, panel, column, kPanelColumns, weights});
     }
     std::vector<float>& bias = last->parts[0].bias;
     if (!bias.empty()) bias.resize(last->slices.size() * kPanelColumns);
   }
   lay_out_tables();
+  share_out_kv();
   packers_.reset();
   sealed_ = true;
   return *this;
+}
+
+// The linear ops before an attention prefetch its KV, each in proportion to its arithmetic.
+void Model::share_out_kv() {
+  constexpr size_t kMostOps = 4;  // one layer's, or the KV would leave the cache again
+  std::vector<Linear*> before;
+  const auto size_of = [](const Linear* op) { return float(op->src.width) * op->dst.width; };
+  for (Op& op : ops) {
+    if (Linear* linear = std::get_if<Linear>(&op)) before.push_back(linear);
+    const Attend* attend = std::get_if<Attend>(&op);
+    if (!attend) continue;
+    if (before.size() > kMostOps) before.erase(before.begin(), before.end() - kMostOps);
+    float total = 0, done = 0;
+    for (const Linear* linear : before) total += size_of(linear);
+    for (Linear* linear : std::exchange(before, {})) {
+      linear->attend = attend;
+      linear->first_share = done / total;
+      linear->last_share = (done += size_of(linear)) / total;
+    }
+  }
 }
 
 // Layers with the same window share a table, and tables are in the order of their windows.

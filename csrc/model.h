@@ -51,10 +51,13 @@ class Model {
  private:
   void expect(const Buffer& buffer, bool narrow, int64_t width) const;
   void expect(const Columns& columns, bool narrow, int64_t width) const;
+  void expect_filled(const std::optional<Matrix>& matrix) const;
+  void compress(Matrix matrix, int first_output, const Tensor& tensor);
   void fill(const Matrix& matrix, int first_output, int outputs, const auto& fill_panel);
   int64_t slice(Linear& op, Site::Kind kind, int index);
   size_t take_state(size_t floats);
   void lay_out_tables();
+  void share_out_kv();
   void bind(Embed& op);
   void bind(Angles& op);
   void bind(Norm& op);

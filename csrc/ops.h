@@ -89,10 +89,13 @@ struct Activate {
   bool fused = false;  // into the Linear before it
 };
 
+struct Attend;
+
 struct Linear {
   // A panel of one part, and where its columns go in dst.
   struct Slice {
     int part, panel, column, num_columns;
+    Panel weights = {};  // a copy, since each step would miss the cache on the way to the matrix
   };
 
   Buffer src, dst;
@@ -105,9 +108,11 @@ struct Linear {
   std::vector<Slice> slices = {};
   bool grows = false;  // whether the slices go on past the weights, for added tokens
   const Activate* activate = nullptr;  // fused; if gated, slices alternate between gate and up
+  // The next attention, and the part of its KV that this op prefetches.
+  const Attend* attend = nullptr;
+  float first_share = 0, last_share = 0;
 
   int slices_per_task() const { return activate ? dst.width / activate->dst.width : 1; }
-  Panel panel(const Slice& slice) const { return parts[slice.part].weight.panel(slice.panel); }
 };
 
 struct Rope {

@@ -37,7 +37,7 @@ int claim(std::atomic<uint64_t>& range, bool first) {
 }  // namespace
 
 template <class Ready>
-void Pool::Signal::wait(const Ready& ready, Span& ahead) {
+void Pool::Signal::wait(const Ready& ready, Span& ahead, const std::function<bool()>* idle_work) {
   if (ready()) return;
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
@@ -52,6 +52,7 @@ void Pool::Signal::wait(const Ready& ready, Span& ahead) {
       }
     }
   }
+  while (idle_work && !ready() && (*idle_work)()) continue;
   std::unique_lock lock(mutex_);
   ++num_sleeping_;
   wake_.wait(lock, ready);
@@ -64,7 +65,7 @@ void Pool::Signal::notify() {
   wake_.notify_all();
 }
 
-Pool::Pool(int num_threads) {
+Pool::Pool(int num_threads, std::function<bool()> idle_work) : idle_work_(std::move(idle_work)) {
   require(num_threads > 0 && num_threads <= kMaxThreads, "num_threads is out of range");
   shares_ = std::vector<Share>(num_threads);
   try {
@@ -112,8 +113,9 @@ void Pool::work(int thread) {
 }
 
 void Pool::serve(int thread) {
+  const auto* idle_work = idle_work_ && thread == num_threads() - 1 ? &idle_work_ : nullptr;
   for (uint64_t seen = 0; !stopping_; work(thread)) {
-    started_.wait([&] { return num_runs_ != seen || stopping_; }, shares_[thread].ahead);
+    started_.wait([&] { return num_runs_ != seen || stopping_; }, shares_[thread].ahead, idle_work);
     seen = num_runs_;
   }
 }

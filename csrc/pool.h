@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -20,7 +21,9 @@ class Pool {
  public:
   static constexpr int kMaxThreads = 1 << 12;
 
-  explicit Pool(int num_threads);  // the caller of `run` counts as a thread
+  // The caller of `run` counts as a thread. Before it sleeps, the last of the others calls
+  // `idle_work` until that returns false or there are tasks.
+  explicit Pool(int num_threads, std::function<bool()> idle_work = {});
   ~Pool() { stop(); }
 
   int num_threads() const { return static_cast<int>(shares_.size()); }
@@ -51,7 +54,7 @@ class Pool {
   class Signal {
    public:
     template <class Ready>
-    void wait(const Ready& ready, Span& ahead);
+    void wait(const Ready& ready, Span& ahead, const std::function<bool()>* idle_work = nullptr);
     void notify();
 
    private:
@@ -65,6 +68,7 @@ class Pool {
   void serve(int thread);
   void stop();
 
+  const std::function<bool()> idle_work_;
   std::vector<Share> shares_;
   alignas(128) std::atomic<uint64_t> num_runs_ = 0;
   std::atomic<bool> stopping_ = false;

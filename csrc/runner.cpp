@@ -48,10 +48,9 @@ int most_experts(const Model& model) {
 
 }  // namespace
 
-Runner::Scratch::Scratch(const Model& model, const RunnerConfig& config, ScoreMode mode)
+Runner::Scratch::Scratch(const Model& model, ScoreMode mode)
     : row(widest_row(model)),
-      attention(sizeof(float) * attention_scratch_floats(config.max_context, model.max_head_size),
-                false),
+      attention(sizeof(float) * attention_scratch_floats(model.max_head_size), false),
       strip(sizeof(float) * model.max_state_depth * model.kernels.strip_columns, false),
       router(most_experts(model)),
       sampler(model.kernels, model.max_vocab_size(), mode) {}
@@ -65,7 +64,6 @@ Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, 
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
       shifts_(reinterpret_cast<float*>(arena_.take(sizeof(float) * config.max_rows))),
       problems_(std::max(most_experts(model), 1)),
-      pool_(std::make_unique<Pool>(num_threads)),
       process_(getpid()) {
   for (size_t table = 0; table < model.page_words.size(); ++table) {
     caches_.emplace_back(
@@ -93,7 +91,10 @@ Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, 
   const size_t most_pitch = std::max<size_t>(config.max_rows, num_choices) | 1;
   quantized_ = take_rows(model.max_input_orders,
                          sizeof(QuantizedBlock) * most_pitch * ceil_div(widest, kBlockValues));
-  for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, config, mode);
+  for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, mode);
+  pool_ = std::make_unique<Pool>(num_threads, [this] {
+    return std::ranges::any_of(caches_, &GrowingMapping::commit_ahead) || states_.commit_ahead();
+  });
 }
 
 Rows Runner::take_rows(size_t count, size_t row_bytes) {
@@ -109,11 +110,24 @@ std::vector<SequenceOutput> Runner::run(const std::vector<SequenceInput>& batch)
   require(getpid() == process_, "a runner does not survive a fork");
   const std::lock_guard lock(running_);
   Step step(model_, config_, batch);
+  note_use(step);
   for (size_t i = 0; i + 1 < model_.ops.size() && !step.row_set.rows.empty(); ++i) {
     std::visit([&](const auto& op) { apply(op, step); }, model_.ops[i]);
   }
   finish(model_.head(), step);
   return std::move(step.outputs);
+}
+
+void Runner::note_use(const Step& step) {
+  for (const Sequence& sequence : step.sequences) {
+    for (size_t table = 0; table < caches_.size(); ++table) {
+      const size_t num_pages = round_up(sequence.pages[table].back() + 1, kSlabPages);
+      caches_[table].note_use(sizeof(Word) * model_.page_words[table] * num_pages);
+    }
+    for (const auto& [_, slot] : sequence.input->state_writes) {
+      states_.note_use(slots_.stride * (slot + 1));
+    }
+  }
 }
 
 void Runner::apply(const Select& op, Step& step) {

@@ -30,12 +30,13 @@ class Runner {
   static constexpr int kLogitRows = 96;  // the most rows whose logits exist at once
 
   struct Scratch {
-    Scratch(const Model& model, const RunnerConfig& config, ScoreMode mode);
+    Scratch(const Model& model, ScoreMode mode);
 
     alignas(kLineBytes) float sums[kSums];
     alignas(kLineBytes) float extra_sums[kSums];
     alignas(kLineBytes) float up_sums[kSums];  // of a fused, gated activation
     PrefetchList ahead;
+    DecompressedPanel panels[2];  // a fused, gated activation alternates between two
     std::vector<float> row;  // as wide as any embedding or norm
     Mapping attention, strip;
     Router router;
@@ -75,6 +76,10 @@ class Runner {
   void add_extras(const GemmProblem& problem, const Linear::Slice& slice, int begin, int end,
                   float* all_sums, Scratch& scratch) const;
 
+  CacheView cache_of(const Attend& op, const Sequence& sequence, int kv_head) const;
+  void prefetch_kv(const Linear& op, const RowSet& row_set, int task, int num_tasks,
+                   PrefetchList& ahead) const;
+
   std::span<GemmProblem> dispatch(const Experts& op, const RowSet& row_set);
   Span inputs_of(const GemmProblem& problem) const;
   void multiply_up(const Experts& op, std::span<const GemmProblem> problems);
@@ -109,13 +114,14 @@ class Runner {
   Rows rows(const Columns& columns) const {
     return rows(columns.buffer).from(0, columns.start * value_bytes(columns.buffer));
   }
+  void note_use(const Step& step);
   Rows take_rows(size_t count, size_t row_bytes);
 
   const Model& model_;
   const Kernels& kernels_;
   const RunnerConfig config_;
-  std::deque<Mapping> caches_;  // one for each table
-  Mapping states_;
+  std::deque<GrowingMapping> caches_;  // one for each table
+  GrowingMapping states_;
   const Rows slots_;  // the one after the last holds zeros
   Arena arena_{16 << 20};
   std::vector<Rows> buffers_;

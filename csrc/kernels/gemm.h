@@ -1,54 +1,106 @@
 // The GEMM for base weights and for LoRA A and B, and its epilogues.
 #pragma once
 
+#include "kernels/compressed.h"
 #include "kernels/prefetch.h"
 #include "kernels/tile.h"
 
 namespace multigraft::ISA {
 
-// This much of a panel stays in the second-level cache while all rows pass over it.
-inline constexpr int kBlockDepth = 768;
-inline constexpr int kPrefetchDepth = 4;  // between prefetches
+// Decompressing hides only beside bfloat16 dot products: a tile that widens has no time to spare.
+template <class Precision>
+inline constexpr bool kCompresses = sizeof(typename Precision::Narrow) == 2 && !kUsesAmx<Precision>;
 
 template <class Precision, int kRows, int kVectors>
-__attribute__((noinline)) void gemm_tile(Rows rows, Panel panel, float* sums, bool resume,
-                                         Prefetcher& shared) {
-  Tile<Precision, kRows, kVectors> tile;
-  tile.each([&](Floats& sum, int r, int v) {
-    sum = resume ? load(sums + r * kPanelColumns + v * kLanes) : Floats{};
-  });
-  Prefetcher ahead = shared;
-  const Word* words = panel.words;
-  Inputs x = rows;
-  const auto vectors = [&](int v) { return words + v * kLanes; };
-  const auto advance = [&] { pin(words += panel.columns); };
-  for (int left = panel.depth / kPrefetchDepth; left > 0; --left) {
-    ahead.step();
-    tile.add(x, kPrefetchDepth, vectors, advance);
+struct GemmTile : Tile<Precision, kRows, kVectors> {
+  INLINE GemmTile(const float* sums, bool resume) {
+    this->each([&](Floats& sum, int r, int v) {
+      sum = resume ? load(sums + r * kPanelColumns + v * kLanes) : Floats{};
+    });
   }
-  tile.add(x, panel.depth % kPrefetchDepth, vectors, advance);
+  INLINE void finish(float* sums) {
+    this->each([&](Floats& sum, int r, int v) {
+      store(sums + r * kPanelColumns + v * kLanes, sum);
+    });
+  }
+};
+
+template <class Precision, int kRows, int kVectors>
+__attribute__((noinline)) void gemm_tile(Rows rows, const Word* words, int depth, int columns,
+                                         float* sums, bool resume, Prefetcher& shared) {
+  GemmTile<Precision, kRows, kVectors> tile(sums, resume);
+  Prefetcher ahead = shared;
+  Inputs x = rows;
+  tile.add(x, depth, [&](int v) { return words + v * kLanes; }, [&] { pin(words += columns); },
+           [&] { ahead.step(); });
   shared = ahead;
-  tile.each([&](Floats& sum, int r, int v) { store(sums + r * kPanelColumns + v * kLanes, sum); });
+  tile.finish(sums);
+}
+
+// Decompresses in registers. With `kKeeps` it leaves the words in `scratch`, for other tiles.
+template <int kRows, bool kKeeps>
+__attribute__((noinline)) void decompressing_tile(Rows rows, Decompressor& source, int depth,
+                                                  Word* scratch, float* sums, bool resume,
+                                                  Prefetcher& shared) {
+  constexpr int kVectors = kPanelColumns / kLanes, kDepth = 4;  // between checks for exceptions
+  GemmTile<Bf16, kRows, kVectors> tile(sums, resume);
+  Prefetcher ahead = shared;
+  Decompressor own = source;
+  Inputs x = rows;
+  for (; depth > 0; depth -= kDepth, scratch += kKeeps * kDepth * kPanelColumns) {
+    if (depth < kDepth || own.has_exception(kDepth)) {
+      const int count = smaller(depth, kDepth);
+      own.read(count, scratch);
+      const Word* words = scratch;
+      tile.add(x, count, [&](int v) { return words + v * kLanes; }, [&] { words += kPanelColumns; },
+               [&] { ahead.step(); });
+      continue;
+    }
+    UNROLL for (int k = 0; k < kDepth; ++k) {
+      if (k % kPrefetchDepth == 0) ahead.step();
+      Words row[kVectors];
+      own.read_row(row);
+      UNROLL for (int v = 0; v < kKeeps * kVectors; ++v) {
+        store_as(scratch + k * kPanelColumns + v * kLanes, row[v]);
+      }
+      tile.add(x, 1, [&](int v) { return &row[v]; }, [] {});
+    }
+  }
+  source = own;
+  shared = ahead;
+  tile.finish(sums);
 }
 
 template <class Precision>
-void vector_gemm(const GemmArgs& args) {
-  const auto [words, depth, columns, format] = args.panel;
+void vector_gemm(const GemmArgs& args, Decompressor* source = nullptr) {
+  const int depth = args.panel.depth, columns = args.panel.columns;
   const size_t num_tiles = ceil_div(args.num_rows, kTileRows) *
                            ceil_div(columns, kLanes * tile_vectors(next_tile_rows(args.num_rows)));
   Prefetcher ahead(args.ahead, num_tiles * ceil_div(depth, kPrefetchDepth));
-  for (int k = 0; k < depth; k += kBlockDepth) {
+  const int block_depth = source ? decompressed_depth(args.num_rows) : kBlockDepth;
+  for (int k = 0; k < depth; k += block_depth) {
     const size_t offset = k * Precision::kPerWord * sizeof(typename Precision::Narrow);
+    const Word* words = source ? args.scratch : args.panel.words + size_t(k) * columns;
+    const int count = smaller(block_depth, depth - k);
+    const bool resume = args.resume || k > 0;
     for (int row = 0, rows; row < args.num_rows; row += rows) {
       rows = next_tile_rows(args.num_rows - row);
-      if (k + kBlockDepth >= depth) {
-        prefetch_for_write(args.results.from(row), rows, args.result_bytes);
+      if (k + count == depth) prefetch_for_write(args.results.from(row), rows, args.result_bytes);
+      const Rows x = args.x.from(row, offset);
+      float* sums = args.sums + row * kPanelColumns;
+      if constexpr (kCompresses<Precision>) {
+        if (source && row == 0) {
+          with_constant<kTileRows>(rows, [&]<int kRows>() {
+            const auto tile = rows < args.num_rows ? decompressing_tile<kRows, true>
+                                                   : decompressing_tile<kRows, false>;
+            tile(x, *source, count, args.scratch, sums, resume, ahead);
+          });
+          continue;
+        }
       }
       across_columns(rows, columns, [&]<int kRows, int kVectors>(int column) {
-        gemm_tile<Precision, kRows, kVectors>(
-            args.x.from(row, offset),
-            {words + size_t(k) * columns + column, smaller(kBlockDepth, depth - k), columns},
-            args.sums + row * kPanelColumns + column, args.resume || k > 0, ahead);
+        gemm_tile<Precision, kRows, kVectors>(x, words + column, count, columns, sums + column,
+                                              resume, ahead);
       });
     }
   }
@@ -65,6 +117,10 @@ template <class Precision>
 void gemm(const GemmArgs& args) {
   if constexpr (kUsesAmx<Precision>) {
     if (uses_amx<Precision>(args.panel)) return amx_gemm(args);
+  }
+  if (kCompresses<Precision> && args.panel.compressed_bytes) {
+    Decompressor source(args.panel.words);
+    return vector_gemm<Precision>(args, &source);
   }
   vector_gemm<Precision>(args);
 }

@@ -23,8 +23,9 @@ class Prefetcher {
     if (bytes) bytes_per_step_ = ceil_div(bytes, num_steps);
   }
 
-  INLINE void step() {
-    for (credit_ += bytes_per_step_; credit_ > 0; credit_ -= kLineBytes, next_ += kLineBytes) {
+  INLINE void step(int count = 1) {
+    credit_ += count * bytes_per_step_;
+    for (; credit_ > 0; credit_ -= kLineBytes, next_ += kLineBytes) {
       while (__builtin_expect(next_ >= stop_, 0)) {
         if (span_ == end_) return void(credit_ = bytes_per_step_ = 0);
         next_ = reinterpret_cast<uintptr_t>(span_->data);

@@ -11,19 +11,18 @@ INLINE Floats load_scores(const float* src, int count) {
 }
 
 inline float max(const float* values, int count) {
-  Floats best = splat(-kInfinity), other = best;
+  const Floats none = splat(-kInfinity);
+  Floats best[4] = {none, none, none, none};
   int i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    best = larger(load(values + i), best);
-    other = larger(load(values + i + kLanes), other);
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    UNROLL for (int v = 0; v < 4; ++v) best[v] = larger(load(values + i + v * kLanes), best[v]);
   }
-  for (; i < count; i += kLanes) best = larger(load_scores(values + i, count - i), best);
-  return max_lane(larger(best, other));
+  for (; i < count; i += kLanes) best[0] = larger(load_scores(values + i, count - i), best[0]);
+  return max_lane(larger(larger(best[0], best[1]), larger(best[2], best[3])));
 }
 
 // Writes whole vectors.
-template <class T>
-float weigh(const float* values, int count, float max, T* weights) {
+inline float weigh(const float* values, int count, float max, float* weights) {
   Floats sums = {};
   for (int i = 0; i < count; i += kLanes) {
     const Floats weight = exp(load_scores(values + i, count - i) - max);

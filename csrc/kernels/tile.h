@@ -43,6 +43,9 @@ inline constexpr int kRunWords = 1;
 inline constexpr int kRunWords = 4;
 #endif
 
+// Words between prefetches. A Zen 5 reads memory faster from an even trickle than from bursts.
+inline constexpr int kPrefetchDepth = kRunWords;
+
 // Hides a value from the compiler, which would keep an address for each load, and spill them.
 INLINE void pin(auto& value) {
   if constexpr (kRunWords > 1) asm volatile("" : "+r"(value));
@@ -82,6 +85,15 @@ struct Tile {
   INLINE void add(Inputs& x, int depth, auto words, auto advance) {
     ROLLED for (; depth >= kRunWords; depth -= kRunWords) run<kRunWords>(x, words, advance);
     ROLLED for (; depth > 0; --depth) run<1>(x, words, advance);
+  }
+
+  // The same, with a call to `meanwhile` before each kPrefetchDepth words.
+  INLINE void add(Inputs& x, int depth, auto words, auto advance, auto meanwhile) {
+    ROLLED for (; depth >= kPrefetchDepth; depth -= kPrefetchDepth) {
+      meanwhile();
+      add(x, kPrefetchDepth, words, advance);
+    }
+    add(x, depth, words, advance);
   }
 
  private:

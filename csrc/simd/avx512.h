@@ -46,6 +46,10 @@ INLINE Words to_pairs(Floats even, Floats odd) {
   return (Words)_mm512_permutexvar_epi16((__m512i)places, (__m512i)_mm512_cvtne2ps_pbh(odd, even));
 }
 
+INLINE void store_two(uint16_t* dst, Floats first, Floats second) {
+  _mm512_storeu_si512(dst, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+}
+
 INLINE Halves to_bfloat16(Floats values) { return (Halves)_mm512_cvtneps_pbh(values); }
 
 }  // namespace multigraft::ISA

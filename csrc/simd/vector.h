@@ -71,6 +71,12 @@ INLINE void store(Bfloat16* dst, Floats values, int count = kLanes) {
   store_as(dst, to_bfloat16(values), count);
 }
 
+template <class T>
+INLINE void store_two(T* dst, Floats first, Floats second) {
+  store(dst, first);
+  store(dst + kLanes, second);
+}
+
 // Folds the lanes as a tree, in one fixed order.
 template <int kStep = kLanes / 2>
 INLINE float reduce(Floats values, auto combine) {
@@ -105,6 +111,25 @@ INLINE Floats exp(Floats x) {
   const Floats rest = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   const Floats series = polynomial(rest, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f);
   return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+// For x up to 127, and zero below -125. It is within 2e-7 of the true value, or 1.1e-4 if rough.
+template <bool kRough>
+INLINE Floats exp2(Floats x) {
+#if LANES == 16
+  const Floats whole = _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_NO_EXC), rest = x - whole;
+#else
+  const Floats rounder = splat(0x1.8p23f + 127), shifted = x + rounder;
+  const Floats rest = x - (shifted - rounder);
+#endif
+  const Floats series = kRough ? polynomial(rest, 0.055008931f, 0.24221097f, 0.69328293f, 1.f)
+                               : polynomial(rest, 0.00015353362f, 0.0013398875f, 0.0096184374f,
+                                            0.055503325f, 0.24022648f, 0.6931472f, 1.f);
+#if LANES == 16
+  return _mm512_maskz_scalef_ps(_mm512_cmpnlt_ps_mask(x, splat(-125)), series, whole);
+#else
+  return x < -125.f ? Floats{} : series * (Floats)((Words)shifted << 23);
+#endif
 }
 
 // cap * tanh(x / cap)

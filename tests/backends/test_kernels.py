@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from multigraft.model.operands import Buffer, Projection, Weight
-from multigraft.model.ops import Activate, Angles, Attend, Embed, Linear, Norm, Rope, Select
+from multigraft.model.ops import Activate, Angles, Attend, Embed, Gather, Linear, Norm, Rope, Select
 from tests.backends.interpreter import ACTIVATIONS
 from tests.backends.programs import MAX_POSITIONS, expose, random_adapter, random_weight, rotary
 from tests.backends.rig import Rig, assert_close
@@ -123,6 +123,31 @@ def test_gemm(cpu, num_inputs, widths):
     expected = rig.expected(sequence)
     for num_rows in ROW_COUNTS:
         assert_close(rig.logits(sequence[:num_rows])[0], expected[:num_rows], 1e-5)
+
+
+@pytest.mark.parametrize("num_inputs", [2, 13, 75, 1601])
+@pytest.mark.parametrize("share", [0, 0.003, 0.3], ids=["none", "few", "too-many"])
+def test_weights_far_from_their_panels_range_keep_every_bit(cpu, num_inputs, share):
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((130, num_inputs)).astype(np.float32)
+    far = rng.random(table.shape) < share
+    table[far] *= rng.choice([0, 1e-30, 1e-7, 1e6, 1e30], far.sum())
+    table = table.astype(bfloat16).astype(np.float32)
+    program, given = product(num_inputs, [130], biased=False)
+    # Each token picks one input, so its logits are that input's weights.
+    picks = rng.integers(0, num_inputs, NUM_TOKENS)
+    given["tokens"][:, :num_inputs] = 1
+    given["tokens"][:, num_inputs:] = np.eye(num_inputs)[picks]
+    rig = Rig(cpu, program, given | {"y0.weight": table})
+    for num_rows in (1, 6, 7, 13, 199):
+        sequence = rig.sequence(num_rows)
+        np.testing.assert_array_equal(rig.logits(sequence)[0], table.T[picks[sequence.tokens]])
+
+    first = embed(num_inputs)
+    copy = Gather((first.dst.columns(),), Buffer("y", num_inputs, narrow=True))
+    program = first, Select((first.dst,)), copy, expose(copy.dst)
+    rig = Rig(cpu, program, {"tokens": table[:NUM_TOKENS]})
+    np.testing.assert_array_equal(rig.logits(rig.sequence([*range(70)]))[0], table[:70])
 
 
 @pytest.mark.parametrize(
@@ -256,4 +281,15 @@ def test_attend_in_any_chunks_over_stale_nan(cpu, head_size, options):
     assert_close(whole, rig.expected(sequence), tolerance(cpu, 3))
     assert not rig.backend.run([rig.scoring(replace(sequence, tokens=[0] * 160))])[0].finite
     for start, stop in pairwise([0, 1, 2, 5, 15, 16, 17, 33, 70, 71, 137, 150]):
+        np.testing.assert_array_equal(rig.logits(sequence[start:stop])[0], whole[start:stop])
+
+
+@pytest.mark.parametrize("window", [0, 21, 530])
+def test_attend_across_blocks_of_the_softmax_in_any_chunks(cpu, window):
+    first, op, *rest = attention(7, 1, 16, sharpness=6)
+    rig = Rig(cpu, (first, replace(op, window=window), *rest))
+    sequence = rig.sequence(MAX_POSITIONS)
+    [whole] = rig.logits(sequence)
+    assert_close(whole, rig.expected(sequence), tolerance(cpu, 3))
+    for start, stop in pairwise([0, 505, 511, 512, 513, 530, 533, 547, MAX_POSITIONS]):
         np.testing.assert_array_equal(rig.logits(sequence[start:stop])[0], whole[start:stop])

@@ -43,6 +43,30 @@ void store(void* dst, size_t stride) {
   }
 }
 
+template <int kRegister>
+void clear() {
+  std::memset(registers[kRegister].data, 0, sizeof(Register::data));
+}
+
+// TDPBF16PS, but for its rounding.
+template <int kSums>
+void multiply_add() {
+  const Register &a = registers[kInputs], &b = registers[kColumns];
+  for (size_t m = 0; m < a.rows; ++m) {
+    Floats sums;
+    std::memcpy(&sums, registers[kSums].data[m], sizeof sums);
+    for (size_t k = 0; k < b.rows; ++k) {
+      Words columns;
+      uint32_t pair;
+      std::memcpy(&columns, b.data[k], sizeof columns);
+      std::memcpy(&pair, &a.data[m][4 * k], sizeof pair);
+      sums = dot_pairs(columns, pair + Words{}, sums);
+    }
+    std::memcpy(registers[kSums].data[m], &sums, sizeof sums);
+  }
+  ++num_tile_products;
+}
+
 // TILEZERO, TILELOADD and TDPBSUD.
 template <int kSums>
 void multiply_bytes(const void* columns, size_t stride) {

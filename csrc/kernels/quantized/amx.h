@@ -48,7 +48,7 @@ void amx_block(const BlockProduct& block, const Word* bytes, int num_rows, Prefe
         tile.finish(block, row + r, column);
         // The prefetches were planned for the register tiles' passes.
         for (int g = r % (2 * kQuantizedRows); g < block.num_groups; g += 2 * kQuantizedRows) {
-          ahead.step();
+          ahead.step(kGroupQuads);
         }
       }
     }

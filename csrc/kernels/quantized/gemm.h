@@ -7,6 +7,8 @@
 
 namespace multigraft::ISA {
 
+inline constexpr int kGroupQuads = kGroupValues / 4;  // each is a step of the prefetcher
+
 // Stops the compiler from loading a vector again at each use, or from reordering a sum's terms.
 INLINE auto held(auto vector) {
 #ifdef __x86_64__
@@ -88,6 +90,8 @@ template <class Source, int kBits, int kRun, int kRows>
 __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const Source& source,
                                              int first_row, int end_row, Prefetcher& shared) {
   constexpr int kVectors = tile_vectors(kRows), kRuns = kGroupValues / kRun;
+  // A lone tile waits for memory, and so prefetches evenly. Others have no time for that.
+  constexpr bool kTrickles = kRows < kQuantizedRows;
   Prefetcher ahead = shared;
   // A tile prepares the next one's starts and activations, which would otherwise keep it waiting.
   DotStarts<kRun> both[2][kRows], *starts = both[0], *next_starts = both[1];
@@ -105,7 +109,7 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
       const Floats* scales = block.scales.scales[0] + column / kLanes;
       const char* levels = reinterpret_cast<const char*>(x->levels);
       ROLLED for (int g = 0, end = block.num_groups; g < end; ++g) {
-        ahead.step();
+        if constexpr (!kTrickles) ahead.step(kGroupQuads);
         if constexpr (kRows == kQuantizedRows) {
           UNROLL for (int r = 0; r < kRows; ++r) {
             __builtin_prefetch(levels + (kRows + r) * sizeof(QuantizedBlock));
@@ -122,6 +126,7 @@ __attribute__((noinline)) void integer_tiles(const BlockProduct& block, const So
             UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = start;
           }
           UNROLL for (int quad = run * kRun / 4; quad < (run + 1) * kRun / 4; ++quad) {
+            if constexpr (kTrickles) ahead.step();
             Words weights[kVectors];
             UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = held(codes.quad(quad, v));
             UNROLL for (int r = 0; r < kRows; ++r) {
@@ -163,7 +168,7 @@ INLINE void multiply_block(const BlockProduct& block, const Source& codes, int f
 
 INLINE void unpack(auto codes, int num_groups) {
   for (int g = 0; g < num_groups; ++g, codes.next_group()) {
-    UNROLL for (int quad = 0; quad < kGroupValues / 4; ++quad) {
+    UNROLL for (int quad = 0; quad < kGroupQuads; ++quad) {
       UNROLL for (int v = 0; v < kPanelVectors; ++v) codes.quad(quad, v);
     }
   }
@@ -181,7 +186,9 @@ void integer_gemm_of(const GemmArgs& args) {
   const int num_rows = args.num_rows;
   const size_t passes = ceil_div(num_rows, kQuantizedRows) * kPanelVectors /
                         tile_vectors(smaller(num_rows, kQuantizedRows));
-  Prefetcher ahead(args.ahead, passes * ceil_div(args.panel.depth, kGroupValues));
+  // Reading a block's scales takes about as long as one group of one pass.
+  Prefetcher ahead(args.ahead, kGroupQuads * (passes * ceil_div(args.panel.depth, kGroupValues) +
+                                              ceil_div(args.panel.depth, kBlockValues)));
   Source codes = {};
   for (size_t i = 0; format.has_table && i < sizeof(Words); ++i) {
     reinterpret_cast<uint8_t*>(&codes.table)[i] = format.table[i % 16] + kInt8Offset;
@@ -194,6 +201,7 @@ void integer_gemm_of(const GemmArgs& args) {
     const BlockProduct block = {x, scales, int(ceil_div(inputs, kGroupValues)), Source::kOffset,
                                 args.sums};
     x += args.block_pitch;
+    ahead.step(kGroupQuads);
     scales.read<kRun>(format, at, inputs, layout);
     codes.words = reinterpret_cast<const Word*>(at + layout[Format::kCodes]);
     if (first + inputs == args.panel.depth) {
