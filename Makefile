@@ -62,8 +62,9 @@ test-aarch64: .venv/installed
 soak: .venv/installed
 	.venv/bin/python -m tests.soak $(SOAK)
 
-BENCH ?= --engines multigraft vllm llama.cpp
-BENCH_GGUF ?= single single-lora prefill mixed --engines multigraft llama.cpp --repeat 1
+BENCH_PEERS = --engines multigraft vllm llama.cpp --peer-repeat 1
+BENCH ?= $(BENCH_PEERS)
+BENCH_GGUF ?= mixed prefill single single-lora --rounds 1 $(BENCH_PEERS)
 bench: .venv-demo/installed
 	mkdir -p build
 	.venv-demo/bin/python benchmarks/compare.py $(BENCH) > build/bench.jsonl
