@@ -145,15 +145,16 @@ void Runner::multiply_down(const Experts& op, std::span<const GemmProblem> probl
     const int panel = task / num_ranges, range = task % num_ranges;
     const int first_row = int64_t{num_rows} * range / num_ranges;
     const int end_row = int64_t{num_rows} * (range + 1) / num_ranges;
-    const Linear::Slice& slice = op.experts[0].down.slices[panel];
-    const Rows dst = rows(op.dst).from(0, sizeof(float) * slice.column);
+    const Linear::Slice& front = op.experts[0].down.slices[panel];
+    const Rows dst = rows(op.dst).from(0, sizeof(float) * front.column);
     for (int row = first_row; !op.accumulate && row < end_row; ++row) {
-      std::fill_n(dst.row(row), slice.num_columns, 0.f);
+      std::fill_n(dst.row(row), front.num_columns, 0.f);
     }
     Scratch& scratch = scratch_[thread];
     const int* places = dispatch_.rows.data();
     for (size_t i = 0; i < problems.size(); ++i) {
       const GemmProblem& problem = problems[i];
+      const Linear::Slice& slice = problem.op->slices[panel];
       const auto place_of = [&](int row) {
         return std::lower_bound(places + problem.begin, places + problem.end, row) - places;
       };

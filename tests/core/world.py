@@ -90,5 +90,5 @@ class World:
 
 
 def alone(request, config=None):
-    samples, _ = model.alone(request, (), config or World().config)
-    return {sample: [token for token, _ in pairs] for sample, pairs in enumerate(samples)}
+    samples = model.alone(request, (), config or World().config, stop_text=None)
+    return {sample: solo.tokens[len(request.prompt) :] for sample, solo in enumerate(samples)}

@@ -113,7 +113,7 @@ class Solo(NamedTuple):
     values: list[int]  # what the model caches for each token, which is also the next one's score
 
 
-def alone(request, blend, config):
+def alone(request, blend, config, stop_text=STOP_TEXT):
     """Each sample as it is with no scheduler, no blocks and no draft.
 
     None if the model fails on this request.
@@ -136,7 +136,7 @@ def alone(request, blend, config):
         own, is_over = list(values), False
         while not is_over:
             token = pick(own[-1], sequence.sample_spec())
-            is_over = sequence.append(token) or token == STOP_TEXT
+            is_over = sequence.append(token) or token == stop_text
             push(own, token)
         samples.append(Solo(list(sequence.tokens), own))
     return samples
