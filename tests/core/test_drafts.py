@@ -7,7 +7,7 @@ import pytest
 
 from multigraft.backends.interface import Sampling
 from tests.core.world import World, alone, request
-from tests.simulation.model import NAN, RAISES, VOCAB
+from tests.simulation.model import NAN, NUM_SAMPLED, RAISES, VOCAB
 
 CACHES = {
     "plain": {},
@@ -33,7 +33,7 @@ class Oracle:
         start, asked = sequence.num_outputs, sequence.group.request
         answer = self.answers(asked.prompt, asked.rules.num_samples)[sequence.sample]
         return [
-            (self.wrong or (token + 1) % VOCAB) if self.is_wrong(position) else token
+            (self.wrong or (token + 1) % NUM_SAMPLED) if self.is_wrong(position) else token
             for position, token in enumerate(answer[start : start + self.length], start)
         ]
 
@@ -114,19 +114,23 @@ def test_a_draft_is_cut_at_a_token_outside_the_vocabulary(token):
 
 
 def test_each_drafted_position_has_the_spec_of_a_plain_step():
+    asked = request([1, 2], 12, min_tokens=3, early_banned=(VOCAB - 1,))
+    sampling = Sampling(temperature=1.0, presence_penalty=1.0)
+    asked = replace(asked, rules=replace(asked.rules, sampling=sampling))
+
     def specs(world):
-        asked, found = request([1, 2], 12, min_tokens=3, early_banned=(VOCAB - 1,)), []
-        sampling, run = Sampling(temperature=1.0, presence_penalty=1.0), world.backend.run
+        found, run = [], world.backend.run
 
         def record(batch):
             found.extend(each._replace(history=[*each.history]) for each in batch[0].sample_specs)
             return run(batch)
 
         world.backend.run = record
-        answer(world, replace(asked, rules=replace(asked.rules, sampling=sampling)))
+        answer(world, asked)
         return found
 
-    world = world_of(Oracle())
+    world = world_of(oracle := Oracle())
+    oracle.answers = lambda *_: alone(asked)
     assert specs(world) == specs(World()) and len(rows(world)) == 2
 
 
