@@ -99,6 +99,12 @@ class EngineConfig:
     max_num_batched_tokens: int | None = _option(
         None, _count(1, 2**20), "The most tokens in one step."
     )
+    long_prefill_token_threshold: int = _option(
+        0, _count(0), "The most tokens of one prompt in one step; 0 for no limit."
+    )
+    scheduling_policy: str = _option(
+        "fcfs", _one_of("fcfs", "priority"), "With priority, a request's priority counts."
+    )
     block_size: int = _option(16, _count(1, 2**16), "Tokens in a block of the cache.")
     kv_cache_memory_bytes: int | None = _option(None, _count(), "The size of the cache.")
     adapter_memory_bytes: int | None = _option(None, _count(), "Memory for loaded adapters.")

@@ -46,7 +46,8 @@ FIELDS: dict[str, Accepted | Refused] = {
         guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos
         include_reasoning include_stop_str_in_output logit_bias logprobs lora_weights
         max_completion_tokens max_tokens messages min_p min_tokens model n parallel_tool_calls
-        presence_penalty prompt prompt_logprobs reasoning_effort repetition_penalty response_format
+        presence_penalty priority prompt prompt_logprobs reasoning_effort repetition_penalty
+        response_format
         return_token_ids return_token_strs return_tokens_as_token_ids seed skip_special_tokens stop
         stop_token_ids stream stream_options structured_outputs suppress_tokens temperature
         thinking_token_budget tokens tool_choice tools top_k top_logprobs top_p
@@ -56,7 +57,7 @@ FIELDS: dict[str, Accepted | Refused] = {
     **_all(
         Accepted.HARMLESS,
         """api_token background conversation_id custom_labels disagg_prefill_dp_rank flat_logprobs
-        guided_decoding_backend log_metrics metadata no_logs prediction priority prompt_cache_key
+        guided_decoding_backend log_metrics metadata no_logs prediction prompt_cache_key
         prompt_cache_options prompt_cache_retention request_id rid routed_dp_rank routing_key
         safety_identifier service_tier session_id skip_clone skip_reading_prefix_cache
         spaces_between_special_tokens store stream_interval stream_reasoning user verbosity""",

@@ -35,7 +35,6 @@ IGNORED_OPTIONS = frozenset(
         "guided_decoding_backend",
         "language_model_only",
         "limit_mm_per_prompt",
-        "long_prefill_token_threshold",
         "lora_dtype",
         "lora_extra_vocab_size",
         "max_context_len_to_capture",
@@ -109,7 +108,6 @@ UNSUPPORTED_OPTIONS = {
     "rope_scaling": _EDIT_CONFIG,
     "rope_theta": _EDIT_CONFIG,
     "runner": Unsupported(_ONLY_TEXT, ("auto", "generate")),
-    "scheduling_policy": Unsupported("requests start in the order they came", ("fcfs",)),
     "structured_outputs_config": Unsupported(
         "llguidance is the one back end, and its options go in each request's structured_outputs",
         tuple({"backend": name} for name in _GRAMMAR_BACKENDS),

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,7 +51,7 @@ def batch(
     from multigraft.jobs.identity import Identity
     from multigraft.jobs.job import open_job
 
-    settings = read_settings(**server_flags)
+    settings = replace(read_settings(**server_flags), is_batch_job=True)
     with chosen_model(options, example_adapters(settings)) as options:
         identity = Identity(config := EngineConfig(**options), settings)
     with open_job(input_file, output_file, identity, retry_failed) as job:

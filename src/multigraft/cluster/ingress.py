@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
 from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.log import RequestLog
 from multigraft.server.http.middleware import AdmissionMiddleware
@@ -70,7 +71,7 @@ class Ingress:
         if self._deadline < math.inf:
             raise OverloadedError("the server is closing")
 
-    def _check_room(self) -> None:
+    def _check_room(self, client: Client) -> None:
         self._check_open()
         if len(self._relays) >= (limit := self._settings.max_num_queued_reqs):
             raise OverloadedError(

@@ -7,6 +7,7 @@ from typing import Any
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.cluster.shared_state import NameUpdate, SharedState
 from multigraft.engine.engine import Engine
+from multigraft.server.client import Client
 from multigraft.server.models import Models
 from multigraft.server.settings import ServerSettings
 from multigraft.utils.deferred import Deferred
@@ -29,10 +30,10 @@ class SharedModels(Models):
         self.catch_up()
 
     def choose(
-        self, name: str | None, blend: Mapping[str, float] | None = None
+        self, client: Client, name: str | None, blend: Mapping[str, float] | None = None
     ) -> Deferred[AdapterChoice]:
         self.catch_up()
-        return (yield from super().choose(name, blend))
+        return (yield from super().choose(client, name, blend))
 
     def load(self, name: str, source: str, replaces: bool) -> Deferred[None]:
         self._refuse_base_name(name)
@@ -48,9 +49,9 @@ class SharedModels(Models):
         self.catch_up()
         return (yield from super().unload(name))
 
-    def cards(self) -> Deferred[list[dict[str, Any]]]:
+    def cards(self, client: Client) -> Deferred[list[dict[str, Any]]]:
         self.catch_up()
-        return (yield from super().cards())
+        return (yield from super().cards(client))
 
     def catch_up(self) -> int:
         """Apply the shared log's new entries, and return the number of entries so far."""

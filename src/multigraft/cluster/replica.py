@@ -24,7 +24,7 @@ from multigraft.cluster.wire import LogSummary, RelayedRequest, ResponseChunk, m
 from multigraft.engine.engine import Engine
 from multigraft.errors import MultigraftError
 from multigraft.server.app import build_app
-from multigraft.server.http.auth import find_tenant
+from multigraft.server.http.auth import find_client
 from multigraft.server.http.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
@@ -77,8 +77,8 @@ class Replica:
             response.abandon()
 
     async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[int, list[Metric]]:
-        tenant = find_tenant(Headers(raw=headers), self._service.settings.key_digests)
-        return self._rank, self._service.metrics.report(shows_names=tenant is not None)
+        client = find_client(Headers(raw=headers), self._service.settings.key_digests)
+        return self._rank, self._service.metrics.report(client)
 
     async def is_healthy(self) -> bool:
         with suppress(MultigraftError):

@@ -1,10 +1,12 @@
-"""The token budget of one step, for chunked prefill."""
+"""What one step has to give: tokens, for chunked prefill, and seats."""
 
 import math
 
-_LEAST_PROMPT_SHARE = 0.25  # however many sequences decode, so that prompts always advance
+from multigraft.core.adapter import AdapterRef
+from multigraft.core.sequence import Sequence
+
 # A step reads all the weights that it needs however few its rows, so a prompt's short rest is slow.
-_FINISHING_SLACK = 1.125
+_FINISHING_SLACK = 0.125  # of the budget
 
 
 class TokenBudget:
@@ -13,7 +15,6 @@ class TokenBudget:
     def __init__(self, max_rows: int, break_even_context: float) -> None:
         self._rows_left = self._max_rows = max_rows
         self._work_left = float(max_rows)
-        self._reserve = _LEAST_PROMPT_SHARE * max_rows
         self._context = break_even_context
 
     @property
@@ -28,23 +29,69 @@ class TokenBudget:
     def spare_rows(self) -> int:
         return min(self._rows_left, int(self._work_left))
 
-    def take_token(self, position: int) -> None:
-        """Count one decode token. A decode never waits for the budget."""
-        self._rows_left -= 1
-        self._work_left = max(self._work_left - 1 - position / self._context, self._reserve)
+    def cost(self, position: int, num_tokens: int) -> float:
+        return num_tokens * (1 + (position + num_tokens / 2) / self._context)
 
-    def affordable(self, position: int, num_tokens: int) -> int:
+    def take_decodes(self, positions: list[int]) -> bool:
+        """Count one token at each position, if all of them fit."""
+        work = len(positions) + sum(positions) / self._context
+        if fits := work <= self._work_left:
+            self._rows_left -= len(positions)
+            self._work_left -= work
+        return fits
+
+    def affordable(self, position: int, num_tokens: int, most_work: float = math.inf) -> int:
         """How many of these tokens fit, which is at least one while `has_room`."""
-        # n tokens cost n * (1 + (position + n / 2) / context).
-        reach = self._context + position
-        affordable = math.sqrt(reach**2 + 2 * self._context * self._work_left) - reach
-        if num_tokens <= min(_FINISHING_SLACK * affordable, self._rows_left):
-            affordable = num_tokens
+        if num_tokens == 1 or not most_work:
+            return 1
+        work, reach = min(most_work, self._work_left), self._context + position
+        slack = _FINISHING_SLACK * self._max_rows
+        if num_tokens <= self._rows_left and self.cost(position, num_tokens) <= work + slack:
+            return num_tokens
+        affordable = math.sqrt(reach**2 + 2 * self._context * work) - reach
         return min(num_tokens, self._rows_left, math.ceil(affordable) or 1)
 
-    def take_chunk(self, position: int, num_tokens: int) -> int:
+    def take_chunk(self, position: int, num_tokens: int, most_work: float = math.inf) -> int:
         """Count the tokens that are `affordable`, and return their number."""
-        count = self.affordable(position, num_tokens)
+        count = self.affordable(position, num_tokens, most_work)
         self._rows_left -= count
-        self._work_left -= count * (self._context + position + count / 2) / self._context
+        self._work_left -= self.cost(position, count)
         return count
+
+
+class Seats:
+    """The sequences of one step and their tokens, within `max_num_seqs` and `max_loras`."""
+
+    def __init__(
+        self, budget: TokenBudget, count: int, max_chunk: int, max_loras: int | None
+    ) -> None:
+        self.budget, self.num_free = budget, count
+        self.tokens: dict[Sequence, int] = {}
+        self.most_work = math.inf  # that `give` adds at once; 0 for a single token
+        self.refused: list[Sequence] = []  # for `max_loras`
+        self._max_chunk, self._max_loras = max_chunk, max_loras
+        self._refs: set[AdapterRef] = set()
+
+    def take_adapters(self, sequence: Sequence) -> bool:
+        if self._max_loras:
+            refs = self._refs | sequence.group.refs
+            if len(refs) > self._max_loras:
+                self.refused.append(sequence)
+                return False
+            self._refs = refs
+        return True
+
+    def give(self, sequence: Sequence, most_work: float = math.inf) -> float:
+        """Add tokens to a sequence's part of the step, and return their work, or 0 if none."""
+        given = self.tokens.get(sequence, 0)
+        wanted = min(sequence.num_pending, self._max_chunk) - given
+        if not (sequence.capacity and wanted):
+            return 0
+        if not given:
+            if not (self.num_free and self.take_adapters(sequence)):
+                return 0
+            self.num_free -= 1
+        position = sequence.num_computed + given
+        count = self.budget.take_chunk(position, wanted, min(most_work, self.most_work))
+        self.tokens[sequence] = given + count
+        return self.budget.cost(position, count)

@@ -59,6 +59,12 @@ class Cache:
         self._seen = self._whole or BlockPool(_MAX_SEEN)
         self._pools: list[BlockPool] = [*self.tables, *filter(None, [self.slots])] or [BlockPool(1)]
         self._block_size = block_size
+        self.num_tokens = min(size.num_blocks, default=_MAX_SEEN) * block_size
+
+    @property
+    def num_free_tokens(self) -> int:
+        free = (table.num_blocks - table.num_used for table in self.tables)
+        return min(free, default=_MAX_SEEN) * self._block_size
 
     def fullest(self) -> BlockPool:
         if len(self._pools) == 1:

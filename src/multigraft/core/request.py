@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import AdapterRef
@@ -71,6 +71,16 @@ class SamplingRules:
     num_prompt_logprobs: int = -1
 
 
+class Tenant(NamedTuple):
+    """Whose share of the engine a request uses. Without tenants, all requests have the default."""
+
+    name: str = ""
+    weight: float = 1.0
+
+
+NO_TENANT = Tenant()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """A request that the input processor has found able to finish alone in an empty engine."""
@@ -81,3 +91,5 @@ class Request:
     seed: int = 0  # from 0 to 2**64 - 1
     adapters: tuple[tuple[AdapterRef, float], ...] = ()
     cache_salt: str | None = None
+    tenant: Tenant = NO_TENANT
+    priority: int = 0  # lower goes first, within the tenant

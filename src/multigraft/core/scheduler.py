@@ -1,22 +1,28 @@
-"""Decides which tokens each step computes, and which sequences wait for room."""
+"""Starts, preempts and ends sequences, and plans each step as the policy divides it."""
 
 import bisect
 import itertools
+import math
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.core.budget import TokenBudget
+from multigraft.core.budget import Seats, TokenBudget
 from multigraft.core.cache import Cache, Hit
 from multigraft.core.drafts import Drafts
+from multigraft.core.policy import Policy
 from multigraft.core.request import Request
-from multigraft.core.sequence import RequestListener, Sequence, SequenceGroup
+from multigraft.core.sequence import Call, RequestListener, Sequence, SequenceGroup
 from multigraft.core.speculation.interface import Speculator
-from multigraft.core.waiting import Adapters, WaitingQueue
+from multigraft.core.waiting import AdapterAdmission, Adapters, Blocked
 from multigraft.errors import MultigraftError
 
 Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute, before any draft
 _SENIORITY = attrgetter("seniority")
+_LOOKAHEAD = 512  # requests of one call that a step examines
+_MAX_LOOKED_UP = 2**19  # tokens of one tenant's prompts that a step hashes and then does not start
+_UNLIMITED = 2**31
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +34,17 @@ class SchedulerConfig:
     max_num_seqs: int
     break_even_context: float
     max_loras: int | None = None
+    max_chunk: int | None = None  # tokens of one prompt in one step
     shares_cache: bool = True
     runs_ahead: bool = False
+
+
+@dataclass
+class _Attempts:
+    """What one tenant's sequences that could not start have cost in one step."""
+
+    num_tokens: int = 0
+    max_length: float = math.inf  # of those that are still worth trying
 
 
 class Scheduler:
@@ -44,33 +59,36 @@ class Scheduler:
             config.shares_cache,
         )
         self.drafts = Drafts(speculator, self.cache)
-        self.waiting = WaitingQueue(adapters, config.max_loras)
-        self.ready: list[Sequence] = []  # of started groups, without cache; oldest first
-        self.running: list[Sequence] = []  # with cache; oldest first
+        self.running: list[Sequence] = []  # with blocks, seated or not; oldest first
+        self.num_waiting = 0  # requests with samples to start, and preempted sequences
         self.num_preemptions = 0
+        self.num_seats = min(config.cache_size.max_running(config.max_num_seqs), config.max_rows)
+        self.policy = Policy(config.max_rows, self.num_seats)
+        self.adapters = AdapterAdmission(adapters)
         self._config = config
-        self._max_running = min(config.cache_size.max_running(config.max_num_seqs), config.max_rows)
+        self._max_running = config.cache_size.max_running(_UNLIMITED)
+        self._blocked = Blocked()
+        self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
+        self._attempts: dict[str, _Attempts] = {}  # by tenant
+        self._losers: set[Call] = set()  # preempted in this step, so they start nothing in it
         self._numbers = itertools.count()
 
-    def add(self, request: Request, listener: RequestListener) -> SequenceGroup:
+    def add(
+        self, request: Request, listener: RequestListener, caller: Hashable | None = None
+    ) -> SequenceGroup:
+        """Requests with the same `caller` count as one in the policy."""
         number = next(self._numbers)
-        group = self.waiting.groups[number] = SequenceGroup(request, listener, number, turn=number)
+        call = self.policy.join(number if caller is None else caller, request, number)
+        group = SequenceGroup(request, listener, number, call)
+        call.waiting[group] = None
+        self.num_waiting += 1
         return group
 
-    def started_groups(self) -> set[SequenceGroup]:
-        return {sequence.group for sequence in (*self.running, *self.ready)}
-
     def schedule(self) -> Plan:
-        preempted = self._grow()
+        self._losers.clear()
+        self._grow()
         budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
-        plan = [(each, 1) for each in self.running if len(each.tokens) - each.num_computed == 1]
-        for sequence, _ in plan:
-            budget.take_token(sequence.num_computed)
-        for sequence in self.running if len(plan) < len(self.running) else ():
-            if sequence.num_pending > 1 and budget.has_room:
-                plan.append(_chunk(sequence, budget))
-        if not preempted:
-            plan += self._admit(budget)
+        plan = self._only_decodes(budget) or self._divide(budget)
         if self.cache.slots:
             self.cache.slots.assign(plan)
         self.drafts.assign(plan, budget)
@@ -87,105 +105,173 @@ class Scheduler:
         """End a request in any state. Every request leaves here; only the first call counts."""
         if group.ended:
             return
-        group.ended = True
-        if not self.waiting.groups.pop(group.number, None):
-            self.waiting.resuming.pop(group.turn, None)
-            for sequence in [each for each in self.running if each.group is group]:
+        group.ended, call = True, group.call
+        if group in call.waiting:
+            del call.waiting[group]
+            self.num_waiting -= 1
+        if group.num_samples_admitted > group.num_samples_finished:
+            for sequence in [each for each in call.running if each.group is group]:
                 self._free(sequence)
-            self.ready = [each for each in self.ready if each.group is not group]
-        group.adapters = ()
+            others = [each for each in call.preempted if each.group is not group]
+            self.num_waiting -= len(call.preempted) - len(others)
+            call.preempted = others
+        if not (call.waiting or call.preempted or call.running):
+            self.policy.leave(call)
+        self.adapters.discard(group)
+        self._blocked.discard(group)
+        group.adapters, group.awaited = (), None
         group.listener.on_end(error)
 
-    def _free(self, sequence: Sequence, finished: bool = False) -> None:
-        self.running.remove(sequence)
-        self.drafts.free(sequence, finished)
-        self.cache.free(sequence)
+    def _only_decodes(self, budget: TokenBudget) -> Plan:
+        """The usual step, in which there is nothing to divide; or else no plan."""
+        running = self.running
+        if self.num_waiting or len(running) > self.num_seats or self.policy.num_tenants > 1:
+            return []
+        positions = [each.num_computed for each in running if each.num_pending == 1]
+        if len(positions) < len(running) or len(running) > (self._config.max_loras or _UNLIMITED):
+            return []
+        return [(each, 1) for each in running] if budget.take_decodes(positions) else []
 
-    def _grow(self) -> bool:
-        """Give each sequence the blocks for its next chunk, preempting the youngest if needed."""
-        before = self.num_preemptions
+    def _divide(self, budget: TokenBudget) -> Plan:
+        config, pool = self._config, self.cache.fullest()
+        seats = Seats(budget, self.num_seats, config.max_chunk or _UNLIMITED, config.max_loras)
+        if self._unseated:
+            seats.take_adapters(next(iter(self._unseated)))
+        self.adapters.begin_step()
+        self._attempts.clear()
+        self.policy.divide(seats, self._start, is_crowded=2 * pool.num_used > pool.num_blocks)
+        if config.max_loras:
+            waited = (*self._unseated, *seats.refused)
+            self._unseated = {e: None for e in waited if e.capacity and e not in seats.tokens}
+        plan = [(sequence, count) for sequence, count in seats.tokens.items() if sequence.capacity]
+        return sorted(plan, key=lambda item: (item[0].num_pending > 1, item[0].seniority))
+
+    def _grow(self) -> None:
+        """Give each sequence the blocks for its next chunk, preempting others if needed."""
         for sequence in [each for each in self.running if each.capacity < len(each.tokens)]:
+            victims = self._victims(None)
             while sequence.capacity and not self.cache.grow(sequence, len(sequence.tokens)):
-                youngest = self.running[-1]
-                self._free(youngest)
-                bisect.insort(self.ready, youngest, key=_SENIORITY)
-                self.num_preemptions += 1
+                self._preempt(next(victims))
         for sequence in self.running if self._config.runs_ahead else ():
             # A back end that runs ahead also gets a place for the next token, if blocks are free.
             if sequence.capacity == len(sequence.tokens):
                 self.cache.grow(sequence, sequence.capacity + 1)
-        return self.num_preemptions > before
 
-    def _admit(self, budget: TokenBudget) -> Plan:
-        plan: Plan = []
-        startable = self.waiting.startable(self.started_groups)
-        index = 0  # `ready[:index]` wait for a shared prefix, and count towards max_num_seqs
-        while budget.has_room and len(self.running) + index < self._max_running:
-            if index == len(self.ready):
-                if (group := next(startable, None)) is None:
+    def _start(self, call: Call) -> Iterator[Sequence]:
+        """Give blocks to a call's sequences, in order, until one does not fit."""
+        attempts = self._attempts.setdefault(call.tenant, _Attempts())
+        for sequence in self._startable(call, attempts):
+            if (hit := self._lookup(sequence)) and self._allocate(sequence, hit):
+                yield sequence
+                continue
+            attempts.num_tokens += len(sequence.tokens)
+            if hit:
+                self._blocked.add(sequence.group)
+                # A shorter call, or one that holds less, may yet fit or be owed the room.
+                if not call.running:
+                    attempts.max_length = max(len(sequence.tokens) / 2, self.cache.num_free_tokens)
+                return
+
+    def _startable(self, call: Call, attempts: _Attempts) -> Iterator[Sequence]:
+        """A call's preempted sequences, and then new samples, which take no memory until now."""
+
+        def may_start(group: SequenceGroup, length: int) -> bool:
+            return (
+                length <= attempts.max_length
+                and attempts.num_tokens < _MAX_LOOKED_UP
+                and len(call.running) < self.num_seats
+                and call not in self._losers
+                and not group.is_awaiting
+                and not self._blocked.holds_back(group, self.running)
+            )
+
+        for sequence in [*call.preempted]:
+            if may_start(sequence.group, len(sequence.tokens)):
+                yield sequence
+        for group in [*itertools.islice(call.waiting, _LOOKAHEAD)]:
+            for sample in range(group.num_samples_admitted, group.request.rules.num_samples):
+                is_next = sample == group.num_samples_admitted and not (sample and group.is_scoring)
+                if not (is_next and may_start(group, len(group.request.prompt))):
                     break
-                index = self._ready_next_sample(group)
-            sequence = self.ready[index]
-            if (hit := self._lookup(sequence)) is None:
-                index += 1
-            elif self._allocate(sequence, hit):
-                plan.append(_chunk(sequence, budget))
-            else:
-                break
-        return plan
+                if group.refs and not (group.adapters or self.adapters.take(group, self.running)):
+                    break
+                yield Sequence(group, sample, self._config.block_size, self._config.shares_cache)
 
     def _lookup(self, sequence: Sequence) -> Hit | None:
         """The cached prefix to start from, or None if the sequence should wait for a longer one."""
         group, size = sequence.group, self._config.block_size
-        if group.is_scoring and sequence.sample > 0:
-            return None
+        group.awaited = None
         # The last token is always computed, as is each token whose logits are still to be scored.
         num_known = len(group.prompt_scores) if group.is_scoring else len(sequence.tokens) - 1
         hashes = sequence.hashes()[: num_known // size]
         hit = self.cache.lookup(hashes)
         if (index := hit.num_blocks) == len(hashes):
             return hit
-        known = len(hashes) * size
+        known, call = len(hashes) * size, group.call
         for other in self.running:
             if other.num_computed < known and other.is_computing(hashes, index):
-                common = other.num_common_blocks(hashes) * size
-                if other.num_computed < common:
+                common, theirs = other.num_common_blocks(hashes) * size, other.group.call
+                is_as_urgent = theirs.tenant == call.tenant and theirs.priority <= call.priority
+                if other.num_computed < common and is_as_urgent:
                     other.branches.add(common)
+                    group.awaited = other, common
+                    if not group.num_samples_admitted:
+                        group.prompt_hashes = []  # They are larger than the prompt.
                     return None
         return hit
 
     def _allocate(self, sequence: Sequence, hit: Hit) -> bool:
-        group = sequence.group
-        if not self.cache.allocate(sequence, hit, is_new=not group.num_samples_admitted):
-            return False
-        self.ready.remove(sequence)
+        group, call = sequence.group, sequence.group.call
+
+        def fits() -> bool:
+            return len(self.running) < self._max_running and self.cache.allocate(
+                sequence, hit, is_new=not group.num_samples_admitted
+            )
+
+        if not fits():
+            victims = [*self._victims(sequence)]
+            needed = len(sequence.tokens) - hit.num_blocks * self._config.block_size
+            if self.cache.num_free_tokens + sum(map(self._size, victims)) < needed:
+                return False
+            for victim in victims:
+                self._preempt(victim)
+                if fits():
+                    break
+            else:
+                return False
+        self._blocked.note_taken(group)
         bisect.insort(self.running, sequence, key=_SENIORITY)
-        if sequence.sample == group.num_samples_admitted:
-            if sequence.sample == 0:
-                group.listener.on_start(group.adapter_digest, sequence.num_computed)
-            group.num_samples_admitted += 1
-            if group.num_samples_admitted < group.request.rules.num_samples:
-                self._continue(group)
+        bisect.insort(call.running, sequence, key=_SENIORITY)
+        if sequence.sample < group.num_samples_admitted:
+            call.preempted.remove(sequence)
+            self.num_waiting -= 1
+            return True
+        if sequence.sample == 0:
+            group.listener.on_start(group.adapter_digest, sequence.num_computed)
+        group.num_samples_admitted += 1
+        if group.num_samples_admitted == group.request.rules.num_samples:
+            del call.waiting[group]
+            self.num_waiting -= 1
         return True
 
-    def _continue(self, group: SequenceGroup) -> None:
-        """Requeue a request after a batch's worth of samples, so a large `n` starves no other."""
-        if group.num_samples_admitted % self._max_running:
-            self._ready_next_sample(group)
-        else:
-            group.turn = next(self._numbers)
-            self.waiting.resuming[group.turn] = group
+    def _victims(self, claimant: Sequence | None) -> Iterator[Sequence]:
+        yield from self.policy.victims(self.running, self._size, claimant)
 
-    def _ready_next_sample(self, group: SequenceGroup) -> int:
-        """Add the next sample to `ready` and return its index. Later samples take no memory yet."""
-        config = self._config
-        sequence = Sequence(
-            group, group.num_samples_admitted, config.block_size, config.shares_cache
-        )
-        index = bisect.bisect(self.ready, sequence.seniority, key=_SENIORITY)
-        self.ready.insert(index, sequence)
-        return index
+    def _size(self, sequence: Sequence) -> int:
+        """About how much of the cache a sequence holds, in tokens. Samples share their prompt."""
+        length = sequence.num_outputs if sequence.sample else len(sequence.tokens)
+        return length + self._config.block_size + self.cache.num_tokens // self._max_running
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        bisect.insort(sequence.group.call.preempted, sequence, key=_SENIORITY)
+        self._losers.add(sequence.group.call)
+        self.num_waiting += 1
+        self.num_preemptions += 1
 
-def _chunk(sequence: Sequence, budget: TokenBudget) -> tuple[Sequence, int]:
-    return sequence, budget.take_chunk(sequence.num_computed, sequence.num_pending)
+    def _free(self, sequence: Sequence, finished: bool = False) -> None:
+        self.running.remove(sequence)
+        sequence.group.call.running.remove(sequence)
+        self._unseated.pop(sequence, None)
+        self.drafts.free(sequence, finished)
+        self.cache.free(sequence)

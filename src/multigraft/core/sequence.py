@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Protocol
 
 from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceInput
-from multigraft.core.adapter import LoadedAdapter
+from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.request import Matcher, Request
 from multigraft.errors import MultigraftError
 
@@ -33,15 +33,32 @@ class RequestListener(Protocol):
         """Called exactly once, after all other events."""
 
 
+@dataclass(eq=False, slots=True)
+class Call:
+    """The requests of one priority that came in one HTTP request or Python call."""
+
+    key: abc.Hashable
+    tenant: str
+    priority: int
+    number: int  # of its first request
+    waiting: dict["SequenceGroup", None] = field(default_factory=dict)  # with samples to start
+    preempted: list["Sequence"] = field(default_factory=list)  # oldest first
+    running: list["Sequence"] = field(default_factory=list)  # with blocks; oldest first
+    work: float = 0.0  # on the policy's virtual clock
+    last_step: int = 0  # in which its stream had a seat
+
+
 @dataclass(eq=False)
 class SequenceGroup:
     request: Request
     listener: RequestListener
     number: int  # in order of arrival
-    turn: int  # its place in the queue: at first its number
+    call: Call
     adapters: tuple[tuple[LoadedAdapter, float], ...] = ()  # held from its start to its end
     prompt_scores: list[Scores] = field(default_factory=list)
-    overtakers: set[int] = field(default_factory=set)  # numbers of requests that passed this one
+    prompt_hashes: list[bytes] = field(default_factory=list)  # which its samples share
+    # The sequence that is computing a prefix of this one's, and where that prefix ends.
+    awaited: tuple["Sequence", int] | None = None
     num_samples_admitted: int = 0
     num_samples_finished: int = 0
     ended: bool = False
@@ -53,6 +70,17 @@ class SequenceGroup:
             request.rules.num_prompt_logprobs >= 0
             and len(self.prompt_scores) < len(request.prompt) - 1
         )
+
+    @property
+    def is_awaiting(self) -> bool:
+        if not self.awaited:
+            return False
+        other, position = self.awaited
+        return bool(other.capacity) and other.num_computed < position
+
+    @cached_property
+    def refs(self) -> frozenset[AdapterRef]:
+        return frozenset(ref for ref, _ in self.request.adapters)
 
     @cached_property
     def thinking_start(self) -> object:
@@ -76,7 +104,7 @@ class Sequence:
         self, group: SequenceGroup, sample: int, block_size: int, shares_cache: bool
     ) -> None:
         self.group, self.sample = group, sample
-        self.seniority = group.turn, sample
+        self.seniority = group.number, sample
         self.tokens = array("i", group.request.prompt)
         self.num_computed = 0
         self.blocks: list[list[int]] = []  # a table for each window
@@ -91,9 +119,10 @@ class Sequence:
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
         # Without a shared cache, a request's samples still share their prompt.
         private = None if shares_cache else group.number
-        scope = (group.adapter_digest, group.request.cache_salt, private)
+        scope = (group.adapter_digest, group.request.cache_salt, group.request.tenant.name, private)
         self.root_hash = hashlib.sha256(ascii(scope).encode()).digest()
-        self._hashes: list[bytes] = []
+        self._hashes = group.prompt_hashes[:]
+        group.prompt_hashes = group.prompt_hashes or self.hashes()[:]
         self._matcher: Matcher | None = None  # made in a step, so a failure ends only its request
         # These states change only in `append`, so a retried step or a preemption leaves them right.
         self._begun_words: tuple[int, ...] = ()

@@ -1,21 +1,14 @@
-"""Requests that wait to start, and the order in which they get their adapters."""
+"""Requests that wait for adapter memory or for blocks, and how often others may overtake them."""
 
-import math
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Set
-from itertools import islice
-from operator import attrgetter
+from collections import Counter
+from collections.abc import Iterable, Set
 from typing import Protocol
 
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
-from multigraft.core.sequence import SequenceGroup
+from multigraft.core.sequence import Sequence, SequenceGroup
 
-# A request that waits for adapter memory or `max_loras` lets at most this many later requests load
-# or take an adapter.
 MAX_OVERTAKES = 64
-_LOOKAHEAD = 512  # requests examined in one step
-_MAX_REFUSALS = 8  # in one step, since each costs a search of the adapters in memory
-_TURN = attrgetter("turn")
+_MAX_REFUSALS = 8  # of one tenant in one step, since each costs a search of the adapters in memory
 
 
 class Adapters(Protocol):
@@ -27,91 +20,87 @@ class Adapters(Protocol):
 
 
 def refs_of(groups: Iterable[SequenceGroup]) -> set[AdapterRef]:
-    return {ref for group in groups for ref, _ in group.request.adapters}
+    return {ref for group in groups for ref in group.refs}
 
 
-class WaitingQueue:
-    def __init__(self, adapters: Adapters, max_loras: int | None) -> None:
-        self.groups: OrderedDict[int, SequenceGroup] = (
-            OrderedDict()
-        )  # by number, in order of arrival
-        # Requeued groups with samples left, by turn. They hold their adapters to keep the versions.
-        self.resuming: OrderedDict[int, SequenceGroup] = OrderedDict()
-        self._adapters, self._max_loras = adapters, max_loras or math.inf
+class Blocked:
+    """The requests that found no room in one kind of memory.
 
-    def __len__(self) -> int:
-        return len(self.groups) + len(self.resuming)
+    Once `MAX_OVERTAKES` others have taken some, the later requests of its tenant wait behind such
+    a request. Other tenants wait too only while that tenant runs nothing, so a flood holds up none.
+    """
 
-    def startable(self, started: Callable[[], Iterable[SequenceGroup]]) -> Iterator[SequenceGroup]:
-        """Remove and yield the groups that can start, in order, each holding its adapters."""
-        if not self:
-            return
-        resuming = list(self.resuming.values())
-        admission = _AdapterAdmission(
-            self._adapters, self._max_loras, refs_of(started()), refs_of(resuming)
-        )
-        for group in sorted([*islice(self.groups.values(), _LOOKAHEAD), *resuming], key=_TURN):
-            if not group.request.adapters or admission.admits(group):
-                del (self.resuming if group.num_samples_admitted else self.groups)[group.turn]
-                group.overtakers.clear()
-                yield group
+    def __init__(self) -> None:
+        self._deadlines: dict[SequenceGroup, int] = {}  # in rising order
+        self._num_taken = 0
 
+    def add(self, group: SequenceGroup) -> None:
+        self._deadlines.setdefault(group, self._num_taken + MAX_OVERTAKES)
 
-class _AdapterAdmission:
-    """Decides which groups get their adapters, during one pass down the queue."""
+    def discard(self, group: SequenceGroup) -> None:
+        self._deadlines.pop(group, None)
 
-    def __init__(
-        self, adapters: Adapters, max_loras: float, in_use: set[AdapterRef], held: Set[AdapterRef]
-    ) -> None:
-        self._adapters, self._max_loras, self._in_use = adapters, max_loras, in_use
-        self._pinned = in_use | held  # also adapters that load for a group further ahead
-        self._blocked: list[SequenceGroup] = []
-        self._overdue = False  # whether a blocked group may be overtaken no more
-        self._crowded = False  # whether a blocked group waits for `max_loras` alone
+    def note_taken(self, group: SequenceGroup) -> None:
+        self.discard(group)
+        self._num_taken += 1
 
-    def admits(self, group: SequenceGroup) -> bool:
-        # A resuming group gives way on `max_loras` only, since its memory is freed when it ends.
-        resumes = bool(group.adapters)
-        if self._overdue and not resumes:
-            return False
-        refs = refs_of([group])
-        if not self._pin(group, refs):
-            return self._block(group)
-        num_loras = len(self._in_use) + len(refs - self._in_use)
-        if num_loras > self._max_loras or (resumes and self._crowded):
-            self._crowded = True
-            return self._block(group)
-        if not resumes:
-            if not self._hold_adapters(group):
-                return False
-            self._overtake(group)
-        self._in_use |= refs
-        return True
-
-    def _pin(self, group: SequenceGroup, refs: Set[AdapterRef]) -> bool:
-        if not (new := refs - self._pinned):
-            return True
-        if len(self._blocked) >= _MAX_REFUSALS or not self._adapters.reserve(refs, self._pinned):
-            return False
-        self._pinned |= new
-        # A load takes memory even if it then fails, or its request leaves.
-        if self._blocked and not all(map(self._adapters.get, new)):
-            self._overtake(group)
-        return True
-
-    def _block(self, group: SequenceGroup) -> bool:
-        self._blocked.append(group)
-        self._overdue |= len(group.overtakers) >= MAX_OVERTAKES
+    def holds_back(self, group: SequenceGroup, running: list[Sequence]) -> bool:
+        call, busy = group.call, None
+        for other, deadline in self._deadlines.items():
+            if deadline > self._num_taken:
+                break
+            if other.number >= group.number:
+                continue
+            if other.call.tenant == call.tenant:
+                if other.call.priority <= call.priority:
+                    return True
+                continue
+            busy = busy or {sequence.group.call.tenant for sequence in running}
+            if other.call.tenant not in busy:
+                return True
         return False
 
-    def _overtake(self, group: SequenceGroup) -> None:
-        for other in self._blocked:
-            other.overtakers.add(group.number)
-            self._overdue |= len(other.overtakers) >= MAX_OVERTAKES
 
-    def _hold_adapters(self, group: SequenceGroup) -> bool:
+class AdapterAdmission:
+    """Decides which requests get their adapters. A request pins them from then to its end."""
+
+    def __init__(self, adapters: Adapters) -> None:
+        self.admitted: set[SequenceGroup] = set()
+        self._adapters, self._blocked = adapters, Blocked()
+        self._pinned: set[AdapterRef] | None = None  # worked out once in a step, if it is needed
+        self._num_refusals: Counter[str] = Counter()  # by tenant
+
+    def begin_step(self) -> None:
+        self._pinned = None
+        self._num_refusals.clear()
+
+    def discard(self, group: SequenceGroup) -> None:
+        self.admitted.discard(group)
+        self._blocked.discard(group)
+
+    def take(self, group: SequenceGroup, running: list[Sequence]) -> bool:
+        """Give a request its adapters, or else begin to load them if there is room."""
+        if group not in self.admitted and not self._reserve(group, running):
+            return False
         wanted = group.request.adapters
         loaded = tuple((got, scale) for ref, scale in wanted if (got := self._adapters.get(ref)))
         if len(loaded) == len(wanted):
             group.adapters = loaded
         return bool(group.adapters)
+
+    def _reserve(self, group: SequenceGroup, running: list[Sequence]) -> bool:
+        if self._blocked.holds_back(group, running):
+            return False
+        if self._pinned is None:
+            self._pinned = refs_of(self.admitted)
+        tenant = group.call.tenant
+        if not group.refs <= self._pinned:
+            is_asked = self._num_refusals[tenant] < _MAX_REFUSALS
+            if not (is_asked and self._adapters.reserve(group.refs, self._pinned)):
+                self._num_refusals[tenant] += 1
+                self._blocked.add(group)
+                return False
+            self._pinned |= group.refs
+        self._blocked.note_taken(group)
+        self.admitted.add(group)
+        return True

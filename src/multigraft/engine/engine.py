@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import choose_device
 from multigraft.backends.interface import Backend
+from multigraft.core.request import NO_TENANT, Tenant
 from multigraft.core.scheduler import SchedulerConfig
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.engine.backends import make_backends
@@ -90,6 +91,7 @@ class Engine:
             max_num_seqs=config.max_num_seqs,
             break_even_context=break_even_context(model.program),
             max_loras=config.max_loras,
+            max_chunk=config.long_prefill_token_threshold,
             shares_cache=config.enable_prefix_caching,
             runs_ahead=backend.runs_ahead,
         )
@@ -115,19 +117,27 @@ class Engine:
         streaming: bool,
         raises: bool = True,
         on_output: Callable[[], None] | None = None,
+        caller: Hashable | None = None,
     ) -> RequestHandle:
-        """Nothing starts until the handle is read. `on_output` runs on the engine thread."""
-        queue = OutputQueue(on_output)
+        """Nothing starts until the handle is read. `on_output` runs on the engine thread.
+
+        Handles with the same `caller` get one share between them, and start in order of arrival.
+        """
+        queue = OutputQueue(on_output, caller)
         return RequestHandle(requests, self._input_processor, self.loop, queue, streaming, raises)
 
     def default_params(self) -> SamplingParams:
         return self._input_processor.default_params()
 
     def tokenize(
-        self, prompt: str | Chat, adapter: AdapterChoice, add_special_tokens: bool | None
+        self,
+        prompt: str | Chat,
+        adapter: AdapterChoice,
+        add_special_tokens: bool | None,
+        tenant: Tenant = NO_TENANT,
     ) -> Deferred[tuple[list[int], Tokenizer]]:
         self.loop()
-        return self._input_processor.tokenize(prompt, adapter, add_special_tokens)
+        return self._input_processor.tokenize(prompt, adapter, add_special_tokens, tenant)
 
     # Adapters.
 

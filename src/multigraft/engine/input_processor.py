@@ -1,7 +1,6 @@
 """Turns a `RawRequest` into a `ProcessedRequest`, on the caller's side of the engine loop."""
 
 import random
-import time
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.sampling_params import SamplingParams
-from multigraft.core.request import Request, SamplingRules
+from multigraft.core.request import Request, SamplingRules, Tenant
 from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, Chat, ProcessedRequest, RawRequest
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.engine.tokenizer_pool import TokenizerPool
@@ -84,10 +83,10 @@ class InputProcessor:
         tokens = yield from self._tokenizers.run(
             to_encode, lambda: self._tokens(raw, text, given, vocabulary)
         )
-        request = self._request(tokens, params, rules, blend, salt or raw.tokenize.cache_salt)
+        request = self._request(raw, tokens, params, rules, blend, salt or raw.tokenize.cache_salt)
         plain = text and str(text)  # A chat's text may be of a subclass that only tokenizers need.
         return ProcessedRequest(
-            raw, request, params, vocabulary.tokenizer, plain, tokens, time.time(), text_rules
+            raw, request, params, vocabulary.tokenizer, plain, tokens, text_rules
         )
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:
@@ -106,7 +105,11 @@ class InputProcessor:
         return resolved
 
     def tokenize(
-        self, prompt: str | Chat, adapter: AdapterChoice, add_special_tokens: bool | None
+        self,
+        prompt: str | Chat,
+        adapter: AdapterChoice,
+        add_special_tokens: bool | None,
+        tenant: Tenant,
     ) -> Deferred[tuple[list[int], Tokenizer]]:
         """A prompt's tokens, whether or not they fit the context."""
         _, vocabulary = yield from self.resolve(adapter)
@@ -146,6 +149,7 @@ class InputProcessor:
 
     def _request(
         self,
+        raw: RawRequest,
         tokens: list[int],
         params: SamplingParams,
         rules: SamplingRules,
@@ -163,6 +167,8 @@ class InputProcessor:
                 f"logprobs and prompt_logprobs ask for up to {num_entries:,} values, and a request "
                 f"may have {MAX_LOGPROB_ENTRIES:,}; lower them, n or max_tokens"
             )
+        has_priority = self.config.scheduling_policy == "priority"
+        priority = checks.integer("priority", raw.priority, -(2**63)) if has_priority else 0
         return Request(
             prompt=tuple(tokens),
             rules=rules,
@@ -170,6 +176,8 @@ class InputProcessor:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             adapters=blend,
             cache_salt=salt,
+            tenant=raw.tenant,
+            priority=priority,
         )
 
     def _read_prompt(

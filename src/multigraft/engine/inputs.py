@@ -1,12 +1,13 @@
 """A request as a front gives it, and as the input processor hands it to the engine loop."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.sampling_params import SamplingParams
-from multigraft.core.request import Request
+from multigraft.core.request import NO_TENANT, Request, Tenant
 from multigraft.lora.blend import ResolvedAdapters
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.tokenizer import Tokenizer
@@ -55,6 +56,9 @@ class RawRequest:
     tokenize: TokenizeOptions = field(default_factory=TokenizeOptions)
     markers: frozenset[str] = frozenset()  # that a parser will look for in the text
     resolved: ResolvedAdapters | None = None  # of `adapter`, if the front needed its vocabulary
+    tenant: Tenant = NO_TENANT
+    priority: int = 0  # It counts only under scheduling_policy="priority".
+    arrival_time: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -67,5 +71,4 @@ class ProcessedRequest:
     tokenizer: Tokenizer
     text: str | None
     prompt_token_ids: list[int]  # the copy that outputs carry
-    arrival_time: float
     text_rules: TextRules | None = None  # unless the caller wants no text

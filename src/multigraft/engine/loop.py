@@ -175,7 +175,9 @@ class EngineLoop:
                     self.store.retire(ref)
             processor = OutputProcessor(processed, streaming, self._with_output.setdefault)
             self._requests[processor] = ActiveRequest(
-                self._scheduler.add(processed.request, processor), output_queue, index
+                self._scheduler.add(processed.request, processor, output_queue.caller),
+                output_queue,
+                index,
             )
 
     def loaded(
@@ -191,7 +193,7 @@ class EngineLoop:
         else:
             self.store.overdue.add(ref)
         for group in self._groups():
-            if ref in refs_of([group]):
+            if ref in group.refs:
                 self._scheduler.end(group, type(result)(*result.args))
 
     def _groups(self) -> Iterable[SequenceGroup]:
@@ -236,9 +238,10 @@ class EngineLoop:
         if self.store.retired:
             self.store.drop_retired(refs_of(self._groups()))
         self._client.adapter_refs = self.store.refs
+        num_seated = min(len(scheduler.running), scheduler.num_seats)
         self._client.stats = Stats(
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.ready) + len(scheduler.waiting),
+            num_running=num_seated,
+            num_waiting=scheduler.num_waiting + len(scheduler.running) - num_seated,
             num_preemptions=scheduler.num_preemptions,
             num_steps=self._num_steps,
             kv_blocks_used=pool.num_used,

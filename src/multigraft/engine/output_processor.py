@@ -43,7 +43,7 @@ class OutputProcessor:
         self._samples: dict[int, _Sample] = {}
         self._deltas: dict[int, CompletionOutput] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
-        self._metrics = RequestMetrics(processed.arrival_time)
+        self._metrics = RequestMetrics(processed.raw.arrival_time)
         self._digest: str | None = None
         self._num_cached_tokens = 0
         self._error: MultigraftError | None = None

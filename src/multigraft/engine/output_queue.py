@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -15,7 +15,10 @@ IndexedOutput = tuple[int, RequestOutput]  # with the prompt's index in its call
 class OutputQueue:
     """A queue has one reader, and belongs to no event loop."""
 
-    def __init__(self, on_output: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, on_output: Callable[[], None] | None = None, caller: Hashable | None = None
+    ) -> None:
+        self.caller = object() if caller is None else caller  # whose requests share one turn
         self.on_output = on_output  # for a reader of many queues; it must not block
         self.items: SimpleQueue[IndexedOutput] = SimpleQueue()
         self.waiter: asyncio.Future[None] | None = None

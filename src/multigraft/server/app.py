@@ -15,6 +15,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from multigraft.errors import MultigraftError
+from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.http.log import RequestLog
 from multigraft.server.http.middleware import AdmissionMiddleware
@@ -41,7 +42,9 @@ def build_app(service: GenerationService) -> ASGIApp:
     app = FastAPI(title="multigraft", docs_url=None, redoc_url=None, lifespan=lifespan)
 
     async def handle(request: Request, error: Exception) -> Response:
-        return error_response(service.models.public(error, request.scope.get("models", ())))
+        return error_response(
+            service.models.public(error, request.scope["caller"], request.scope.get("models", ()))
+        )
 
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
@@ -74,8 +77,8 @@ def _generation_routes(service: GenerationService) -> APIRouter:
             )
 
     @router.get("/v1/models")
-    async def models() -> Response:
-        cards = await arun(service.models.cards())
+    async def models(request: Request) -> Response:
+        cards = await arun(service.models.cards(request.scope["caller"]))
         return await asyncio.to_thread(Json, {"object": "list", "data": cards})
 
     return router
@@ -84,18 +87,20 @@ def _generation_routes(service: GenerationService) -> APIRouter:
 def _text_routes(service: GenerationService) -> APIRouter:
     router, engine = APIRouter(), service.engine
 
-    def encode(body: bodies.TokenizeText | bodies.TokenizeChat) -> Deferred[Json]:
-        adapter = yield from service.models.choose(body.model)
+    def encode(body: bodies.TokenizeText | bodies.TokenizeChat, client: Client) -> Deferred[Json]:
+        adapter = yield from service.models.choose(client, body.model)
         prompt = (
             body.prompt if isinstance(body, bodies.TokenizeText) else body.chat(service.settings)
         )
-        tokens, tokenizer = yield from engine.tokenize(prompt, adapter, body.add_special_tokens)
+        tokens, tokenizer = yield from engine.tokenize(
+            prompt, adapter, body.add_special_tokens, client.tenant
+        )
         names = [*map(tokenizer.token_name, tokens)] if body.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": engine.max_model_len}
         return Json(counts | {"tokens": tokens, "token_strs": names})
 
-    def decode(body: bodies.DetokenizeBody) -> Deferred[Json]:
-        adapter = yield from service.models.choose(body.model)
+    def decode(body: bodies.DetokenizeBody, client: Client) -> Deferred[Json]:
+        adapter = yield from service.models.choose(client, body.model)
         _, vocabulary = yield from engine.resolve_adapters(adapter)
         tokens = checks.token_ids("tokens", body.tokens, vocabulary.size)
         return Json({"prompt": vocabulary.tokenizer.decode(tokens)})
@@ -105,12 +110,12 @@ def _text_routes(service: GenerationService) -> APIRouter:
         body: bodies.TokenizeText | bodies.TokenizeChat, request: Request
     ) -> Response:
         request.scope["models"] = [body.model]  # for an error's message
-        return await arun(encode(body))
+        return await arun(encode(body, request.scope["caller"]))
 
     @router.post("/detokenize")
     async def detokenize(body: bodies.DetokenizeBody, request: Request) -> Response:
         request.scope["models"] = [body.model]
-        return await arun(decode(body))
+        return await arun(decode(body, request.scope["caller"]))
 
     return router
 
@@ -129,7 +134,7 @@ def _operation_routes(service: GenerationService) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics(request: Request) -> Response:
-        return exposition(service.metrics.report(shows_names=request.scope["tenant"] is not None))
+        return exposition(service.metrics.report(request.scope["caller"]))
 
     @router.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -142,11 +147,13 @@ def _update_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/load_lora_adapter")
-    async def load_lora_adapter(body: bodies.LoadBody) -> Response:
+    async def load_lora_adapter(body: bodies.LoadBody, request: Request) -> Response:
         try:
             await arun(service.models.load(body.lora_name, body.lora_path, body.load_inplace))
         except MultigraftError as error:
-            shown = await asyncio.to_thread(service.models.public, error, sent=body.lora_path)
+            shown = await asyncio.to_thread(
+                service.models.public, error, request.scope["caller"], sent=body.lora_path
+            )
             return error_response(shown)
         return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
 

@@ -22,6 +22,7 @@ from starlette.responses import Response
 from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
+from multigraft.server.client import Client
 from multigraft.utils.escaping import escape
 
 MAX_ADAPTER_LABELS = 256
@@ -79,7 +80,7 @@ class Metrics:
 
     @contextmanager
     def watching(
-        self, adapters: list[str], num_prompts: int, params: SamplingParams
+        self, tenant: str, adapters: list[str], num_prompts: int, params: SamplingParams
     ) -> Iterator[Callable[[int, RequestOutput], None]]:
         """Track one request, and yield the function to call with each of its outputs."""
         last_times: dict[int, float] = {}  # by prompt
@@ -120,8 +121,9 @@ class Metrics:
             tally = self._running if last_times else self._waiting
             tally -= Tally(adapters)
 
-    def report(self, shows_names: bool) -> list[Metric]:
-        """A client without the key gets the same figures, and no adapter's name."""
+    def report(self, client: Client | None) -> list[Metric]:
+        """Any client but an admin gets the same figures, and no adapter's name."""
+        shows_names = bool(client and client.is_admin)
         return [*self._registry.collect(), *self._engine_metrics(), *self._adapters(shows_names)]
 
     def _engine_metrics(self) -> Iterator[Metric]:

@@ -11,6 +11,7 @@ from multigraft.core.adapter import UnknownAdapterError
 from multigraft.engine.engine import Engine
 from multigraft.errors import AdapterError, InvalidRequestError, MultigraftError
 from multigraft.lora.peft.config import FLOAT32_MAX
+from multigraft.server.client import Client
 from multigraft.server.paths import hide_paths, spellings
 from multigraft.server.settings import ServerSettings
 from multigraft.utils import checks
@@ -31,7 +32,7 @@ class Models:
         self._start(settings.adapters)
 
     def choose(
-        self, name: str | None, blend: Mapping[str, float] | None = None
+        self, client: Client, name: str | None, blend: Mapping[str, float] | None = None
     ) -> Deferred[AdapterChoice]:
         if name and name in self.base_names and (clash := (yield from self._clash(name))):
             raise AdapterError(clash)
@@ -64,7 +65,7 @@ class Models:
         self._remove(name)
         return is_still_served
 
-    def cards(self) -> Deferred[list[dict[str, Any]]]:
+    def cards(self, client: Client) -> Deferred[list[dict[str, Any]]]:
         errors = yield from self._engine.served_adapters()
         cards = []
         for name in self.base_names:
@@ -73,12 +74,16 @@ class Models:
             cards.append(self._card(name, self._root, None) | limits)
         for name, message in errors.items():
             if name not in self.base_names:
-                error = message and str(self.public(AdapterError(message), [name]))
+                error = message and str(self.public(AdapterError(message), client, [name]))
                 cards.append(self._card(name, name, self.base_names[0]) | {"error": error})
         return cards
 
     def public(
-        self, error: Exception, names: Iterable[str | None] = (), sent: str = ""
+        self,
+        error: Exception,
+        client: Client | None,
+        names: Iterable[str | None] = (),
+        sent: str = "",
     ) -> Exception:
         """The error as a client may read it, with the models' names in place of their folders.
 

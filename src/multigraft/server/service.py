@@ -14,6 +14,7 @@ from multigraft.engine.handle import RequestHandle
 from multigraft.engine.inputs import RawRequest
 from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
+from multigraft.server.client import Client
 from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
@@ -49,7 +50,7 @@ class GenerationService:
         if self._deadline < math.inf:
             raise OverloadedError("the server is closing")
 
-    def check_room(self, count: int = 1) -> None:
+    def check_room(self, client: Client, count: int = 1) -> None:
         limit = self.settings.max_num_queued_reqs
         # A request that is past the limit by itself runs alone, or it could never run.
         if self._num_samples and self._num_samples + count > limit:
@@ -80,25 +81,27 @@ class GenerationService:
             return CompletionBuilder(body, model, self.engine)
         return ChatCompletionBuilder(body, model, self.engine, self.settings)
 
-    async def whole(self, builder: ResponseBuilder, tenant: str) -> Object:
+    async def whole(self, builder: ResponseBuilder, client: Client) -> Object:
         deltas: list[list[RequestOutput]] = [[] for _ in builder.prompts]
-        async with aclosing(self.deltas(builder, tenant)) as outputs:
+        async with aclosing(self.deltas(builder, client)) as outputs:
             async for prompt, delta in outputs:
                 deltas[prompt].append(delta)
         return builder.whole([RequestOutput.joined(each) for each in deltas])
 
     async def deltas(
-        self, builder: ResponseBuilder, tenant: str
+        self, builder: ResponseBuilder, client: Client
     ) -> AsyncGenerator[IndexedOutput, None]:
         self.check_health()
-        self.check_room(count := len(builder.prompts) * (builder.body.n or 1))
+        self.check_room(client, count := len(builder.prompts) * (builder.body.n or 1))
         self._num_samples += count
         handle = None
         try:
-            handle = await arun(self._start(builder, tenant))
+            handle = await arun(self._start(builder, client))
             self._handles.add(handle)
             adapters = [*(builder.body.lora_weights or {builder.model} - {*self.models.base_names})]
-            with self.metrics.watching(adapters, len(builder.prompts), builder.params) as observe:
+            with self.metrics.watching(
+                client.tenant.name, adapters, len(builder.prompts), builder.params
+            ) as observe:
                 async with aclosing(handle.aoutputs()) as outputs:
                     async for output in outputs:
                         observe(*output)
@@ -107,22 +110,24 @@ class GenerationService:
             self._num_samples -= count
             self._handles.discard(handle)
 
-    def _start(self, builder: ResponseBuilder, tenant: str) -> Deferred[RequestHandle]:
+    def _start(self, builder: ResponseBuilder, client: Client) -> Deferred[RequestHandle]:
         body = builder.body
-        adapter = yield from self.models.choose(body.model, body.lora_weights)
+        adapter = yield from self.models.choose(client, body.model, body.lora_weights)
         resolved = yield from self.engine.resolve_adapters(adapter)
         builder.params, options = (
             builder.checked_params(resolved.vocabulary),
             body.tokenize_options(),
         )
-        if tenant:  # Otherwise `cached_tokens` would show what another key has sent.
-            options = options._replace(cache_salt=tenant + (options.cache_salt or ""))
+        if client.key_digest:  # Otherwise `cached_tokens` would show what another key has sent.
+            options = options._replace(cache_salt=client.key_digest + (options.cache_salt or ""))
         shared = builder.params, adapter, options, builder.markers, resolved
+        origin = client.tenant, body.priority or 0, builder.arrival_time
         requests = [
-            RawRequest(f"{builder.id}-{index}", prompt, *shared)
+            RawRequest(f"{builder.id}-{index}", prompt, *shared, *origin)
             for index, prompt in enumerate(builder.prompts)
         ]
-        handle = self.engine.generate(requests, streaming=True)
+        caller = self if self.settings.is_batch_job else None
+        handle = self.engine.generate(requests, streaming=True, caller=caller)
         builder.tokenizers = handle.tokenizers
         yield from handle.process()
         return handle

@@ -20,4 +20,5 @@ class ServerSettings:
     adapter_dir: Path | None = None
     allows_updates: bool = False
     has_generate_route: bool = False
+    is_batch_job: bool = False  # Its requests then start in order, as those of one call do.
     max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from multigraft.server.client import Client
 from multigraft.server.settings import ServerSettings
 
 # Nobody can register these names, so no web page can come from one of them.
@@ -22,13 +23,14 @@ def key_digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def find_tenant(headers: Mapping[str, str], key_digests: Sequence[str]) -> str | None:
-    """Return the digest of the request's key, "" if no key is needed, or None if it is wrong."""
+def find_client(headers: Mapping[str, str], key_digests: Sequence[str]) -> Client | None:
+    """Return None if a key is needed, and the request's is missing or wrong."""
     if not key_digests:
-        return ""
+        return Client()
     given = _BEARER.fullmatch(headers.get("authorization", ""))
     digest = key_digest(given[1].encode("latin-1") if given else b"")
-    return digest if sum(hmac.compare_digest(digest, each) for each in key_digests) else None
+    is_known = sum(hmac.compare_digest(digest, each) for each in key_digests)
+    return Client(key_digest=digest) if is_known else None
 
 
 def listening_on(settings: ServerSettings, host: str) -> ServerSettings:

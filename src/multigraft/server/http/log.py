@@ -16,6 +16,7 @@ class RequestLog:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("arrival_time", time.time())
         if scope["type"] != "http" or scope["path"] in _POLLED_PATHS:
             return await self._app(scope, receive, send)
         start, status, is_complete = time.monotonic(), 0, False

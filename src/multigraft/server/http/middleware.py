@@ -10,8 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from multigraft.server.client import Client
 from multigraft.server.errors import error_response
-from multigraft.server.http.auth import find_tenant, is_allowed_host
+from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import BodyReader
 from multigraft.server.settings import ServerSettings
 
@@ -27,10 +28,10 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 class AdmissionMiddleware:
-    """Admits or refuses a request, and stores the result of `find_tenant` as scope["tenant"]."""
+    """Admits or refuses a request, and stores the result of `find_client` as scope["caller"]."""
 
     def __init__(
-        self, app: ASGIApp, settings: ServerSettings, check_room: Callable[[], None]
+        self, app: ASGIApp, settings: ServerSettings, check_room: Callable[[Client], None]
     ) -> None:
         self._app, self._settings, self._check_room = app, settings, check_room
         self._bodies = BodyReader()
@@ -61,15 +62,15 @@ class AdmissionMiddleware:
                 f"the Host header is {host[:255]!r}, which does not name this server; "
                 "to serve that name, as behind a proxy, add it to --allowed-hosts",
             )
-        tenant = request.scope["tenant"] = find_tenant(request.headers, self._settings.key_digests)
-        if tenant is None and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
+        client = request.scope["caller"] = find_client(request.headers, self._settings.key_digests)
+        if client is None and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
             raise HTTPException(
                 401,
                 "the key is missing or wrong; send the header Authorization: Bearer KEY",
                 {"WWW-Authenticate": "Bearer"},
             )
-        if path in _QUEUED_PATHS:
-            self._check_room()  # Parsing a flood would take time from admitted requests.
+        if client and path in _QUEUED_PATHS:
+            self._check_room(client)  # Parsing a flood would take time from admitted requests.
         body = await stack.enter_async_context(self._bodies.body(request))
         if len(body) > _LONG_BODY_BYTES:
             await asyncio.to_thread(_check_shape, body)

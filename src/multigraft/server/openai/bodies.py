@@ -73,6 +73,7 @@ class GenerationBody(ConstraintFields):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     cache_salt: str | None = None
+    priority: int | None = None
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None

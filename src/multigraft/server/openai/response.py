@@ -7,6 +7,7 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from multigraft.server.client import Client
 from multigraft.server.errors import Json, envelope, error_response, to_json
 from multigraft.server.openai.serving import Object, ResponseBuilder
 from multigraft.server.service import GenerationService
@@ -33,27 +34,30 @@ class GenerationResponse(Response):
         return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        builder, tenant = self._builder, scope["tenant"]
+        builder, client = self._builder, scope["caller"]
+        builder.arrival_time = scope["arrival_time"]
         try:
             if not builder.body.stream:
-                content = await self._service.whole(builder, tenant)
+                content = await self._service.whole(builder, client)
                 # Only the encoding of logprobs lets go of the GIL, so only it needs a thread.
                 is_plain = builder.params.logprobs is builder.params.prompt_logprobs is None
                 response = Json(content) if is_plain else await asyncio.to_thread(Json, content)
                 return await response(scope, receive, send)
-            await self._stream(tenant, send)
+            await self._stream(client, send)
             last = self.events(builder.last_chunks())
         except Exception as error:
             builder.reword(error)
-            shown = self._service.models.public(error, builder.body.lora_weights or [builder.model])
+            shown = self._service.models.public(
+                error, client, builder.body.lora_weights or [builder.model]
+            )
             if not self._is_streaming:
                 return await error_response(shown)(scope, receive, send)
             scope["failure"], body = envelope(shown)
             last = self.events([body])
         return await send({"type": "http.response.body", "body": last + self.stream_end})
 
-    async def _stream(self, tenant: str, send: Send) -> None:
-        async with aclosing(self._service.deltas(self._builder, tenant)) as outputs:
+    async def _stream(self, client: Client, send: Send) -> None:
+        async with aclosing(self._service.deltas(self._builder, client)) as outputs:
             async for prompt, delta in outputs:
                 chunks = self._builder.chunks(prompt, delta)
                 if self._builder.params.prompt_logprobs is None:

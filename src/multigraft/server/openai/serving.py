@@ -34,6 +34,7 @@ class ResponseBuilder(ABC):
 
     def __init__(self, body: GenerationBody, model: str, prompts: Sequence[Prompt]) -> None:
         self.body, self.model, self.prompts = body, model, prompts
+        self.arrival_time = time.time()  # which the response moves back to that of the headers
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
         self.params: SamplingParams  # set from `checked_params`, off the event loop

@@ -1,0 +1,245 @@
+"""The scheduling policy: who gets a step's seats and tokens, and who gives up blocks.
+
+Tenants share by weighted fair queueing, on work done. Within a tenant a lower `priority` goes
+first, and the calls of one priority share equally. Within a call, the oldest request goes first.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from multigraft.core.budget import Seats
+from multigraft.core.request import Request
+from multigraft.core.sequence import Call, Sequence
+
+_QUANTA = 8  # in a step's budget; a quantum is the most work that is handed out at once
+_STREAM_QUANTA = 3  # for each quantum of prompts, so streams get up to three quarters of a step
+_MAX_LAG_STEPS = 2  # of work, by which a tenant can be behind its share or ahead of it
+# From this much work on, a step is bound by arithmetic, so each further row slows all the others.
+_LEAST_BUSY_WORK, _BUSY_SHARE = 16, 1 / 32
+
+Start = Callable[[Call], Iterator[Sequence]]  # Each item has just been given its blocks.
+_Grants = Iterator[float]  # Each item is the work that has just been added to the step.
+_Backlog = list[tuple[float, int, Call, _Grants]]  # a heap
+
+
+@dataclass(frozen=True)
+class _Step:
+    number: int
+    seats: Seats
+    quantum: float
+    start: Start
+    max_calls: int | None  # of one queue with blocks, while the cache is running out
+
+
+class _FairQueue:
+    """The calls of one tenant and priority, in three lanes that take turns, as in FQ-CoDel.
+
+    A newcomer gets a seat and one token. A stream gets its next token. All else is backlog, which
+    goes to the call whose next quantum would end first on the virtual clock.
+    """
+
+    def __init__(self) -> None:
+        self.new: dict[Call, None] = {}
+        self.started: dict[Call, None] = {}
+        self._clock = 0.0  # the work that a call would have had, if it had always been backlogged
+        self._last_steps = [0, 0, 0]  # in which each lane got something
+
+    def grants(self, step: _Step) -> _Grants:
+        backlog: _Backlog = []
+        for call in filter(_is_backlogged, self.started):
+            call.work = max(call.work, self._clock - step.quantum)
+            _push(backlog, call, _grants(call, step), step)
+        newcomers, streams = self._newcomers(step, backlog), self._streams(step)
+        lanes: list[tuple[Callable[[], float], int]] = [
+            (lambda: next(newcomers, 0), 1),
+            (lambda: next(streams, 0), _STREAM_QUANTA),
+            (lambda: self._backlog(step, backlog), 1),
+        ]
+        # A step may end before a lane's turn, so the lane that has waited longest goes first.
+        last_steps = self._last_steps
+        if last_steps[0] < step.number - 1:
+            last_steps[0] = -1
+        order, is_done = sorted(range(len(lanes)), key=last_steps.__getitem__), False
+        while not is_done:
+            is_done = True
+            for index in order:
+                give, num_quanta = lanes[index]
+                left = num_quanta * step.quantum
+                while left > 0 and (work := give()):
+                    left, last_steps[index], is_done = left - work, step.number, False
+                    yield work
+
+    def _newcomers(self, step: _Step, backlog: _Backlog) -> _Grants:
+        # More calls in a cache that is running out would only be preempted, and computed twice.
+        if step.max_calls and any(call.preempted and not call.running for call in self.started):
+            return
+        for call in [*self.new]:
+            if not step.seats.num_free or (step.max_calls and len(self.started) >= step.max_calls):
+                return
+            if sequence := next(step.start(call), None):
+                del self.new[call]
+                self.started[call], call.work = None, self._clock
+                _push(backlog, call, _grants(call, step), step)
+                if work := step.seats.give(sequence, most_work=0):
+                    yield work
+
+    def _streams(self, step: _Step) -> _Grants:
+        for call in sorted(self.started, key=attrgetter("last_step")):
+            sequence = next((each for each in call.running if each.num_pending == 1), None)
+            if sequence and (work := step.seats.give(sequence)):
+                call.last_step = step.number
+                yield work
+
+    def _backlog(self, step: _Step, backlog: _Backlog) -> float:
+        while backlog:
+            *_, call, grants = heapq.heappop(backlog)
+            if work := next(grants, 0):
+                call.work += work
+                _push(backlog, call, grants, step)
+                self._clock = max(self._clock + work / len(backlog), backlog[0][0] - step.quantum)
+                return work
+        return 0
+
+
+def _is_backlogged(call: Call) -> bool:
+    """Whether it wants more than one decode token."""
+    running = call.running
+    return bool(call.waiting or call.preempted or len(running) > 1 or running[0].num_pending > 1)
+
+
+def _push(backlog: _Backlog, call: Call, grants: _Grants, step: _Step) -> None:
+    size = step.quantum
+    if len(call.running) == 1 and not (call.waiting or call.preempted):
+        size = min(size, call.running[0].num_pending)
+    heapq.heappush(backlog, (call.work + size, call.number, call, grants))
+
+
+def _grants(call: Call, step: _Step) -> _Grants:
+    """A call's decodes, then its prompts, and then the sequences that it can start."""
+    seats, starts = step.seats, step.start(call)
+    held = iter(sorted(call.running, key=lambda sequence: sequence.num_pending > 1))
+    while sequence := next(held, None) or (next(starts, None) if seats.num_free else None):
+        while work := seats.give(sequence):
+            yield work
+
+
+@dataclass(eq=False)
+class _Share:
+    """A tenant that has requests in the engine."""
+
+    weight: float
+    work: float  # over its weight, and less that of the tenant whose turn is next
+    last_step: int = -1  # in which it got something
+    queues: dict[int, _FairQueue] = field(default_factory=dict)  # by priority
+
+    def grants(self, step: _Step) -> _Grants:
+        for priority in sorted(self.queues):
+            for work in self.queues[priority].grants(step):
+                self.work += work / self.weight
+                self.last_step = step.number
+                yield work
+
+
+class Policy:
+    def __init__(self, max_rows: int, num_seats: int) -> None:
+        self.calls: dict[Hashable, Call] = {}
+        self._shares: dict[str, _Share] = {}  # by tenant
+        self._max_rows, self._num_seats = max_rows, num_seats
+        self._quantum = max(max_rows / _QUANTA, 1)
+        self._num_steps = 0
+
+    @property
+    def num_tenants(self) -> int:
+        return len(self._shares)
+
+    def join(self, caller: Hashable, request: Request, number: int) -> Call:
+        """Return the call that a request belongs to."""
+        name, weight = request.tenant
+        # A tenant saves no credit while it is away, and has the first turn when it comes back.
+        share = self._shares.setdefault(name, _Share(weight, -self._quantum / weight))
+        share.weight = weight
+        if (key := (caller, name, request.priority)) not in self.calls:
+            call = self.calls[key] = Call(key, name, request.priority, number)
+            share.queues.setdefault(call.priority, _FairQueue()).new[call] = None
+        return self.calls[key]
+
+    def leave(self, call: Call) -> None:
+        queues = self._shares[call.tenant].queues
+        queue = queues[call.priority]
+        del self.calls[call.key], (queue.new if call in queue.new else queue.started)[call]
+        if not (queue.new or queue.started):
+            del queues[call.priority]
+        if not queues:
+            del self._shares[call.tenant]
+
+    def divide(self, seats: Seats, start: Start, is_crowded: bool) -> None:
+        """Hand out a step. `is_crowded` says that the cache is running out."""
+        self._num_steps += 1
+        max_calls = self._num_seats if is_crowded else None
+        step = _Step(self._num_steps, seats, self._quantum, start, max_calls)
+        shares, budget = [*self._shares.values()], seats.budget
+        grants = {share: share.grants(step) for share in shares}
+        before = {share: share.work for share in shares}
+        # However far ahead a tenant is, it gets a token in every other step.
+        seats.most_work = 0
+        for share in sorted(shares, key=attrgetter("last_step")):
+            if share.last_step < step.number - 1 and budget.has_room:
+                next(grants[share], 0)
+        seats.most_work = self._quantum
+        turns = sorted((share.work, index, share) for index, share in enumerate(shares))
+        busy_work = max(_LEAST_BUSY_WORK, _BUSY_SHARE * self._max_rows)
+        while turns and budget.has_room:
+            _, index, share = turns[0]
+            if next(grants[share], 0):
+                heapq.heapreplace(turns, (share.work, index, share))
+                continue
+            heapq.heappop(turns)
+            # The others are ahead of this tenant, and more rows for them would take its time.
+            if (share.work - before[share]) * share.weight >= busy_work:
+                break
+        clock = turns[0][0] if turns else max((share.work for share in shares), default=0)
+        for share in shares:
+            lag = _MAX_LAG_STEPS * self._max_rows / share.weight
+            share.work = min(max(share.work - clock, -lag), lag)
+
+    def victims(
+        self, running: list[Sequence], size: Callable[[Sequence], int], claimant: Sequence | None
+    ) -> list[Sequence]:
+        """The sequences to preempt, in order: for a claimant, only those that hold past its share.
+
+        The oldest is never among them, so some request always finishes.
+        """
+        by_call: Counter[Call] = Counter()
+        by_tenant: Counter[str] = Counter()
+        for sequence in (*running, *filter(None, [claimant])):
+            by_call[sequence.group.call] += size(sequence)
+            by_tenant[sequence.group.call.tenant] += size(sequence)
+
+        def held(tenant: str, less: int = 0) -> float:
+            return (by_tenant[tenant] - less) / self._shares[tenant].weight
+
+        def rank(sequence: Sequence) -> tuple[object, ...]:
+            call = sequence.group.call
+            of_samples = by_call[call] if len(call.running) > 1 else 0
+            return held(call.tenant), call.priority, of_samples, sequence.seniority
+
+        ranked = sorted(running[1:], key=rank, reverse=True)
+        if not claimant:
+            return ranked
+        own, victims = claimant.group.call, []
+        for sequence in ranked:
+            call, count = sequence.group.call, size(sequence)
+            if call.tenant != own.tenant:
+                yields = held(call.tenant, less=count) >= held(own.tenant)
+            elif call.priority != own.priority:
+                yields = call.priority > own.priority
+            else:
+                yields = by_call[call] - count >= by_call[own]
+            if yields:
+                by_call[call] -= count
+                by_tenant[call.tenant] -= count
+                victims.append(sequence)
+        return victims
