@@ -85,7 +85,7 @@ class World:
     def drain(self):
         assert not all(self.turn() for _ in range(20_000)), "it never comes to rest"
         scheduler = self.scheduler
-        assert not (scheduler.running or scheduler.ready or scheduler.waiting)
+        assert not (scheduler.running or scheduler.num_waiting or scheduler.policy.calls)
         assert scheduler.cache.fullest().num_used == 0
 
 

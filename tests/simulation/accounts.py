@@ -95,7 +95,7 @@ def check_adapters(store, setup, devices):
 
 
 def check_at_rest(scheduler, stats):
-    assert not (scheduler.running or scheduler.ready or scheduler.waiting), "a request is left"
+    assert not (scheduler.running or scheduler.num_waiting or scheduler.policy.calls), "a request is left"
     assert not (stats.num_running or stats.num_waiting or stats.kv_blocks_used), stats
 
 
