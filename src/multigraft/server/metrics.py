@@ -22,6 +22,7 @@ from starlette.responses import Response
 from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
+from multigraft.server.billing import Ledger
 from multigraft.server.client import Client
 from multigraft.utils.escaping import escape
 
@@ -45,6 +46,7 @@ class Metrics:
     """One engine's metrics. Use them from one event loop only."""
 
     def __init__(self, engine: Engine, model: str) -> None:
+        self.ledger = Ledger()
         self._registry = CollectorRegistry()
         self._engine, self._labels = engine, {"model_name": escape(model), "engine": "0"}
         self._waiting: Tally[str] = Tally()  # requests, by adapter
