@@ -39,6 +39,7 @@ class RequestHandle:
         raises: bool,
     ) -> None:
         self.tokenizers: dict[int, Tokenizer] = {}  # by request, once it has been processed
+        self.token_counts = output_queue.token_counts
         self._requests, self._input_processor = list(requests), input_processor
         self._current_loop, self._loop, self._queue = current_loop, current_loop(), output_queue
         self._streaming, self._raises = streaming, raises
@@ -66,6 +67,9 @@ class RequestHandle:
             if self._raises:
                 raise self._blamed(index, failure)
             self._refuse(index, failure)
+        # Only some are submitted at a time, so the most urgent must be among the first.
+        by_priority = sorted(self._processed.items(), key=lambda item: item[1].request.priority)
+        self._processed = OrderedDict(by_priority)
 
     def outputs(self) -> Generator[IndexedOutput, None, None]:
         try:

@@ -173,7 +173,9 @@ class EngineLoop:
             for ref, _ in adapters:
                 if isinstance(ref.version, Held):  # No name refers to it, so no unload frees it.
                     self.store.retire(ref)
-            processor = OutputProcessor(processed, streaming, self._with_output.setdefault)
+            processor = OutputProcessor(
+                processed, streaming, self._with_output.setdefault, output_queue.token_counts
+            )
             self._requests[processor] = ActiveRequest(
                 self._scheduler.add(processed.request, processor, output_queue.caller),
                 output_queue,

@@ -13,6 +13,7 @@ from multigraft.api.outputs import (
 )
 from multigraft.backends.interface import Scores
 from multigraft.engine.inputs import ProcessedRequest
+from multigraft.engine.token_counts import TokenCounts
 from multigraft.errors import MultigraftError
 from multigraft.text.detokenizer import Detokenizer
 
@@ -34,12 +35,13 @@ class OutputProcessor:
         processed: ProcessedRequest,
         streaming: bool,
         on_output: Callable[["OutputProcessor"], None],
+        counts: TokenCounts,
     ):
         self.ended = False
         self.is_urgent = True  # whether the next output has a first token or an end
         self.tokenizer, self.prompt_text = processed.tokenizer, processed.text or ""
         self._processed, self._params = processed, processed.params
-        self._streaming, self._on_output = streaming, on_output
+        self._streaming, self._on_output, self._counts = streaming, on_output, counts
         self._samples: dict[int, _Sample] = {}
         self._deltas: dict[int, CompletionOutput] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
@@ -50,6 +52,8 @@ class OutputProcessor:
 
     def on_start(self, adapter_digest: str | None, num_cached_tokens: int) -> None:
         self._digest, self._num_cached_tokens = adapter_digest, num_cached_tokens
+        self._counts.prompt += len(self._processed.request.prompt)
+        self._counts.cached += num_cached_tokens
         self._metrics = replace(self._metrics, first_scheduled_time=time.time())
         if self._params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
@@ -68,6 +72,7 @@ class OutputProcessor:
         state, delta = self._sample(sample)
         state.detokenizer = state.detokenizer or self._detokenizer()
         state.num_tokens += 1
+        self._counts.output += 1
         delta.token_ids.append(token)
         if scores and delta.logprobs is not None and state.total_logprob is not None:
             delta.logprobs.append(self._logprobs(token, scores))

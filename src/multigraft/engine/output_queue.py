@@ -7,6 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from multigraft.api.outputs import RequestOutput
+from multigraft.engine.token_counts import TokenCounts
 from multigraft.utils.deferred import SIGNAL_SECONDS
 
 IndexedOutput = tuple[int, RequestOutput]  # with the prompt's index in its call
@@ -21,6 +22,7 @@ class OutputQueue:
         self.caller = object() if caller is None else caller  # whose requests share one turn
         self.on_output = on_output  # for a reader of many queues; it must not block
         self.items: SimpleQueue[IndexedOutput] = SimpleQueue()
+        self.token_counts = TokenCounts()
         self.waiter: asyncio.Future[None] | None = None
 
     def take(self) -> list[IndexedOutput]:

@@ -99,9 +99,11 @@ class GenerationService:
             handle = await arun(self._start(builder, client))
             self._handles.add(handle)
             adapters = [*(builder.body.lora_weights or {builder.model} - {*self.models.base_names})]
-            with self.metrics.watching(
-                client.tenant.name, adapters, len(builder.prompts), builder.params
-            ) as observe:
+            tenant, metrics = client.tenant.name, self.metrics
+            with (
+                metrics.ledger.counting(builder.bill, tenant, adapters, handle.token_counts),
+                metrics.watching(tenant, adapters, len(builder.prompts), builder.params) as observe,
+            ):
                 async with aclosing(handle.aoutputs()) as outputs:
                     async for output in outputs:
                         observe(*output)

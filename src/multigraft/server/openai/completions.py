@@ -35,6 +35,7 @@ class CompletionBuilder(ResponseBuilder):
         super().__init__(body, model, prompts)
         self._engine = engine
         self._wants_no_tokens = body.max_tokens == 0 and not body.max_completion_tokens
+        self.bill.has_output = not self._wants_no_tokens
         self._firsts: dict[str, RequestOutput] = {}  # Only the first delta scores the prompt.
         self._offsets: dict[int, Offsets] = {}
         self._prompt_offsets: dict[str, list[int]] = {}

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -22,7 +23,8 @@ class GenerationResponse(Response):
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["builder"] = self._builder  # for the log
+        scope["builder"] = self._builder
+        scope["bill"] = self._builder.bill  # for the log
         async with asyncio.TaskGroup() as group:
             work = group.create_task(self._respond(scope, receive, send))
             leaving = group.create_task(disconnect(receive))
@@ -36,6 +38,8 @@ class GenerationResponse(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         builder, client = self._builder, scope["caller"]
         builder.arrival_time = scope["arrival_time"]
+        with suppress(KeyError, ValueError):  # As in vLLM, a proxy's header overrides the body.
+            builder.body.priority = int(Headers(scope=scope)["x-vllm-priority"])
         try:
             if not builder.body.stream:
                 content = await self._service.whole(builder, client)

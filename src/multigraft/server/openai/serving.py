@@ -12,6 +12,7 @@ from multigraft.api.outputs import CompletionOutput, Logprob, Logprobs, RequestO
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.inputs import Prompt
 from multigraft.errors import MultigraftError
+from multigraft.server.billing import Bill
 from multigraft.server.openai.bodies import GenerationBody
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.vocabulary import Vocabulary
@@ -36,6 +37,7 @@ class ResponseBuilder(ABC):
         self.body, self.model, self.prompts = body, model, prompts
         self.arrival_time = time.time()  # which the response moves back to that of the headers
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.bill = Bill(self.id, model[:255])
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
         self.params: SamplingParams  # set from `checked_params`, off the event loop
         self.tokenizers: Mapping[int, Tokenizer] = {}  # by prompt, once they are checked
