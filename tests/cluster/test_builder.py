@@ -6,7 +6,7 @@ import pytest
 
 from multigraft.cluster.builder import build, require_key
 from multigraft.errors import InvalidRequestError
-from multigraft.server.http.auth import key_digest
+from multigraft.server.client import key_digest
 
 
 def settings_of(args):

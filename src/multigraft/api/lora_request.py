@@ -38,5 +38,9 @@ class ServedName(str):
     """A name that a client of the server sent. It is never taken for a path or a hub id."""
 
 
+class HiddenName(ServedName):
+    """A name that its sender may not use. It fails where and as an unknown name does."""
+
+
 AdapterSource = LoRARequest | str | os.PathLike[str]
 AdapterChoice = AdapterSource | Mapping[Any, float] | None

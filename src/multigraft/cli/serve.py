@@ -41,9 +41,12 @@ def serve(
     gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # This import is here, so that the other commands do not wait for FastAPI.
     from multigraft.server.http.run import Server, listen
+    from multigraft.server.tenants.file import read_tenants
 
     server_flags["api_key"] = read_keys(server_flags.get("api_key"))
     settings = listening_on(read_settings(**server_flags), host)
+    if settings.tenants_file:
+        read_tenants(settings.tenants_file)  # A mistake shows before the model has loaded.
     if model_tag is not None and options.setdefault("model", model_tag) != model_tag:
         raise InvalidRequestError("MODEL and --model name different models; give one of them")
     logger.setLevel(logging.INFO)

@@ -26,6 +26,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     is_open = args.get("api_key") is False
     given = (args["api_key"] or "") if "api_key" in args else None  # Null is a secret left unset.
     flags["api_key"] = [] if is_open else read_keys(given)
+    if "tenants" in args:  # Null is a template's value left unset, and must not open the server.
+        flags["tenants"] = args["tenants"] or ""
     settings = read_settings(**flags)
     ingress: serve.Deployment = serve.deployment(
         serve.ingress()(_IngressDeployment),
@@ -40,7 +42,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def require_key(settings: ServerSettings, host: str) -> None:
     """Refuse an exposed server with no key. The cluster cannot see the deploying shell's key."""
-    if not settings.key_digests and (settings.allowed_hosts or not is_loopback(host)):
+    if not settings.needs_key and (settings.allowed_hosts or not is_loopback(host)):
         raise InvalidRequestError(
             "other machines could reach this server, and it has no key; `serve deploy` does not "
             "send its own VLLM_API_KEY, so set that variable where the cluster's nodes start, "

@@ -107,7 +107,7 @@ class Ingress:
         return Response()
 
     async def _metrics(self, request: Request) -> Response:
-        reports = [each async for each in self._ask_all("metrics", request.headers.raw)]
+        reports = [each async for each in self._ask_all("metrics", request.scope["caller"])]
         return exposition(_merged(reports))
 
     async def _has_healthy(self) -> bool:

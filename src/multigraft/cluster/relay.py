@@ -19,7 +19,10 @@ logger = logging.getLogger("multigraft")
 
 MAX_ATTEMPTS = 3  # or a request that kills its replica would kill them all, again and again
 _RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has become unhealthy
-_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "server")
+_SCOPE_KEYS = (
+    *("type", "http_version", "method", "scheme", "path", "query_string", "server"),
+    *("caller", "arrival_time"),
+)
 
 
 class Relay:

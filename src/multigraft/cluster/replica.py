@@ -12,7 +12,6 @@ from typing import Any
 
 from prometheus_client import Metric
 from ray import serve
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from multigraft.api.engine_config import EngineConfig
@@ -24,7 +23,7 @@ from multigraft.cluster.wire import LogSummary, RelayedRequest, ResponseChunk, m
 from multigraft.engine.engine import Engine
 from multigraft.errors import MultigraftError
 from multigraft.server.app import build_app
-from multigraft.server.http.auth import find_client
+from multigraft.server.client import Client
 from multigraft.server.http.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
@@ -40,6 +39,7 @@ class Replica:
         self, config: EngineConfig, settings: ServerSettings, shared_state: SharedState
     ) -> None:
         restrict_grpc_port(needs_grpc=False)
+        settings = replace(settings, is_replica=True)
         # Serve may turn sys.stderr into a file of its own. Ray shows the real one to the command.
         handler = logging.StreamHandler(sys.__stderr__)
         handler.setFormatter(LogFormatter())
@@ -76,8 +76,7 @@ class Replica:
             self._num_open -= 1
             response.abandon()
 
-    async def metrics(self, headers: list[tuple[bytes, bytes]]) -> tuple[int, list[Metric]]:
-        client = find_client(Headers(raw=headers), self._service.settings.key_digests)
+    async def metrics(self, client: Client | None) -> tuple[int, list[Metric]]:
         return self._rank, self._service.metrics.report(client)
 
     async def is_healthy(self) -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from multigraft.api.lora_request import AdapterChoice, LoRARequest, ServedName
+from multigraft.api.lora_request import AdapterChoice, HiddenName, LoRARequest, ServedName
 from multigraft.core.adapter import Adapter, AdapterRef, UnknownAdapterError
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora import loader
@@ -193,6 +193,8 @@ class AdapterRegistry:
         return self._on_loader(str(folder), "read", read, loader.read_seconds(ref))
 
     def _find(self, source: object) -> Deferred[PresentAdapter]:
+        if isinstance(source, HiddenName):
+            raise _unknown(str(source))
         entry = self._names.get(source) if isinstance(source, str) else None
         if entry and isinstance(entry.source, str):  # A download must not count as a slow check.
             yield from self._fetch(entry.source)
@@ -251,9 +253,7 @@ class AdapterRegistry:
                 raise UnknownAdapterError(
                     f"{entry.source}: the folder of the model {name!r} is gone; put it back"
                 )
-            raise UnknownAdapterError(
-                f"the model {reprlib.repr(name)} does not exist; /v1/models lists those that do"
-            )
+            raise _unknown(name)
         entry.real = os.path.realpath(entry.source)
         adapter = self._versions.present(Path(entry.source))
         with self._lock:
@@ -304,6 +304,12 @@ class AdapterRegistry:
 def _is_folder(path: Path | str) -> bool:
     """A GGUF file counts as one."""
     return os.path.exists(path)  # noqa: PTH110 (Path's raises for a long name or a closed link)
+
+
+def _unknown(name: str) -> UnknownAdapterError:
+    return UnknownAdapterError(
+        f"the model {reprlib.repr(name)} does not exist; /v1/models lists those that do"
+    )
 
 
 def _taken(name: str) -> AdapterError:

@@ -1,6 +1,8 @@
 """Who sent a request, and what it may do."""
 
+import hashlib
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from multigraft.core.request import NO_TENANT, Tenant
 
@@ -15,3 +17,11 @@ class Client:
     is_admin: bool = True
     adapters: tuple[str, ...] = ("*",)  # patterns of the names that it may use
     max_concurrent_requests: int | None = None  # of its tenant
+
+    def may_use(self, adapter: str) -> bool:
+        return any(fnmatchcase(adapter, pattern) for pattern in self.adapters)
+
+
+def key_digest(key: bytes) -> str:
+    """The server keeps only digests, so Ray stores no key and no timing shows a key's length."""
+    return hashlib.sha256(key).hexdigest()

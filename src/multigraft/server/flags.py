@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from multigraft.errors import InvalidRequestError
-from multigraft.server.http.auth import key_digest
+from multigraft.server.client import key_digest
 from multigraft.server.settings import ServerSettings
 from multigraft.text.chat.template_file import read_template
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
@@ -22,7 +22,7 @@ from multigraft.utils import checks
 
 # A batch job has no clients, so it lacks these flags.
 HTTP_ONLY_FLAGS = (
-    *("api_key", "allowed_hosts", "allow_adapter_updates"),
+    *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
     *("generate_route", "max_num_queued_reqs"),
 )
 
@@ -31,6 +31,12 @@ def read_settings(
     *,
     api_key: Annotated[
         list[str] | None, Option(help="Keys, of which a client must send one; or set VLLM_API_KEY.")
+    ] = None,
+    tenants: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="A YAML file of tenants, with their keys, adapters and shares."
+        ),
     ] = None,
     allowed_hosts: Annotated[
         list[str] | None,
@@ -72,10 +78,16 @@ def read_settings(
     """Check the flags' values, which a config file may give with any type."""
     if chat_template is not None:
         chat_template = read_template("--chat-template", str(chat_template))
+    if api_key and tenants is not None:
+        raise InvalidRequestError(
+            "--tenants holds every key, so it cannot go with --api-key or VLLM_API_KEY; "
+            "move that key into the file"
+        )
     is_auto = checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
     return ServerSettings(
         names=checks.texts("--served-model-name", served_model_name or []),
         key_digests=[key_digest(key.encode(errors="surrogateescape")) for key in api_key or []],
+        tenants_file=None if tenants is None else _tenants_file(tenants),
         allowed_hosts=[*map(_host, checks.texts("--allowed-hosts", allowed_hosts or []))],
         chat_template=chat_template,
         formats=_formats(is_auto, tool_call_parser, reasoning_parser),
@@ -101,6 +113,13 @@ def read_keys(given: object) -> list[str]:
             f"{name} is empty or is not text; give it a key, or remove it to serve without one"
         )
     return [key.strip() for key in keys]  # HTTP strips a header's value too.
+
+
+def _tenants_file(given: object) -> Path:
+    """Links stay unresolved, so that the server follows a swap."""
+    if not isinstance(given, str | Path) or not given:  # The error must not quote inline tenants.
+        raise InvalidRequestError("--tenants is empty or is not a path; give it a YAML file")
+    return Path(given).expanduser().absolute()
 
 
 def _host(pattern: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from multigraft.api.lora_request import AdapterChoice, LoRARequest, ServedName
+from multigraft.api.lora_request import AdapterChoice, HiddenName, LoRARequest, ServedName
 from multigraft.core.adapter import UnknownAdapterError
 from multigraft.engine.engine import Engine
 from multigraft.errors import AdapterError, InvalidRequestError, MultigraftError
@@ -36,7 +36,7 @@ class Models:
     ) -> Deferred[AdapterChoice]:
         if name and name in self.base_names and (clash := (yield from self._clash(name))):
             raise AdapterError(clash)
-        adapter = None if not name or name in self.base_names else ServedName(name)
+        adapter = None if not name or name in self.base_names else _served(client, name)
         if not blend:
             return adapter
         if adapter or len(blend) > MAX_BLEND:
@@ -47,7 +47,7 @@ class Models:
             if not abs(strength) < FLOAT32_MAX:
                 field = f"lora_weights[{reprlib.repr(each)}]"
                 raise checks.refuse(field, strength, "a finite number")
-        return {ServedName(each): strength for each, strength in blend.items()}
+        return {_served(client, each): strength for each, strength in blend.items()}
 
     def load(self, name: str, source: str, replaces: bool) -> Deferred[None]:
         """A failure changes nothing."""
@@ -73,7 +73,7 @@ class Models:
             limits = {"max_model_len": self._engine.max_model_len, "error": clash}
             cards.append(self._card(name, self._root, None) | limits)
         for name, message in errors.items():
-            if name not in self.base_names:
+            if name not in self.base_names and client.may_use(name):
                 error = message and str(self.public(AdapterError(message), client, [name]))
                 cards.append(self._card(name, name, self.base_names[0]) | {"error": error})
         return cards
@@ -94,7 +94,8 @@ class Models:
             return error
         shown = self._base_paths | dict.fromkeys([sent, *spellings(sent)], sent)
         for name in filter(None, islice(names, MAX_BLEND)):
-            shown |= dict.fromkeys([name, *self._engine.adapter_paths(name)], name)
+            paths = self._engine.adapter_paths(name) if client and client.may_use(name) else ()
+            shown |= dict.fromkeys([name, *paths], name)
         # What looks like a path in a complaint about a field is the client's own text.
         hides_others = type(error) is not InvalidRequestError
         return type(error)(hide_paths(str(error), shown, hides_others))
@@ -128,3 +129,7 @@ class Models:
                 "rename the folder, or give the base another name with --served-model-name"
             )
         return None
+
+
+def _served(client: Client, name: str) -> ServedName:
+    return ServedName(name) if client.may_use(name) else HiddenName(name)

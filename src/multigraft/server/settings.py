@@ -11,6 +11,7 @@ from multigraft.text.tool_calls.formats import OutputFormats
 class ServerSettings:
     names: Sequence[str] = ()  # of the base; by default the model's own
     key_digests: Sequence[str] = field(default=(), repr=False)  # of the API keys
+    tenants_file: Path | None = None
     allowed_hosts: Sequence[str] = ()  # patterns; without any, the Host header is not checked
     chat_template: str | None = None
     formats: OutputFormats = field(
@@ -21,4 +22,9 @@ class ServerSettings:
     allows_updates: bool = False
     has_generate_route: bool = False
     is_batch_job: bool = False  # Its requests then start in order, as those of one call do.
+    is_replica: bool = False  # Its ingress then reads `tenants_file`, and says who is calling.
     max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.key_digests or self.tenants_file)

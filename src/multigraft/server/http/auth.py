@@ -1,6 +1,5 @@
 """Who may call the server: the `Host` that a request names, and its API key."""
 
-import hashlib
 import hmac
 import ipaddress
 import re
@@ -9,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from multigraft.server.client import Client
+from multigraft.server.client import Client, key_digest
 from multigraft.server.settings import ServerSettings
 
 # Nobody can register these names, so no web page can come from one of them.
@@ -18,24 +17,23 @@ _BEARER = re.compile(r"bearer +(.*)", re.IGNORECASE)
 _PORT = re.compile(r":\d*$")
 
 
-def key_digest(key: bytes) -> str:
-    """The server keeps only digests, so Ray stores no key and no timing shows a key's length."""
-    return hashlib.sha256(key).hexdigest()
+def sent_key(headers: Mapping[str, str]) -> str:
+    given = _BEARER.fullmatch(headers.get("authorization", ""))
+    return given[1] if given else ""
 
 
 def find_client(headers: Mapping[str, str], key_digests: Sequence[str]) -> Client | None:
     """Return None if a key is needed, and the request's is missing or wrong."""
     if not key_digests:
         return Client()
-    given = _BEARER.fullmatch(headers.get("authorization", ""))
-    digest = key_digest(given[1].encode("latin-1") if given else b"")
+    digest = key_digest(sent_key(headers).encode("latin-1"))
     is_known = sum(hmac.compare_digest(digest, each) for each in key_digests)
     return Client(key_digest=digest) if is_known else None
 
 
 def listening_on(settings: ServerSettings, host: str) -> ServerSettings:
     """Check hosts if only loopback guards the server, since DNS rebinding gets a page past that."""
-    if settings.allowed_hosts or (not settings.key_digests and is_loopback(host)):
+    if settings.allowed_hosts or (not settings.needs_key and is_loopback(host)):
         return replace(settings, allowed_hosts=(*settings.allowed_hosts, host.lower()))
     return settings
 

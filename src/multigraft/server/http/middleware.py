@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -15,6 +15,7 @@ from multigraft.server.errors import error_response
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import BodyReader
 from multigraft.server.settings import ServerSettings
+from multigraft.server.tenants.access import TenantAccess
 
 MAX_NESTING = 128
 MAX_VALUES = 2**21
@@ -24,24 +25,31 @@ _LONG_BODY_BYTES = 1 << 16  # Checking a shorter body is faster than handing it 
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
 _QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
+_ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 class AdmissionMiddleware:
-    """Admits or refuses a request, and stores the result of `find_client` as scope["caller"]."""
+    """Admits or refuses a request, and stores its `Client`, or None, as scope["caller"]."""
 
     def __init__(
         self, app: ASGIApp, settings: ServerSettings, check_room: Callable[[Client], None]
     ) -> None:
         self._app, self._settings, self._check_room = app, settings, check_room
         self._bodies = BodyReader()
+        path = None if settings.is_replica else settings.tenants_file
+        self._tenants = TenantAccess(path) if path else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" and self._tenants:
+            with self._tenants.polling():
+                return await self._app(scope, receive, send)
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         async with AsyncExitStack() as stack:
+            place = stack.enter_context(ExitStack())
             try:
-                body = await self._admit(Request(scope, receive), stack)
+                body = await self._admit(Request(scope, receive), stack, place)
             except ClientDisconnect:
                 return None
             except Exception as error:  # FastAPI's handlers are further in.
@@ -51,10 +59,22 @@ class AdmissionMiddleware:
             async def replay() -> Message:
                 return pending.pop() if pending else await receive()
 
-            return await self._app(scope, replay, send)
+            async def send_and_leave(message: Message) -> None:
+                await send(message)
+                if message["type"] == "http.response.body" and not message.get("more_body"):
+                    place.close()  # The client's next request may come before the app returns.
 
-    async def _admit(self, request: Request, stack: AsyncExitStack) -> bytes:
-        path = request.scope["path"]
+            return await self._app(scope, replay, send_and_leave if self._tenants else send)
+
+    async def _find_client(self, request: Request) -> Client | None:
+        if self._tenants:
+            return await self._tenants.find_client(request.headers)
+        if self._settings.tenants_file:  # The ingress has set it, and no header reaches a scope.
+            return request.scope.get("caller")
+        return find_client(request.headers, self._settings.key_digests)
+
+    async def _admit(self, request: Request, stack: AsyncExitStack, place: ExitStack) -> bytes:
+        path = request.scope["path"].removesuffix("\n")  # as the routes' patterns match it
         host = request.headers.get("host", "")
         if path != "/health" and not is_allowed_host(host, self._settings.allowed_hosts):
             raise HTTPException(
@@ -62,13 +82,18 @@ class AdmissionMiddleware:
                 f"the Host header is {host[:255]!r}, which does not name this server; "
                 "to serve that name, as behind a proxy, add it to --allowed-hosts",
             )
-        client = request.scope["caller"] = find_client(request.headers, self._settings.key_digests)
+        client = request.scope["caller"] = await self._find_client(request)
         if client is None and path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDER):
+            hint = self._tenants and self._tenants.hint(request.headers)
             raise HTTPException(
                 401,
-                "the key is missing or wrong; send the header Authorization: Bearer KEY",
+                hint or "the key is missing or wrong; send the header Authorization: Bearer KEY",
                 {"WWW-Authenticate": "Bearer"},
             )
+        if client and not client.is_admin and path in _ADMIN_PATHS:
+            raise HTTPException(403, "only an admin's key may load and unload adapters")
+        if client and self._tenants and request.method == "POST":
+            place.enter_context(self._tenants.place(client))
         if client and path in _QUEUED_PATHS:
             self._check_room(client)  # Parsing a flood would take time from admitted requests.
         body = await stack.enter_async_context(self._bodies.body(request))
