@@ -15,7 +15,6 @@ from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
 MAX_SAMPLES = 16384
-# The engine thread searches a request's stop strings at each token, while all others wait.
 MAX_STOPS, MAX_STOP_CHARS = 1024, 65536
 SMALLEST_TOP_P = 1e-9  # for a top_p of 0, which OpenAI and transformers take and vLLM does not
 _MEANINGFUL_NONE = ("max_tokens",)

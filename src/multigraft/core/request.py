@@ -1,15 +1,24 @@
 """A validated request, as the scheduler takes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import AdapterRef
 
+# Masks and lists take the engine thread's time, so a sample pays for them from the step's budget.
+# The whole budget buys this much time, and each token has a little for nothing.
+_SECONDS_A_STEP, _FREE_SECONDS = 0.05, 0.0005
+_SECONDS_A_BEGUN_WORD = 2e-6
+_MAX_LISTED_BANS = 64  # More cost less as a mask.
+
 
 class Matcher(Protocol):
     """Follows one sample through a constraint. Any method may raise, which fails the request."""
+
+    def prepare(self) -> float:
+        """Work out the next mask, and return the seconds that the next token has cost so far."""
 
     def token_filter(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         """Return the next `SampleSpec`'s `banned` and `allowed`, unchanged until `advance`."""
@@ -52,6 +61,13 @@ class ThinkingBudget(Protocol):
     def advance(self, state: Any, token: int) -> Any: ...
 
 
+class Bans(NamedTuple):
+    """Tokens that are not sampled. A rule that overrides `listed` overrides `unbanned` too."""
+
+    listed: tuple[int, ...]  # all of them, or the first of a long list
+    unbanned: bytes  # the mask of a long list, as `SampleSpec.allowed`; or else empty
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingRules:
     """What a request's `SamplingParams` mean for one model. Every token id is in range."""
@@ -69,6 +85,32 @@ class SamplingRules:
     constraint: Constraint | None = None  # its matchers apply `allowed` and `stop_token_ids`
     num_logprobs: int = -1  # as in `SampleSpec`
     num_prompt_logprobs: int = -1
+    list_seconds: float = 0.0  # about what a back end takes for each token to read `logit_bias`
+    num_bytes: int = 0  # about the most that these rules and their `SamplingParams` hold
+    _bans: tuple[Bans, Bans] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        late = early = _bans(self.banned, self.vocab_size)
+        if self.min_tokens:
+            early = _bans(self.banned + self.early_banned, self.vocab_size)
+        object.__setattr__(self, "_bans", (late, early))
+
+    def bans(self, num_outputs: int) -> Bans:
+        return self._bans[num_outputs < self.min_tokens]
+
+    def step_share(self, mask_seconds: float, num_begun_words: int) -> float:
+        """The part of a step's budget that sampling one token takes, which is usually 0."""
+        seconds = mask_seconds + self.list_seconds + num_begun_words * _SECONDS_A_BEGUN_WORD
+        return max(seconds - _FREE_SECONDS, 0) / _SECONDS_A_STEP
+
+
+def _bans(tokens: tuple[int, ...], vocab_size: int) -> Bans:
+    if len(tokens) <= _MAX_LISTED_BANS:
+        return Bans(tokens, b"")
+    mask = bytearray(b"\xff" * ((vocab_size + 7) // 8))
+    for token in tokens:
+        mask[token // 8] &= ~(1 << token % 8)
+    return Bans(tokens[:1], bytes(mask))
 
 
 class Tenant(NamedTuple):

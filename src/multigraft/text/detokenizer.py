@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Collection, Sequence
 
-from multigraft.text.stops import StopFinder, StopMatch
+from multigraft.text.stops import StopAutomaton, StopFinder, StopMatch
 from multigraft.text.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3
@@ -26,22 +26,25 @@ class TextRules:
     ) -> None:
         """A special token among `markers` is never skipped, because a parser has to find it."""
         self.token_bytes, self.include_stop = tokenizer.token_bytes, include_stop
-        self.stops = {string: string for string in stop if string}
+        stops = {string: string for string in stop if string}
         special = self.token_bytes.skippable if skip_special_tokens else {}
         self.skipped_ids = self.token_bytes.skippable_ids if special else frozenset()
         if kept := {special[marker] for marker in markers if marker in special}:
             self.skipped_ids -= kept
 
         # A stop string that holds a skipped token matches that token's id.
-        joined = "\0".join(self.stops)
+        joined = "\0".join(stops)
         named = [name for name in special if name in joined] if joined else []
         by_name = {name: _placeholder(special[name]) for name in named if name not in markers}
         self.placeholders = {special[name]: text for name, text in by_name.items()}
-        self.stops_by_id: dict[str, str] = {}
+        by_id: dict[str, str] = {}
         if by_name:
             names = re.compile("|".join(map(re.escape, sorted(by_name, key=len, reverse=True))))
-            patterns = {names.sub(lambda name: by_name[name[0]], each): each for each in self.stops}
-            self.stops_by_id = {key: each for key, each in patterns.items() if key != each}
+            patterns = {names.sub(lambda name: by_name[name[0]], each): each for each in stops}
+            by_id = {key: each for key, each in patterns.items() if key != each}
+        self.stops = StopAutomaton(stops) if stops else None
+        self.stops_by_id = StopAutomaton(by_id) if by_id else None
+        self.num_bytes = sum(each.num_bytes for each in (self.stops, self.stops_by_id) if each)
 
 
 class Detokenizer:

@@ -13,6 +13,8 @@ from concurrent.futures import Future
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from multigraft.utils.tenant_threads import to_thread
+
 # A blocking wait misses a signal that comes just before it, so waits end this often to look.
 SIGNAL_SECONDS = 0.1
 
@@ -49,7 +51,7 @@ def run(deferred: Deferred[T]) -> T:
 async def arun(deferred: Deferred[T]) -> T:
     """The code between two waits runs on a worker thread, so that it never holds the event loop."""
     try:
-        while isinstance(state := await asyncio.to_thread(_advance, deferred), Wait):
+        while isinstance(state := await to_thread(_advance, deferred), Wait):
             await _until_done(*state)
         return state[0]
     finally:

@@ -1,4 +1,4 @@
-"""A thread pool whose callers can share one run of a task."""
+"""A thread pool in which tenants take turns, and callers can share one run of a task."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.utils.fork import after_fork
+from multigraft.utils.tenant_threads import current_tenant
 
 _IDLE_SECONDS = 3.0
 _JOIN_SECONDS = 2.0
@@ -21,6 +22,7 @@ T = TypeVar("T")
 class _Task(NamedTuple):
     work: Callable[[], Any]
     waiters: set[Future[Any]]
+    tenants: set[str]
 
 
 class WorkerPool:
@@ -42,11 +44,14 @@ class WorkerPool:
         A caller never joins a run that has begun, because its result could predate the call.
         """
         future: Future[T] = Future()
-        key = object() if key is None else key
+        key, tenant = object() if key is None else key, current_tenant.get()
         with self._changed:
             if self._is_closed:
                 raise EngineClosedError("the engine is closed; make a new one")
-            self._waiting.setdefault(key, _Task(work, set())).waiters.add(future)
+            task = self._waiting.setdefault(key, _Task(work, set(), set()))
+            task.waiters.add(future)
+            task.tenants.add(tenant)
+            self._turns.setdefault(tenant, OrderedDict())[key] = None
             self._changed.notify()
             if key not in self._running and len(self._waiting) > self._num_idle:
                 self._add_thread()
@@ -58,6 +63,7 @@ class WorkerPool:
             self._is_closed, threads = True, self._threads - {threading.current_thread()}
             tasks = [*self._waiting.values(), *self._running.values()]  # A run may be stuck.
             self._waiting.clear()
+            self._turns.clear()
             self._changed.notify_all()
         for task in tasks:
             _settle(task.waiters, None, EngineClosedError("the engine is closed; make a new one"))
@@ -67,7 +73,9 @@ class WorkerPool:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: OrderedDict[Hashable, _Task] = OrderedDict()
+        self._waiting: dict[Hashable, _Task] = {}
+        # The keys that each tenant waits for. The first tenant has the next turn.
+        self._turns: OrderedDict[str, OrderedDict[Hashable, None]] = OrderedDict()
         self._running: dict[Hashable, _Task] = {}
         self._threads: set[threading.Thread] = set()
         self._num_idle = 0
@@ -85,7 +93,19 @@ class WorkerPool:
                 if task := self._waiting.get(key):
                     task.waiters.discard(future)
                     if not task.waiters:
-                        del self._waiting[key]
+                        self._pop(key)
+
+    def _pop(self, key: Hashable) -> _Task:
+        task = self._waiting.pop(key)
+        for tenant in task.tenants:
+            del self._turns[tenant][key]
+            if not self._turns[tenant]:
+                del self._turns[tenant]
+        return task
+
+    def _end_turn(self, task: _Task) -> None:
+        for tenant in task.tenants & self._turns.keys():
+            self._turns.move_to_end(tenant)
 
     def _serve(self) -> None:
         while self._run_next():
@@ -93,7 +113,8 @@ class WorkerPool:
 
     def _run_next(self) -> bool:
         def next_key() -> list[Hashable]:
-            return next(([key] for key in self._waiting if key not in self._running), [])
+            keys = (key for waiting in self._turns.values() for key in waiting)
+            return next(([key] for key in keys if key not in self._running), [])
 
         with self._changed:
             self._num_idle += 1
@@ -103,13 +124,15 @@ class WorkerPool:
                 self._threads.discard(threading.current_thread())
                 return False
             key = keys[0]
-            task = self._running[key] = self._waiting.pop(key)
+            task = self._running[key] = self._pop(key)
+            self._end_turn(task)
         try:
             result, error = task.work(), None
         except BaseException as failure:
             result, error = None, failure
         with self._changed:
             del self._running[key]
+            self._end_turn(task)  # again, for a tenant that has come since
         _settle(task.waiters, result, error)
         return True
 

@@ -121,6 +121,11 @@ class Matcher(_Follower):
         self._tokens = array("i")
         self._seconds_left = MAX_SECONDS
 
+    def prepare(self) -> float:
+        before = self._seconds_left
+        self.token_filter(())
+        return before - self._seconds_left
+
     def token_filter(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         if not (self._position.mask or self._grammar.is_too_slow):
             started = time.thread_time()
@@ -172,6 +177,9 @@ class Matcher(_Follower):
 
 class DraftMatcher(_Follower):
     """A copy that follows a draft, so that the sample's own matcher never has to roll back."""
+
+    def prepare(self) -> float:
+        return 0.0  # The sample pays for the masks of the drafts that it accepts.
 
     def token_filter(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
         at, grammar = self._position, self._grammar
