@@ -33,6 +33,7 @@ class _Save:
 class Folders:
     def __init__(self, model, root):
         self.shape, self.served, self._kept = Shape.of(model), root / "served", root / "kept"
+        self.tenants_file = root / "tenants.yaml"
         self._modules = self.shape.modules(TARGETS)
         self.adapter_bytes = 2 * RANK * sum(map(sum, self._modules.values()))
         self.num_rewrites = self.num_deletions = 0

@@ -6,13 +6,15 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from multigraft import LLM, SamplingParams
 from tests.server.running import serving
 from tests.soak.clients import MAX_MODEL_LEN, Clients
 from tests.soak.folders import DELETED, MAX_LOADED, MAX_RANK, REWRITTEN
+from tests.soak.noisy import NUM_NOISY_CLIENTS, Noisy
+from tests.soak.tenants import ADMIN, TenantsFile, check_bills
 
 NUM_CLIENTS = 64
 CACHE_TOKENS = 1024
@@ -33,11 +35,19 @@ def steady(folders, minutes, seed):
         MAX_RANK,
     )
     flags += ("--kv-cache-memory-bytes", CACHE_TOKENS * token_bytes)
+    tenants = TenantsFile(folders.tenants_file)
+    flags += ("--tenants", tenants.path)
     with serving(shape.model, *flags, "--max-model-len", MAX_MODEL_LEN) as server:
-        clients = Clients(server, shape.config["vocab_size"])
+        server.http.headers["Authorization"] = f"Bearer {ADMIN}"
+        clients, noisy = (kind(server, shape.config["vocab_size"]) for kind in (Clients, Noisy))
+        jobs = [clients.run] * NUM_CLIENTS + [noisy.run] * NUM_NOISY_CLIENTS
+        jobs += [folders.churn, partial(tenants.churn, server)]
         idle = _usage(server)
-        usages = _drive(server, clients, folders, minutes, seed)
+        usages = _drive(server, clients, jobs, minutes, seed)
         yield from _traffic(clients, folders)
+        yield noisy.check()
+        yield tenants.check(server.log.read_text())
+        yield from check_bills(server, clients.usages + noisy.usages)
         yield from _flatness(usages)
         yield from _aftermath(server, idle)
     # The new engine reads copies of the adapters that were never touched.
@@ -46,11 +56,10 @@ def steady(folders, minutes, seed):
         yield _replay(llm, clients.completions, folders, round(REPLAYS_A_MINUTE * minutes), seed)
 
 
-def _drive(server, clients, folders, minutes, seed):
+def _drive(server, clients, jobs, minutes, seed):
     over, usages, start = threading.Event(), [], time.monotonic()
-    with ThreadPoolExecutor(NUM_CLIENTS + 1) as pool:
-        work = [pool.submit(clients.run, f"{seed} {each}", over) for each in range(NUM_CLIENTS)]
-        work.append(pool.submit(folders.churn, seed, over))
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        work = [pool.submit(job, f"{seed} {index}", over) for index, job in enumerate(jobs)]
         try:
             while (seconds := time.monotonic() - start) < 60 * minutes or len(usages) < 4:
                 time.sleep(1)
@@ -77,8 +86,9 @@ def _traffic(clients, folders):
     kinds = Counter(clients.kinds)
     yield (
         f"requests: {len(clients.completions):,} served, {kinds['gone']:,} for a deleted folder, "
-        f"{kinds['bad']:,} bad, {kinds['abandoned']:,} abandoned",
-        bool(clients.completions and kinds["bad"] and kinds["abandoned"]),
+        f"{kinds['bad']:,} bad, {kinds['abandoned']:,} abandoned, "
+        f"{kinds['foreign']:,} for another tenant's adapter",
+        bool(clients.completions and kinds["bad"] and kinds["abandoned"] and kinds["foreign"]),
     )
     yield f"wrong outcomes: {len(clients.faults)}", not clients.faults
     num_used = len({completion.body["model"] for completion in clients.completions} - {"base"})

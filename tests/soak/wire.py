@@ -12,6 +12,7 @@ PATIENCE_SECONDS = 300
 class Response(NamedTuple):
     status: int
     text: str
+    retry_after: str | None
 
     def chunks(self):
         if not self.text.startswith("data: "):
@@ -21,9 +22,10 @@ class Response(NamedTuple):
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
-def message(body):
+def message(body, key="none"):
     content = body if isinstance(body, bytes) else json.dumps(body).encode()
     head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    head += f"\r\nAuthorization: Bearer {key}"
     return f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode() + content
 
 
@@ -32,8 +34,10 @@ def connect(server):
     return socket.create_connection((address.host, address.port), PATIENCE_SECONDS)
 
 
-def post(server, body):
+def post(server, body, key):
     with connect(server) as connection, closing(http.client.HTTPResponse(connection)) as response:
-        connection.sendall(message(body))
+        connection.sendall(message(body, key))
         response.begin()
-        return Response(response.status, response.read().decode())
+        return Response(
+            response.status, response.read().decode(), response.getheader("Retry-After")
+        )
