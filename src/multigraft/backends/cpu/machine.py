@@ -2,10 +2,14 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+# Past memory.high the kernel throttles a process, so much that it counts as a limit.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+_INHERITED_LIMIT = re.compile(r"^hierarchical_memory_limit (\d+)$", re.MULTILINE)
 
 
 def num_cores(root: Path = _ROOT) -> int:
@@ -22,17 +26,23 @@ def memory_bytes(root: Path = _ROOT) -> int:
     """Total memory, not free memory, so that an engine's limits are the same at each start."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _control_groups(root, "memory"):
-        limits += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
+        limits += _numbers(*(group / name for name in _MEMORY_LIMITS))
+        # In version 1 this gives the limit of parents that a container cannot see.
+        limits += map(int, _INHERITED_LIMIT.findall(_read(group / "memory.stat")))
     return min(limits)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and their parents, in either version of cgroups."""
+    top = root / "sys/fs/cgroup"
+    # A folder of version 1 may list its controllers in another order than /proc does.
+    mounts = [each for each in top.glob("*") if controller in each.name.split(",")]
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+            for mount in mounts if controllers else [top]:
+                yield from (mount / each for each in (own, *own.parents))
 
 
 def _numbers(*paths: Path) -> list[int]:
