@@ -24,6 +24,7 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
 from multigraft.server.billing import Ledger
 from multigraft.server.client import Client
+from multigraft.server.http.stderr import num_dropped_lines
 from multigraft.utils.escaping import escape
 
 MAX_ADAPTER_LABELS = 256
@@ -209,7 +210,15 @@ class Metrics:
 
 
 def exposition(families: Iterable[Metric]) -> Response:
-    return Response(generate_latest(_Collected(families)), media_type=CONTENT_TYPE_LATEST)
+    """The log belongs to the process that answers, which under --replicas has no engine."""
+    dropped = CounterMetricFamily(
+        "multigraft:log_lines_dropped",
+        "Lines that standard error did not take.",
+        num_dropped_lines(),
+    )
+    return Response(
+        generate_latest(_Collected([*families, dropped])), media_type=CONTENT_TYPE_LATEST
+    )
 
 
 class _Collected(NamedTuple):

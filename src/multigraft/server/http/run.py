@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from multigraft.errors import InvalidRequestError
+from multigraft.server.http import stderr
 from multigraft.server.http.connection import Connection
 from multigraft.server.http.header_limits import allow_many_files
 
@@ -58,6 +59,7 @@ class Server(uvicorn.Server):
     def run_until_signal(self, listener: socket.socket) -> None:
         # uvicorn sends itself the signal again once it has drained, and that is no failure.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        stderr.unblock()
         allow_many_files()
         gc.freeze()  # A full collection of all that was imported would pause every stream.
         gc.enable()
@@ -78,4 +80,5 @@ class Server(uvicorn.Server):
 def _exit_now() -> None:
     """End the process, the only way to stop a thread that is stuck in a step or a file read."""
     logger.error("A step or a read has not returned; exiting without it.")
+    stderr.flush()
     os._exit(1)
