@@ -47,11 +47,10 @@ FIELDS: dict[str, Accepted | Refused] = {
         include_reasoning include_stop_str_in_output logit_bias logprobs lora_weights
         max_completion_tokens max_tokens messages min_p min_tokens model n parallel_tool_calls
         presence_penalty priority prompt prompt_logprobs reasoning_effort repetition_penalty
-        response_format
-        return_token_ids return_token_strs return_tokens_as_token_ids seed skip_special_tokens stop
-        stop_token_ids stream stream_options structured_outputs suppress_tokens temperature
-        thinking_token_budget tokens tool_choice tools top_k top_logprobs top_p
-        truncate_prompt_tokens""",
+        response_format return_token_ids return_token_strs return_tokens_as_token_ids seed
+        skip_special_tokens stop stop_token_ids stream stream_options structured_outputs
+        suppress_tokens temperature thinking_token_budget tokens tool_choice tools top_k
+        top_logprobs top_p truncate_prompt_tokens""",
     ),
     # Labels, and hints on speed, caching, routing or style.
     **_all(

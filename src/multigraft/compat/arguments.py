@@ -50,7 +50,7 @@ _UNSUPPORTED_KEYWORDS = {
     "prompt_adapter_request": Unsupported("use a LoRA adapter, as lora_request"),
     "tokenization_kwargs": _TOKENIZE,
 }
-_IGNORED_KEYWORDS = ("arrival_time", "priority", "prompt_text", "session_id", "trace_headers")
+_IGNORED_KEYWORDS = ("prompt_text", "session_id", "trace_headers")
 # A program's own flags may have these names, since vLLM's do not.
 _NOT_FLAGS = ("adapter_memory_bytes", "num_threads")
 _OTHER_FLAGS = sorted({*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS})

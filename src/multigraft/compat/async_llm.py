@@ -47,14 +47,22 @@ class AsyncLLMEngine(async_llm.AsyncLLMEngine, Refusing):
         fourth: Any = None,
         **keywords: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        prompt, adapter = read_request(prompt, fourth, keywords)
-        return super().generate(prompt, sampling_params, request_id, adapter)
+        prompt, adapter, order = read_request(prompt, fourth, keywords)
+        return super().generate(prompt, sampling_params, request_id, adapter, **order)
 
     async def add_request(
-        self, request_id: str, prompt: Any = None, params: Any = None, **keywords: Any
+        self,
+        request_id: str,
+        prompt: Any = None,
+        params: Any = None,
+        fourth: Any = None,
+        lora_request: Any = None,
+        **keywords: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         params = keywords.pop("sampling_params", params)
-        return self.generate(prompt, params, request_id, **keywords)
+        if lora_request is not None:
+            keywords["lora_request"] = lora_request
+        return self.generate(prompt, params, request_id, fourth, **keywords)
 
     @property
     def tokenizer(self) -> Any:

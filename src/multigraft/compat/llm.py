@@ -49,11 +49,14 @@ class LLM(llm.LLM, Refusing):
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: llm.Adapters = None,
         *,
+        priority: llm.Priorities = None,
         guided_options_request: Any = None,
         on_error: str = "raise",
         **keywords: Any,
     ) -> list[RequestOutput]:
-        check_keywords(keywords, ("prompts", "sampling_params", "use_tqdm", "lora_request"))
+        check_keywords(
+            keywords, ("prompts", "sampling_params", "use_tqdm", "lora_request", "priority")
+        )
         if prompt_token_ids is not None:
             prompts = _paired(prompts, prompt_token_ids)
         if guided_options_request is not None:
@@ -64,6 +67,7 @@ class LLM(llm.LLM, Refusing):
             prompts,
             sampling_params,
             lora_request=lora_request,
+            priority=priority,
             use_tqdm=use_tqdm,
             on_error=on_error,
         )
@@ -74,13 +78,19 @@ class LLM(llm.LLM, Refusing):
         sampling_params: llm.Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: llm.Adapters = None,
+        priority: llm.Priorities = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         own = {name: keywords.pop(name) for name in _CHAT_KEYWORDS if name in keywords}
         check_keywords(keywords, _CHAT_KEYWORDS)
         own["chat_template"] = own.get("chat_template") or self._chat_template
         return super().chat(
-            messages, sampling_params, lora_request=lora_request, use_tqdm=use_tqdm, **own
+            messages,
+            sampling_params,
+            lora_request=lora_request,
+            priority=priority,
+            use_tqdm=use_tqdm,
+            **own,
         )
 
     def reset_prefix_cache(self, *_: object, **__: object) -> bool:

@@ -14,8 +14,7 @@ from multigraft.compat.refusals import Refusing
 from multigraft.compat.shared import Loras, ModelConfig, keep_prefix_cache, read_request
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
-from multigraft.engine.inputs import RawRequest
-from multigraft.entrypoints.async_llm import AsyncEngineArgs
+from multigraft.entrypoints.async_llm import AsyncEngineArgs, named_request
 from multigraft.errors import MultigraftError
 from multigraft.utils import checks
 from multigraft.utils.deferred import run
@@ -61,15 +60,13 @@ class LLMEngine(Refusing):
         lora_request: Any = None,
         **keywords: Any,
     ) -> str:
-        if not isinstance(request_id, str):
-            raise checks.refuse("request_id", request_id, "a string")
         params = keywords.pop("sampling_params", params)
         if lora_request is not None:
             keywords["lora_request"] = lora_request
-        prompt, adapter = read_request(prompt, fourth, keywords)
+        prompt, adapter, order = read_request(prompt, fourth, keywords)
         kind = getattr(params, "output_kind", RequestOutputKind.CUMULATIVE)
         handle = self.engine.generate(
-            [RawRequest(request_id, prompt, params, adapter)],
+            [named_request(request_id, prompt, params, adapter, **order)],
             streaming=kind is not RequestOutputKind.FINAL_ONLY,
             on_output=partial(self._to_poll.put, request_id),
         )

@@ -71,11 +71,22 @@ def keep_prefix_cache() -> bool:
     return False
 
 
-def read_request(prompt: Any, fourth: Any, keywords: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The prompt and the adapter. The fourth argument has been token ids, a time and an adapter."""
+def read_request(
+    prompt: Any, fourth: Any, keywords: Mapping[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The prompt, the adapter, and `priority` with `arrival_time`.
+
+    The fourth argument has been token ids, a time and an adapter.
+    """
     rest = dict(keywords)
     tokens = rest.pop("prompt_token_ids", fourth if isinstance(fourth, list) else None)
     adapter = rest.pop("lora_request", None if isinstance(fourth, list | int | float) else fourth)
     prompt = rest.pop("inputs", prompt)
-    check_keywords(rest, ("prompt", "sampling_params", "request_id", "lora_request"))
-    return with_tokens(prompt, tokens), adapter
+    order = {
+        "priority": rest.pop("priority", 0),
+        "arrival_time": rest.pop(
+            "arrival_time", fourth if isinstance(fourth, int | float) else None
+        ),
+    }
+    check_keywords(rest, ("prompt", "sampling_params", "request_id", "lora_request", *order))
+    return with_tokens(prompt, tokens), adapter, order

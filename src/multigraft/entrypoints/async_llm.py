@@ -1,6 +1,7 @@
 """vLLM's `AsyncLLMEngine`. One engine serves any number of event loops."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -39,12 +40,15 @@ class AsyncLLMEngine:
         sampling_params: SamplingParams | None,
         request_id: str,
         lora_request: AdapterChoice = None,
+        *,
+        priority: int = 0,
+        arrival_time: float | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` says. Cancelling or closing aborts."""
-        if not isinstance(request_id, str):
-            raise checks.refuse("request_id", request_id, "a string")
         kind = getattr(sampling_params, "output_kind", RequestOutputKind.CUMULATIVE)
-        request = RawRequest(request_id, prompt, sampling_params, lora_request)
+        request = named_request(
+            request_id, prompt, sampling_params, lora_request, priority, arrival_time
+        )
         handle = self.engine.generate([request], streaming=kind is not RequestOutputKind.FINAL_ONLY)
         if self._handles.setdefault(request_id, handle) is not handle:
             raise checks.refuse("request_id", request_id, "one that no unfinished request has")
@@ -79,3 +83,20 @@ class AsyncLLMEngine:
     def _forget(self, request_id: str, handle: RequestHandle) -> None:
         if self._handles.get(request_id) is handle:
             self._handles.pop(request_id, None)
+
+
+def named_request(
+    request_id: str,
+    prompt: Prompt,
+    params: SamplingParams | None,
+    adapter: AdapterChoice,
+    priority: int | None,
+    arrival_time: float | None,
+) -> RawRequest:
+    """A request whose caller gives its id, and may give the time from which its latency counts."""
+    if not isinstance(request_id, str):
+        raise checks.refuse("request_id", request_id, "a string")
+    since = time.time() if arrival_time is None else checks.number("arrival_time", arrival_time, 0)
+    return RawRequest(
+        request_id, prompt, params, adapter, priority=priority or 0, arrival_time=since
+    )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from multigraft.api.outputs import RequestOutput, Stats
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
-from multigraft.engine.inputs import Chat, Prompt
+from multigraft.engine.inputs import Chat, Prompt, RawRequest
 from multigraft.entrypoints.progress import Progress
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
@@ -21,6 +22,7 @@ from multigraft.utils.deferred import run
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 Adapters = AdapterChoice | Sequence[AdapterChoice]
+Priorities = int | Sequence[int] | None  # Lower goes first, under scheduling_policy="priority".
 
 
 class LLM:
@@ -38,12 +40,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Adapters = None,
+        priority: Priorities = None,
         use_tqdm: bool | Callable[..., Any] = True,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. With `on_error="return"`, see each one's `error`."""
         listed = _prompts(prompts)
-        handle = self._handle(listed, sampling_params, lora_request, on_error)
+        handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
         run(handle.process())
         with Progress(len(listed), use_tqdm) as progress, closing(handle.outputs()) as outputs:
             for index, output in outputs:
@@ -56,11 +59,12 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Adapters = None,
+        priority: Priorities = None,
         use_tqdm: bool | Callable[..., Any] = False,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
         listed = _prompts(prompts)
-        handle = self._handle(listed, sampling_params, lora_request, on_error)
+        handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
         with Progress(len(listed), use_tqdm) as progress:
             async with aclosing(handle.aoutputs()) as outputs:
                 async for index, output in outputs:
@@ -73,6 +77,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         lora_request: Adapters = None,
+        priority: Priorities = None,
         use_tqdm: bool | Callable[..., Any] = True,
         on_error: str = "raise",
         tools: Sequence[Any] | None = None,
@@ -99,6 +104,7 @@ class LLM:
             [Chat(conversation, options) for conversation in conversations],
             sampling_params,
             lora_request=lora_request,
+            priority=priority,
             use_tqdm=use_tqdm,
             on_error=on_error,
         )
@@ -109,10 +115,11 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: AdapterChoice = None,
+        priority: int = 0,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that hold only what is new. Closing the iterator aborts the request."""
-        requests = self.engine.new_requests(
-            [(_listed("prompt", prompt), sampling_params, lora_request)]
+        requests = self._requests(
+            [(_listed("prompt", prompt), sampling_params, lora_request)], priority
         )
         handle = self.engine.generate(requests, streaming=True)
         run(handle.process())
@@ -124,9 +131,10 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: AdapterChoice = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        requests = self.engine.new_requests(
-            [(_listed("prompt", prompt), sampling_params, lora_request)]
+        requests = self._requests(
+            [(_listed("prompt", prompt), sampling_params, lora_request)], priority
         )
         async with aclosing(self.engine.generate(requests, streaming=True).aoutputs()) as outputs:
             async for _, output in outputs:
@@ -166,13 +174,29 @@ class LLM:
         self.close()
 
     def _handle(
-        self, prompts: list[Prompt], params: Params, adapters: Adapters, on_error: str
+        self,
+        prompts: list[Prompt],
+        params: Params,
+        adapters: Adapters,
+        priority: Priorities,
+        on_error: str,
     ) -> RequestHandle:
         raises = checks.choice("on_error", on_error, ("raise", "return")) == "raise"
         each_params = _one_each("sampling_params", params, len(prompts))
         each_adapter = _one_each("lora_request", adapters, len(prompts))
-        requests = self.engine.new_requests(zip(prompts, each_params, each_adapter, strict=True))
+        requests = self._requests(zip(prompts, each_params, each_adapter, strict=True), priority)
         return self.engine.generate(requests, streaming=False, raises=raises)
+
+    def _requests(
+        self,
+        wanted: Iterable[tuple[Prompt, SamplingParams | None, AdapterChoice]],
+        priority: Priorities,
+    ) -> list[RawRequest]:
+        requests = self.engine.new_requests(wanted)
+        if priority is None or self.engine.config.scheduling_policy != "priority":
+            return requests
+        pairs = zip(requests, _one_each("priority", priority, len(requests)), strict=True)
+        return [replace(request, priority=each) for request, each in pairs]
 
 
 def _prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
