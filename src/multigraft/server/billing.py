@@ -61,7 +61,7 @@ class Ledger:
     def _add(
         self, bill: Bill, tenant: str, by_tenant: Counter[tuple[str, str]], by_adapter: Counter[Key]
     ) -> None:
-        tokens, named = bill.tokens(), self._named[tenant]
+        tokens, named = bill.tokens() | {"requests": 1}, self._named[tenant]
         if not tokens["prompt"]:  # It never started.
             return
         for kind, count in tokens.items():
@@ -69,5 +69,5 @@ class Ledger:
         for name in bill.adapters:
             if len(named) < MAX_ADAPTERS:
                 named.add(name)
-            for kind, count in (tokens | {"requests": 1}).items():
+            for kind, count in tokens.items():
                 by_adapter[tenant, name if name in named else None, kind] += count

@@ -3,7 +3,7 @@
 import time
 from collections import Counter as Tally
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
@@ -27,12 +27,26 @@ from multigraft.server.client import Client
 from multigraft.server.http.stderr import num_dropped_lines
 from multigraft.utils.escaping import escape
 
-MAX_ADAPTER_LABELS = 256
+Labels = tuple[tuple[str, str], ...]
+
+_MAX_LISTED = 256  # adapters in one label
 _OTHER = "(other)"
 _SECONDS = [m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5, 7.5)]
 _TOKENS = [m * 10**e for e in range(6) for m in (1, 2, 5)]
 _SIZES = ("prompt_tokens", "generation_tokens", "max_num_generation_tokens")
 _PARAMS = ("n", "max_tokens")
+_VLLM_TOKENS = (
+    ("vllm:prompt_tokens", "Prompt tokens.", "prompt"),
+    ("vllm:generation_tokens", "Generated tokens.", "generation"),
+    ("vllm:prefix_cache_queries", "Tokens looked up in the cache.", "prompt"),
+    ("vllm:prefix_cache_hits", "Tokens found in the cache.", "cached"),
+)
+_BILLED = {
+    "requests": ("requests", "Served requests."),
+    "prompt": ("prompt_tokens", "Prompt tokens, cached ones included."),
+    "cached": ("cached_tokens", "Prompt tokens found in the cache."),
+    "generation": ("generation_tokens", "Generated tokens."),
+}
 _TIMES = {
     "time_to_first_token": ("arrival_time", "first_token_time"),
     "e2e_request_latency": ("arrival_time", "finished_time"),
@@ -52,24 +66,18 @@ class Metrics:
         self._engine, self._labels = engine, {"model_name": escape(model), "engine": "0"}
         self._waiting: Tally[str] = Tally()  # requests, by adapter
         self._running: Tally[str] = Tally()
-        self._served: Tally[str] = Tally()  # by label
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, [*self._labels, *labels], registry=self._registry)
-
-        def total(name: str, text: str) -> Counter:
-            return counter(f"vllm:{name}", text).labels(**self._labels)
 
         def histogram(name: str, buckets: Sequence[float]) -> Histogram:
             text, options = name.replace("_", " "), dict[str, Any](registry=self._registry)
             family = Histogram(f"vllm:{name}", text, self._labels, buckets=buckets, **options)
             return family.labels(**self._labels)
 
-        self._prompt_tokens = total("prompt_tokens", "Prompt tokens.")
-        self._output_tokens = total("generation_tokens", "Generated tokens.")
-        self._cache_queries = total("prefix_cache_queries", "Tokens looked up in the cache.")
-        self._cache_hits = total("prefix_cache_hits", "Tokens found in the cache.")
-        finished = counter("vllm:request_success", "Finished samples.", "finished_reason")
+        finished = Counter(
+            "vllm:request_success",
+            "Finished samples.",
+            [*self._labels, "finished_reason"],
+            registry=self._registry,
+        )
         self._finished = {
             reason: finished.labels(**self._labels, finished_reason=reason)
             for reason in ("stop", "length", "abort", "error")
@@ -99,14 +107,9 @@ class Metrics:
                 count = max((len(sample.token_ids) for sample in delta.outputs), default=0)
                 for _ in range(count):
                     self._gaps.observe((now - last_times[prompt]) / count)
-            else:
-                self._prompt_tokens.inc(len(delta.prompt_token_ids))
-                self._cache_queries.inc(len(delta.prompt_token_ids))
-                self._cache_hits.inc(delta.num_cached_tokens)
             last_times[prompt] = now
             for sample in delta.outputs:
                 lengths[prompt][sample.index] += len(sample.token_ids)
-                self._output_tokens.inc(len(sample.token_ids))
                 if sample.finish_reason:
                     self._finished[sample.finish_reason].inc()
                     num_unfinished -= 1
@@ -125,9 +128,14 @@ class Metrics:
             tally -= Tally(adapters)
 
     def report(self, client: Client | None) -> list[Metric]:
-        """Any client but an admin gets the same figures, and no adapter's name."""
+        """Any client but an admin gets the same figures, and no adapter's or tenant's name."""
         shows_names = bool(client and client.is_admin)
-        return [*self._registry.collect(), *self._engine_metrics(), *self._adapters(shows_names)]
+        return [
+            *self._registry.collect(),
+            *self._engine_metrics(),
+            *self._tokens(shows_names),
+            self._adapters_in_use(shows_names),
+        ]
 
     def _engine_metrics(self) -> Iterator[Metric]:
         stats, config = self._engine.stats(waits=False), self._engine.config
@@ -149,17 +157,13 @@ class Metrics:
             ("multigraft:adapter_cache_queries", "Adapter prompts.", num_queries),
             ("multigraft:adapter_cache_hits", "Those with it loaded.", num_hits),
         ):
-            counter = CounterMetricFamily(name, text, labels=[*self._labels])
-            counter.add_metric([*self._labels.values()], value)
-            yield counter
-        accepted = CounterMetricFamily(
+            yield self._counter(name, text, {(): value})
+        per_position = enumerate(stats.num_accepted_tokens_per_pos or (0,))
+        yield self._counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Draft tokens that were kept, by their position in the draft.",
-            labels=[*self._labels, "position"],
+            {(("position", str(position)),): count for position, count in per_position},
         )
-        for position, count in enumerate(stats.num_accepted_tokens_per_pos or (0,)):
-            accepted.add_metric([*self._labels.values(), str(position)], count)
-        yield accepted
         cache = {
             "block_size": self._engine.block_size,
             "num_gpu_blocks": max(self._engine.cache_size.num_blocks, default=0),
@@ -168,29 +172,46 @@ class Metrics:
         }
         yield _gauge("vllm:cache_config_info", "The cache's shape.", cache, 1)
 
-    def _adapters(self, shows_names: bool) -> Iterator[Metric]:
-        config, labels = self._engine.config, [*self._labels, "adapter"]
-        served = CounterMetricFamily(
-            "multigraft:adapter_requests", "Served requests.", labels=labels
-        )
-        for label, count in (
-            self._served if shows_names else {_OTHER: self._served.total()}
-        ).items():
-            served.add_metric([*self._labels.values(), label], count)
-        yield served
+    def _tokens(self, shows_names: bool) -> Iterator[Metric]:
+        by_tenant, by_adapter = self.ledger.totals()
+        sums: Tally[str] = Tally()
+        rows: defaultdict[str, Tally[Labels]] = defaultdict(Tally)  # by metric
+        for (tenant, kind), count in by_tenant.items():
+            sums[kind] += count
+            if tenant and shows_names:
+                rows[f"tenant_{kind}"][(("tenant", _label(tenant)),)] += count
+        for (tenant, adapter, kind), count in by_adapter.items():
+            labels: Labels = (("adapter", _label(adapter) if adapter and shows_names else _OTHER),)
+            if tenant and shows_names:
+                labels += (("tenant", _label(tenant)),)
+            rows[f"adapter_{kind}"][labels] += count
+        if not shows_names:  # The series is there from the start, as vLLM's own are.
+            rows["adapter_requests"][(("adapter", _OTHER),)] += 0
+        for name, text, kind in _VLLM_TOKENS:
+            yield self._counter(name, text, {(): sums[kind]})
+        for owner in ("tenant", "adapter"):
+            for kind, (name, text) in _BILLED.items():
+                if owner == "adapter" or rows[f"tenant_{kind}"]:
+                    yield self._counter(f"multigraft:{owner}_{name}", text, rows[f"{owner}_{kind}"])
+
+    def _counter(self, name: str, text: str, rows: Mapping[Labels, int]) -> Metric:
+        counter = CounterMetricFamily(name, text)
+        for labels, count in rows.items():
+            counter.add_sample(f"{name}_total", self._labels | dict(labels), count)
+        return counter
+
+    def _adapters_in_use(self, shows_names: bool) -> Metric:
+        config = self._engine.config
         adapters = {
             "max_lora": config.max_loras or config.max_num_seqs,
             "running_lora_adapters": _listed(self._running if shows_names else ()),
             "waiting_lora_adapters": _listed(self._waiting if shows_names else ()),
         }
-        yield _gauge("vllm:lora_requests_info", "Adapters in use.", adapters, time.time())
+        return _gauge("vllm:lora_requests_info", "Adapters in use.", adapters, time.time())
 
     def _start(self, adapters: list[str]) -> None:
         self._waiting -= Tally(adapters)
         self._running += Tally(adapters)
-        for label in map(escape, adapters):
-            has_room = label in self._served or len(self._served) < MAX_ADAPTER_LABELS
-            self._served[label if has_room else _OTHER] += 1
 
     def _finish(self, output: RequestOutput, params: SamplingParams, lengths: list[int]) -> None:
         longest = max(lengths)
@@ -230,8 +251,13 @@ class _Collected(NamedTuple):
 
 def _listed(names: Iterable[str]) -> str:
     """Join adapter names for a label, which routers split at commas."""
-    first = sorted(islice(names, MAX_ADAPTER_LABELS))
-    return ",".join(escape(name).replace(",", "%2C") for name in first)
+    first = sorted(islice(names, _MAX_LISTED))
+    return ",".join(_label(name).replace("%2C", r"\x252C").replace(",", "%2C") for name in first)
+
+
+def _label(name: str) -> str:
+    """Spell a name so that no other has the same label, and none has that of the rest."""
+    return r"\x28other)" if name == _OTHER else escape(name.replace("\\", "\\\\"))
 
 
 def _gauge(name: str, text: str, labels: dict[str, Any], value: float) -> Metric:

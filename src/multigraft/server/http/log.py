@@ -1,6 +1,7 @@
 """The access log: a line for each request, with no prompt text."""
 
 import logging
+import re
 import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,6 +10,7 @@ logger = logging.getLogger("multigraft.requests")
 
 _POLLED_PATHS = ("/health", "/metrics")
 _CLIENT_LEFT = 499  # as nginx logs it
+_MISLEADING_SPACE = re.compile(r" (?= |\w+=)")
 
 
 class RequestLog:
@@ -33,16 +35,29 @@ class RequestLog:
             status, is_complete = 500, True
             raise
         finally:
-            details = ""
-            if builder := scope.get("builder"):
-                details = (
-                    f" id={builder.id} model={builder.model[:255]!a}"
-                    f" prompt_tokens={builder.num_prompt_tokens}"
-                    f" completion_tokens={builder.num_output_tokens}"
-                )
             logger.info(
-                "%s %a %d %.3fs%s",
-                *(scope["method"], scope["path"][:255]),
+                "%s %s %d %.3fs%s",
+                *(scope["method"], _quoted(scope["path"][:255])),
                 scope.get("failure", status) if is_complete else _CLIENT_LEFT,
-                *(time.monotonic() - start, details),
+                *(time.monotonic() - start, _details(scope)),
             )
+
+
+def _details(scope: Scope) -> str:
+    client, bill = scope.get("caller"), scope.get("bill")
+    tenant = client.tenant.name if client else ""
+    text = f" tenant={_quoted(tenant)}" if tenant else ""
+    if bill:
+        tokens = bill.tokens()
+        text += f" id={bill.id} model={_quoted(bill.model)}"
+        text += f" prompt_tokens={tokens['prompt']} completion_tokens={tokens['generation']}"
+        if tenant:
+            text += f" cached_tokens={tokens['cached']}"
+            if {*bill.adapters} - {bill.model}:
+                text += f" lora_weights={','.join(map(_quoted, bill.adapters))}"
+    return text
+
+
+def _quoted(text: str) -> str:
+    """A Python literal, in which no word looks like a field and a run of spaces survives."""
+    return _MISLEADING_SPACE.sub(r"\\x20", ascii(text))
