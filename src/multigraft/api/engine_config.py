@@ -108,6 +108,9 @@ class EngineConfig:
     block_size: int = _option(16, _count(1, 2**16), "Tokens in a block of the cache.")
     kv_cache_memory_bytes: int | None = _option(None, _count(), "The size of the cache.")
     adapter_memory_bytes: int | None = _option(None, _count(), "Memory for loaded adapters.")
+    request_memory_bytes: int | None = _option(
+        None, _count(), "The memory for a server's requests: bodies, prompts and outputs."
+    )
     num_threads: int | None = _option(None, _count(1, 1024), "Threads that compute on the CPU.")
     enable_prefix_caching: bool = _option(True, checks.flag, "Reuse the cache of a common prefix.")
     logprobs_mode: str = _option(

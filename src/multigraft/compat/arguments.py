@@ -52,7 +52,7 @@ _UNSUPPORTED_KEYWORDS = {
 }
 _IGNORED_KEYWORDS = ("prompt_text", "session_id", "trace_headers")
 # A program's own flags may have these names, since vLLM's do not.
-_NOT_FLAGS = ("adapter_memory_bytes", "num_threads")
+_NOT_FLAGS = ("adapter_memory_bytes", "num_threads", "request_memory_bytes")
 _OTHER_FLAGS = sorted({*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS})
 _SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],

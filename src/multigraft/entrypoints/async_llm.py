@@ -97,6 +97,5 @@ def named_request(
     if not isinstance(request_id, str):
         raise checks.refuse("request_id", request_id, "a string")
     since = time.time() if arrival_time is None else checks.number("arrival_time", arrival_time, 0)
-    return RawRequest(
-        request_id, prompt, params, adapter, priority=priority or 0, arrival_time=since
-    )
+    priority = 0 if priority is None else priority
+    return RawRequest(request_id, prompt, params, adapter, priority=priority, arrival_time=since)
