@@ -92,6 +92,18 @@ def test_a_job_goes_on_under_another_kind_of_speculation():
     assert essence(Path("out")) == essence(Path("unbroken"))
 
 
+def test_a_job_goes_on_under_other_options_of_scheduling():
+    write_base(Path("base"))
+    write(Path("in"), lines := [request("a", priority="high"), request("b", priority=2)])
+    assert answer() == 0
+    begun = read(Path("out"))
+    write(Path("in"), [*lines, request("c", priority=1), request("d", priority=-1)])
+    flags = "--scheduling-policy", "priority", "--long-prefill-token-threshold", 2
+    assert answer(*flags) == answer(output="unbroken") == 0
+    assert read(Path("out"))[:2] == begun
+    assert essence(Path("out")) == essence(Path("unbroken"))
+
+
 def test_a_context_that_changes_the_rope_scaling_is_refused():
     factors = {"short_factor": [1] * 8, "long_factor": [4] * 8}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 4}
@@ -138,7 +150,8 @@ def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     limits = "max_logprobs max_lora_rank allow_base_mismatch"
     places = "download_dir hf_token device tensor_parallel_size enforce_eager num_threads"
     sizes = """max_num_seqs max_num_batched_tokens block_size kv_cache_memory_bytes max_loras
-        adapter_memory_bytes enable_prefix_caching gpu_memory_utilization max_cpu_loras"""
+        adapter_memory_bytes enable_prefix_caching gpu_memory_utilization max_cpu_loras
+        request_memory_bytes long_prefill_token_threshold scheduling_policy"""
     drafts = """speculative_config spec_method spec_model spec_tokens speculative_model
         num_speculative_tokens"""
     others = f"{by_content} {by_effect} {limits} {places} {sizes} {drafts}".split()

@@ -6,7 +6,6 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from multigraft.server.metrics import MAX_ADAPTER_LABELS
 from tests.server.rig import LONG, body, rigged, until
 
 # As vllm/v1/metrics/loggers.py and vllm/v1/spec_decode/metrics.py declare them.
@@ -28,7 +27,7 @@ ODD = 'a,"b"\n\r\x1b[2J\u202e'
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny_model, make_adapter):
     folder, adapter = tmp_path_factory.mktemp("adapters"), make_adapter(tiny_model)
-    for name in range(MAX_ADAPTER_LABELS + 16):
+    for name in range(4):
         (folder / str(name)).symlink_to(adapter)
     return folder
 
@@ -119,14 +118,15 @@ def test_a_name_that_is_not_utf8_does_not_fail_the_scrape(rig, folder):
     assert "caf\\udce9" in {sample.labels["adapter"] for sample in samples}
 
 
-def test_labels_are_capped(rig):
-    name, count = "multigraft:adapter_requests_total", MAX_ADAPTER_LABELS + 16
-    before = rig.metric(name)
+def test_only_served_names_become_labels_and_no_tenant_shows(rig):
     assert rig.ask("unknown").status_code == 404
-    for start in range(0, count, 16):
-        blend = {str(number): 0.01 for number in range(start, start + 16)}
-        assert rig.ask(max_tokens=1, lora_weights=blend).status_code == 200
-    labels = {sample.labels["adapter"] for sample in rig.server.samples(name)}
-    assert len(labels) == MAX_ADAPTER_LABELS + 1
-    assert labels & {"(other)", "unknown"} == {"(other)"}
-    assert rig.metric(name) == before + count
+    assert rig.ask("3", 4, prompt=[7] * 5, priority="high").status_code == 200
+    samples = [sample for family in families(rig) for sample in family.samples]
+    assert not [each for each in samples if "tenant" in each.name or "tenant" in each.labels]
+    assert "unknown" not in {each.labels.get("adapter") for each in samples}
+    assert {each.name: each.value for each in samples if each.labels.get("adapter") == "3"} == {
+        "multigraft:adapter_requests_total": 1,
+        "multigraft:adapter_prompt_tokens_total": 5,
+        "multigraft:adapter_cached_tokens_total": 0,
+        "multigraft:adapter_generation_tokens_total": 4,
+    }
