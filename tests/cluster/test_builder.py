@@ -33,9 +33,12 @@ def test_a_config_is_refused_if_its_key_may_have_been_lost(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     require_key(settings_of({}), "127.0.0.1")
     require_key(settings_of({"api_key": "mine"}), "0.0.0.0")
+    require_key(settings_of({"tenants": "tenants.yaml"}), "0.0.0.0")
     for args, host in (({}, "0.0.0.0"), ({"allowed_hosts": ["llm.example.com"]}, "127.0.0.1")):
         with pytest.raises(InvalidRequestError, match=r"VLLM_API_KEY.* `api_key: false`"):
             require_key(settings_of(args), host)
     for unset in (None, "", []):  # as a template leaves a secret that is not set
         with pytest.raises(InvalidRequestError, match="is empty"):
             build({"api_key": unset})
+        with pytest.raises(InvalidRequestError, match="is empty"):
+            build({"tenants": unset})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -43,14 +44,20 @@ assert ray.get(ray.get_actor(**found).__ray_call__.remote(read)) == "hf_mine"
 info, _ = serve.context._get_global_client().get_deployment_info("Replica", app)
 assert info.replica_config.init_args[0].hf_token is None
 """
+TENANTS = f"""
+tenants:
+  staff: {{keys: [{KEY}], adapters: ["*"], admin: true}}
+  acme: {{keys: [other], adapters: [first, t3], max_concurrent_requests: 2}}
+"""
 
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tenants):
+    (file := tenants / "tenants.yaml").write_text(TENANTS)
     flags = [
         *("--replicas", 2, "--num-threads", 1, "--max-cpu-loras", ROOM, "--seed", 0),
-        *("--adapter-dir", tenants, "--lora-modules", f"first={tenants}/t1", "--api-key", KEY),
-        *("--api-key", "other", "--hf-token", "hf_mine"),
+        *("--adapter-dir", tenants, "--lora-modules", f"first={tenants}/t1"),
+        *("--tenants", file, "--hf-token", "hf_mine"),
         *("--served-model-name", "base", "--shutdown-timeout", 1, "--dtype", "float16"),
         *("--allow-adapter-updates", "--generate-route"),
     ]
@@ -145,6 +152,43 @@ def test_keys_share_no_cached_prefix_and_strangers_see_no_names(cluster):
     unnamed = cluster.http.get("/metrics", headers={"Authorization": ""}).text
     assert 'adapter="(other)"' in unnamed
     assert '"first"' not in unnamed
+
+
+def test_the_ingress_holds_a_tenant_to_the_file_on_every_replica(cluster, tenants, alone):
+    acme = {"Authorization": "Bearer other", "Caller": "staff"}
+
+    def post(path="/v1/completions", **body):
+        return cluster.http.post(path, json=body, headers=acme)
+
+    cards = cluster.http.get("/v1/models", headers=acme).json()["data"]
+    assert {card["id"] for card in cards} == {"base", "first", "t3"}
+    answer = post(model="t3", prompt=PROMPT, max_tokens=8, temperature=0).json()
+    assert answer["choices"][0]["text"] == alone("t3")
+    hidden, missing = post(model="t4", prompt="a"), cluster.post(model="t44", prompt="a")
+    assert (hidden.status_code, hidden.text) == (404, missing.text.replace("t44", "t4"))
+    assert post("/v1/unload_lora_adapter", lora_name="first").status_code == 403
+    assert '"t3"' in cluster.http.get("/metrics").text
+    assert '"t3"' not in cluster.http.get("/metrics", headers=acme).text
+
+    with ExitStack() as stack:
+        for _ in range(2):
+            body = LONG | {"stream": True}
+            stack.enter_context(
+                cluster.http.stream("POST", "/v1/completions", json=body, headers=acme)
+            )
+        until(lambda: cluster.running() == [128, 128])
+        assert post(prompt="a").status_code == 429
+    until(lambda: post(prompt="a").is_success)
+
+    # A client that leaves before any answer is still billed in the log.
+    with pytest.raises(Exception, match="timed out"):
+        cluster.http.post("/v1/completions", json=LONG | {"model": "t3"}, headers=acme, timeout=2)
+    line = r" 499 .* tenant='acme' .* model='t3' prompt_tokens=4 completion_tokens=[1-9]"
+    until(lambda: re.search(line, cluster.log.read_text()), 20)
+
+    (tenants / "tenants.yaml").write_text(TENANTS.replace("other", "newer"))
+    assert post(prompt="a").status_code == 401
+    (tenants / "tenants.yaml").write_text(TENANTS)
 
 
 def test_replicas_with_a_seed_draw_different_samples(cluster):

@@ -12,6 +12,11 @@ from tests.server.running import serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "adapters"
 KEY = "sésame"
+TENANTS = f"""
+tenants:
+  large: {{keys: [{KEY}], adapters: ["*"]}}
+  small: {{keys: [small], adapters: [Tenant-7, Tenant-8], max_concurrent_requests: 1}}
+"""
 MARKUP = "<img src=x onerror=alert(1)>"
 ENDED = re.compile("Done|Cut off")
 
@@ -27,7 +32,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def crowded(tiny_model, make_adapter, tmp_path_factory):
-    """It has a key, no chat template and 1,000 adapters. The one named in markup is broken."""
+    """It has tenants, no chat template and 1,000 adapters. The one named in markup is broken."""
     folder = tmp_path_factory.mktemp("page")
     model = shutil.copytree(tiny_model, folder / "model")
     (model / "chat_template.jinja").unlink()
@@ -35,7 +40,8 @@ def crowded(tiny_model, make_adapter, tmp_path_factory):
     adapter = make_adapter(tiny_model)
     for number in range(999):
         (folder / "adapters" / f"Tenant-{number}").symlink_to(adapter)
-    with serving(model, "--adapter-dir", folder / "adapters", "--api-key", KEY) as running:
+    (file := folder / "tenants.yaml").write_bytes(TENANTS.encode())
+    with serving(model, "--adapter-dir", folder / "adapters", "--tenants", file) as running:
         running.http.headers.update({b"Authorization": f"Bearer {KEY}".encode()})
         yield running
 
@@ -148,6 +154,18 @@ def test_a_key_is_asked_for_until_it_is_right(crowded, visit):
     give_key(page)
     expect(page.get_by_role("article")).to_have_count(4)
     expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def test_a_tenant_sees_its_own_adapters_and_its_columns_wait_for_its_limit(crowded, visit):
+    page, statuses = visit(crowded), []
+    page.on("response", lambda response: statuses.append(response.status))
+    give_key(page, "small")
+    expect(page.locator("#models label")).to_have_text(["Base model", "Tenant-7", "Tenant-8"])
+    expect(page.get_by_role("article")).to_have_count(3)
+    ask(page, "Once upon", 200)
+    expect(page.locator(".state")).to_have_text([ENDED] * 3)
+    assert 429 in statuses
+    expect(page.locator("#running")).to_have_text("0")
 
 
 def test_the_keyboard_finds_adapters_among_a_thousand(crowded, visit):

@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.cluster.deployments import SPARE_REQUESTS, bind_replicas
+from multigraft.cluster.deployments import bind_replicas, max_ongoing_requests
 from multigraft.cluster.ingress import Ingress
 from multigraft.cluster.loopback import restrict_grpc_port
 from multigraft.cluster.shared_state import SharedState
@@ -33,7 +33,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         serve.ingress()(_IngressDeployment),
         name="Ingress",
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=settings.max_num_queued_reqs + SPARE_REQUESTS,
+        max_ongoing_requests=max_ongoing_requests(settings),
     )
     return ingress.bind(
         bind_replicas(config, settings, SharedState()), config.model, is_open, settings

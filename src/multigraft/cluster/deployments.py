@@ -10,7 +10,12 @@ from multigraft.cluster.router import AdapterRouter
 from multigraft.cluster.shared_state import SharedState
 from multigraft.server.settings import ServerSettings
 
-SPARE_REQUESTS = 256  # beside a full queue, for the routes that do not generate
+_SPARE_REQUESTS = 256  # beside a full queue, for the routes that do not generate
+
+
+def max_ongoing_requests(settings: ServerSettings) -> int:
+    """A tenant may take its share of the queue while another fills all of it."""
+    return settings.max_num_queued_reqs * (2 if settings.tenants_file else 1) + _SPARE_REQUESTS
 
 
 def bind_replicas(
@@ -22,7 +27,7 @@ def bind_replicas(
         Replica,
         ray_actor_options={"num_cpus": config.num_threads or 1, "num_gpus": num_gpus},
         # An engine has its own queue, and batches only what it has been given.
-        max_ongoing_requests=settings.max_num_queued_reqs + SPARE_REQUESTS,
+        max_ongoing_requests=max_ongoing_requests(settings),
         request_router_config={
             "request_router_class": AdapterRouter,
             "request_routing_stats_period_s": 0.25,

@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -23,8 +23,9 @@ from multigraft.errors import MultigraftError, OverloadedError
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.log import RequestLog
-from multigraft.server.http.middleware import AdmissionMiddleware
+from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
 from multigraft.server.metrics import exposition
+from multigraft.server.queue import SampleBound
 from multigraft.server.settings import ServerSettings
 
 MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy
@@ -43,6 +44,7 @@ class Ingress:
         self._base_names = settings.names or [model]
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
+        self._queue = SampleBound(settings.max_num_queued_reqs, "requests")
 
     def build_app(self) -> ASGIApp:
         @asynccontextmanager
@@ -73,22 +75,24 @@ class Ingress:
 
     def _check_room(self, client: Client) -> None:
         self._check_open()
-        if len(self._relays) >= (limit := self._settings.max_num_queued_reqs):
-            raise OverloadedError(
-                f"{len(self._relays):,} requests are waiting or running: "
-                f"--max-num-queued-reqs is {limit:,}; try again later"
-            )
+        self._queue.check(client)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await Request(scope, receive).body()
         handle = self._replicas.options(
             method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(body)
         )
-        self._relays.add(relay := Relay(handle, scope, body))
-        try:
-            await relay.run(receive, send)
-        finally:
-            self._relays.discard(relay)
+        with self._queue.hold(scope["caller"]) if scope["path"] in QUEUED_PATHS else nullcontext():
+            self._relays.add(relay := Relay(handle, scope, body))
+            try:
+                await relay.run(receive, send, self._abort)
+            finally:
+                self._relays.discard(relay)
+
+    async def _abort(self, request_id: str) -> None:
+        """Ray does not tell which replica has a request."""
+        async for _ in self._ask_all("abort", request_id):
+            pass
 
     def _adapter_id(self, body: bytes) -> str:
         """Return the id to route by, or "" for the base and for a body that will be refused."""

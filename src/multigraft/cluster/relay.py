@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import uuid
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ray.exceptions import RayError
@@ -19,6 +21,7 @@ logger = logging.getLogger("multigraft")
 
 MAX_ATTEMPTS = 3  # or a request that kills its replica would kill them all, again and again
 _RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has become unhealthy
+_ABORT_SECONDS = 2.0  # for which the log waits for the tokens of a request whose client has left
 _SCOPE_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "query_string", "server"),
     *("caller", "arrival_time"),
@@ -27,9 +30,11 @@ _SCOPE_KEYS = (
 
 class Relay:
     def __init__(self, handle: DeploymentHandle[Any], scope: Scope, body: bytes) -> None:
-        self._handle, self._scope = handle, scope
+        self._handle, self._scope, self._has_left = handle, scope, False
         plain = {key: scope[key] for key in _SCOPE_KEYS if key in scope}
-        self._request = RelayedRequest(plain | {"headers": [*scope["headers"]]}, body)
+        self._request = RelayedRequest(
+            plain | {"headers": [*scope["headers"]]}, body, uuid.uuid4().hex
+        )
         self._start: Message | None = None  # once it is sent
         self._failure: asyncio.Future[MultigraftError] = asyncio.Future()
 
@@ -37,15 +42,22 @@ class Relay:
         if not self._failure.done():
             self._failure.set_result(error)
 
-    async def run(self, receive: Receive, send: Send) -> None:
+    async def run(
+        self, receive: Receive, send: Send, abort: Callable[[str], Awaitable[None]]
+    ) -> None:
         work = asyncio.create_task(self._attempts(send))
         leaving = asyncio.create_task(disconnect(receive))
         ends: list[asyncio.Future[Any]] = [work, leaving, self._failure]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if leaving.done() and not work.done():
+                # Ray sends nothing more from a cancelled call, so the log would lack its tokens.
+                self._has_left = True
+                ends.append(asyncio.ensure_future(abort(self._request.id)))
+                await asyncio.wait([work], timeout=_ABORT_SECONDS)
         finally:
-            work.cancel()
-            leaving.cancel()
+            for task in {*ends} - {self._failure}:
+                task.cancel()
         if work.done() and not work.cancelled() and work.result():
             return
         self.fail(EngineClosedError("the replica stopped before the request had finished"))
@@ -59,7 +71,7 @@ class Relay:
                 return await self._attempt(send)
             except (RayError, RayServeException) as error:
                 logger.warning("A replica failed a request, with %s.", type(error).__name__)
-                if self._start:
+                if self._start or self._has_left:
                     break
         return False
 
@@ -68,6 +80,8 @@ class Relay:
         try:
             async for chunk in chunks:
                 self._scope.update(chunk.notes)
+                if self._has_left:
+                    continue
                 if chunk.start:
                     self._start = chunk.start
                     await send(chunk.start)

@@ -19,7 +19,7 @@ from multigraft.cluster.loopback import restrict_grpc_port
 from multigraft.cluster.names import SharedModels
 from multigraft.cluster.resources import fit_to_replica
 from multigraft.cluster.shared_state import SharedState
-from multigraft.cluster.wire import LogSummary, RelayedRequest, ResponseChunk, model_id
+from multigraft.cluster.wire import RelayedRequest, ResponseChunk, model_id
 from multigraft.engine.engine import Engine
 from multigraft.errors import MultigraftError
 from multigraft.server.app import build_app
@@ -54,7 +54,8 @@ class Replica:
             shared_state.note_failure(error)  # Ray would report it inside a traceback.
             raise
         shared_state.note_start()
-        self._app, self._num_open = build_app(self._service), 0
+        self._app = build_app(self._service)
+        self._open: dict[str, _Response] = {}  # by id
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(NUM_WORKERS))
         self._watchdog = loop.create_task(self._service.watchdog())
@@ -62,18 +63,22 @@ class Replica:
 
     async def respond(self, request: RelayedRequest) -> AsyncIterator[ResponseChunk]:
         """Yield a request's response in chunks. Cancelling this call aborts the request."""
-        response = _Response(self._app, request)
-        self._num_open += 1
+        response = self._open[request.id] = _Response(self._app, request)
         try:
             chunk = await response.take(0)
             if chunk.start and chunk.start["status"] == 503:
                 self._service.check_health()  # If it raises, the ingress asks another replica.
             yield chunk
             while not chunk.is_last:
-                hold = min(_HOLD_SECONDS_EACH * (self._num_open - 1), _MAX_HOLD_SECONDS)
+                hold = min(_HOLD_SECONDS_EACH * (len(self._open) - 1), _MAX_HOLD_SECONDS)
                 yield (chunk := await response.take(hold))
         finally:
-            self._num_open -= 1
+            self._open.pop(request.id, None)
+            response.abandon()
+
+    async def abort(self, request_id: str) -> None:
+        """End a request, if it is here, with a last chunk that says what it has used."""
+        if response := self._open.get(request_id):
             response.abandon()
 
     async def metrics(self, client: Client | None) -> tuple[int, list[Metric]]:
@@ -106,6 +111,7 @@ class _Response:
         self._start: Message | None = None
         self._bodies: list[bytes] = []
         self._has_data, self._is_whole = asyncio.Event(), asyncio.Event()
+        self._is_abandoned = False
         self._task = asyncio.ensure_future(app(self._scope, self._receive, self._send))
         self._task.add_done_callback(lambda _: self._has_data.set())
 
@@ -116,19 +122,19 @@ class _Response:
                     await self._is_whole.wait()
         if not self._task.done():
             await self._has_data.wait()
+        notes = {key: self._scope[key] for key in ("failure", "bill") if key in self._scope}
+        if self._is_abandoned and self._task.done():
+            return ResponseChunk(None, b"", True, notes)
         if not self._bodies:
             raise MultigraftError("the response ended early") from self._task.exception()
-        notes = {"failure": self._scope["failure"]} if "failure" in self._scope else {}
-        if builder := self._scope.get("builder"):
-            counts = builder.num_prompt_tokens, builder.num_output_tokens
-            notes["builder"] = LogSummary(builder.id, builder.model[:255], *counts)
         chunk = ResponseChunk(self._start, b"".join(self._bodies), self._is_whole.is_set(), notes)
         self._start, self._bodies = None, []
         self._has_data.clear()
         return chunk
 
     def abandon(self) -> None:
-        if not self._is_whole.is_set():
+        if not self._is_whole.is_set() and not self._is_abandoned:
+            self._is_abandoned = True
             self._task.cancel()
 
     async def _receive(self) -> Message:

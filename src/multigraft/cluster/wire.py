@@ -9,15 +9,7 @@ from starlette.types import Message
 class RelayedRequest(NamedTuple):
     scope: dict[str, Any]
     body: bytes
-
-
-class LogSummary(NamedTuple):
-    """The part of an `ResponseBuilder` that the request log shows."""
-
-    id: str
-    model: str
-    num_prompt_tokens: int
-    num_output_tokens: int
+    id: str = ""  # by which the ingress can abort it
 
 
 class ResponseChunk(NamedTuple):

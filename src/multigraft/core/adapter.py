@@ -35,6 +35,7 @@ class AdapterRef:
     text: TextFiles | None = field(default=None, compare=False)
     last_trained_token: int = field(default=-1, compare=False)  # in trainable_token_indices
     end_tokens: frozenset[int] = field(default=frozenset(), compare=False)  # of a live model
+    tenant: str = field(default="", compare=False)  # in whose turn it is read
 
 
 @dataclass(frozen=True)

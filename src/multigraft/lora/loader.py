@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -33,7 +34,9 @@ class Loader:
         """`sweep` is called every few seconds, and must not block."""
         self._backends = [backend, draft_backend] if draft_backend else [backend]
         self._on_result, self._sweep = on_result, sweep
-        self._queue: SimpleQueue[AdapterRef | None] = SimpleQueue()
+        self._queue: SimpleQueue[bool] = SimpleQueue()  # True for each read, or False to end
+        self._waiting: dict[str, deque[AdapterRef]] = {}  # by tenant, with the next turn's first
+        self._lock = threading.Lock()
         self._begun: dict[AdapterRef, float | None] = {}  # None while a read is queued
         self._closed = threading.Event()
         self._last_begun = 0.0
@@ -43,25 +46,36 @@ class Loader:
     def start(self, ref: AdapterRef) -> None:
         if ref not in self._begun:  # An overdue read goes on after the store has dropped its ref.
             self._begun[ref] = None
-            self._queue.put(ref)
+            with self._lock:
+                self._waiting.setdefault(ref.tenant, deque()).append(ref)
+            self._queue.put(True)
 
     def close(self) -> None:
         self._closed.set()
         self._watcher.join()
         deadline = time.monotonic() + _JOIN_SECONDS
         for _ in self._threads:
-            self._queue.put(None)
+            self._queue.put(False)
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
 
     def _serve(self, waits: bool = True) -> None:
         with suppress(Empty):
-            while (ref := self._queue.get(waits)) and not self._closed.is_set():
+            while self._queue.get(waits) and not self._closed.is_set():
+                ref = self._take()
                 self._begun[ref] = self._last_begun = time.monotonic()
                 result = self._load(ref)
                 del self._begun[ref]
                 self._on_result(ref, result)
                 del ref, result  # They hold an adapter's tensors.
+
+    def _take(self) -> AdapterRef:
+        """Tenants take turns, so that none waits for the hundreds of adapters of another."""
+        with self._lock:
+            refs = self._waiting.pop(tenant := next(iter(self._waiting)))
+            if len(refs) > 1:
+                self._waiting[tenant] = refs
+            return refs.popleft()
 
     def _watch(self) -> None:
         swept = last_empty = time.monotonic()

@@ -25,6 +25,7 @@ from multigraft.text.vocabulary import Vocabulary, blended_vocabulary
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.fork import after_fork
 from multigraft.utils.pool import WorkerPool
+from multigraft.utils.tenant_threads import current_tenant
 
 _MAX_THREADS = 64  # Each adapter that is being saved, or is stuck, occupies one.
 _CLASH_SECONDS = 1.0  # for which a request for the base waits for --adapter-dir
@@ -81,6 +82,8 @@ class AdapterRegistry:
             ref, vocabulary, weights = yield from self._find(source)
             if holds and isinstance(ref.version, Version):
                 ref, vocabulary, weights = yield from self._with_weights(Path(ref.source), ref)
+            if tenant := current_tenant.get():
+                ref = replace(ref, tenant=tenant)
             parts.append((_held(ref, weights) if weights else ref, strength))
             vocabularies[ref.source] = vocabulary
         return ResolvedAdapters(blend_of(parts), blended_vocabulary(vocabularies, self._base))

@@ -26,6 +26,7 @@ from multigraft.server.openai.response import GenerationResponse
 from multigraft.server.service import GenerationService
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
+from multigraft.utils.tenant_threads import to_thread
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
@@ -79,7 +80,7 @@ def _generation_routes(service: GenerationService) -> APIRouter:
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
         cards = await arun(service.models.cards(request.scope["caller"]))
-        return await asyncio.to_thread(Json, {"object": "list", "data": cards})
+        return await to_thread(Json, {"object": "list", "data": cards})
 
     return router
 
@@ -151,8 +152,8 @@ def _update_routes(service: GenerationService) -> APIRouter:
         try:
             await arun(service.models.load(body.lora_name, body.lora_path, body.load_inplace))
         except MultigraftError as error:
-            shown = await asyncio.to_thread(
-                service.models.public, error, request.scope["caller"], sent=body.lora_path
+            shown = await to_thread(
+                service.models.public, error, request.scope["caller"], (), body.lora_path
             )
             return error_response(shown)
         return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")

@@ -16,15 +16,16 @@ from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import BodyReader
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
+from multigraft.utils.tenant_threads import work_for
 
 MAX_NESTING = 128
 MAX_VALUES = 2**21
 MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a number does
 
 _LONG_BODY_BYTES = 1 << 16  # Checking a shorter body is faster than handing it to a thread.
+QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
-_QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
@@ -94,9 +95,10 @@ class AdmissionMiddleware:
             raise HTTPException(403, "only an admin's key may load and unload adapters")
         if client and self._tenants and request.method == "POST":
             place.enter_context(self._tenants.place(client))
-        if client and path in _QUEUED_PATHS:
+        if client and path in QUEUED_PATHS:
             self._check_room(client)  # Parsing a flood would take time from admitted requests.
         body = await stack.enter_async_context(self._bodies.body(request))
+        work_for(client.tenant.name if client else "", len(body))
         if len(body) > _LONG_BODY_BYTES:
             await asyncio.to_thread(_check_shape, body)
         elif body:

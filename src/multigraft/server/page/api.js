@@ -2,6 +2,8 @@
 
 import { currentKey, newKey } from "./key.js";
 
+const RETRY_MS = 1000; // as the server's Retry-After says
+
 async function request(path, body, signal) {
   const key = currentKey();
   const response = await fetch(path, {
@@ -10,6 +12,11 @@ async function request(path, body, signal) {
     body: JSON.stringify(body),
     signal,
   });
+  // A tenant may have more columns than it may have requests. After a stop, the next fetch throws.
+  if (response.status === 429) {
+    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    return request(path, body, signal);
+  }
   const retries = response.status === 401 && (await newKey(key));
   return retries ? request(path, body, signal) : response;
 }
