@@ -29,7 +29,7 @@ def one(fields):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "  # a note\n\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\xa0 # a note\n\n"])
 def test_each_way_to_save_it_gives_the_same_clients(encoding, newline):
     mark = "\ufeff" if "16" in encoding else ""
     clients = parse_tenants((mark + FILE.replace("\n", newline)).encode(encoding)).clients
@@ -81,7 +81,8 @@ def test_fields_can_be_merged():
         ("b: {keys: [k], adapters: [*]}", "needs quotes"),
         ("b: {keys: [k], adapters: *-sql}", "needs quotes"),
         ("b: {keys: [*SECRET]}", "needs quotes"),
-        ("b: {keys: [@SECRET]}", "not valid YAML"),
+        ("b: {keys: [@SECRET]}", "needs quotes"),
+        ("```", "code fence"),
         ("b: {keys: [!SECRET!x y]}", "not valid YAML"),
         ("b: {keys: [SECRET}", "expected ',' or ']'"),
         ("\tb: {keys: [SECRET]}", "a tab"),

@@ -20,7 +20,7 @@ def compose(data: bytes) -> Node:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     encoding = "utf-16" if is_utf16 else "utf-8-sig"
     try:
-        source = data.decode(encoding)
+        source = data.decode(encoding).replace("\xa0", " ")  # as text copied from a web page has
         root: Node | None = yaml.compose(source, yaml.SafeLoader)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
@@ -93,6 +93,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: str) -> str:
         problem = 'a value that starts with * needs quotes, as in "*"'
     elif source.startswith("\t", mark.index):
         problem = "found a tab; write spaces"
+    elif source.startswith("```", mark.index):
+        problem = "found a code fence; remove it"
+    elif problem.startswith("found character"):
+        problem = "a value that starts with @, % or ` needs quotes"
     elif not problem.startswith(("expected", "could not")):  # These quote only YAML's own marks.
         problem = re.split("['\"]", problem)[0].strip()
     within = (
