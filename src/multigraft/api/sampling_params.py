@@ -119,11 +119,11 @@ class SamplingParams:
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = _token_set("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise checks.refuse("allowed_token_ids", [], "None or at least one token id")
         if self.suppress_tokens is not None:
-            self.suppress_tokens = checks.token_ids("suppress_tokens", self.suppress_tokens)
+            self.suppress_tokens = _token_set("suppress_tokens", self.suppress_tokens)
         self.bad_words = [] if self.bad_words is None else checks.texts("bad_words", self.bad_words)
         for name in ("structured_outputs", "guided_decoding"):
             if (value := getattr(self, name)) is not None:
@@ -143,7 +143,7 @@ class SamplingParams:
         if not isinstance(self.output_kind, RequestOutputKind):
             raise checks.refuse("output_kind", self.output_kind, "a RequestOutputKind")
         ids = self.stop_token_ids
-        self.stop_token_ids = [] if ids is None else checks.token_ids("stop_token_ids", ids)
+        self.stop_token_ids = [] if ids is None else _token_set("stop_token_ids", ids)
         self.stop = [] if self.stop is None else checks.texts("stop", self.stop)
         if len(self.stop) > MAX_STOPS or sum(map(len, self.stop)) > MAX_STOP_CHARS:
             limits = f"at most {MAX_STOPS} strings, with {MAX_STOP_CHARS} characters in all"
@@ -153,6 +153,11 @@ class SamplingParams:
 
 
 _NEAR_MISSES = NearMisses(each.name for each in fields(SamplingParams))
+
+
+def _token_set(name: str, values: object) -> list[int]:
+    """Without repeats, so that no list is longer than the vocabulary."""
+    return [*dict.fromkeys(checks.token_ids(name, values))]
 
 
 def _logit_bias(biases: object) -> dict[int, float]:

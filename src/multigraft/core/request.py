@@ -85,7 +85,7 @@ class SamplingRules:
     constraint: Constraint | None = None  # its matchers apply `allowed` and `stop_token_ids`
     num_logprobs: int = -1  # as in `SampleSpec`
     num_prompt_logprobs: int = -1
-    list_seconds: float = 0.0  # about what a back end takes for each token to read `logit_bias`
+    list_seconds: float = 0.0  # about what a back end takes for each token to read the lists
     num_bytes: int = 0  # about the most that these rules and their `SamplingParams` hold
     _bans: tuple[Bans, Bans] = field(init=False, repr=False)
 

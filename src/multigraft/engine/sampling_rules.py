@@ -13,6 +13,8 @@ from multigraft.utils import checks
 
 _GREEDY_BELOW = 1e-5
 _MAX_FACTOR = 1e30  # so that a temperature or a penalty is finite in float32
+_SECONDS_A_BIAS, _SECONDS_A_BAN = 5e-8, 2e-8  # for each token, in the CPU back end
+_BYTES_A_BIAS, _BYTES_AN_ID, _BYTES_A_TEXT = 400, 150, 80
 
 
 def compile_rules(
@@ -29,9 +31,8 @@ def compile_rules(
         raise checks.refuse("thinking_token_budget", budget, expected)
     allowed, bad_words = params.allowed_token_ids, None
     if params.bad_words:
-        flags = _flags(
-            None if params.constraint else allowed, vocab_size
-        )  # A constraint applies `allowed` itself.
+        # A constraint applies `allowed` itself.
+        flags = _flags(None if params.constraint else allowed, vocab_size)
         bad_words = BadWords(params.bad_words, tokenizer, flags, ending_tokens)
     most_logprobs = vocab_size if max_logprobs < 0 else min(max_logprobs, vocab_size)
 
@@ -40,6 +41,12 @@ def compile_rules(
             return -1
         return checks.integer(name, vocab_size if wanted < 0 else wanted, 0, most_logprobs)
 
+    biases, texts = params.logit_bias or {}, [*(params.bad_words or ()), *(params.stop or ())]
+    num_ids = sum(len(each or ()) for each in (allowed, params.suppress_tokens, stops))
+    num_bytes = _BYTES_A_BIAS * len(biases) + _BYTES_AN_ID * num_ids
+    num_bytes += sum(_BYTES_A_TEXT + 4 * len(each) for each in texts)
+    # Each end token that would complete a bad word is listed.
+    num_bans = len(ending_tokens) if bad_words else 0
     return SamplingRules(
         sampling=_sampling(params, vocab_size),
         vocab_size=vocab_size,
@@ -53,6 +60,10 @@ def compile_rules(
         allowed=b"" if allowed is None else _mask(_flags(allowed, vocab_size)),
         num_logprobs=count("logprobs", params.logprobs),
         num_prompt_logprobs=count("prompt_logprobs", params.prompt_logprobs),
+        list_seconds=_SECONDS_A_BIAS * len(biases) + _SECONDS_A_BAN * num_bans,
+        num_bytes=num_bytes
+        + (bad_words.num_bytes if bad_words else 0)
+        + vocab_size // 8 * bool(num_ids),
     )
 
 

@@ -67,7 +67,7 @@ class AdapterRegistry:
         self.adapter_dir: Path | None = None
         self._versions, self._base, self._locator = versions, base, Locator(hub)
         self._names: dict[str, _Name] = {}
-        self._pool = WorkerPool("multigraft-loader", _MAX_THREADS)
+        self._pool = WorkerPool("multigraft-loader", _MAX_THREADS, _MAX_THREADS // 4)
         self._reset()
         after_fork(self._reset)
 

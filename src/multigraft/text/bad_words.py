@@ -26,6 +26,8 @@ _MAX_MASKS = 256  # cached for one request
 # Chinese, where a word can start at any character.
 _PIECE = re.compile(r"[^\W_\u0e00-\u1dff\u2000-\U0010ffff]+|.", re.DOTALL)
 _ROOT = 0
+_FEW_TOKENS = 32  # Up to this many are copied, and more stay a view of the index.
+_BYTES_A_NODE, _BYTES_AN_ARRAY = 110, 300
 
 State = tuple[int, ...]  # the trie nodes of the words that the output has begun
 Tokens = NDArray[np.int32]
@@ -53,15 +55,24 @@ class BadWords:
                     nodes.append(node)
                     rests.append(hash(word[position:]))
                 node = self._children.setdefault(256 * node + byte, len(self._children) + 1)
-        self._completions: dict[int, list[Tokens]] = defaultdict(list)
+        found: dict[int, list[Tokens]] = defaultdict(list)
         for number, tokens in index.prefixes.find(rests):
-            self._completions[nodes[number]].append(tokens)
+            found[nodes[number]].append(tokens)
+        self._completions = {node: _joined(arrays) for node, arrays in found.items()}
         # A tokenizer may have more tokens than the model.
         usable = np.ones(max(len(allowed), len(index.texts)), bool)
         for _, tokens in index.spans.find([*map(hash, spellings)]):
             usable[tokens] = False
-        limits = partial(_limits, self._completions, usable, allowed, [*end_tokens])
+        ends = np.array(end_tokens, np.int32)
+        limits = partial(_limits, self._completions, usable, allowed, ends)
         self._limits = lru_cache(_MAX_MASKS)(limits)
+        arrays = [each for arrays in self._completions.values() for each in arrays]
+        self.num_bytes = (
+            _BYTES_A_NODE * len(self._children)
+            + sum(_BYTES_AN_ARRAY + each.nbytes * each.flags.owndata for each in arrays)
+            + 2 * len(usable)
+            + min(_MAX_MASKS, 2 ** len(found)) * (len(allowed) // 8 + 40 * len(ends))
+        )
 
     def token_filter(self, state: State) -> tuple[tuple[int, ...], bytes]:
         return self._limits(tuple(node for node in state if node in self._completions))
@@ -82,18 +93,27 @@ class BadWords:
         return node
 
 
+def _joined(arrays: list[Tokens]) -> list[Tokens]:
+    """The same tokens in as few arrays as memory allows, since a mask pays for each array."""
+    few = [each for each in arrays if len(each) <= _FEW_TOKENS]
+    if len(few) < 2:
+        return arrays
+    return [np.concatenate(few), *(each for each in arrays if len(each) > _FEW_TOKENS)]
+
+
 def _limits(
     completions: dict[int, list[Tokens]],
     usable: NDArray[np.bool_],
     allowed: NDArray[np.bool_],
-    end_tokens: list[int],
+    end_tokens: Tokens,
     nodes: State,
 ) -> tuple[tuple[int, ...], bytes]:
     usable = usable.copy()
     for node in nodes:
-        usable[np.concatenate(completions[node])] = False
+        for tokens in completions[node]:
+            usable[tokens] = False
     # End tokens are banned apart from the mask, because a finished grammar overrides that ban.
-    banned = tuple(token for token in end_tokens if not usable[token])
+    banned = tuple(end_tokens[~usable[end_tokens]].tolist())
     usable[end_tokens] = True
     return banned, np.packbits(usable[: len(allowed)] & allowed, bitorder="little").tobytes()
 

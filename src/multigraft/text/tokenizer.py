@@ -20,6 +20,7 @@ from multigraft.text.chat.messages import (
     template_messages,
     with_known_roles,
     with_reasoning_apart,
+    with_short_ids,
 )
 from multigraft.text.chat.omissions import render_whole
 from multigraft.text.chat.renderer import Renderer, Template, template_failure
@@ -191,12 +192,13 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        needs_short_ids: bool = False,
     ) -> str:
         """A chat's prompt, which holds its special tokens: encode it without adding any.
 
         Without `requires_tools`, the template may leave `tools` out of the prompt.
         """
-        conversation = template_messages(messages)
+        conversation = with_short_ids(messages) if needs_short_ids else template_messages(messages)
         if chat_template is None and not self.has_chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Pass a Jinja template as `chat_template`, "

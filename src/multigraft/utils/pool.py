@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -32,8 +32,10 @@ class WorkerPool:
     is stuck on a file would keep the process from ending.
     """
 
-    def __init__(self, name: str, max_threads: int) -> None:
+    def __init__(self, name: str, max_threads: int, max_each: int | None = None) -> None:
+        """`max_each` bounds the threads of one tenant, where there are tenants."""
         self._name, self._max_threads = name, max_threads
+        self._max_each = max_each or max_threads
         self._is_closed = False
         self._reset()
         after_fork(self._reset)
@@ -113,7 +115,9 @@ class WorkerPool:
 
     def _run_next(self) -> bool:
         def next_key() -> list[Hashable]:
-            keys = (key for waiting in self._turns.values() for key in waiting)
+            counts = Counter(name for task in self._running.values() for name in task.tenants)
+            names = (name for name in self._turns if not name or counts[name] < self._max_each)
+            keys = (key for name in names for key in self._turns[name])
             return next(([key] for key in keys if key not in self._running), [])
 
         with self._changed:
@@ -132,6 +136,7 @@ class WorkerPool:
             result, error = None, failure
         with self._changed:
             del self._running[key]
+            self._changed.notify()  # Two tenants may have waited for this run to end.
             self._end_turn(task)  # again, for a tenant that has come since
         _settle(task.waiters, result, error)
         return True

@@ -12,7 +12,6 @@ from multigraft.engine.inputs import Chat, TokenizeOptions
 from multigraft.server.openai.constraints import ConstraintFields
 from multigraft.server.openai.fields import CheckedFields
 from multigraft.server.settings import ServerSettings
-from multigraft.text.chat.messages import with_short_ids
 from multigraft.utils import checks
 
 MAX_PROMPTS = 2048
@@ -73,7 +72,7 @@ class GenerationBody(ConstraintFields):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     cache_salt: str | None = None
-    priority: int | None = None
+    priority: Any = None  # The engine checks it, and only under scheduling_policy="priority".
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
@@ -152,17 +151,15 @@ class ChatFields(CheckedFields):
         variables = {name: value for name, value in given.items() if value is not None}
         switches = _THINKING_SWITCHES if self.reasoning_effort else ()
         thinking = dict.fromkeys(switches, self.reasoning_effort != "none")
+        calls = settings.formats.calls
         options = {
             "tools": self.tools,
             "chat_template_kwargs": thinking | (self.chat_template_kwargs or {}) | variables,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
+            "needs_short_ids": bool(calls and calls.needs_short_ids),
         }
-        calls = settings.formats.calls
-        messages = (
-            with_short_ids(self.messages) if calls and calls.needs_short_ids else self.messages
-        )
-        return Chat(messages, options, settings.chat_template, requires_tools=False)
+        return Chat(self.messages, options, settings.chat_template, requires_tools=False)
 
 
 class ChatBody(GenerationBody, ChatFields):

@@ -9,6 +9,7 @@ from typing import Any
 from multigraft.errors import InvalidRequestError
 from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
 from multigraft.text.tool_calls.parser import OutputParser
+from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _DEVELOPER = re.compile(r"""['"]developer['"]""")
@@ -22,7 +23,8 @@ def template_messages(messages: object) -> list[dict[str, Any]]:
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise _refusal("messages", messages, "a list of at least one message")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    shape = JsonShape()
+    return [_message(each, f"messages[{index}]", shape) for index, each in enumerate(messages)]
 
 
 def with_known_roles(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
@@ -53,7 +55,7 @@ def with_short_ids(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]
     return result
 
 
-def _message(message: object, field: str) -> dict[str, Any]:
+def _message(message: object, field: str, shape: JsonShape) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _refusal(field, message, "an object with a role and content")
     role = message.get("role")
@@ -74,7 +76,8 @@ def _message(message: object, field: str) -> dict[str, Any]:
         if not isinstance(calls, list | tuple):
             raise _refusal(f"{field}.tool_calls", calls, "a list")
         result["tool_calls"] = [
-            _tool_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)
+            _tool_call(call, f"{field}.tool_calls[{index}]", shape)
+            for index, call in enumerate(calls)
         ]
     if not ("content" in message or result["content"] or calls or thought):
         del result["content"]
@@ -101,13 +104,18 @@ def _part_text(part: object, field: str) -> str:
     return text
 
 
-def _tool_call(call: object, field: str) -> dict[str, Any]:
+def _tool_call(call: object, field: str, shape: JsonShape) -> dict[str, Any]:
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         raise _refusal(field, call, "an object with a function")
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
         try:
+            shape.add(arguments)
             arguments = json.loads(arguments)
+        except JsonTooLargeError as error:
+            raise InvalidRequestError(
+                f"The JSON of the chat's tool calls {error}, at {field}.function.arguments."
+            ) from None
         except (ValueError, RecursionError):
             raise _refusal(f"{field}.function.arguments", arguments, "valid JSON") from None
     return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -9,7 +9,7 @@ import threading
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from multigraft.errors import InvalidRequestError, OverloadedError
 from multigraft.text.sandbox.process import MAX_BYTES, MAX_SECONDS, LimitError, Sandbox
 from multigraft.utils.fork import after_fork
+from multigraft.utils.tenant_threads import current_tenant
 
 MAX_PROCESSES = 3
 _SLOW_SECONDS = 0.2  # An ordinary chat renders in under a millisecond.
@@ -43,7 +44,12 @@ class Template:
     is_new: bool = True
     was_slow: bool = False  # on its last chat
     passed_limit: bool = False  # on its last chat
-    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(eq=False)
+class _Waiter:
+    template: Template
+    tenant: str
 
 
 class Renderer:
@@ -51,6 +57,7 @@ class Renderer:
 
     A template uses one process at a time. Slow templates share one process between them, and new
     ones never take the last, so a template that is known to be quick finds a process.
+    Tenants take turns.
     """
 
     def __init__(self, max_chars: int) -> None:
@@ -66,17 +73,8 @@ class Renderer:
     def render(self, template: Template, options: Mapping[str, Any]) -> str:
         """What transformers' `apply_chat_template` gives for these arguments."""
         request = pickle.dumps(options)
-        # A queue behind a template that runs away would take up all of a server's threads.
-        if not template.lock.acquire(blocking=not template.passed_limit):
-            raise OverloadedError(
-                "The chat template passed a limit on its last chat, and is busy with another. "
-                "Try again, or mend the template."
-            )
-        try:
-            with self._sandbox(template) as sandbox:
-                reply = self._ask(sandbox, template, request)
-        finally:
-            template.lock.release()
+        with self._sandbox(_Waiter(template, current_tenant.get())) as sandbox:
+            reply = self._ask(sandbox, template, request)
         return _text_of(reply)
 
     def close(self) -> None:
@@ -90,27 +88,50 @@ class Renderer:
         self._changed = threading.Condition()
         self._idle: list[Sandbox] = []
         self._busy: dict[Template, Sandbox] = {}
-        for template in self._templates.values():
-            template.lock = threading.Lock()
+        self._waiters: list[_Waiter] = []  # those that render too, in the order of their turns
 
     @contextmanager
-    def _sandbox(self, template: Template) -> Iterator[Sandbox]:
-        with self._changed:
-            while not (sandbox := self._free_sandbox(template)):
-                self._changed.wait(_SLOW_SECONDS)
-            self._busy[template] = sandbox
+    def _sandbox(self, waiter: _Waiter) -> Iterator[Sandbox]:
+        template, sandbox = waiter.template, None
         try:
+            with self._changed:
+                self._join(waiter)
+                while not (sandbox := self._free_sandbox(waiter)):
+                    self._changed.wait(_SLOW_SECONDS)
+                self._busy[template] = sandbox
+                self._changed.notify_all()  # Another process may be idle.
             yield sandbox
         finally:
             with self._changed:
-                self._idle.append(self._busy.pop(template))
+                if sandbox:
+                    self._idle.append(self._busy.pop(template))
+                others = (each for each in self._waiters if each is not waiter)
+                self._waiters = sorted(others, key=lambda each: each.tenant == waiter.tenant)
                 self._changed.notify_all()
 
-    def _free_sandbox(self, template: Template) -> Sandbox | None:
+    def _join(self, waiter: _Waiter) -> None:
+        # A queue behind a template that runs away would take up all of a tenant's threads.
+        if waiter.template.passed_limit and any(
+            (each.template, each.tenant) == (waiter.template, waiter.tenant)
+            for each in self._waiters
+        ):
+            raise OverloadedError(
+                "The chat template passed a limit on its last chat, and is busy with another. "
+                "Try again, or mend the template."
+            )
+        self._waiters.append(waiter)
+
+    def _may_start(self, template: Template) -> bool:
+        if template in self._busy:
+            return False
         if template.was_slow and any(each.was_slow for each in self._busy):
-            return None
+            return False
         num_doubtful = sum(each.is_new or each.was_slow for each in self._busy)
-        if (template.is_new or template.was_slow) and num_doubtful >= MAX_PROCESSES - 1:
+        return not (template.is_new or template.was_slow) or num_doubtful < MAX_PROCESSES - 1
+
+    def _free_sandbox(self, waiter: _Waiter) -> Sandbox | None:
+        first = next((each for each in self._waiters if self._may_start(each.template)), None)
+        if first is not waiter:
             return None
         if self._idle:
             return self._idle.pop()

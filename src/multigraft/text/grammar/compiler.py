@@ -9,11 +9,12 @@ from typing import Any
 from multigraft.api.structured_outputs import StructuredOutputsParams
 from multigraft.errors import InvalidRequestError
 from multigraft.text.grammar.checker import GrammarChecker
-from multigraft.text.grammar.matcher import TOO_SLOW, Grammar
+from multigraft.text.grammar.grammar import Grammar
 from multigraft.text.vocabulary import Vocabulary
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.fork import after_fork
 from multigraft.utils.pool import WorkerPool
+from multigraft.utils.tenant_threads import current_tenant
 
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_GRAMMARS, MAX_TABLES = 128, 8  # kept; a table of tokens takes tens of megabytes
@@ -34,13 +35,17 @@ class GrammarCompiler:
 
     def compile(self, params: StructuredOutputsParams, vocabulary: Vocabulary) -> Deferred[Grammar]:
         field = f"structured_outputs.{params.kind}"
-        key = (text := _as_json(params, field)), _table_key(vocabulary)
+        # Tenants share no grammar, as its speed and its lexer's errors would show what others send.
+        key = (text := _as_json(params, field)), _table_key(vocabulary), current_tenant.get()
         if (grammar := self._known(key)) is None:
             work = partial(self._compile, key, text, vocabulary)
             grammar = yield from wait(self._pool.submit(work, key))
-        if isinstance(grammar, str) or grammar.is_too_slow:
-            problem = grammar if isinstance(grammar, str) else TOO_SLOW
-            raise InvalidRequestError(f"{field} cannot be used: {problem}")
+        if isinstance(grammar, str):
+            raise InvalidRequestError(f"{field} cannot be used: {grammar}")
+        if grammar.wants_spare:
+            built = self._pool.submit(grammar.build_spare, grammar)
+            if grammar.is_spoiled:
+                yield from wait(built)
         return grammar
 
     def close(self) -> None:
@@ -55,8 +60,6 @@ class GrammarCompiler:
     def _known(self, key: Hashable) -> Grammar | str | None:
         """A grammar, or the reason why there can be none."""
         found: Grammar | str | None = self._grammars(key).value
-        if isinstance(found, Grammar) and found.is_spoiled and not found.is_too_slow:
-            return None
         return found
 
     def _compile(self, key: Hashable, text: str, vocabulary: Vocabulary) -> Grammar | str:

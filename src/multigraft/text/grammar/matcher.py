@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,34 +10,18 @@ from multigraft.core.request import SamplingRules
 from multigraft.errors import GenerationError
 from multigraft.text.grammar.checker import explained
 from multigraft.text.grammar.forced import forced_token
+from multigraft.text.grammar.grammar import MAX_DRAFT_SECONDS, Grammar
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 # Every request waits while a mask is worked out. A sample has this much CPU time in hand, and
 # each token gives some back.
 MAX_SECONDS, SECONDS_A_TOKEN = 0.5, 0.02
-TOO_SLOW = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
+_TOO_SLOW = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
+_MAX_REPLAY_SECONDS = 1.0  # to follow a whole text again, without its masks
+_FUEL_SECONDS = 0.001  # well under what the lexer may spend between two masks
 _WASTED_SECONDS_A_TOKEN = 0.001  # on the masks of drafts that are then rejected
-
-
-class Grammar:
-    def __init__(self, tokenizer: "LLTokenizer", build: Callable[[], "LLMatcher"]) -> None:
-        self.tokenizer, self._build = tokenizer, build
-        started = time.thread_time()
-        self.start = build()  # only ever copied
-        self.is_too_slow = False  # One slow sample sets this, so that no other stalls the engine.
-        self.is_spoiled = False  # Copies share their lexer, which never recovers from an error.
-        # Every request would wait for `drop_drafts` to build it again.
-        self.takes_drafts = time.thread_time() - started < MAX_SECONDS
-        self.has_drafts = False  # whether one has gone through the lexer of `start`
-        self.draft_seconds_left = MAX_SECONDS
-
-    def drop_drafts(self) -> None:
-        """After an error that a draft may have caused, go on with a new lexer and no drafts."""
-        if self.has_drafts:
-            self.takes_drafts = self.has_drafts = False
-            self.start = self._build()
 
 
 @dataclass(slots=True)
@@ -66,16 +50,19 @@ class GrammarConstraint:
         return Matcher(self)
 
     def accepts(self, text: str) -> bool:
-        matcher = self.grammar.start.deep_copy()
-        for token in self.grammar.tokenizer.greedy_tokenize(text):
-            matcher.compute_bitmask()  # Only this renews the budget of the lexer that copies share.
-            if not matcher.consume_token(token):
-                return False
+        start = self.grammar.start()
+        matcher = _after(start, self.grammar.tokenizer.greedy_tokenize(text))
+        if matcher.is_error():
+            self.grammar.is_own_error(start, matcher.get_error())
+            return False
         return matcher.is_accepting()
 
     def fill(self, position: _Position, inner: "LLMatcher") -> None:
         """Work out the mask of the position at which this matcher is."""
-        position.mask = mask = inner.compute_bitmask()
+        mask = inner.compute_bitmask()
+        if inner.is_error():
+            return
+        position.mask = mask
         # The made-up end token comes after the vocabulary.
         position.is_complete = bool(mask[self.size // 8] >> self.size % 8 & 1)
         if not (position.is_complete or self.is_limited):
@@ -96,12 +83,14 @@ class GrammarConstraint:
 class _Follower:
     """A stop token ends a sample only where its text is complete, and elsewhere is text."""
 
-    def __init__(self, constraint: GrammarConstraint, inner: "LLMatcher", at: _Position) -> None:
-        self._constraint, self._grammar = constraint, constraint.grammar
+    def __init__(
+        self, constraint: GrammarConstraint, start: "LLMatcher", inner: "LLMatcher", at: _Position
+    ) -> None:
+        self._constraint, self._grammar, self._start = constraint, constraint.grammar, start
         self._inner, self._position = inner.deep_copy(), at
 
     def fork(self) -> "DraftMatcher":
-        return DraftMatcher(self._constraint, self._inner, self._position)
+        return DraftMatcher(self._constraint, self._start, self._inner, self._position)
 
     def forced_token(self) -> int | None:
         at = self._position
@@ -113,25 +102,31 @@ class _Follower:
 
 
 class Matcher(_Follower):
-    """One sample."""
+    """One sample. A limit that it passes fails it alone."""
 
     def __init__(self, constraint: GrammarConstraint) -> None:
-        self._start = constraint.grammar.start
-        super().__init__(constraint, self._start, _Position())
+        started, start = time.thread_time(), constraint.grammar.start()
+        super().__init__(constraint, start, start, _Position())
         self._tokens = array("i")
+        self._problem = ""
         self._seconds_left = MAX_SECONDS
+        self._seconds = time.thread_time() - started  # that the next token has cost
+        self._is_prepared = False
 
     def prepare(self) -> float:
-        before = self._seconds_left
         self.token_filter(())
-        return before - self._seconds_left
+        self._is_prepared = True
+        return self._seconds
 
     def token_filter(self, banned: tuple[int, ...]) -> tuple[tuple[int, ...], bytes]:
-        if not (self._position.mask or self._grammar.is_too_slow):
+        if not (self._position.mask or self._inner.is_error()):
             started = time.thread_time()
             self._constraint.fill(self._position, self._inner)
-            self._seconds_left -= time.thread_time() - started
-        self._check()
+            self._check(time.thread_time() - started)
+        if self._inner.is_error() and not self._problem:
+            self._replay()
+        if self._problem:
+            raise _failure(self._problem)
         return () if self._position.must_end else banned, self._position.mask
 
     def advance(self, token: int) -> bool:
@@ -141,38 +136,37 @@ class Matcher(_Follower):
         self._tokens.append(token)
         # The time for an accepted token's mask is the sample's, as it would be without the draft.
         grammar, refund = self._grammar, at.draft_seconds + _WASTED_SECONDS_A_TOKEN
-        grammar.draft_seconds_left = min(grammar.draft_seconds_left + refund, MAX_SECONDS)
+        grammar.draft_seconds_left = min(grammar.draft_seconds_left + refund, MAX_DRAFT_SECONDS)
         self._seconds_left = min(self._seconds_left + SECONDS_A_TOKEN, MAX_SECONDS)
+        if self._is_prepared:
+            self._seconds, self._is_prepared = 0.0, False
         started = time.thread_time()
         self._inner.consume_token(token)
-        self._seconds_left -= time.thread_time() - started + at.draft_seconds
-        self._check()
+        self._check(time.thread_time() - started + at.draft_seconds)
+        if self._problem:
+            raise _failure(self._problem)
         return False
 
-    def _check(self) -> None:
-        grammar = self._grammar
-        grammar.is_too_slow |= self._seconds_left < 0
+    def _check(self, seconds: float) -> None:
+        self._seconds += seconds
+        self._seconds_left -= seconds
         if self._inner.is_error():
-            grammar.drop_drafts()
-        if self._start is not grammar.start and not grammar.is_too_slow:
-            self._replay()
-        if self._inner.is_error():
-            grammar.is_spoiled = True
-            problem = explained(self._inner.get_error())
-        elif grammar.is_too_slow:
-            problem = TOO_SLOW
-        else:
-            return
-        raise GenerationError(f"structured_outputs failed part of the way: {problem}; simplify it")
+            if self._grammar.is_own_error(self._start, error := self._inner.get_error()):
+                self._problem = explained(error)
+        elif self._seconds_left < 0:
+            self._problem = _TOO_SLOW
 
     def _replay(self) -> None:
-        """Come to the same position with the grammar's new lexer."""
-        self._start = self._grammar.start
-        self._inner, self._position = self._start.deep_copy(), _Position()
-        for token in self._tokens:
-            self._inner.compute_bitmask()  # for the lexer's budget, as in `accepts`
-            self._inner.consume_token(token)
+        """Come to the same position with a sound lexer."""
+        started, self._start = time.thread_time(), self._grammar.start()
+        self._problem = _TOO_SLOW  # If `_after` raises, a retried step must not wait for it again.
+        self._inner, self._position = _after(self._start, self._tokens), _Position()
         self._constraint.fill(self._position, self._inner)
+        self._seconds += time.thread_time() - started
+        self._problem = ""
+        if self._inner.is_error():
+            self._grammar.is_own_error(self._start, error := self._inner.get_error())
+            self._problem = explained(error)
 
 
 class DraftMatcher(_Follower):
@@ -189,7 +183,7 @@ class DraftMatcher(_Follower):
             at.draft_seconds = time.thread_time() - started
             grammar.draft_seconds_left -= at.draft_seconds
         if self._inner.is_error():
-            grammar.drop_drafts()
+            grammar.is_own_error(self._start, self._inner.get_error())
             raise GenerationError("the grammar failed on a draft")
         return () if at.must_end else banned, at.mask
 
@@ -202,3 +196,22 @@ class DraftMatcher(_Follower):
         self._inner.consume_token(token)
         self._position = self._position.after.setdefault(token, _Position())
         return False
+
+
+def _after(start: "LLMatcher", tokens: Iterable[int]) -> "LLMatcher":
+    """A copy of `start` that has taken these tokens, or has an error."""
+    matcher, first, renew_at = start.deep_copy(), start.deep_copy(), 0.0
+    deadline = time.thread_time() + _MAX_REPLAY_SECONDS
+    for token in tokens:
+        if (now := time.thread_time()) > deadline:
+            raise _failure(_TOO_SLOW)
+        if now >= renew_at:
+            first.compute_bitmask()  # Only a mask renews the lexer's budget, and this one is known.
+            renew_at = time.thread_time() + _FUEL_SECONDS
+        if not matcher.consume_token(token):
+            break
+    return matcher
+
+
+def _failure(problem: str) -> GenerationError:
+    return GenerationError(f"structured_outputs failed part of the way: {problem}; simplify it")

@@ -19,6 +19,7 @@ from multigraft.text.grammar.calls import (
 from multigraft.text.tool_calls.formats import CallFormat, OutputFormats
 from multigraft.text.tool_calls.parser import NAME_CHARACTER
 from multigraft.utils import checks
+from multigraft.utils.json_shape import JsonShape
 
 MAX_TOOLS, MAX_NAME_CHARS, MAX_TOOLS_CHARS = 256, 128, 2**20
 FORCED = CallFormat()  # what `forced_calls` allows: no markers, so it suits every tokenizer
@@ -159,7 +160,10 @@ def _beside(answer: object, calls: CallFormat) -> CallFormat:
 def _answer_schema(requested: StructuredOutputsParams) -> object:
     if requested.json_object:
         return {"type": "object"}
+    if not isinstance(requested.json, str):
+        return requested.json
     try:
-        return json.loads(requested.json) if isinstance(requested.json, str) else requested.json
+        JsonShape().add(requested.json)
+        return json.loads(requested.json)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"structured_outputs.json cannot be used: {error}") from None
