@@ -1,7 +1,6 @@
 """A server whose standard error is a pipe that nothing reads."""
 
 import re
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -29,7 +28,8 @@ async def app(scope, receive, send):
     if scope["type"] != "http":
         return
     if scope["path"] == "/noise":
-        for write in (library.error, warnings.warn, lambda text: print(text, file=sys.stderr)):
+        uvicorn, shown = logging.getLogger("uvicorn.error"), lambda e: print(e, file=sys.stderr)
+        for write in (uvicorn.error, library.error, warnings.warn, shown):
             for _ in range(200):
                 write("noise " * 200)
     await exposition([])(scope, receive, send)
@@ -43,7 +43,7 @@ print(listener.getsockname()[1], flush=True)
 exit_seconds = 1 if sys.argv[1] == "stuck" else 60
 run.Server(RequestLog(app), drain, 0, exit_seconds).run_until_signal(listener)
 """
-NUM_LINES = 602  # with the request's own and uvicorn's
+NUM_LINES = 801  # with the request's own
 
 
 @contextmanager
@@ -55,9 +55,6 @@ def flooded(ending="clean"):
             url = f"http://127.0.0.1:{port}"
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
                 assert http.get("/noise").status_code == 200
-                with socket.create_connection(("127.0.0.1", port), 60) as connection:
-                    connection.sendall(b"\0 not HTTP\r\n\r\n")
-                    assert connection.recv(12) == b"HTTP/1.1 400"
                 text = http.get("/metrics").text
                 yield process, float(re.search(r"log_lines_dropped_total (\d\S*)", text)[1])
         finally:
@@ -66,13 +63,11 @@ def flooded(ending="clean"):
 
 def test_each_line_is_written_or_counted():
     with flooded() as (process, num_dropped):
-        lines = []
-        while "dropped" not in (line := process.stderr.readline()):
-            lines.append(line)
-        assert line.startswith(f"warning: {num_dropped:.0f} lines were dropped")
         process.terminate()
-        lines += process.stderr.readlines()
-        assert len(lines) + num_dropped == NUM_LINES
+        text = process.stderr.read()
+        notices = re.findall(r"^warning: (\d+) lines were dropped", text, re.MULTILINE)
+        assert sum(map(int, notices)) == num_dropped > 0
+        assert text.count("\n") - len(notices) + num_dropped == NUM_LINES
         assert process.wait(60) == 0
 
 
