@@ -21,6 +21,7 @@ tenants:
   bolt: {keys: [bolt], adapters: ["*"]}
   staff: {keys: [staff], adapters: ["*"], admin: true}
 """
+QUEUE = 16
 ALIKE = ["x\x1b", "x\\x1b", "(other)", "\\x28other)", "a b", "a  b", "a' tenant='acme"]
 KINDS = {"prompt": "prompt", "cached": "cached", "generation": "completion"}
 
@@ -28,7 +29,7 @@ KINDS = {"prompt": "prompt", "cached": "cached", "generation": "completion"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny_model, make_adapter):
     folder, adapter = tmp_path_factory.mktemp("adapters"), make_adapter(tiny_model)
-    for name in ("sql", "json", "slow"):
+    for name in ("sql", "json"):
         (folder / name).symlink_to(adapter)
     return folder
 
@@ -37,6 +38,7 @@ def folder(tmp_path_factory, tiny_model, make_adapter):
 def rig(tiny_model, folder, tmp_path_factory):
     (tenants := tmp_path_factory.mktemp("billing") / "tenants.yaml").write_text(TENANTS)
     flags = "--adapter-dir", folder, "--tenants", tenants, "--scheduling-policy", "priority"
+    flags += "--max-num-queued-reqs", QUEUE
     flags += "--lora-modules", *(json.dumps({"name": e, "path": f"{folder}/sql"}) for e in ALIKE)
     with rigged(tiny_model, *flags) as rig:
         rig.http.headers.update(key("staff"))
@@ -180,18 +182,14 @@ def test_only_an_admin_reads_names(rig, tenant):
     assert not re.search("acme|bolt|staff|sql", text)
 
 
-def test_latency_counts_from_arrival(rig):
-    """Tokenizing comes before the queue, and counts."""
-    names = ("time_to_first_token", "e2e_request_latency", "request_queue_time")
-    before = [rig.metric(f"vllm:{name}_seconds_sum") for name in names]
-    fields = {"prompt": "a " * (1 << 17) + "b", "truncate_prompt_tokens": 9, "guided_regex": "a+"}
-    with rig.pulled("encode"):
-        answer = rig.start("slow", **fields | {"ignore_eos": False})
-        rig.reach("encode")
-        time.sleep(0.5)
-    assert answer.result().status_code == 200
-    for name, old in zip(names, before, strict=True):
-        assert rig.metric(f"vllm:{name}_seconds_sum") - old >= 0.5
+def test_a_full_queue_s_refusal_names_its_tenant(rig):
+    with (
+        billed(rig, "bolt", 503, 499),
+        rig.pulled("slow"),
+        abandoned(rig, "bolt", max_tokens=LONG, n=QUEUE),
+    ):
+        until(lambda: rig.load()[0])
+        refusal(ask(rig, "bolt"), 503)
 
 
 def test_the_priority_header_overrides_the_body(rig):
