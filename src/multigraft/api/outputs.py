@@ -6,18 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
+from multigraft.api.logprobs import Logprob as Logprob
+from multigraft.api.logprobs import LogprobList
+from multigraft.api.logprobs import Logprobs as Logprobs
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.errors import MultigraftError
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    logprob: float
-    rank: int | None = None
-    decoded_token: str | None = None
-
-
-Logprobs = dict[int, Logprob]  # of one position: its own token first, then the likeliest
 
 
 @dataclass
@@ -37,7 +30,7 @@ class CompletionOutput:
 
     @classmethod
     def joined(cls, deltas: Sequence[Self]) -> Self:
-        logprobs = list(chain.from_iterable(delta.logprobs or () for delta in deltas))
+        logprobs = LogprobList.joined(delta.logprobs or [] for delta in deltas)
         return replace(
             deltas[-1],
             text="".join(delta.text for delta in deltas),

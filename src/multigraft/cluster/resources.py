@@ -50,5 +50,8 @@ def fit_to_memory(config: EngineConfig, memory_bytes: int) -> EngineConfig:
     except ModelError as error:
         raise ModelError(f"{error}, or use fewer replicas") from error
     return replace(
-        config, kv_cache_memory_bytes=plan.cache_bytes, adapter_memory_bytes=plan.adapter_bytes
+        config,
+        kv_cache_memory_bytes=plan.cache_bytes,
+        adapter_memory_bytes=plan.adapter_bytes,
+        request_memory_bytes=plan.request_bytes,
     )

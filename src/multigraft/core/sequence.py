@@ -22,7 +22,7 @@ class RequestListener(Protocol):
     def on_start(self, adapter_digest: str | None, num_cached_tokens: int) -> None: ...
 
     def on_prompt_scores(self, scores: list[Scores]) -> None:
-        """Called once, before any `on_token`, with every prompt token's score but the first's."""
+        """Called for each chunk, before any `on_token`. The prompt's first token has no score."""
 
     def on_token(
         self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
@@ -55,7 +55,7 @@ class SequenceGroup:
     number: int  # in order of arrival
     call: Call
     adapters: tuple[tuple[LoadedAdapter, float], ...] = ()  # held from its start to its end
-    prompt_scores: list[Scores] = field(default_factory=list)
+    num_prompt_scores: int = 0
     prompt_hashes: list[bytes] = field(default_factory=list)  # which its samples share
     # The sequence that is computing a prefix of this one's, and where that prefix ends.
     awaited: tuple["Sequence", int] | None = None
@@ -68,7 +68,7 @@ class SequenceGroup:
         request = self.request
         return (
             request.rules.num_prompt_logprobs >= 0
-            and len(self.prompt_scores) < len(request.prompt) - 1
+            and self.num_prompt_scores < len(request.prompt) - 1
         )
 
     @property
@@ -197,7 +197,7 @@ class Sequence:
         )
         if not group.is_scoring:
             return seq_input
-        targets = group.request.prompt[len(group.prompt_scores) + 1 : end + 1]
+        targets = group.request.prompt[group.num_prompt_scores + 1 : end + 1]
         rules = group.request.rules
         return seq_input._replace(
             targets=targets,

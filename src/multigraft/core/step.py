@@ -64,9 +64,8 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
     scores = list(output.scores)
     token_scores = scores.pop() if sampled and group.request.rules.num_logprobs >= 0 else None
     if scores:
-        group.prompt_scores += scores
-        if not group.is_scoring:
-            group.listener.on_prompt_scores(group.prompt_scores)
+        group.num_prompt_scores += len(scores)
+        group.listener.on_prompt_scores(scores)
     if not sampled:
         return
     [token] = output.tokens

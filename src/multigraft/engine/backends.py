@@ -26,6 +26,7 @@ from multigraft.text.tokenizer_files.folder import other_vocabulary_files, vocab
 logger = logging.getLogger("multigraft")
 
 _MAX_ROWS = 256
+_GPU_REQUEST_SHARE = 0.25  # of the host's memory
 # A step's time follows the bytes of its weights. Whether a draft model that is nearly as large as
 # the base pays at all is for the speculator's timings to show.
 _FIXED_COST, _MAX_COST = 0.02, 0.35
@@ -35,6 +36,7 @@ _FIXED_COST, _MAX_COST = 0.02, 0.35
 class Draft:
     backend: Backend
     config: DraftModelConfig
+    weight_bytes: int
 
     @property
     def adapter_backend(self) -> Backend | None:
@@ -55,6 +57,17 @@ def make_backends(
     except NoDraftModelError as reason:
         logger.warning("Drafts come from lookup, because %s.", reason)
     return make_backend(base, config, length), None
+
+
+def request_budget(base: Model, config: EngineConfig, length: int, draft: Draft | None) -> int:
+    """The bytes of host memory for a server's requests. `config.device` is not auto."""
+    from multigraft.backends.cpu import budget, machine
+
+    memory = machine.memory_bytes()
+    if config.device == "cuda":
+        return config.request_memory_bytes or int(_GPU_REQUEST_SHARE * memory)
+    given = memory, base.program, config, length, base.quantized
+    return budget.divide(*given, draft.weight_bytes if draft else 0).request_bytes
 
 
 def _make_both(
@@ -79,6 +92,7 @@ def _make_both(
             carries_adapters=weights(model.program) == weights(base.program),
             shares_cache=config.enable_prefix_caching,
         ),
+        weight_bytes(model, options),
     )
 
 

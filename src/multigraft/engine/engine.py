@@ -19,7 +19,7 @@ from multigraft.backends.interface import Backend
 from multigraft.core.request import NO_TENANT, Tenant
 from multigraft.core.scheduler import SchedulerConfig
 from multigraft.core.speculation.speculator import DraftLimits
-from multigraft.engine.backends import make_backends
+from multigraft.engine.backends import make_backends, request_budget
 from multigraft.engine.handle import RequestHandle
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
@@ -65,6 +65,7 @@ class Engine:
         checks.integer("max_model_len", length, 2, model.spec.max_positions)
         placed = replace(config, device=choose_device(config))
         backend, self.draft = make_backends(model, self.tokenizer, placed, length, hub)
+        self.request_budget_bytes = request_budget(model, placed, length, self.draft)
         self._draft_limits = _draft_limits(placed)
         self.backend: Backend | None = backend
         self.block_size = backend.block_size

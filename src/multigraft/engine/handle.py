@@ -1,7 +1,9 @@
 """One caller's requests on their way through the engine."""
 
+import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import islice
 
@@ -19,11 +21,12 @@ from multigraft.errors import (
     OverloadedError,
 )
 from multigraft.text.tokenizer import Tokenizer
-from multigraft.utils.deferred import Deferred, arun, run
+from multigraft.utils.deferred import Deferred, Wait, arun, run
 
 # An adapter that is saved more often than the queue turns over would never be read in its turn.
 # So a request that has found it rewritten this many times takes the weights along.
 _REWRITES_BEFORE_HOLDING = 2
+_SLICE_SECONDS = 0.02  # of processing, after which a caller that has left is noticed
 
 
 class RequestHandle:
@@ -39,6 +42,7 @@ class RequestHandle:
         raises: bool,
     ) -> None:
         self.tokenizers: dict[int, Tokenizer] = {}  # by request, once it has been processed
+        self.on_processed: Callable[[ProcessedRequest], None] | None = None  # in `process`
         self.token_counts = output_queue.token_counts
         self._requests, self._input_processor = list(requests), input_processor
         self._current_loop, self._loop, self._queue = current_loop, current_loop(), output_queue
@@ -48,12 +52,18 @@ class RequestHandle:
         self._num_rewrites: Counter[int] = Counter()
         self._num_unfinished = 0  # whose last output has not been read
         self._aborted = False
+        self._prompt_ids: dict[int, list[int]] = {}  # by request, until its last output
+        self._ids: dict[int, int] = {}  # so that lists share one object for each id
 
     def process(self) -> Deferred[None]:
         """Process every request before any starts, so that a bad last one wastes no work."""
         self._loop.check_open()
         indices, self._unprocessed, shared = self._unprocessed, [], SharedWork()
+        since = time.monotonic()
         for index in indices:
+            if time.monotonic() - since > _SLICE_SECONDS:
+                yield from _pause()
+                since = time.monotonic()
             holds = self._num_rewrites[index] >= _REWRITES_BEFORE_HOLDING
             try:
                 each = yield from self._input_processor.process(
@@ -63,6 +73,8 @@ class RequestHandle:
                 failure = error.with_traceback(None)  # Its frames may hold millions of tokens.
             else:
                 self._processed[index], self.tokenizers[index] = each, each.tokenizer
+                if self.on_processed:
+                    self.on_processed(each)
                 continue
             if self._raises:
                 raise self._blamed(index, failure)
@@ -156,4 +168,19 @@ class RequestHandle:
             elif output.error and self._raises:
                 raise self._blamed(index, output.error)
             else:
+                if not self._requests[index].is_compact:
+                    output.prompt_token_ids = self._listed(index, output)
                 yield index, output
+
+    def _listed(self, index: int, output: RequestOutput) -> list[int]:
+        ids = output.prompt_token_ids
+        listed = self._prompt_ids.pop(index, None) or [*map(self._ids.setdefault, ids, ids)]
+        if not output.finished:
+            self._prompt_ids[index] = listed
+        return listed
+
+
+def _pause() -> Deferred[None]:
+    done: Future[None] = Future()
+    done.set_result(None)
+    yield Wait(done, None)

@@ -1,9 +1,13 @@
 """Turns a `RawRequest` into a `ProcessedRequest`, on the caller's side of the engine loop."""
 
+import hashlib
 import random
-from collections.abc import Hashable, Mapping
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
@@ -31,6 +35,15 @@ class SharedWork:
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
+        self._digests: dict[str, str] = {}
+
+    def digest(self, salt: str | None) -> str | None:
+        """A cache salt may have megabytes, and the scheduler hashes it for every sample."""
+        if not salt:
+            return None
+        if salt not in self._digests:
+            self._digests[salt] = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
+        return self._digests[salt]
 
     def once(self, key: Hashable, work: Deferred[T]) -> Deferred[T]:
         if key not in self._results:
@@ -83,7 +96,8 @@ class InputProcessor:
         tokens = yield from self._tokenizers.run(
             to_encode, lambda: self._tokens(raw, text, given, vocabulary)
         )
-        request = self._request(raw, tokens, params, rules, blend, salt or raw.tokenize.cache_salt)
+        salt = shared.digest(salt or raw.tokenize.cache_salt)
+        request = self._request(raw, tokens, params, rules, blend, salt)
         plain = text and str(text)  # A chat's text may be of a subclass that only tokenizers need.
         return ProcessedRequest(
             raw, request, params, vocabulary.tokenizer, plain, tokens, text_rules
@@ -150,7 +164,7 @@ class InputProcessor:
     def _request(
         self,
         raw: RawRequest,
-        tokens: list[int],
+        tokens: Sequence[int],
         params: SamplingParams,
         rules: SamplingRules,
         blend: Blend,
@@ -170,7 +184,7 @@ class InputProcessor:
         has_priority = self.config.scheduling_policy == "priority"
         priority = checks.integer("priority", raw.priority, -(2**63)) if has_priority else 0
         return Request(
-            prompt=tuple(tokens),
+            prompt=tokens,
             rules=rules,
             max_tokens=max_tokens,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
@@ -186,7 +200,7 @@ class InputProcessor:
         """The prompt's text, the tokens that came with it, and its cache salt."""
         if isinstance(prompt, Chat):
             return prompt.render(vocabulary), None, None
-        if isinstance(prompt, str | list | tuple):
+        if isinstance(prompt, str | list | tuple | array):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
             raise checks.refuse(
@@ -206,23 +220,30 @@ class InputProcessor:
 
     def _tokens(
         self, raw: RawRequest, text: str | None, given: object, vocabulary: Vocabulary
-    ) -> list[int]:
+    ) -> Sequence[int]:
         limit, (special, keep_last, _) = self._max_model_len, raw.tokenize
         name = "prompt" if given is None else "prompt_token_ids"
         if given is None and text is not None:
             given = vocabulary.tokenizer.encode(text, _adds_special_tokens(raw.prompt, special))
-        tokens = checks.items(name, given)
+        tokens = given if raw.is_compact and isinstance(given, array) else checks.items(name, given)
         if keep_last:
             tokens = tokens[-(limit - 1 if keep_last < 0 else keep_last) :]
         if len(tokens) >= limit:
             raise self._too_long(f"{len(tokens):,} tokens")
-        return checks.token_ids(name, tokens, vocabulary.size)
+        if isinstance(tokens, array) and _are_below(tokens, vocabulary.size):
+            return tokens
+        return array("i", checks.token_ids(name, tokens, vocabulary.size))
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(
             f"the prompt has {size}, and the maximum context length (max_model_len) is "
             f"{self._max_model_len:,} tokens, with at least one for the output; shorten it"
         )
+
+
+def _are_below(tokens: "array[int]", size: int) -> bool:
+    """Read as unsigned, a negative id is too large."""
+    return bool(np.frombuffer(tokens, np.uint32).max(initial=0) < size)
 
 
 def _adds_special_tokens(prompt: object, wanted: bool | None) -> bool:

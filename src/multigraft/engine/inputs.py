@@ -13,7 +13,7 @@ from multigraft.text.detokenizer import TextRules
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.vocabulary import Vocabulary
 
-MAX_LOGPROB_ENTRIES = 2**23  # in one request's output, at about 200 bytes each
+MAX_LOGPROB_ENTRIES = 2**23  # in one request's output, at 8 bytes each until they are read
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class RawRequest:
     tenant: Tenant = NO_TENANT
     priority: int = 0  # It counts only under scheduling_policy="priority".
     arrival_time: float = field(default_factory=time.time)
+    # Whether the outputs' token ids and offsets are arrays in place of lists, and the outputs that
+    # a slow reader has not come to are merged. The caller must not change an array of the prompt.
+    is_compact: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,5 +73,5 @@ class ProcessedRequest:
     params: SamplingParams
     tokenizer: Tokenizer
     text: str | None
-    prompt_token_ids: list[int]  # the copy that outputs carry
+    prompt_token_ids: Sequence[int]  # an array, which the handle turns into a list
     text_rules: TextRules | None = None  # unless the caller wants no text

@@ -262,14 +262,20 @@ class EngineLoop:
         hold = max(hold, self._client.min_hold_seconds)
         if is_due := bool(self._with_output) and now - self._delivered_at >= hold:
             self._delivered_at = now
-        for processor in [each for each in self._with_output if is_due or each.is_urgent]:
+        for processor in [each for each in self._with_output if self._is_ready(each, is_due)]:
             del self._with_output[processor]
             active = self._requests.pop(processor) if processor.ended else self._requests[processor]
-            active.output_queue.items.put((active.index, processor.take_output()))
+            active.output_queue.put(active.index, processor.take_output())
             output_queues.add(active.output_queue)
         wake(output_queues)
         while self.to_settle:
             self.to_settle.pop().set()
+
+    def _is_ready(self, processor: OutputProcessor, is_due: bool) -> bool:
+        """Tokens that wait here take a few bytes each, and as unread outputs a kilobyte."""
+        if processor.is_urgent or not is_due:
+            return processor.is_urgent
+        return not (processor.is_compact and self._requests[processor].output_queue.is_backed_up)
 
     def _shut_down(self) -> None:
         self._client.closed = self._client.closed or "the engine has stopped"

@@ -1,24 +1,25 @@
 """Turns one request's sampled tokens into the `RequestOutput`s that its caller reads."""
 
 import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, cast
 
-from multigraft.api.outputs import (
-    CompletionOutput,
-    Logprob,
-    Logprobs,
-    RequestMetrics,
-    RequestOutput,
-)
+from multigraft.api.logprobs import LogprobList, PackedLogprobs
+from multigraft.api.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from multigraft.backends.interface import Scores
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.errors import MultigraftError
 from multigraft.text.detokenizer import Detokenizer
 
+_TAIL_TOKENS = 3  # hold any unfinished character at the end of a prompt
 
-@dataclass
+
+@dataclass(slots=True)
 class _Sample:
     total_logprob: float | None
     detokenizer: Detokenizer | None = None  # made in a step, so that it fails only this request
@@ -40,11 +41,12 @@ class OutputProcessor:
         self.ended = False
         self.is_urgent = True  # whether the next output has a first token or an end
         self.tokenizer, self.prompt_text = processed.tokenizer, processed.text or ""
+        self.is_compact = processed.raw.is_compact
         self._processed, self._params = processed, processed.params
         self._streaming, self._on_output, self._counts = streaming, on_output, counts
         self._samples: dict[int, _Sample] = {}
         self._deltas: dict[int, CompletionOutput] = {}
-        self._prompt_logprobs: list[Logprobs | None] | None = None
+        self._prompt_logprobs: LogprobList | None = None  # until an output takes them
         self._metrics = RequestMetrics(processed.raw.arrival_time)
         self._digest: str | None = None
         self._num_cached_tokens = 0
@@ -56,13 +58,12 @@ class OutputProcessor:
         self._counts.cached += num_cached_tokens
         self._metrics = replace(self._metrics, first_scheduled_time=time.time())
         if self._params.prompt_logprobs is not None:
-            self._prompt_logprobs = [None]
+            self._prompt_logprobs = LogprobList([None])
 
     def on_prompt_scores(self, scores: list[Scores]) -> None:
-        self._prompt_logprobs = [
-            None,
-            *map(self._logprobs, self._processed.request.prompt[1:], scores),
-        ]
+        if positions := self._prompt_logprobs:
+            tokens = self._processed.request.prompt[len(positions) : len(positions) + len(scores)]
+            positions.extend(map(self._logprobs, tokens, scores))
 
     def on_token(
         self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
@@ -75,7 +76,7 @@ class OutputProcessor:
         self._counts.output += 1
         delta.token_ids.append(token)
         if scores and delta.logprobs is not None and state.total_logprob is not None:
-            delta.logprobs.append(self._logprobs(token, scores))
+            cast(LogprobList, delta.logprobs).append(self._logprobs(token, scores))
             delta.cumulative_logprob = state.total_logprob = state.total_logprob + scores.value
             if state.detokenizer:
                 delta.text_offsets.append(state.detokenizer.offset(token))
@@ -110,11 +111,13 @@ class OutputProcessor:
         """The request's output since the last call."""
         deltas, self._deltas, self.is_urgent = self._deltas, {}, False
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        if prompt_logprobs and len(prompt_logprobs) < len(self._processed.request.prompt):
+            del prompt_logprobs[1:]  # The request has ended within its prompt.
         raw = self._processed.raw
         return RequestOutput(
             raw.request_id,
             self._processed.text,
-            self._processed.prompt_token_ids,
+            cast("list[int]", self._processed.prompt_token_ids),
             prompt_logprobs,
             [deltas[sample] for sample in sorted(deltas)],
             self.ended,
@@ -132,31 +135,42 @@ class OutputProcessor:
         state = self._samples[index]
         if index not in self._deltas:
             self._deltas[index] = CompletionOutput(
-                index, cumulative_logprob=state.total_logprob, logprobs=[] if scored else None
+                index,
+                token_ids=self._integers(),
+                cumulative_logprob=state.total_logprob,
+                logprobs=LogprobList() if scored else None,
+                text_offsets=self._integers(),
             )
         return state, self._deltas[index]
+
+    def _integers(self) -> Any:
+        return array("i") if self.is_compact else []
 
     def _finish(self, index: int, reason: str) -> None:
         state, delta = self._sample(index)
         state.finished, delta.finish_reason = True, reason
         if state.detokenizer:
             delta.text += state.detokenizer.flush()
+        state.detokenizer = None
+        state.pieces.clear()
 
     def _detokenizer(self) -> Detokenizer | None:
-        processed, request = self._processed, self._processed.request
-        if not processed.text_rules:
-            return None
-        # A grammar counts a leading space, which some tokenizers drop unless text precedes it.
-        before = (
-            processed.tokenizer.encode("a", False) if request.rules.constraint else request.prompt
-        )
-        return Detokenizer(processed.text_rules, before)
+        rules = self._processed.text_rules
+        return Detokenizer(rules, self._tail) if rules else None
 
-    def _logprobs(self, token: int, scores: Scores) -> Logprobs:
-        text = self._processed.tokenizer.token_text if self._params.detokenize else lambda _: None
-        result = {token: Logprob(scores.value, scores.rank, text(token))}
-        for rank, (other, value) in enumerate(
-            zip(scores.top_tokens, scores.top_values, strict=True), 1
-        ):
-            result[other] = Logprob(value, rank, text(other))
-        return result
+    @cached_property
+    def _tail(self) -> Sequence[int]:
+        """The last tokens that give text. Finding them may take a pass over the whole prompt."""
+        request, rules = self._processed.request, self._processed.text_rules
+        # A grammar counts a leading space, which some tokenizers drop unless text precedes it.
+        if not rules or request.rules.constraint:
+            return self.tokenizer.encode("a", False)
+        shown = (token for token in reversed(request.prompt) if token not in rules.skipped_ids)
+        return [*islice(filter(rules.token_bytes.within_text, shown), _TAIL_TOKENS)][::-1]
+
+    def _logprobs(self, token: int, scores: Scores) -> PackedLogprobs:
+        return PackedLogprobs(token, scores, self._token_bytes)
+
+    @cached_property
+    def _token_bytes(self) -> Callable[[int], bytes] | None:
+        return self.tokenizer.token_bytes.within_text if self._params.detokenize else None

@@ -12,6 +12,8 @@ from multigraft.utils.deferred import SIGNAL_SECONDS
 
 IndexedOutput = tuple[int, RequestOutput]  # with the prompt's index in its call
 
+_MAX_UNREAD_SAMPLES = 16
+
 
 class OutputQueue:
     """A queue has one reader, and belongs to no event loop."""
@@ -24,6 +26,16 @@ class OutputQueue:
         self.items: SimpleQueue[IndexedOutput] = SimpleQueue()
         self.token_counts = TokenCounts()
         self.waiter: asyncio.Future[None] | None = None
+        self._num_unread = 0  # samples' deltas since the queue was last found empty
+
+    def put(self, index: int, output: RequestOutput) -> None:
+        """For the engine thread, as is `is_backed_up`."""
+        self._num_unread = len(output.outputs) + (0 if self.items.empty() else self._num_unread)
+        self.items.put((index, output))
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._num_unread >= _MAX_UNREAD_SAMPLES and not self.items.empty()
 
     def take(self) -> list[IndexedOutput]:
         """Wait for an output, and return all that there are."""

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from multigraft.errors import MultigraftError
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
+from multigraft.server.http.body_limits import forget_body
 from multigraft.server.http.log import RequestLog
 from multigraft.server.http.middleware import AdmissionMiddleware
 from multigraft.server.metrics import exposition
@@ -55,24 +56,29 @@ def build_app(service: GenerationService) -> ASGIApp:
         app.include_router(_update_routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
-    return RequestLog(AdmissionMiddleware(app, service.settings, service.check_room))
+    return RequestLog(
+        AdmissionMiddleware(app, service.settings, service.check_room, service.memory)
+    )
 
 
 def _generation_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/completions")
-    async def completions(body: bodies.CompletionBody) -> Response:
+    async def completions(body: bodies.CompletionBody, request: Request) -> Response:
+        forget_body(request)
         return GenerationResponse(service, service.response_builder(body))
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: bodies.ChatBody) -> Response:
+    async def chat_completions(body: bodies.ChatBody, request: Request) -> Response:
+        forget_body(request)
         return GenerationResponse(service, service.response_builder(body))
 
     if service.settings.has_generate_route:
 
         @router.post("/generate")
-        async def generate(body: GenerateBody) -> Response:
+        async def generate(body: GenerateBody, request: Request) -> Response:
+            forget_body(request)
             return JsonLinesResponse(
                 service, GenerateBuilder(body, body.model or service.models.base_names[0])
             )
@@ -111,12 +117,14 @@ def _text_routes(service: GenerationService) -> APIRouter:
         body: bodies.TokenizeText | bodies.TokenizeChat, request: Request
     ) -> Response:
         request.scope["models"] = [body.model]  # for an error's message
-        return await arun(encode(body, request.scope["caller"]))
+        async with service.tokenizing(held := request.scope["body"], held.shape.text_bytes):
+            return await arun(encode(body, request.scope["caller"]))
 
     @router.post("/detokenize")
     async def detokenize(body: bodies.DetokenizeBody, request: Request) -> Response:
         request.scope["models"] = [body.model]
-        return await arun(decode(body, request.scope["caller"]))
+        async with service.tokenizing(request.scope["body"], len(body.tokens)):
+            return await arun(decode(body, request.scope["caller"]))
 
     return router
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import operator
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -35,8 +34,7 @@ class Json(JSONResponse):
 
 
 def to_json(content: Any) -> bytes:
-    """A function in `content` stands for its result, and other threads can run during the call."""
-    return json.dumps(content, separators=(",", ":"), default=operator.call).encode()
+    return json.dumps(content, separators=(",", ":")).encode()
 
 
 def envelope(error: Exception) -> tuple[int, dict[str, Any]]:

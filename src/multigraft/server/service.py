@@ -3,30 +3,37 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, nullcontext
 
 from jinja2 import TemplateSyntaxError
 
-from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
-from multigraft.engine.inputs import RawRequest
+from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
 from multigraft.server.client import Client
+from multigraft.server.footprint import Footprint, tokenizing_bytes
+from multigraft.server.http.body_limits import Body
 from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
 from multigraft.server.openai.chat import ChatCompletionBuilder
 from multigraft.server.openai.completions import CompletionBuilder
-from multigraft.server.openai.serving import Object, ResponseBuilder
+from multigraft.server.openai.serving import ResponseBuilder
+from multigraft.server.queue import MemoryBound, SampleBound
 from multigraft.server.settings import ServerSettings
+from multigraft.server.turns import Lines, Turns
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 
 _WATCHDOG_SECONDS = 0.25
 _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
+# How many of a tenant's requests are tokenized at once, by the bytes of text that they must exceed.
+# The others wait with no memory reserved for it. A huge text never holds up one that is only long.
+_TOKENIZED_AT_ONCE = {256 << 10: 1, 16 << 10: 2, 1 << 10: 4}
+_PROMPT_BYTES = 256  # Checking one more prompt takes about as long as tokenizing this much.
 
 
 class GenerationService:
@@ -42,7 +49,9 @@ class GenerationService:
         self.models = models or Models(engine, settings)
         self.metrics = Metrics(engine, self.models.base_names[0])
         self._deadline = math.inf  # for requests to finish, once the server is closing
-        self._num_samples = 0  # waiting or running
+        self.memory = MemoryBound(engine.request_budget_bytes)
+        self.writing = Turns()  # at making the JSON of long responses
+        self._samples, self._tokenizing = SampleBound(settings.max_num_queued_reqs), Lines()
         self._handles: set[RequestHandle] = set()
 
     def check_health(self) -> None:
@@ -50,14 +59,8 @@ class GenerationService:
         if self._deadline < math.inf:
             raise OverloadedError("the server is closing")
 
-    def check_room(self, client: Client, count: int = 1) -> None:
-        limit = self.settings.max_num_queued_reqs
-        # A request that is past the limit by itself runs alone, or it could never run.
-        if self._num_samples and self._num_samples + count > limit:
-            raise OverloadedError(
-                f"{self._num_samples:,} samples are waiting or running, with no room for {count:,} "
-                f"more: --max-num-queued-reqs is {limit:,}; try again later"
-            )
+    def check_room(self, client: Client) -> None:
+        self._samples.check(client)
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""
@@ -81,36 +84,62 @@ class GenerationService:
             return CompletionBuilder(body, model, self.engine)
         return ChatCompletionBuilder(body, model, self.engine, self.settings)
 
-    async def whole(self, builder: ResponseBuilder, client: Client) -> Object:
-        deltas: list[list[RequestOutput]] = [[] for _ in builder.prompts]
-        async with aclosing(self.deltas(builder, client)) as outputs:
-            async for prompt, delta in outputs:
-                deltas[prompt].append(delta)
-        return builder.whole([RequestOutput.joined(each) for each in deltas])
+    @asynccontextmanager
+    async def tokenizing(
+        self, body: Body, longest: int, num_prompts: int = 1
+    ) -> AsyncIterator[None]:
+        """Wait for a turn to tokenize a body's texts, and reserve the memory for the longest."""
+        size = longest + (num_prompts - 1) * max(longest, _PROMPT_BYTES)
+        floor = next((floor for floor in _TOKENIZED_AT_ONCE if size > floor), None)
+        key = body.memory.client.tenant.name, floor
+        async with self._tokenizing.of(key, _TOKENIZED_AT_ONCE[floor]) if floor else nullcontext():
+            body.memory.resize(text=tokenizing_bytes(longest))
+            try:
+                yield
+            finally:
+                body.memory.resize(text=0)
 
     async def deltas(
-        self, builder: ResponseBuilder, client: Client
+        self, builder: ResponseBuilder, body: Body
     ) -> AsyncGenerator[IndexedOutput, None]:
         self.check_health()
-        self.check_room(client, count := len(builder.prompts) * (builder.body.n or 1))
-        self._num_samples += count
-        handle = None
-        try:
-            handle = await arun(self._start(builder, client))
+        client, count = body.memory.client, len(builder.prompts) * (builder.body.n or 1)
+        with self._samples.hold(client, count):
+            footprint = Footprint(builder, body, self.engine)
+            handle = await self._admit(builder, body, footprint)
             self._handles.add(handle)
             adapters = [*(builder.body.lora_weights or {builder.model} - {*self.models.base_names})]
-            tenant, metrics = client.tenant.name, self.metrics
-            with (
-                metrics.ledger.counting(builder.bill, tenant, adapters, handle.token_counts),
-                metrics.watching(tenant, adapters, len(builder.prompts), builder.params) as observe,
-            ):
-                async with aclosing(handle.aoutputs()) as outputs:
-                    async for output in outputs:
-                        observe(*output)
-                        yield output
-        finally:
-            self._num_samples -= count
-            self._handles.discard(handle)
+            tenant, metrics, params = client.tenant.name, self.metrics, builder.params
+            try:
+                with (
+                    metrics.ledger.counting(builder.bill, tenant, adapters, handle.token_counts),
+                    metrics.watching(tenant, adapters, len(builder.prompts), params) as observe,
+                ):
+                    async with aclosing(handle.aoutputs()) as outputs:
+                        async for output in outputs:
+                            observe(*output)
+                            footprint.add_output(output[1])
+                            yield output
+            finally:
+                self._handles.discard(handle)
+
+    async def _admit(
+        self, builder: ResponseBuilder, body: Body, footprint: Footprint
+    ) -> RequestHandle:
+        def on_processed(processed: ProcessedRequest) -> None:
+            footprint.add_prompt(processed)
+            builder.prepare(processed)
+
+        start = self._start(builder, body.memory.client)
+        if footprint.is_small:  # One trip to a worker thread is enough.
+            handle = await arun(_processed(start, on_processed))
+        else:
+            handle = await arun(start)  # A slow adapter holds no turn.
+            handle.on_processed = on_processed
+            async with self.tokenizing(body, footprint.longest_text, len(builder.prompts)):
+                await arun(handle.process())
+        footprint.reserve_outputs()
+        return handle
 
     def _start(self, builder: ResponseBuilder, client: Client) -> Deferred[RequestHandle]:
         body = builder.body
@@ -120,19 +149,28 @@ class GenerationService:
             builder.checked_params(resolved.vocabulary),
             body.tokenize_options(),
         )
+        body.cache_salt = None  # `options` has it, and it may be long.
         if client.key_digest:  # Otherwise `cached_tokens` would show what another key has sent.
             options = options._replace(cache_salt=client.key_digest + (options.cache_salt or ""))
         shared = builder.params, adapter, options, builder.markers, resolved
         origin = client.tenant, body.priority or 0, builder.arrival_time
         requests = [
-            RawRequest(f"{builder.id}-{index}", prompt, *shared, *origin)
+            RawRequest(f"{builder.id}-{index}", prompt, *shared, *origin, is_compact=True)
             for index, prompt in enumerate(builder.prompts)
         ]
         caller = self if self.settings.is_batch_job else None
         handle = self.engine.generate(requests, streaming=True, caller=caller)
         builder.tokenizers = handle.tokenizers
-        yield from handle.process()
         return handle
+
+
+def _processed(
+    start: Deferred[RequestHandle], on_processed: Callable[[ProcessedRequest], None]
+) -> Deferred[RequestHandle]:
+    handle = yield from start
+    handle.on_processed = on_processed
+    yield from handle.process()
+    return handle
 
 
 def _check_syntax(template: str, tokenizer: Tokenizer) -> None:

@@ -21,7 +21,7 @@ class JsonShape:
     """Counts the texts of one request, which share the limits."""
 
     def __init__(self) -> None:
-        self._num_values = self._num_parts = 0
+        self.num_values = self.num_parts = 0
 
     def add(self, text: bytes | str) -> None:
         """Bytes are in UTF-8."""
@@ -33,11 +33,11 @@ class JsonShape:
         opens = (marks == ord("[")) | (marks == ord("{"))
         closes = (marks == ord("]")) | (marks == ord("}"))
         num_opens = int(np.count_nonzero(opens))
-        self._num_values += num_opens + int(np.count_nonzero(marks == ord(",")))
-        self._num_parts += num_opens + int(np.count_nonzero(marks == ord(":")))
+        self.num_values += num_opens + int(np.count_nonzero(marks == ord(",")))
+        self.num_parts += num_opens + int(np.count_nonzero(marks == ord(":")))
         for count, limit, unit in (
-            (self._num_values, MAX_VALUES, "values"),
-            (self._num_parts, MAX_PARTS, "arrays, objects and keys"),
+            (self.num_values, MAX_VALUES, "values"),
+            (self.num_parts, MAX_PARTS, "arrays, objects and keys"),
         ):
             if count > limit:
                 raise JsonTooLargeError(f"is over the limit of {limit:,} {unit}")

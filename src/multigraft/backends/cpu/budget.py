@@ -1,4 +1,4 @@
-"""Divide memory between the weights, the KV cache and adapters."""
+"""Divide memory between the weights, the KV cache, adapters and requests."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from multigraft.model.quantized.tensor import EncodedTensor
 
 _INTERPRETER_BYTES = 300 << 20
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
+_REQUEST_SHARE, _LEAST_REQUEST_BYTES = 0.25, 32 << 20
 _AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS = 4 << 30, 4  # the default cache stops growing with both
 
 
@@ -20,6 +21,7 @@ class MemoryBudget(NamedTuple):
     spare_bytes: int  # beside the weights and the interpreter
     cache_bytes: int
     adapter_bytes: int
+    request_bytes: int
 
 
 def divide(
@@ -44,4 +46,6 @@ def divide(
     ample = max(_AMPLE_CACHE_BYTES, _AMPLE_CONTEXTS * context_bytes)
     cache_bytes = config.kv_cache_memory_bytes or min(ample, int(_CACHE_SHARE * spare))
     adapter_bytes = config.adapter_memory_bytes or int(_ADAPTER_SHARE * spare)
-    return MemoryBudget(spare, cache_bytes, adapter_bytes)
+    left = min(int(_REQUEST_SHARE * spare), spare - cache_bytes - adapter_bytes)
+    request_bytes = config.request_memory_bytes or max(left, _LEAST_REQUEST_BYTES)
+    return MemoryBudget(spare, cache_bytes, adapter_bytes, request_bytes)

@@ -1,11 +1,8 @@
 """What every request passes before a route sees it: host, key, queue and the body's shape."""
 
-import asyncio
-import json
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,31 +10,29 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.auth import find_client, is_allowed_host
-from multigraft.server.http.body_limits import BodyReader
+from multigraft.server.http.body_limits import Body, BodyReader
+from multigraft.server.queue import MemoryBound
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
-from multigraft.utils.tenant_threads import work_for
 
-MAX_NESTING = 128
-MAX_VALUES = 2**21
-MAX_PARTS = 2**18  # arrays, objects and keys, which cost several times what a number does
-
-_LONG_BODY_BYTES = 1 << 16  # Checking a shorter body is faster than handing it to a thread.
 QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 class AdmissionMiddleware:
     """Admits or refuses a request, and stores its `Client`, or None, as scope["caller"]."""
 
     def __init__(
-        self, app: ASGIApp, settings: ServerSettings, check_room: Callable[[Client], None]
+        self,
+        app: ASGIApp,
+        settings: ServerSettings,
+        check_room: Callable[[Client], None],
+        memory: MemoryBound | None = None,
     ) -> None:
         self._app, self._settings, self._check_room = app, settings, check_room
-        self._bodies = BodyReader()
+        self._bodies = BodyReader(memory)
         path = None if settings.is_replica else settings.tenants_file
         self._tenants = TenantAccess(path) if path else None
 
@@ -55,17 +50,15 @@ class AdmissionMiddleware:
                 return None
             except Exception as error:  # FastAPI's handlers are further in.
                 return await error_response(error)(scope, receive, send)
-            pending: list[Message] = [{"type": "http.request", "body": body}]
-
-            async def replay() -> Message:
-                return pending.pop() if pending else await receive()
 
             async def send_and_leave(message: Message) -> None:
                 await send(message)
                 if message["type"] == "http.response.body" and not message.get("more_body"):
                     place.close()  # The client's next request may come before the app returns.
 
-            return await self._app(scope, replay, send_and_leave if self._tenants else send)
+            return await self._app(
+                scope, body.replay(receive), send_and_leave if self._tenants else send
+            )
 
     async def _find_client(self, request: Request) -> Client | None:
         if self._tenants:
@@ -74,7 +67,7 @@ class AdmissionMiddleware:
             return request.scope.get("caller")
         return find_client(request.headers, self._settings.key_digests)
 
-    async def _admit(self, request: Request, stack: AsyncExitStack, place: ExitStack) -> bytes:
+    async def _admit(self, request: Request, stack: AsyncExitStack, place: ExitStack) -> Body:
         path = request.scope["path"].removesuffix("\n")  # as the routes' patterns match it
         host = request.headers.get("host", "")
         if path != "/health" and not is_allowed_host(host, self._settings.allowed_hosts):
@@ -97,32 +90,4 @@ class AdmissionMiddleware:
             place.enter_context(self._tenants.place(client))
         if client and path in QUEUED_PATHS:
             self._check_room(client)  # Parsing a flood would take time from admitted requests.
-        body = await stack.enter_async_context(self._bodies.body(request))
-        work_for(client.tenant.name if client else "", len(body))
-        if len(body) > _LONG_BODY_BYTES:
-            await asyncio.to_thread(_check_shape, body)
-        elif body:
-            _check_shape(body)
-        return body
-
-
-def _check_shape(text: bytes) -> None:
-    """Bound a body's JSON without parsing it, as parsing holds the GIL and pauses every stream."""
-    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
-        raise HTTPException(400, f"the body is in {encoding}; send UTF-8")
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens = (marks == ord("[")) | (marks == ord("{"))
-    closes = (marks == ord("]")) | (marks == ord("}"))
-    num_opens = np.count_nonzero(opens)
-    for count, limit, unit in (
-        (num_opens + np.count_nonzero(marks == ord(",")), MAX_VALUES, "values"),
-        (num_opens + np.count_nonzero(marks == ord(":")), MAX_PARTS, "arrays, objects and keys"),
-    ):
-        if count > limit:
-            raise HTTPException(413, f"the body's JSON is over the limit of {limit:,} {unit}")
-    steps = np.where(opens[opens | closes], np.int8(1), np.int8(-1))
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise HTTPException(400, f"the body's JSON nests past the limit of {MAX_NESTING} levels")
+        return await stack.enter_async_context(self._bodies.read(request))

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
-from multigraft.api.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from multigraft.api.logprobs import PackedLogprobs, packed
+from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.api.structured_outputs import StructuredOutputsParams
 from multigraft.engine.engine import Engine
 from multigraft.errors import InvalidRequestError
 from multigraft.server.openai.bodies import ChatBody
 from multigraft.server.openai.message import AssistantMessage
+from multigraft.server.openai.pieces import lazy_list
 from multigraft.server.openai.serving import Object, ResponseBuilder, finite
 from multigraft.server.settings import ServerSettings
 from multigraft.text.chat.messages import template_messages
@@ -71,7 +73,7 @@ class ChatCompletionBuilder(ResponseBuilder):
         return self._tools.constraint_field(own if self.body.constraints() else None) or own
 
     def top_fields(self, output: RequestOutput) -> Object:
-        return self.prompt_fields(output)
+        return self.prompt_fields(0, output)
 
     def choices(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
@@ -82,6 +84,8 @@ class ChatCompletionBuilder(ResponseBuilder):
             shows_reasoning = self.body.include_reasoning is not False
             self._messages[index] = AssistantMessage(parser, self._tools, shows_reasoning)
         message, text = self._messages[index], sample.text
+        if sample.finished():
+            del self._messages[index]
         if not self.body.stream:
             part = {"message": (whole := message.whole(text))}
             if echo := self._echo():
@@ -94,7 +98,7 @@ class ChatCompletionBuilder(ResponseBuilder):
         choice = {
             "index": index,
             **part,
-            "logprobs": None if sample.logprobs is None else partial(self._logprobs, sample),
+            "logprobs": None if sample.logprobs is None else self._logprobs(sample),
             "finish_reason": message.finish_reason(sample.finish_reason),
             "stop_reason": sample.stop_reason,
         }
@@ -146,14 +150,18 @@ class ChatCompletionBuilder(ResponseBuilder):
         return str(template_messages(self.body.messages[-1:])[0].get("content", ""))
 
     def _logprobs(self, sample: CompletionOutput) -> Object:
-        pairs = zip(sample.token_ids, sample.logprobs or (), strict=True)
-        return {"content": [partial(self._position, *pair) for pair in pairs], "refusal": None}
+        positions = map(self._position, sample.token_ids, packed(sample.logprobs or []))
+        size = len(sample.token_ids) * ((self.params.logprobs or 0) + 1)
+        return {"content": lazy_list(positions, size), "refusal": None}
 
-    def _position(self, token: int, position: Logprobs) -> Object:
-        best = sorted(position.items(), key=lambda item: item[1].rank or 0)[: self.params.logprobs]
-        top = [self._entry(*item) for item in best]
-        return self._entry(token, position[token]) | {"top_logprobs": top}
+    def _position(self, token: int, position: PackedLogprobs) -> Object:
+        scores = position.scores()
+        best = sorted(scores.items(), key=lambda item: item[1][1])[: self.params.logprobs]
+        top = [self._entry(other, value) for other, (value, _) in best]
+        return self._entry(token, scores[token][0]) | {"top_logprobs": top}
 
-    def _entry(self, token: int, entry: Logprob) -> Object:
-        data = self.tokenizers[0].token_bytes.within_text(token)
-        return {"token": self.token_name(token, entry), "logprob": finite(entry), "bytes": [*data]}
+    def _entry(self, token: int, value: float) -> Object:
+        tokenizer = self.tokenizers[0]
+        data = tokenizer.token_bytes.within_text(token)
+        name = self.token_name(tokenizer, token)
+        return {"token": name, "logprob": finite(value), "bytes": [*data]}

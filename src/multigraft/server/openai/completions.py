@@ -1,16 +1,20 @@
 """`/v1/completions`"""
 
+from array import array
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from multigraft.api.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from multigraft.api.logprobs import Logprobs, PackedLogprobs, packed
+from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
-from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES
+from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, ProcessedRequest
 from multigraft.errors import InvalidRequestError
 from multigraft.server.openai.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
 from multigraft.server.openai.offsets import Offsets, PlacedToken
+from multigraft.server.openai.pieces import lazy_list
 from multigraft.server.openai.serving import Object, ResponseBuilder, finite
 from multigraft.text.detokenizer import decoded_offsets
 from multigraft.text.tokenizer import Tokenizer
@@ -32,13 +36,14 @@ class CompletionBuilder(ResponseBuilder):
                 f"prompt holds {len(prompts):,} prompts with n={body.n or 1}; a request may have "
                 f"{MAX_PROMPTS:,} prompts and {MAX_CHOICES:,} choices"
             )
-        super().__init__(body, model, prompts)
+        super().__init__(body, model, [*map(_compact, prompts)])
+        body.prompt = ""  # Its lists take ten times the memory of the arrays.
         self._engine = engine
         self._wants_no_tokens = body.max_tokens == 0 and not body.max_completion_tokens
         self.bill.has_output = not self._wants_no_tokens
         self._firsts: dict[str, RequestOutput] = {}  # Only the first delta scores the prompt.
         self._offsets: dict[int, Offsets] = {}
-        self._prompt_offsets: dict[str, list[int]] = {}
+        self._prompt_offsets: dict[str, Sequence[int]] = {}
 
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams:
         body = self.body
@@ -56,6 +61,17 @@ class CompletionBuilder(ResponseBuilder):
             )
         return params
 
+    def prepare(self, processed: ProcessedRequest) -> None:
+        if self.body.echo and self.body.logprobs is not None:
+            tokenizer, tokens = processed.tokenizer, processed.prompt_token_ids
+            text = self._prompt_text(processed.text)
+            self._prompt_offsets[processed.raw.request_id] = array(
+                "i",
+                decoded_offsets(tokenizer, tokens)
+                if text is None
+                else tokenizer.offsets(text, len(tokens)),
+            )
+
     def counted(self, sample: CompletionOutput) -> CompletionOutput:
         if not self._wants_no_tokens:
             return sample
@@ -65,15 +81,18 @@ class CompletionBuilder(ResponseBuilder):
     def choices(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
     ) -> Iterator[Object]:
-        output = self._firsts.setdefault(output.request_id, output)
-        tokenizer, echoes = self.tokenizers[index // self.params.n], is_first and self.body.echo
+        output = self._first(output)
+        prompt = index // self.params.n
+        tokenizer, echoes = self.tokenizers[prompt], is_first and self.body.echo
         echo = self._echo(tokenizer, output) if echoes else ""
         logprobs = None
         if sample.logprobs is not None:
             offsets = self._offsets.setdefault(index, Offsets(len(echo)))
-            new = map(PlacedToken, sample.token_ids, sample.logprobs, sample.text_offsets)
+            new = map(PlacedToken, sample.token_ids, packed(sample.logprobs), sample.text_offsets)
             tokens = offsets.advance(sample.text, [*new], sample.finished())
-            logprobs = partial(self._logprobs, tokenizer, output if echoes else None, tokens)
+            if sample.finished():
+                del self._offsets[index]
+            logprobs = self._logprobs(tokenizer, output if echoes else None, tokens)
         choice = {
             "index": index,
             "text": echo + sample.text,
@@ -83,7 +102,12 @@ class CompletionBuilder(ResponseBuilder):
         }
         if self.body.return_token_ids:
             choice["token_ids"] = sample.token_ids
-        yield choice | self.prompt_fields(output) if is_first else choice
+        yield choice | self.prompt_fields(prompt, output) if is_first else choice
+
+    def _first(self, output: RequestOutput) -> RequestOutput:
+        if output.request_id not in self._firsts:
+            self._firsts[output.request_id] = replace(output, outputs=[])
+        return self._firsts[output.request_id]
 
     def _size(self, params: SamplingParams) -> int:
         """Bound the logprobs and echoed tokens of all prompts, counting a character as a token."""
@@ -96,51 +120,50 @@ class CompletionBuilder(ResponseBuilder):
         num_outputs = len(prompts) * min(params.max_tokens or context, context)
         return params.n * (num_inputs * per_input + num_outputs * per_output)
 
-    def _prompt_text(self, output: RequestOutput) -> str | None:
+    def _prompt_text(self, text: str | None) -> str | None:
         """Return the prompt as the client sent it, unless it may have been truncated."""
-        return output.prompt if self.body.truncate_prompt_tokens is None else None
+        return text if self.body.truncate_prompt_tokens is None else None
 
     def _echo(self, tokenizer: Tokenizer, output: RequestOutput) -> str:
-        text = self._prompt_text(output)
-        return tokenizer.decode(output.prompt_token_ids) if text is None else text
-
-    def _prompt_tokens(self, tokenizer: Tokenizer, output: RequestOutput) -> list[PlacedToken]:
-        text, tokens = self._prompt_text(output), output.prompt_token_ids
-        if output.request_id not in self._prompt_offsets:
-            self._prompt_offsets[output.request_id] = (
-                decoded_offsets(tokenizer, tokens)
-                if text is None
-                else tokenizer.offsets(text, len(tokens))
-            )
-        offsets = self._prompt_offsets[output.request_id]
-        columns = zip(tokens, output.prompt_logprobs or (), offsets, strict=True)
-        return [PlacedToken(*each) for each in columns]
+        text = self._prompt_text(output.prompt)
+        return tokenizer.decode([*output.prompt_token_ids]) if text is None else text
 
     def _logprobs(
         self, tokenizer: Tokenizer, echoed: RequestOutput | None, tokens: Sequence[PlacedToken]
     ) -> Object:
-        names, values, tops, offsets = [], [], [], []
-        prompt = self._prompt_tokens(tokenizer, echoed) if echoed else []
-        for token, position, offset in (*prompt, *tokens):
-            unscored = Logprob(0.0, None, tokenizer.token_text(token))
-            entry = position[token] if position else unscored
-            names.append(self.token_name(token, entry))
-            values.append(finite(entry) if position else None)
-            tops.append(position and partial(self._top, position))
-            offsets.append(offset)
+        offsets = self._prompt_offsets[echoed.request_id] if echoed else ()
+
+        def placed() -> Iterator[tuple[int, PackedLogprobs | None, int]]:
+            if not echoed:
+                return iter(tokens)
+            positions = packed(echoed.prompt_logprobs or [])
+            return chain(zip(echoed.prompt_token_ids, positions, offsets, strict=True), tokens)
+
+        count = len(tokens) + (len(echoed.prompt_token_ids) if echoed else 0)
+        width = max(self.params.logprobs or 0, self.params.prompt_logprobs or 0) + 1
+        names = (self.token_name(tokenizer, token) for token, _, _ in placed())
+        values = (None if each is None else finite(each.value) for _, each, _ in placed())
+        tops = (None if each is None else self._top(tokenizer, each) for _, each, _ in placed())
         return {
-            "tokens": names,
-            "token_logprobs": values,
-            "top_logprobs": tops,
-            "text_offset": offsets,
+            "tokens": lazy_list(names, count),
+            "token_logprobs": lazy_list(values, count),
+            "top_logprobs": lazy_list(tops, count * width),
+            "text_offset": lazy_list((offset for _, _, offset in placed()), count),
         }
 
-    def _top(self, position: Logprobs) -> dict[str, float]:
+    def _top(self, tokenizer: Tokenizer, position: PackedLogprobs) -> dict[str, float]:
         """Of tokens with the same text, keep the likeliest, which harnesses compare with."""
         top: dict[str, float] = {}
-        for token, entry in sorted(position.items(), key=lambda item: -item[1].logprob):
-            top.setdefault(self.token_name(token, entry), finite(entry))
+        for token, (value, _) in sorted(position.scores().items(), key=lambda item: -item[1][0]):
+            top.setdefault(self.token_name(tokenizer, token), finite(value))
         return top
+
+
+def _compact(prompt: str | list[int]) -> str | Sequence[int]:
+    try:
+        return prompt if isinstance(prompt, str) else array("i", prompt)
+    except OverflowError:  # The engine will name the token.
+        return prompt
 
 
 def _is_token(value: object) -> bool:

@@ -1,11 +1,10 @@
 """`/generate`, the route of vLLM's first server. Each text starts with the prompt."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.errors import InvalidRequestError
-from multigraft.server.errors import to_json
 from multigraft.server.openai.bodies import GenerationBody
 from multigraft.server.openai.response import GenerationResponse
 from multigraft.server.openai.serving import Object, ResponseBuilder
@@ -30,7 +29,7 @@ class GenerateBuilder(ResponseBuilder):
                 f"{MAX_ECHOED_CHARS:,}; lower n"
             )
         super().__init__(body, model, [body.prompt])
-        self._texts = [body.prompt] * (body.n or 1)
+        self._texts = [""] * (body.n or 1)
 
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams:
         return self.body.params({}, max_tokens=self.body.max_tokens, prompt_logprobs=None)
@@ -41,22 +40,22 @@ class GenerateBuilder(ResponseBuilder):
         yield {"index": index, "text": sample.text}
 
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
-        yield self.whole([delta])
+        self.collect(prompt, delta)
+        yield self.whole()
 
     def last_chunks(self) -> Iterator[Object]:
         return iter(())
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Object:
-        for _, choice in self._choices(0, outputs[0]):
-            self._texts[choice["index"]] += choice["text"]
-        return {"text": self._texts}
+    def collect(self, prompt: int, delta: RequestOutput) -> None:
+        for sample in delta.outputs:
+            self._texts[sample.index] += sample.text
+
+    def whole(self) -> Object:
+        return {"text": (self.body.prompt + text for text in self._texts)}
 
 
 class JsonLinesResponse(GenerationResponse):
     """A stream is lines of JSON, each with all of the texts so far."""
 
     stream_type, stream_end = b"application/x-ndjson", b""
-
-    @staticmethod
-    def events(chunks: Iterable[Object]) -> bytes:
-        return b"".join(to_json(chunk) + b"\n" for chunk in chunks)
+    event_start, event_end = "", "\n"

@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from multigraft.api.outputs import Logprobs
+from multigraft.api.logprobs import PackedLogprobs
 
 
 class PlacedToken(NamedTuple):
     token: int
-    logprobs: Logprobs | None
+    logprobs: PackedLogprobs | None
     offset: int
 
 

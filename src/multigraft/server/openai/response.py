@@ -1,7 +1,7 @@
 """Sends a completion or a chat, whole or as a stream, and aborts it if the client leaves."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing, suppress
 
 from starlette.datastructures import Headers
@@ -9,18 +9,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from multigraft.server.client import Client
-from multigraft.server.errors import Json, envelope, error_response, to_json
+from multigraft.server.errors import envelope, error_response
+from multigraft.server.openai.pieces import json_pieces, take
 from multigraft.server.openai.serving import Object, ResponseBuilder
 from multigraft.server.service import GenerationService
+
+# Each piece is made in one go, while the event loop and perhaps the engine wait for it.
+_FIRST_PIECE_BYTES, _PIECE_BYTES = 1 << 12, 1 << 15
+_UNCHUNKED_BYTES = 1 << 16  # A whole response up to this size has a Content-Length.
 
 
 class GenerationResponse(Response):
     stream_type, stream_end = b"text/event-stream; charset=utf-8", b"data: [DONE]\n\n"
+    event_start, event_end = "data: ", "\n\n"
 
     def __init__(self, service: GenerationService, builder: ResponseBuilder) -> None:
         super().__init__()
         self._service, self._builder = service, builder
-        self._is_streaming = False
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["builder"] = self._builder
@@ -31,9 +37,16 @@ class GenerationResponse(Response):
             work.add_done_callback(lambda _: leaving.cancel())
             leaving.add_done_callback(lambda _: work.cancel())
 
-    @staticmethod
-    def events(chunks: Iterable[Object]) -> bytes:
-        return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in chunks)
+    @classmethod
+    def events(cls, chunks: Iterable[Object]) -> bytes:
+        return "".join(cls._event_pieces(chunks)).encode()
+
+    @classmethod
+    def _event_pieces(cls, chunks: Iterable[Object]) -> Iterator[str]:
+        for chunk in chunks:
+            yield cls.event_start
+            yield from json_pieces(chunk)
+            yield cls.event_end
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         builder, client = self._builder, scope["caller"]
@@ -41,39 +54,53 @@ class GenerationResponse(Response):
         with suppress(KeyError, ValueError):  # As in vLLM, a proxy's header overrides the body.
             builder.body.priority = int(Headers(scope=scope)["x-vllm-priority"])
         try:
-            if not builder.body.stream:
-                content = await self._service.whole(builder, client)
-                # Only the encoding of logprobs lets go of the GIL, so only it needs a thread.
-                is_plain = builder.params.logprobs is builder.params.prompt_logprobs is None
-                response = Json(content) if is_plain else await asyncio.to_thread(Json, content)
-                return await response(scope, receive, send)
-            await self._stream(client, send)
-            last = self.events(builder.last_chunks())
+            async with aclosing(self._service.deltas(builder, scope["body"])) as outputs:
+                async for prompt, delta in outputs:
+                    if builder.body.stream:
+                        pieces = self._event_pieces(builder.chunks(prompt, delta))
+                        await self._send(await self._write(pieces, client, send), send)
+                    else:
+                        builder.collect(prompt, delta)
+            if builder.body.stream:
+                last = self.events(builder.last_chunks()) + self.stream_end
+            else:
+                last = await self._write(json_pieces(builder.whole()), client, send)
         except Exception as error:
             builder.reword(error)
             shown = self._service.models.public(
                 error, client, builder.body.lora_weights or [builder.model]
             )
-            if not self._is_streaming:
+            if not self._has_started:
                 return await error_response(shown)(scope, receive, send)
+            if not builder.body.stream:  # Only a broken connection can tell the client now.
+                raise
             scope["failure"], body = envelope(shown)
-            last = self.events([body])
-        return await send({"type": "http.response.body", "body": last + self.stream_end})
+            last = self.events([body]) + self.stream_end
+        return await self._send(last, send, is_last=True)
 
-    async def _stream(self, client: Client, send: Send) -> None:
-        async with aclosing(self._service.deltas(self._builder, client)) as outputs:
-            async for prompt, delta in outputs:
-                chunks = self._builder.chunks(prompt, delta)
-                if self._builder.params.prompt_logprobs is None:
-                    events = self.events(chunks)
-                else:  # A prompt's logprobs come all at once.
-                    events = await asyncio.to_thread(self.events, chunks)
-                if not self._is_streaming:
-                    self._is_streaming = True
-                    headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
-                    start = {"status": 200, "headers": headers}
-                    await send({"type": "http.response.start", **start})
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+    async def _write(self, pieces: Iterator[str], client: Client, send: Send) -> bytes:
+        """Send long JSON as it is made, in turns with other tenants', and return its unsent end."""
+        unsent, is_over = take(pieces, _FIRST_PIECE_BYTES)
+        while not is_over:
+            if len(unsent) > (0 if self._has_started else _UNCHUNKED_BYTES):
+                await self._send(unsent, send)
+                unsent = b""
+            async with self._service.writing.take(client.tenant.name):
+                piece, is_over = take(pieces, _PIECE_BYTES)
+                await asyncio.sleep(0)
+            unsent += piece
+        return unsent
+
+    async def _send(self, data: bytes, send: Send, is_last: bool = False) -> None:
+        if not self._has_started:
+            self._has_started = True
+            if self._builder.body.stream:
+                headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
+            else:
+                headers = [(b"content-length", b"%d" % len(data))] if is_last else []
+                headers.append((b"content-type", b"application/json"))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
 
 async def disconnect(receive: Receive) -> None:

@@ -4,13 +4,14 @@ import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from multigraft.api.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from multigraft.api.logprobs import PackedLogprobs, packed
+from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
-from multigraft.engine.inputs import Prompt
+from multigraft.engine.inputs import ProcessedRequest, Prompt
 from multigraft.errors import MultigraftError
 from multigraft.server.billing import Bill
 from multigraft.server.openai.bodies import GenerationBody
@@ -26,7 +27,7 @@ _CONSTRAINT = re.compile(r"^structured_outputs(\.(json_object|json|regex|choice|
 class ResponseBuilder(ABC):
     """One request: what it asks of the engine, and how outputs become its response.
 
-    Logprobs can run to millions, so a response holds them as functions for `to_json` to call.
+    Logprobs can run to millions, so a response holds iterators, which `json_pieces` writes out.
     """
 
     id_prefix: ClassVar[str]
@@ -45,28 +46,57 @@ class ResponseBuilder(ABC):
         self._digest: str | None = None
         self._begun_prompts: set[int] = set()
         self._begun_choices: set[int] = set()
+        self._collected: dict[int, RequestOutput] = {}  # by prompt, with the samples set apart
+        self._samples: dict[int, dict[int, CompletionOutput]] = {}
 
     @property
     def markers(self) -> frozenset[str]:
         """The markers that the output is parsed for, which stay in its text even if special."""
         return frozenset()
 
+    def prepare(self, processed: ProcessedRequest) -> None:  # noqa: B027
+        """Do a prompt's slow work for the response. This runs on a worker thread."""
+
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
         options = self.body.stream_options
-        for fields, choice in self._choices(prompt, delta):
-            chunk = self._frame(self.chunk_object, [choice]) | fields
-            if options and options.include_usage:
-                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-            yield chunk
+        fields = self.top_fields(delta) if self._begin(prompt, delta) else {}
+        for sample in map(self.counted, delta.outputs):
+            self.num_output_tokens += len(sample.token_ids)
+            for choice in self._choices(prompt, delta, sample):
+                chunk = self._frame(self.chunk_object, [choice]) | fields
+                if options and options.include_usage:
+                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield chunk
+                fields = {}
 
     def last_chunks(self) -> Iterator[Object]:
         if self.body.stream_options and self.body.stream_options.include_usage:
             yield self._frame(self.chunk_object, []) | {"usage": self._usage()}
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Object:
-        pairs = [pair for each in enumerate(outputs) for pair in self._choices(*each)]
-        frame = self._frame(self.whole_object, [choice for _, choice in pairs])
-        return frame | pairs[0][0] | {"usage": self._usage()}
+    def collect(self, prompt: int, delta: RequestOutput) -> None:
+        """Keep a delta for `whole`. Its arrays join those of the deltas before it."""
+        deltas, delta.outputs = delta.outputs, []
+        if self._begin(prompt, delta):
+            self._collected[prompt], self._samples[prompt] = delta, {}
+        for new in map(self.counted, deltas):
+            self.num_output_tokens += len(new.token_ids)
+            if (sample := self._samples[prompt].setdefault(new.index, new)) is not new:
+                sample.text += new.text
+                sample.token_ids += new.token_ids
+                sample.text_offsets += new.text_offsets
+                if sample.logprobs is not None:
+                    sample.logprobs.extend(packed(new.logprobs or []))
+                sample.finish_reason, sample.stop_reason = new.finish_reason, new.stop_reason
+
+    def whole(self) -> Object:
+        choices = (
+            choice
+            for prompt, output in sorted(self._collected.items())
+            for index in sorted(self._samples[prompt])
+            for choice in self._choices(prompt, output, self._samples[prompt].pop(index))
+        )
+        frame = self._frame(self.whole_object, choices)
+        return frame | self.top_fields(self._collected[0]) | {"usage": self._usage()}
 
     @abstractmethod
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams: ...
@@ -77,25 +107,24 @@ class ResponseBuilder(ABC):
     ) -> Iterator[Object]:
         """Yield a whole choice, or its deltas in a stream."""
 
-    def prompt_fields(self, output: RequestOutput) -> Object:
+    def prompt_fields(self, prompt: int, output: RequestOutput) -> Object:
         """What vLLM adds about a prompt, if the request asks for it."""
         fields: Object = {}
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if self.body.prompt_logprobs is not None and output.prompt_logprobs:
-            fields["prompt_logprobs"] = [
-                each and partial(_entries, each) for each in output.prompt_logprobs
-            ]
+            entries = partial(_entries, self.tokenizers[prompt])
+            fields["prompt_logprobs"] = map(entries, packed(output.prompt_logprobs))
         return fields
 
     def top_fields(self, output: RequestOutput) -> Object:
         """The fields that a response, or its first chunk, has beside its choices."""
         return {}
 
-    def token_name(self, token: int, entry: Logprob) -> str:
+    def token_name(self, tokenizer: Tokenizer, token: int) -> str:
         if self.body.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return entry.decoded_token or ""
+        return tokenizer.token_text(token)
 
     def counted(self, sample: CompletionOutput) -> CompletionOutput:
         """The part of a sample that the client gets."""
@@ -112,23 +141,25 @@ class ResponseBuilder(ABC):
             if field != "structured_outputs":
                 error.args = (_CONSTRAINT.sub(field, str(error)),)
 
-    def _choices(self, prompt: int, output: RequestOutput) -> Iterator[tuple[Object, Object]]:
-        fields: Object = {}
-        if prompt not in self._begun_prompts:
-            self._begun_prompts.add(prompt)
-            self._digest, fields = output.adapter_digest, self.top_fields(output)
-            self.num_prompt_tokens += len(output.prompt_token_ids)
-            self.num_cached_tokens += output.num_cached_tokens
-        for sample in map(self.counted, output.outputs):
-            index = prompt * self.params.n + sample.index
-            is_first = index not in self._begun_choices
-            self._begun_choices.add(index)
-            self.num_output_tokens += len(sample.token_ids)
-            for choice in self.choices(index, output, sample, is_first):
-                yield fields, choice
-                fields = {}
+    def _begin(self, prompt: int, output: RequestOutput) -> bool:
+        """Count a prompt at its first output, and return whether this is that one."""
+        if prompt in self._begun_prompts:
+            return False
+        self._begun_prompts.add(prompt)
+        self._digest = output.adapter_digest
+        self.num_prompt_tokens += len(output.prompt_token_ids)
+        self.num_cached_tokens += output.num_cached_tokens
+        return True
 
-    def _frame(self, kind: str, choices: list[Object]) -> Object:
+    def _choices(
+        self, prompt: int, output: RequestOutput, sample: CompletionOutput
+    ) -> Iterator[Object]:
+        index = prompt * self.params.n + sample.index
+        is_first = index not in self._begun_choices
+        self._begun_choices.add(index)
+        return self.choices(index, output, sample, is_first)
+
+    def _frame(self, kind: str, choices: Iterable[Object]) -> Object:
         return {
             "id": self.id,
             "object": kind,
@@ -147,12 +178,15 @@ class ResponseBuilder(ABC):
         }
 
 
-def finite(entry: Logprob) -> float:
-    return max(entry.logprob, _LOWEST_LOGPROB)
+def finite(logprob: float) -> float:
+    return _LOWEST_LOGPROB if logprob < _LOWEST_LOGPROB else logprob
 
 
-def _entries(position: Logprobs) -> Object:
+def _entries(tokenizer: Tokenizer, position: PackedLogprobs | None) -> Object | None:
+    if position is None:
+        return None
+    text = tokenizer.token_text
     return {
-        str(token): {"logprob": finite(e), "rank": e.rank, "decoded_token": e.decoded_token}
-        for token, e in position.items()
+        str(token): {"logprob": finite(value), "rank": rank, "decoded_token": text(token)}
+        for token, (value, rank) in position.scores().items()
     }
