@@ -98,10 +98,11 @@ def test_routers_see_which_adapters_run_and_wait(rig, folder):
     running = r'1,a%2C"b"\n\r\x1b[2J\u202e'
     with rig.pulled("slow"), rig.abandoned("1", LONG), rig.abandoned(ODD, LONG):
         until(lambda: adapters() == [running, ""])
-        with rig.abandoned("2"):
-            rig.until_load(2, 1)
-            assert adapters() == [running, "2"]
-            assert rig.metric("vllm:kv_cache_usage_perc") > 0
+        with rig.pulled("stall"):  # or the newcomer would get a seat at once
+            rig.reach("stall")
+            with rig.abandoned("2"):
+                until(lambda: adapters() == [running, "2"])
+                assert rig.metric("vllm:kv_cache_usage_perc") > 0
     rig.until_idle()
     assert adapters() == ["", ""]
 
