@@ -261,7 +261,7 @@ def test_a_failure_on_the_way_ends_only_its_request(rig, capfd):
     assert "private" not in "".join(capfd.readouterr())
 
 
-def test_a_slow_grammar_holds_up_the_engine_only_once(rig, monkeypatch):
+def test_a_request_that_passes_the_time_limit_leaves_its_grammar_usable(rig, monkeypatch):
     slow, masks, real = {"regex": "slow"}, [], matcher.GrammarConstraint.fill
     with monkeypatch.context() as patch:
         patch.setattr(matcher, "MAX_SECONDS", -1)
@@ -271,10 +271,8 @@ def test_a_slow_grammar_holds_up_the_engine_only_once(rig, monkeypatch):
             call = rig.start(rig.generate, ["Hello"] * 3, params, on_error="return")
         errors = [output.error for output in call.result()]
     assert all(isinstance(each, GenerationError) and "20 ms" in str(each) for each in errors)
-    assert len(masks) == 1
-    with rig.held(), pytest.raises(InvalidRequestError, match=r"regex cannot be used: .*20 ms"):
-        sample(rig, slow)
-    assert sample(rig, {"regex": "quick"})[0].text == "quick"
+    assert len(masks) == 3
+    assert sample(rig, slow)[0].text == "slow"
 
 
 def test_forms_are_cached_and_a_new_one_holds_up_no_other(rig, monkeypatch):

@@ -3,13 +3,17 @@
 import json
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from multigraft.errors import InvalidRequestError, OverloadedError
+from multigraft.text.chat.renderer import Renderer
 from multigraft.text.sandbox import process as sandbox
 from multigraft.text.tokenizer import Tokenizer
+from multigraft.utils.tenant_threads import current_tenant
+from tests.engine.rig import until
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ECHO = "{{ messages[0].content }}"
@@ -108,6 +112,28 @@ def test_no_queue_forms_behind_a_runaway(frugal):
     with ThreadPoolExecutor(8) as pool:
         *ends, last = pool.map(attempt, [*[ENDLESS] * 7, ECHO])
     assert (set(ends), last) == ({InvalidRequestError, OverloadedError}, "Hi")
+
+
+def test_tenants_take_turns_at_a_template(monkeypatch):
+    renderer, order, released = Renderer(100), [], threading.Event()
+    template = renderer.template(ECHO)
+
+    def ask(*_):
+        order.append(current_tenant.get())
+        assert released.wait(60)
+        return {"text": ""}
+
+    def render(tenant):
+        current_tenant.set(tenant)
+        renderer.render(template, {})
+
+    monkeypatch.setattr(sandbox.Sandbox, "ask", ask)
+    with ThreadPoolExecutor(10) as pool:
+        for count, tenant in enumerate("a" * 8 + "bb", 1):
+            pool.submit(render, tenant)
+            until(lambda count=count: len(renderer._waiters) == count)
+        released.set()
+    assert "".join(order) == "abab" + "a" * 6
 
 
 def test_an_adapters_template_renders_as_in_transformers(smollm):

@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+from contextvars import copy_context
+from threading import get_ident
 from types import SimpleNamespace
 
 import pytest
@@ -14,10 +16,12 @@ from multigraft.core.request import Request, SamplingRules
 from multigraft.core.sequence import Sequence, SequenceGroup
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.errors import GenerationError, InvalidRequestError
+from multigraft.text.grammar import grammar, library
 from multigraft.text.grammar.compiler import GrammarCompiler
 from multigraft.text.grammar.matcher import GrammarConstraint
 from multigraft.text.vocabulary import Vocabulary
 from multigraft.utils.deferred import run
+from multigraft.utils.tenant_threads import current_tenant
 from tests.text.tokenizer_files.test_qwen1 import load as load_qwen1
 
 PAIR = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
@@ -144,8 +148,68 @@ def test_a_text_that_exhausts_the_lexer_fails_no_later_request(compile_form, smo
     assert compile_form(smollm, costly(199, 2000)).accepts("a")
 
 
+def test_a_text_that_exhausts_the_lexer_fails_no_sample_that_shares_it(compile_form, smollm):
+    form, tokens = compile_form(smollm, costly(197, 2000)), smollm.encode("a b c", False)
+    mask = sample_of(form, tokens).sample_spec().allowed
+    others, culprit = [sample_of(form, tokens[:-1]) for _ in range(3)], sample_of(form)
+    others[0].sample_spec()  # Its mask comes from the old lexer, and its token meets the error.
+    with pytest.raises(GenerationError, match="lexer error"):
+        for token in smollm.encode('~"This is a summary"', False):
+            culprit.sample_spec()
+            culprit.append(token)
+    for index, sequence in enumerate(others):
+        if index:
+            sequence.sample_spec()
+        assert sequence.append(tokens[-1]) is None and sequence.sample_spec().allowed == mask
+    with pytest.raises(GenerationError, match="lexer error"):  # as in a step that is retried
+        culprit.sample_spec()
+
+
+def test_a_lexer_that_is_slow_to_build_is_not_built_in_a_step(compile_form, smollm, monkeypatch):
+    threads, real = [], library.make_matcher
+    monkeypatch.setattr(grammar, "_QUICK_BUILD_SECONDS", 0)
+    monkeypatch.setattr(
+        library, "make_matcher", lambda *each: threads.append(get_ident()) or real(*each)
+    )
+    form = compile_form(smollm, costly(196, 2000))
+    compile_form(smollm, {"regex": "behind the spare"})
+    other = sample_of(form, smollm.encode("a", False))
+    with pytest.raises(GenerationError, match="lexer error"):
+        sample_of(form, smollm.encode('~"This is a summary"', False))
+    assert other.sample_spec().allowed and not form.grammar.is_spoiled
+    assert threads and get_ident() not in threads
+
+
+def test_a_slow_text_fails_no_other_text_of_its_grammar(compile_form, smollm, monkeypatch):
+    ambiguous, [a] = {"grammar": 'start: e\ne: e e | "a"'}, smollm.encode("a", False)
+    other = sample_of(form := compile_form(smollm, ambiguous), [a])
+    with monkeypatch.context() as patch, pytest.raises(GenerationError, match="20 ms a token"):
+        clock = SimpleNamespace(thread_time=itertools.count(step=0.05).__next__)
+        patch.setattr("multigraft.text.grammar.matcher.time", clock)
+        sample_of(form, [a] * 20)
+    assert other.sample_spec().allowed and other.append(a) is None
+    assert compile_form(smollm, ambiguous).grammar is form.grammar
+    assert sample_of(form, [a] * 20).num_outputs == 20
+
+
+def test_tenants_share_no_lexer(compile_form, smollm):
+    def grammar_of(tenant):
+        current_tenant.set(tenant)
+        return compile_form(smollm, {"regex": "a+"}).grammar
+
+    first, second, again = (copy_context().run(grammar_of, name) for name in "aba")
+    assert first is again is not second
+
+
 def test_a_costly_text_before_a_stop_string_is_known_to_be_complete(compile_form, smollm):
     assert compile_form(smollm, costly(49, 500)).accepts('~"This is a summary"')
+
+
+def test_the_text_before_a_stop_string_is_checked_without_masks(compile_form, smollm, monkeypatch):
+    form, text, masks = compile_form(smollm, costly(48, 500)), '~"This is a summary"', []
+    sample_of(form, smollm.encode(text, False))
+    monkeypatch.setattr(library.LLMatcher, "compute_bitmask", lambda _: masks.append(1))
+    assert form.accepts(text) and not form.accepts(text[:-1]) and not masks
 
 
 def sample_of(constraint, tokens=()):

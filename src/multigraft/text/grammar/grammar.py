@@ -44,12 +44,15 @@ class Grammar:
             self.is_spoiled = self.has_drafts = False
         return self._start
 
-    def is_own_error(self, start: "LLMatcher", error: str) -> bool:
+    def note_error(self, start: "LLMatcher") -> bool:
         """Note an error of a copy of `start`, and return whether its own text was the cause."""
-        if not error.startswith(("lexer error", "panic")):
+        probe = start.deep_copy()
+        probe.compute_bitmask()  # This mask is known, so only a spoiled lexer fails on it.
+        if not probe.is_error():
             return True
         if self.is_spoiled or start is not self._start:
             return False
         self.is_spoiled = True
         self.takes_drafts &= not self.has_drafts
-        return not (self.has_drafts or "too many states" in error)  # All texts add states.
+        # Every sample's text adds to the lexer's states.
+        return not (self.has_drafts or "too many states" in probe.get_error())

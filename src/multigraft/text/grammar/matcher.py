@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 # each token gives some back.
 MAX_SECONDS, SECONDS_A_TOKEN = 0.5, 0.02
 _TOO_SLOW = f"it takes more than {1000 * SECONDS_A_TOKEN:g} ms a token to follow"
-_MAX_REPLAY_SECONDS = 1.0  # to follow a whole text again, without its masks
-_FUEL_SECONDS = 0.001  # well under what the lexer may spend between two masks
+_MAX_REPLAY_SECONDS = 1.0  # to follow a whole text again
 _WASTED_SECONDS_A_TOKEN = 0.001  # on the masks of drafts that are then rejected
 
 
@@ -50,11 +49,14 @@ class GrammarConstraint:
         return Matcher(self)
 
     def accepts(self, text: str) -> bool:
-        start = self.grammar.start()
-        matcher = _after(start, self.grammar.tokenizer.greedy_tokenize(text))
-        if matcher.is_error():
-            self.grammar.is_own_error(start, matcher.get_error())
-            return False
+        """A sample has just written the text, so the lexer mostly knows it, and needs no masks."""
+        tokens = self.grammar.tokenizer.greedy_tokenize(text)
+        for with_masks in (False, True):
+            matcher = _after(start := self.grammar.start(), tokens, with_masks)
+            if matcher.is_error():
+                self.grammar.note_error(start)
+            if not self.grammar.is_spoiled:
+                break
         return matcher.is_accepting()
 
     def fill(self, position: _Position, inner: "LLMatcher") -> None:
@@ -151,8 +153,8 @@ class Matcher(_Follower):
         self._seconds += seconds
         self._seconds_left -= seconds
         if self._inner.is_error():
-            if self._grammar.is_own_error(self._start, error := self._inner.get_error()):
-                self._problem = explained(error)
+            if self._grammar.note_error(self._start):
+                self._problem = explained(self._inner.get_error())
         elif self._seconds_left < 0:
             self._problem = _TOO_SLOW
 
@@ -160,13 +162,13 @@ class Matcher(_Follower):
         """Come to the same position with a sound lexer."""
         started, self._start = time.thread_time(), self._grammar.start()
         self._problem = _TOO_SLOW  # If `_after` raises, a retried step must not wait for it again.
-        self._inner, self._position = _after(self._start, self._tokens), _Position()
+        self._inner, self._position = _after(self._start, self._tokens, True), _Position()
         self._constraint.fill(self._position, self._inner)
         self._seconds += time.thread_time() - started
         self._problem = ""
         if self._inner.is_error():
-            self._grammar.is_own_error(self._start, error := self._inner.get_error())
-            self._problem = explained(error)
+            self._grammar.note_error(self._start)
+            self._problem = explained(self._inner.get_error())
 
 
 class DraftMatcher(_Follower):
@@ -183,7 +185,7 @@ class DraftMatcher(_Follower):
             at.draft_seconds = time.thread_time() - started
             grammar.draft_seconds_left -= at.draft_seconds
         if self._inner.is_error():
-            grammar.is_own_error(self._start, self._inner.get_error())
+            grammar.note_error(self._start)
             raise GenerationError("the grammar failed on a draft")
         return () if at.must_end else banned, at.mask
 
@@ -198,16 +200,14 @@ class DraftMatcher(_Follower):
         return False
 
 
-def _after(start: "LLMatcher", tokens: Iterable[int]) -> "LLMatcher":
+def _after(start: "LLMatcher", tokens: Iterable[int], with_masks: bool) -> "LLMatcher":
     """A copy of `start` that has taken these tokens, or has an error."""
-    matcher, first, renew_at = start.deep_copy(), start.deep_copy(), 0.0
-    deadline = time.thread_time() + _MAX_REPLAY_SECONDS
+    matcher, deadline = start.deep_copy(), time.thread_time() + _MAX_REPLAY_SECONDS
     for token in tokens:
-        if (now := time.thread_time()) > deadline:
-            raise _failure(_TOO_SLOW)
-        if now >= renew_at:
-            first.compute_bitmask()  # Only a mask renews the lexer's budget, and this one is known.
-            renew_at = time.thread_time() + _FUEL_SECONDS
+        if time.thread_time() > deadline:
+            raise _failure(f"its text takes more than {_MAX_REPLAY_SECONDS:g} s to follow again")
+        if with_masks:
+            matcher.compute_bitmask()  # Only this renews the lexer's budget.
         if not matcher.consume_token(token):
             break
     return matcher

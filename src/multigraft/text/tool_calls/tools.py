@@ -19,7 +19,7 @@ from multigraft.text.grammar.calls import (
 from multigraft.text.tool_calls.formats import CallFormat, OutputFormats
 from multigraft.text.tool_calls.parser import NAME_CHARACTER
 from multigraft.utils import checks
-from multigraft.utils.json_shape import JsonShape
+from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
 
 MAX_TOOLS, MAX_NAME_CHARS, MAX_TOOLS_CHARS = 256, 128, 2**20
 FORCED = CallFormat()  # what `forced_calls` allows: no markers, so it suits every tokenizer
@@ -165,5 +165,7 @@ def _answer_schema(requested: StructuredOutputsParams) -> object:
     try:
         JsonShape().add(requested.json)
         return json.loads(requested.json)
+    except JsonTooLargeError as error:
+        raise InvalidRequestError(f"structured_outputs.json {error}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"structured_outputs.json cannot be used: {error}") from None
