@@ -33,10 +33,20 @@ class Matcher(Protocol):
         """After `token_filter`, the likeliest token for text that must come next, if any must."""
 
 
+class TextMatcher(Protocol):
+    """Follows one sample's text, to know whether a stop string leaves it complete."""
+
+    def push(self, piece: str) -> None: ...
+
+    def is_complete(self) -> bool: ...
+
+
 class Constraint(Protocol):
     """A structured output: the grammar that each output of a request must match."""
 
     def matcher(self) -> Matcher: ...
+
+    def text_matcher(self) -> TextMatcher: ...
 
     def accepts(self, text: str) -> bool: ...
 

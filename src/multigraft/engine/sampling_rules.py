@@ -13,7 +13,7 @@ from multigraft.utils import checks
 
 _GREEDY_BELOW = 1e-5
 _MAX_FACTOR = 1e30  # so that a temperature or a penalty is finite in float32
-_SECONDS_A_BIAS, _SECONDS_A_BAN = 5e-8, 2e-8  # for each token, in the CPU back end
+_SECONDS_A_BIAS, _SECONDS_A_BAN = 7e-8, 1e-8  # for each token, in the CPU back end
 _BYTES_A_BIAS, _BYTES_AN_ID, _BYTES_A_TEXT = 400, 150, 80
 
 
@@ -45,6 +45,7 @@ def compile_rules(
     num_ids = sum(len(each or ()) for each in (allowed, params.suppress_tokens, stops))
     num_bytes = _BYTES_A_BIAS * len(biases) + _BYTES_AN_ID * num_ids
     num_bytes += sum(_BYTES_A_TEXT + 4 * len(each) for each in texts)
+    num_bytes += (bad_words.num_bytes if bad_words else 0) + 3 * vocab_size // 8 * bool(num_ids)
     # Each end token that would complete a bad word is listed.
     num_bans = len(ending_tokens) if bad_words else 0
     return SamplingRules(
@@ -61,9 +62,7 @@ def compile_rules(
         num_logprobs=count("logprobs", params.logprobs),
         num_prompt_logprobs=count("prompt_logprobs", params.prompt_logprobs),
         list_seconds=_SECONDS_A_BIAS * len(biases) + _SECONDS_A_BAN * num_bans,
-        num_bytes=num_bytes
-        + (bad_words.num_bytes if bad_words else 0)
-        + vocab_size // 8 * bool(num_ids),
+        num_bytes=num_bytes,
     )
 
 

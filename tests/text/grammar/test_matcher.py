@@ -205,11 +205,21 @@ def test_a_costly_text_before_a_stop_string_is_known_to_be_complete(compile_form
     assert compile_form(smollm, costly(49, 500)).accepts('~"This is a summary"')
 
 
+def completions(form, pieces):
+    text = form.text_matcher()
+    return [text.push(piece) or text.is_complete() for piece in pieces]
+
+
 def test_the_text_before_a_stop_string_is_checked_without_masks(compile_form, smollm, monkeypatch):
-    form, text, masks = compile_form(smollm, costly(48, 500)), '~"This is a summary"', []
-    sample_of(form, smollm.encode(text, False))
+    form, pieces, masks = compile_form(smollm, costly(48, 500)), ["", '~"Th', "is is", '"', ""], []
+    sample_of(form, smollm.encode("".join(pieces), False))
     monkeypatch.setattr(library.LLMatcher, "compute_bitmask", lambda _: masks.append(1))
-    assert form.accepts(text) and not form.accepts(text[:-1]) and not masks
+    assert completions(form, pieces) == [True, False, False, True, True] and not masks
+
+
+def test_a_text_is_known_to_be_complete_on_a_lexer_that_has_not_seen_it(compile_form, smollm):
+    pieces = ['~"This is a summary', '"', "x"]
+    assert completions(compile_form(smollm, costly(47, 500)), pieces) == [False, True, False]
 
 
 def sample_of(constraint, tokens=()):

@@ -48,15 +48,14 @@ class GrammarConstraint:
     def matcher(self) -> "Matcher":
         return Matcher(self)
 
+    def text_matcher(self) -> "TextMatcher":
+        return TextMatcher(self)
+
     def accepts(self, text: str) -> bool:
-        """A sample has just written the text, so the lexer mostly knows it, and needs no masks."""
-        tokens = self.grammar.tokenizer.greedy_tokenize(text)
-        for with_masks in (False, True):
-            matcher = _after(start := self.grammar.start(), tokens, with_masks)
-            if matcher.is_error():
-                self.grammar.note_error(start)
-            if not self.grammar.is_spoiled:
-                break
+        start = self.grammar.start()
+        matcher = _after(start, self.grammar.tokenizer.greedy_tokenize(text))
+        if matcher.is_error():
+            self.grammar.note_error(start)
         return matcher.is_accepting()
 
     def fill(self, position: _Position, inner: "LLMatcher") -> None:
@@ -116,7 +115,10 @@ class Matcher(_Follower):
         self._is_prepared = False
 
     def prepare(self) -> float:
+        # This is wall time, as a mask releases the GIL, and the step waits to get it back.
+        started = time.perf_counter()
         self.token_filter(())
+        self._seconds += time.perf_counter() - started
         self._is_prepared = True
         return self._seconds
 
@@ -144,13 +146,13 @@ class Matcher(_Follower):
             self._seconds, self._is_prepared = 0.0, False
         started = time.thread_time()
         self._inner.consume_token(token)
-        self._check(time.thread_time() - started + at.draft_seconds)
+        self._check(seconds := time.thread_time() - started + at.draft_seconds)
+        self._seconds += seconds
         if self._problem:
             raise _failure(self._problem)
         return False
 
     def _check(self, seconds: float) -> None:
-        self._seconds += seconds
         self._seconds_left -= seconds
         if self._inner.is_error():
             if self._grammar.note_error(self._start):
@@ -160,11 +162,10 @@ class Matcher(_Follower):
 
     def _replay(self) -> None:
         """Come to the same position with a sound lexer."""
-        started, self._start = time.thread_time(), self._grammar.start()
+        self._start = self._grammar.start()
         self._problem = _TOO_SLOW  # If `_after` raises, a retried step must not wait for it again.
-        self._inner, self._position = _after(self._start, self._tokens, True), _Position()
+        self._inner, self._position = _after(self._start, self._tokens), _Position()
         self._constraint.fill(self._position, self._inner)
-        self._seconds += time.thread_time() - started
         self._problem = ""
         if self._inner.is_error():
             self._grammar.note_error(self._start)
@@ -200,14 +201,36 @@ class DraftMatcher(_Follower):
         return False
 
 
-def _after(start: "LLMatcher", tokens: Iterable[int], with_masks: bool) -> "LLMatcher":
+class TextMatcher:
+    """Follows the text that a sample has released, which a stop string may end within a token.
+
+    The lexer has just seen these bytes in the sample's own masks, so they need no more.
+    """
+
+    def __init__(self, constraint: GrammarConstraint) -> None:
+        self._constraint, self._start = constraint, constraint.grammar.start()
+        self._inner, self._pieces = self._start.deep_copy(), list[str]()
+
+    def push(self, piece: str) -> None:
+        self._pieces.append(piece)
+        grammar, inner = self._constraint.grammar, self._inner
+        if not (inner.is_error() or inner.consume_tokens(grammar.tokenizer.greedy_tokenize(piece))):
+            grammar.note_error(self._start)
+
+    def is_complete(self) -> bool:
+        grammar = self._constraint.grammar
+        if grammar.is_spoiled or self._start is not grammar.start():
+            return self._constraint.accepts("".join(self._pieces))
+        return self._inner.is_accepting()
+
+
+def _after(start: "LLMatcher", tokens: Iterable[int]) -> "LLMatcher":
     """A copy of `start` that has taken these tokens, or has an error."""
     matcher, deadline = start.deep_copy(), time.thread_time() + _MAX_REPLAY_SECONDS
     for token in tokens:
         if time.thread_time() > deadline:
             raise _failure(f"its text takes more than {_MAX_REPLAY_SECONDS:g} s to follow again")
-        if with_masks:
-            matcher.compute_bitmask()  # Only this renews the lexer's budget.
+        matcher.compute_bitmask()  # Only this renews the lexer's budget.
         if not matcher.consume_token(token):
             break
     return matcher
