@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from http.client import HTTPResponse
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from harness import floods
 from harness.floods import FLOODS, UNANSWERED, Flood
@@ -32,7 +33,7 @@ MAX_FIRST_TOKEN_SECONDS = 1.0  # at the 99th percentile
 MAX_SHARE_ERROR = 0.1
 QUIET_SECONDS, FLOOD_SECONDS, SHARE_SECONDS = 8, 20, 36
 PROBES_A_SECOND = 3
-WARM_UP = 1 / 6  # of a share's seconds
+WINDOW = 0.15, 0.9  # in a share's seconds, so that the load is steady at both of its edges
 # Each is one token, so with the chat template a probe's prompt has 40.
 WORDS, NUM_WORDS = ("red", "green", "house", "river", "bread", "stone", "music", "train"), 23
 STREAMED = {"stream": True, "return_token_ids": True, "ignore_eos": True, "temperature": 0}
@@ -46,6 +47,18 @@ class Busy:
     prompt_tokens: int = 24
     output_tokens: int = 24
     weight: int = 1
+
+
+class Work(NamedTuple):
+    """Tokens that were computed between two times."""
+
+    start: float
+    stop: float
+    tokens: int
+
+    def within(self, start: float, stop: float) -> float:
+        overlap = max(min(stop, self.stop) - max(start, self.start), 0)
+        return self.tokens * overlap / (self.stop - self.start)
 
 
 SHARES = {
@@ -136,10 +149,10 @@ def measure_flood(model: str, flood: Flood | None, seconds: float) -> tuple[dict
     return row, probes
 
 
-def keep_busy(port: int, key: str, tenant: Busy, end: float) -> list[tuple[float, int]]:
-    """One client. Return the times at which tokens were seen to be computed, and their numbers."""
+def keep_busy(port: int, key: str, tenant: Busy, end: float) -> list[Work]:
+    """One client. Its first chunk stands for the prompt, and each later one for its own tokens."""
     work = []
-    while time.monotonic() < end:
+    while (last := time.monotonic()) < end:
         prompt, output = (
             random.randint(mean // 2, mean + mean // 2)
             for mean in (tenant.prompt_tokens, tenant.output_tokens)
@@ -148,15 +161,15 @@ def keep_busy(port: int, key: str, tenant: Busy, end: float) -> list[tuple[float
         with post(port, body | STREAMED, key=key) as response:
             unseen = prompt - 1  # The first output token comes from the prompt's last.
             for number in arrivals(response):
-                work.append((time.monotonic(), unseen + number))
-                unseen = 0
-                if time.monotonic() > end:
+                work.append(Work(last, now := time.monotonic(), unseen + number))
+                last, unseen = now, 0
+                if now > end:
                     break
     return work
 
 
 def measure_share(model: str, tenants: tuple[Busy, Busy], seconds: float) -> dict:
-    """Tokens count when they arrive, so only a prompt that is partly computed spans an edge."""
+    """A prompt or a chunk that spans an edge of the window counts by its time inside."""
     named = dict(zip(("first", "second"), tenants, strict=True))
     weights = {name: tenant.weight for name, tenant in named.items()}
     with (
@@ -170,22 +183,22 @@ def measure_share(model: str, tenants: tuple[Busy, Busy], seconds: float) -> dic
         ]
         work = [[event for client in own for event in client.result()] for own in clients]
 
-    def computed(start: float, stop: float) -> list[int]:
-        return [sum(number for at, number in own if start <= at < stop) for own in work]
+    def computed(start: float, stop: float) -> list[float]:
+        return [sum(each.within(start, stop) for each in own) for own in work]
 
     def ratio(start: float, stop: float) -> float:
         first, second = computed(start, stop)
         return round(first / max(second, 1), 3)
 
-    window, target = (1 - WARM_UP) * seconds, tenants[0].weight / tenants[1].weight
-    start, middle = end - window, end - window / 2
-    found = ratio(start, end)
+    start, stop = (end - (1 - edge) * seconds for edge in WINDOW)
+    middle, found = (start + stop) / 2, ratio(start, stop)
+    target = tenants[0].weight / tenants[1].weight
     return {
         "met": target / (1 + MAX_SHARE_ERROR) <= found <= target * (1 + MAX_SHARE_ERROR),
         "ratio": found,
         "target": target,
-        "ratio_by_half": [ratio(start, middle), ratio(middle, end)],
-        "computed_tok_s": [round(total / window) for total in computed(start, end)],
+        "ratio_by_half": [ratio(start, middle), ratio(middle, stop)],
+        "computed_tok_s": [round(total / (stop - start)) for total in computed(start, stop)],
     }
 
 
