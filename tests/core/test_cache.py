@@ -5,34 +5,15 @@ import random
 import pytest
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.interface import SequenceOutput
 from multigraft.core.snapshots import INTERVAL
-from tests.core.world import World, request
-from tests.simulation.model import Hashes
+from tests.core.world import Blank, World, request
 
 BLOCK = 16
 
 
-class Blank(Hashes):
-    """Reads no cache, so that long prompts are quick. The simulator checks the answers."""
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.num_computed = self.num_snapshots = 0
-
-    def _compute(self, seq_input):
-        self.num_computed += len(seq_input.tokens)
-        self.num_snapshots += len(seq_input.state_writes[:-1])
-        return SequenceOutput(True, [1] * len(seq_input.sample_specs), ())
-
-
 def world_of(**options):
-    world = World(
-        **{"block_size": BLOCK, "num_blocks": 9000, "num_slots": 20, "break_even_context": 1e9}
-        | options
-    )
-    world.backend = Blank(world.config)
-    return world
+    roomy = {"block_size": BLOCK, "num_blocks": 9000, "num_slots": 20, "break_even_context": 1e9}
+    return World(Blank, **roomy | options)
 
 
 def text(seed, length):

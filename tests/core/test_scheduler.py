@@ -1,7 +1,7 @@
 import pytest
 
 from multigraft.core.blocks import BlockPool
-from multigraft.core.waiting import MAX_OVERTAKES
+from multigraft.core.waiting import MAX_OVERTAKES, refs_of
 from tests.core.world import World, adapter, alone, request
 from tests.simulation.model import NAN, RAISES
 
@@ -72,7 +72,7 @@ def test_the_oldest_is_never_preempted():
     assert oldest.ended and world.scheduler.num_preemptions >= 5
 
 
-@pytest.mark.parametrize("limit", [{"max_loras": 1}, {"max_cpu_loras": 1}, {"adapter_room": 1}])
+@pytest.mark.parametrize("limit", [{"max_cpu_loras": 1}, {"adapter_room": 1}])
 def test_a_request_that_waits_for_adapter_room_is_overtaken_a_bounded_number_of_times(limit):
     world = World(**limit)
     world.add(request([1], adapters=[A]))
@@ -85,22 +85,18 @@ def test_a_request_that_waits_for_adapter_room_is_overtaken_a_bounded_number_of_
     world.drain()
 
 
-def test_the_bound_holds_behind_a_request_that_began_to_wait_for_room_later():
-    world = World(max_loras=2)
-    world.add(request([1], 1000, [A]))
-    while not world.scheduler.running:
-        world.turn()
-    world.add(request([1], adapters=[B]))  # It loads, and waits for room only once C has started.
-    world.add(request([1], adapters=[adapter("d"), adapter("e")]))
-    later = []
-    for number in range(3 * MAX_OVERTAKES):
-        if number == MAX_OVERTAKES // 2:
-            later.append(world.add(request([1], 1000, [C])))
-            world.step()
-            world.load(-1)
-        later.append(world.add(request([1], 1, [A])))
-        world.step()
-    assert sum(group.listener.num_cached is not None for group in later) == MAX_OVERTAKES
+@pytest.mark.parametrize("max_loras", [1, 2])
+def test_adapters_take_turns_under_max_loras(max_loras):
+    world = World(max_loras=max_loras)
+    blends = [[A], [B], [C], [adapter("d"), adapter("e")][:max_loras]]
+    groups = [world.add(request([1], 1000, blend)) for blend in blends]
+    for _ in range(100):
+        world.add(request([1], 1, [A]))
+        while world.loading:
+            world.load()
+        assert len(refs_of(sequence.group for sequence, _ in world.step())) <= max_loras
+    assert min(len(group.listener.samples[0]) for group in groups) >= 100 // len(blends) - 1
+    assert world.scheduler.num_preemptions == 0
 
 
 def test_loads_that_never_lead_to_a_start_count_as_overtakes():

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.interface import Sampling
+from multigraft.backends.interface import Sampling, SequenceOutput
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
-from multigraft.core.request import Request, SamplingRules
+from multigraft.core.request import NO_TENANT, Request, SamplingRules
 from multigraft.core.scheduler import Scheduler, SchedulerConfig
 from multigraft.core.step import run_step
 from multigraft.lora.store import AdapterStore
@@ -16,7 +16,9 @@ def adapter(name, size=1):
     return AdapterRef(name, 0, size, read=None)
 
 
-def request(prompt, max_tokens=4, adapters=(), seed=0, salt=None, **rules):
+def request(
+    prompt, max_tokens=4, adapters=(), seed=0, salt=None, tenant=NO_TENANT, priority=0, **rules
+):
     return Request(
         prompt=tuple(prompt),
         rules=SamplingRules(sampling=Sampling(temperature=1.0), vocab_size=model.VOCAB, **rules),
@@ -24,6 +26,8 @@ def request(prompt, max_tokens=4, adapters=(), seed=0, salt=None, **rules):
         seed=seed,
         adapters=tuple((ref, 1.0) for ref in adapters),
         cache_salt=salt,
+        tenant=tenant,
+        priority=priority,
     )
 
 
@@ -35,6 +39,18 @@ class Logged(model.Hashes):
     def run(self, batch):
         self.batches.append(batch)
         return super().run(batch)
+
+
+class Blank:
+    """Has no cache, so that long prompts are quick. The simulator checks the answers."""
+
+    def __init__(self, config):
+        self.num_computed = self.num_snapshots = 0
+
+    def run(self, batch):
+        self.num_computed += sum(len(each.tokens) for each in batch)
+        self.num_snapshots += sum(len(each.state_writes[:-1]) for each in batch)
+        return [SequenceOutput(True, [1] * len(each.sample_specs), ()) for each in batch]
 
 
 class Record:
@@ -53,7 +69,9 @@ class Record:
 
 
 class World:
-    def __init__(self, adapter_room=100, max_cpu_loras=None, speculator=None, **config):
+    def __init__(
+        self, backend=Logged, adapter_room=100, max_cpu_loras=None, speculator=None, **config
+    ):
         roomy = {"block_size": 4, "windows": (0,), "max_rows": 256, "max_num_seqs": 64}
         num_tables = len((roomy | config)["windows"])
         size = (config.pop("num_blocks", 1000),) * num_tables, config.pop("num_slots", 0)
@@ -62,10 +80,10 @@ class World:
         self.loading = []
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
         self.scheduler = Scheduler(self.config, self.store, speculator)
-        self.backend = Logged(self.config)
+        self.backend = backend(self.config)
 
-    def add(self, request):
-        return self.scheduler.add(request, Record())
+    def add(self, request, caller=None):
+        return self.scheduler.add(request, Record(), caller)
 
     def load(self, index=0):
         ref = self.loading.pop(index)
@@ -75,6 +93,13 @@ class World:
         plan = self.scheduler.schedule()
         run_step(self.scheduler, self.backend, plan)
         return plan
+
+    def step_with_starts(self):
+        """Like `step`, with the position at which each chunk starts."""
+        plan = self.scheduler.schedule()
+        chunks = [(sequence, sequence.num_computed, count) for sequence, count in plan]
+        run_step(self.scheduler, self.backend, plan)
+        return chunks
 
     def turn(self):
         """Finish the loads, and step. False when the engine thread would go to sleep."""

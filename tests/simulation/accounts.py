@@ -15,6 +15,7 @@ def check_plan(plan, config):
         assert end < len(request.prompt) + request.max_tokens, "a draft passes max_tokens"
         assert end <= sequence.capacity, "a step passes its blocks"
     assert len({sequence for sequence, _ in plan}) == len(plan), "a sequence is in a step twice"
+    assert all(count <= (config.max_chunk or count) for _, count in plan), "max_chunk is exceeded"
     assert len(plan) <= config.max_num_seqs, "too many sequences in a step"
     if config.max_loras:
         refs = refs_of(sequence.group for sequence, _ in plan)
@@ -58,6 +59,20 @@ def check_blocks(scheduler, config):
     check_pools(scheduler.cache, scheduler.running, config)
 
 
+def check_owners(plan, owners, config):
+    """No sequence reads a block or a slot that another tenant wrote. `owners` has the writers."""
+    size = config.block_size
+    for sequence, count in plan:
+        tenant, start = sequence.group.request.tenant.name, sequence.num_computed
+        assert not start or owners.get(sequence.state, tenant) == tenant, "tenants share a state"
+        for index, blocks in enumerate(sequence.blocks):
+            for block in blocks[first_seen(start, config.windows[index]) // size : start // size]:
+                assert owners[index, block] == tenant, "tenants share a block"
+            stop = (start + count + len(sequence.draft) - 1) // size + 1
+            owners.update(((index, block), tenant) for block in blocks[start // size : stop])
+        owners.update((slot, tenant) for _, slot in sequence.state_writes)
+
+
 def check_pools(cache, running, config):
     size = config.block_size
     for index, window in enumerate(config.windows):
@@ -95,7 +110,9 @@ def check_adapters(store, setup, devices):
 
 
 def check_at_rest(scheduler, stats):
-    assert not (scheduler.running or scheduler.num_waiting or scheduler.policy.calls), "a request is left"
+    assert not (scheduler.running or scheduler.num_waiting or scheduler.policy.calls), (
+        "a request is left"
+    )
     assert not (stats.num_running or stats.num_waiting or stats.kv_blocks_used), stats
 
 

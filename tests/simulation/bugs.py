@@ -35,7 +35,7 @@ class _Replacer(ast.NodeTransformer):
 
 BLOCKS, SCHEDULER, SEQUENCE = "core/blocks.py", "core/scheduler.py", "core/sequence.py"
 CACHE, SNAPSHOTS, SIZE = "core/cache.py", "core/snapshots.py", "backends/cache_size.py"
-STEP, WAITING = "core/step.py", "core/waiting.py"
+STEP, WAITING, BUDGET = "core/step.py", "core/waiting.py", "core/budget.py"
 LOOP, STORE = "engine/loop.py", "lora/store.py"
 
 BUGS = [
@@ -44,13 +44,13 @@ BUGS = [
         "preempted adapter: a preempted request loses its adapter",
         SCHEDULER,
         "self.num_preemptions += 1",
-        "self.num_preemptions += 1; youngest.group.adapters = ()",
+        "self.num_preemptions += 1; sequence.group.adapters = ()",
     ),
     Bug(
         "adapter released twice: a finished sample frees the adapter of a running sample",
         WAITING,
-        "refs_of(started())",
-        "refs_of(started()) - refs_of(each for each in started() if each.num_samples_finished)",
+        "refs_of(self.admitted)",
+        "refs_of(each for each in self.admitted if not each.num_samples_finished)",
     ),
     Bug(
         "LangChain: output is handled for a request that has been forgotten",
@@ -61,8 +61,8 @@ BUGS = [
     Bug(
         "threads: an output goes to the caller who asked last",
         LOOP,
-        "active.output_queue.items.put",
-        "[active, *self._requests.values()][-1].output_queue.items.put",
+        "active.output_queue.put",
+        "[active, *self._requests.values()][-1].output_queue.put",
     ),
     Bug(
         "unloadable adapter: a failed load stops the engine",
@@ -74,14 +74,14 @@ BUGS = [
         "unloadable adapter: the callers that wait for it are not told",
         LOOP,
         "self._scheduler.end(group, type(result)(*result.args))",
-        "self._scheduler.waiting.groups.pop(group.number)",
+        "setattr(group.listener, 'on_end', lambda _: None) or self._scheduler.end(group)",
     ),
     # The cache.
     Bug(
         "the prefix hash leaves out the adapter",
         SEQUENCE,
-        "(group.adapter_digest, group.request.cache_salt, private)",
-        "(group.request.cache_salt, private)",
+        "(group.adapter_digest, group.request.cache_salt, group.request.tenant.name, private)",
+        "(group.request.cache_salt, group.request.tenant.name, private)",
     ),
     Bug(
         "the prefix hash leaves out a blend's strengths",
@@ -219,11 +219,16 @@ BUGS = [
     Bug(
         "each running sequence counts one slot",
         SCHEDULER,
-        "config.cache_size.max_running(config.max_num_seqs)",
-        "min(config.cache_size.num_slots or 64, config.max_num_seqs)",
+        "self._max_running = config.cache_size.max_running(_UNLIMITED)",
+        "self._max_running = config.cache_size.num_slots or _UNLIMITED",
     ),
     # Steps.
-    Bug("a request ends twice", SCHEDULER, "group.ended = True", "pass"),
+    Bug(
+        "a request ends twice",
+        SCHEDULER,
+        "group.ended, call = True, group.call",
+        "call = group.call",
+    ),
     Bug("a failed step fails a bystander", STEP, "len(plan) == 1", "len(plan) <= 2"),
     Bug(
         "a random number depends on the order of arrival",
@@ -231,16 +236,24 @@ BUGS = [
         "self.group.request.seed",
         "self.group.request.seed + self.group.number",
     ),
-    Bug("decoding rows are not counted", "core/budget.py", "self._rows_left -= 1", "pass"),
+    Bug(
+        "decoding rows are not counted",
+        BUDGET,
+        "self._rows_left -= count",
+        "self._rows_left -= count * (count > 1)",
+    ),
     Bug(
         "an abort leaves a preempted sequence behind",
         SCHEDULER,
-        "self.ready = [each for each in self.ready if each.group is not group]",
+        "call.preempted = others",
         "pass",
     ),
     Bug("a caller is not woken", LOOP, "wake(output_queues)", "wake(list(output_queues)[:1])"),
     Bug(
-        "a stream's tokens are held to its end", LOOP, "is_due or each.is_urgent", "each.is_urgent"
+        "a stream's tokens are held to its end",
+        LOOP,
+        "self._is_ready(each, is_due)",
+        "each.is_urgent",
     ),
     Bug("a lost device leaves callers waiting", LOOP, "not processor.ended", "False"),
     # Adapters.
@@ -258,27 +271,5 @@ BUGS = [
         "self.store.drop(ref)",
         "del self.store._entries[ref]",
     ),
-    Bug("an ended request keeps its weights", SCHEDULER, "group.adapters = ()", "pass"),
-    # Waiting.
-    Bug("the oldest is preempted", SCHEDULER, "self.running[-1]", "self.running[0]"),
-    Bug("overtaking has no bound", WAITING, "self._overdue and not resumes", "False"),
-    Bug(
-        "a load is not counted as overtaking",
-        WAITING,
-        "self._blocked and not all(map(self._adapters.get, new))",
-        "False",
-    ),
-    Bug(
-        "a large n keeps its place",
-        SCHEDULER,
-        "group.num_samples_admitted % self._max_running",
-        "True",
-    ),
-    Bug("a large n keeps its share of max_loras", WAITING, "resumes and self._crowded", "False"),
-    Bug(
-        "a large n waits for the request that waits for its memory",
-        WAITING,
-        "self._overdue and not resumes",
-        "self._overdue",
-    ),
+    Bug("an ended request keeps its weights", SCHEDULER, "self.adapters.discard(group)", "pass"),
 ]

@@ -2,7 +2,7 @@
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.errors import GenerationError
-from tests.simulation.model import alone
+from tests.simulation.model import alone, score
 
 
 class Caller:
@@ -11,6 +11,7 @@ class Caller:
     def __init__(self, processed, blend, config):
         """`blend` has the content and the strength of each adapter, as of the request's arrival."""
         self.name, self.request, self.blend = processed.raw.request_id, processed.request, blend
+        self.scope = blend, self.request.cache_salt, self.request.tenant.name  # of what is shared
         self.items, self.output = [], None
         self.num_tokens = 0
         self.is_streaming = self.aborted = False
@@ -47,9 +48,12 @@ class Caller:
             end = start + len(sample.token_ids) if is_cut else len(tokens)
             assert sample.token_ids == tokens[start:end], "it differs from its solo run"
             if rules.num_logprobs >= 0:
-                assert _values(sample.logprobs) == values[start - 1 : end - 1], "wrong logprobs"
+                scores = [*map(score, values[start - 1 : end - 1])]
+                assert _values(sample.logprobs) == scores, "wrong logprobs"
         if rules.num_prompt_logprobs >= 0 and self.num_tokens:
-            scores = [value + target for value, target in zip(values, prompt[1:], strict=False)]
+            scores = [
+                score(each + target) for each, target in zip(values, prompt[1:], strict=False)
+            ]
             assert _values(self.output.prompt_logprobs[1:]) == scores, "wrong prompt scores"
 
 

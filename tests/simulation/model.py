@@ -102,8 +102,13 @@ def first_seen(position, window):
     return max(position + 1 - window, 0) if window else 0
 
 
+def score(value):
+    """As much of a hash as a float32 holds."""
+    return value % 2**24
+
+
 def _scores(value):
-    return Scores(value, 1, (), ())
+    return Scores(score(value), 1, (), ())
 
 
 class Solo(NamedTuple):

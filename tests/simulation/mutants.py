@@ -1,4 +1,7 @@
-"""python -m tests.simulation.mutants: plant each bug in a copy of the source, and see it caught."""
+"""python -m tests.simulation.mutants: plant each bug in a copy of the source, and see it caught.
+
+Arguments choose the bugs whose names have one of them.
+"""
 
 import multiprocessing
 import shutil
@@ -10,8 +13,9 @@ from tempfile import TemporaryDirectory
 import multigraft  # so that each child finds the libraries imported
 from tests.simulation.bugs import BUGS
 from tests.simulation.draft_bugs import DRAFT_BUGS
+from tests.simulation.policy_bugs import POLICY_BUGS
 
-ALL_BUGS = [*BUGS, *DRAFT_BUGS]
+ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS]
 _NUM_SEEDS = 2000  # fewer than the tests run, so that they would catch each bug too
 
 
@@ -39,16 +43,17 @@ def first_failure(bug):
 
 
 def main():
+    bugs = [bug for bug in ALL_BUGS if any(part in bug.name for part in sys.argv[1:] or [""])]
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        failures = pool.imap(first_failure, [None, *ALL_BUGS])
+        failures = pool.imap(first_failure, [None, *bugs])
         if failure := next(failures):
             sys.exit(f"The source fails with no bug planted, at {failure}")
         num_caught = 0
-        for bug, failure in zip(ALL_BUGS, failures, strict=True):
+        for bug, failure in zip(bugs, failures, strict=True):
             print(f"caught    {bug.name}\n{'':10}{failure}" if failure else f"SURVIVED  {bug.name}")
             num_caught += bool(failure)
-    print(f"{num_caught} of {len(ALL_BUGS)} bugs caught")
-    sys.exit(num_caught < len(ALL_BUGS))
+    print(f"{num_caught} of {len(bugs)} bugs caught")
+    sys.exit(num_caught < len(bugs))
 
 
 if __name__ == "__main__":

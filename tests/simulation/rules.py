@@ -27,6 +27,9 @@ class Grammar:
     def fork(self):
         return copy.copy(self)
 
+    def prepare(self):
+        return 0.0
+
     def token_filter(self, banned):
         forced = self.forced_token()
         return ((), _mask([forced])) if forced else (banned, _MASKS[self._state % 3])

@@ -1,7 +1,7 @@
 """Runs the engine thread's real loop on the calling thread, in a world that one seed decides.
 
 The world moves whenever the loop looks at its inbox. It has a phase of traffic and faults, and then
-one without, in which all must drain.
+one without, in which all must drain. Some seeds go to the floods of `shares.py` instead.
 """
 
 import random
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from multigraft.core import snapshots, waiting
+from multigraft.core import policy, scheduler, snapshots, waiting
 from multigraft.core.step import run_step
 from multigraft.engine import loop, speculation
 from multigraft.engine.output_processor import OutputProcessor
@@ -24,10 +24,12 @@ from tests.simulation.callers import Caller
 from tests.simulation.draft_model import COST, CheckedDraftModel
 from tests.simulation.machine import Device, Folders, SlowLoader
 from tests.simulation.model import STOP_TEXT
+from tests.simulation.shares import simulate_floods
 from tests.simulation.speculators import make_speculation
 from tests.simulation.traffic import draw_processed, draw_setup
 from tests.simulation.waits import Waits
 
+_FLOOD_EVERY = 8  # seeds
 _MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
 
 
@@ -47,6 +49,8 @@ class _StrictOutputProcessor(OutputProcessor):
 def simulate(seed):
     """Raises if a check fails. Returns a count of what happened."""
     try:
+        if seed % _FLOOD_EVERY == _FLOOD_EVERY - 1:
+            return simulate_floods(random.Random(seed))
         with ExitStack() as patches:
             return Simulation(seed, patches).run()
     except (Broken, Exception) as error:
@@ -61,13 +65,15 @@ class Simulation:
         self.setup = setup = draw_setup(self.rng)
         self.now, self.num_ticks, self.is_swept = 0.0, 0, False
         self.calls, self.woken, self.open = {}, [], {}  # by queue; queues; by request's id
-        self.commands, self.loaded_for, self.held_since = deque(), [], {}
+        self.commands, self.owners, self.held_since = deque(), {}, {}
         self.arrived = []
         self.device = Device(setup, self.happens, self.rng, self._blame)
         self.folders = Folders(self.happens, self.rng)
         for module, name, value in [
             (waiting, "MAX_OVERTAKES", setup.max_overtakes),
-            (waiting, "_LOOKAHEAD", setup.lookahead),
+            (scheduler, "_LOOKAHEAD", setup.lookahead),
+            (scheduler, "EXPECTED_GROWTH", setup.expected_growth),
+            (policy, "MAX_UNSEATED", setup.max_unseated),
             (waiting, "_MAX_REFUSALS", setup.max_refusals),
             (snapshots, "INTERVAL", setup.snapshot_interval),
             (snapshots, "PROMPT_TAIL", setup.prompt_tail),
@@ -98,7 +104,6 @@ class Simulation:
         self.loader = self.loop._loader
         self.waits = Waits(self.scheduler, self.store, setup, self.seen)
         self._real_schedule, self.scheduler.schedule = self.scheduler.schedule, self._schedule
-        self._real_reserve, self.store.reserve = self.store.reserve, self._reserve
 
     def run(self):
         self.loop.run()
@@ -137,12 +142,12 @@ class Simulation:
 
     @escapes
     def _schedule(self):
-        self.waits.before()
+        self.waits.before([*self.loop._groups()])
         plan = self._real_schedule()
         accounts.check_plan(plan, self.setup.config)
         accounts.check_writes(plan, self.scheduler, self.seen)
-        self.waits.after(plan, self.loaded_for)
-        self.loaded_for.clear()
+        accounts.check_owners(plan, self.owners, self.setup.config)
+        self.waits.after(plan)
         return plan
 
     def _run_step(self, scheduler, backend, plan):
@@ -165,14 +170,6 @@ class Simulation:
         return self.device.seconds + (
             COST * self.draft_model.device.seconds if self.draft_model else 0
         )
-
-    def _reserve(self, refs, pinned):
-        num_loads = len(self.loader.pending)
-        fits = self._real_reserve(refs, pinned)
-        if len(self.loader.pending) > num_loads:
-            self.loaded_for.append(refs)
-        self.seen["no adapter room"] += not fits
-        return fits
 
     def _blame(self, seq_input):
         """A fault in a step with a draft is no excuse, since the step can be run without it."""
@@ -225,9 +222,12 @@ class Simulation:
     def _arrive(self):
         output_queue = OutputQueue(lambda: self.woken.append(number))
         number, is_streaming, requests, callers = len(self.calls), self.rng.random() < 0.4, {}, {}
+        tenant = self.rng.choice(self.setup.tenants)
         for index in range(self.rng.choice([1, 1, 1, 3])):
             name = f"{number}.{index}"
-            processed = draw_processed(self.rng, self.setup, self.folders.refs, name, self.arrived)
+            processed = draw_processed(
+                self.rng, self.setup, self.folders.refs, name, self.arrived, tenant
+            )
             self.arrived.append(processed)
             blend = tuple(
                 (self.folders.contents[ref], by) for ref, by in processed.request.adapters

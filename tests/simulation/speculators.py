@@ -82,7 +82,7 @@ class Watched:
             raise PlannedError
 
     def _scope(self, sequence):
-        return self._world.caller_of(sequence).blend, sequence.group.request.cache_salt
+        return self._world.caller_of(sequence).scope
 
     @escapes
     def _propose(self, candidates, num_rows, spare_rows):

@@ -15,7 +15,17 @@ ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
     *("answered", "blended", "cached", "preempted", "no adapter room"),
-    *("overtaken to the limit", "waited a whole turn", "abort", "rewrite", "unload"),
+    *(
+        "overtaken to the limit for blocks",
+        "overtaken to the limit for adapters",
+        "newcomer in a full step",
+        "newcomer waited a step",
+        "yielded its seat",
+        "passed an urgent request of another tenant",
+        "abort",
+        "rewrite",
+        "unload",
+    ),
     *("broken adapter", "NaN adapter", "no memory for an adapter", "step failed", "NaN row"),
     *("device lost", "closed early"),
     *("cached with state", "cached past a window", "snapshot inside a chunk", "snapshot shared"),
@@ -24,6 +34,8 @@ REACHED = (
     *("accepted with state", "accepted past a window", "accepted while running ahead"),
     *("a draft's state was lost", "answer ended inside a draft", "speculator raised"),
     "drafted from an earlier answer",
+    *("tenants' shares", "calls' shares", "calls' shares of two seats"),
+    "long prompt among newcomers",
 )
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.interface import Sampling
-from multigraft.core.request import Request, SamplingRules
+from multigraft.core.request import NO_TENANT, Request, SamplingRules, Tenant
 from multigraft.core.scheduler import SchedulerConfig
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.model.cache import CacheLayout
@@ -16,6 +16,7 @@ from tests.simulation.rules import BadWords, Grammar, ThinkingBudget
 MAX_LENGTH = 16
 AMPLE_VALUES = 1000
 STOPS = frozenset(range(3))
+_TENANTS = Tenant("a", 3.0), Tenant("b", 1.0), Tenant("c", 1.0)
 # Whatever makes one position's `SampleSpec` differ from the next one's.
 _RULES = {
     "plain": {},
@@ -37,9 +38,13 @@ class Setup:
     max_overtakes: int
     lookahead: int
     max_refusals: int
+    max_unseated: int
+    expected_growth: int
     snapshot_interval: int
     prompt_tail: int
     # The traffic. A rate is a chance in each tick, which is a step or a pause.
+    tenants: tuple[Tenant, ...]
+    priorities: tuple[int, ...]
     num_ticks: int
     arrival_rate: float
     fault_rate: float
@@ -63,6 +68,7 @@ def draw_setup(rng):
         max_num_seqs=rng.choice([1, 2, 3, 4, 6, 64, 64]),
         break_even_context=rng.choice([4, 100]),
         max_loras=rng.choice([None, None, 1, 2]),
+        max_chunk=rng.choice([None, None, 1, 3]),
         shares_cache=rng.random() < 0.8,
         runs_ahead=rng.random() < 0.5 and not size.num_slots,
     )
@@ -71,11 +77,15 @@ def draw_setup(rng):
         adapter_values=rng.choice([3, 4, 6, AMPLE_VALUES]),
         max_cpu_loras=rng.choice([None, None, None, 1, 2]),
         speculator=rng.choice([None] * 3 + ["adversary"] * 4 + ["lookup"] * 2 + ["model"]),
-        max_overtakes=rng.randint(1, 3),
+        max_overtakes=rng.choice([1, 1, 2, 3, 64]),
         lookahead=rng.choice([3, 512, 512]),
         max_refusals=rng.choice([1, 2, 8]),
+        max_unseated=rng.choice([2, 512, 512]),
+        expected_growth=rng.choice([1, 4]),
         snapshot_interval=rng.choice([2, 4, 8]),
         prompt_tail=rng.choice([0, 1, 2]),
+        tenants=rng.choice([(NO_TENANT,), _TENANTS[:2], _TENANTS]),
+        priorities=rng.choice([(0,), (0,), (0, 0, 1), (-1, 0, 5)]),
         num_ticks=rng.randint(8, 28),
         arrival_rate=rng.choice([0.2, 0.35, 0.5]),
         fault_rate=rng.choice([0, 0.05, 0.1, 0.2]),
@@ -113,11 +123,13 @@ def draw_blend(rng, setup, refs):
     return ((first, 1.0),)
 
 
-def draw_processed(rng, setup, refs, name, earlier):
+def draw_processed(rng, setup, refs, name, earlier, tenant):
     """A request may repeat an `earlier` one, whose answer is then a draft if the scope is equal."""
     scope = {
         "adapters": draw_blend(rng, setup, refs),
         "cache_salt": "salt" if rng.random() < 0.1 else None,
+        "tenant": tenant,
+        "priority": rng.choice(setup.priorities),
     }
     if setup.speculator and earlier and rng.random() < 0.3:
         model = rng.choice(earlier)

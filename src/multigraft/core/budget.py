@@ -15,7 +15,7 @@ class TokenBudget:
     def __init__(self, max_rows: int, break_even_context: float) -> None:
         self._rows_left = self._max_rows = max_rows
         self._work_left = float(max_rows)
-        self._context = break_even_context
+        self.context = break_even_context
 
     @property
     def has_room(self) -> bool:
@@ -30,25 +30,35 @@ class TokenBudget:
         return min(self._rows_left, int(self._work_left))
 
     def cost(self, position: int, num_tokens: int) -> float:
-        return num_tokens * (1 + (position + num_tokens / 2) / self._context)
+        return num_tokens * (1 + (position + num_tokens / 2) / self.context)
 
-    def take_decodes(self, positions: list[int]) -> bool:
-        """Count one token at each position, if all of them fit."""
-        work = len(positions) + sum(positions) / self._context
+    def take_decodes(self, sequences: list[Sequence]) -> bool:
+        """Count one token of each sequence, if all of them fit."""
+        work = len(sequences) + sum([each.num_computed for each in sequences]) / self.context
+        for sequence in sequences:
+            if work > self._work_left:
+                return False
+            work += sequence.step_share() * self._max_rows
         if fits := work <= self._work_left:
-            self._rows_left -= len(positions)
+            self._rows_left -= len(sequences)
             self._work_left -= work
         return fits
+
+    def take_sampling(self, sequence: Sequence) -> float:
+        """Count the work of a slow mask or a long list, and return it."""
+        work = sequence.step_share() * self._max_rows
+        self._work_left -= work
+        return work
 
     def affordable(self, position: int, num_tokens: int, most_work: float = math.inf) -> int:
         """How many of these tokens fit, which is at least one while `has_room`."""
         if num_tokens == 1 or not most_work:
             return 1
-        work, reach = min(most_work, self._work_left), self._context + position
+        work, reach = min(most_work, self._work_left), self.context + position
         slack = _FINISHING_SLACK * self._max_rows
         if num_tokens <= self._rows_left and self.cost(position, num_tokens) <= work + slack:
             return num_tokens
-        affordable = math.sqrt(reach**2 + 2 * self._context * work) - reach
+        affordable = math.sqrt(reach**2 + 2 * self.context * work) - reach
         return min(num_tokens, self._rows_left, math.ceil(affordable) or 1)
 
     def take_chunk(self, position: int, num_tokens: int, most_work: float = math.inf) -> int:
@@ -72,7 +82,7 @@ class Seats:
         self._max_chunk, self._max_loras = max_chunk, max_loras
         self._refs: set[AdapterRef] = set()
 
-    def take_adapters(self, sequence: Sequence) -> bool:
+    def _take_adapters(self, sequence: Sequence) -> bool:
         if self._max_loras:
             refs = self._refs | sequence.group.refs
             if len(refs) > self._max_loras:
@@ -88,10 +98,15 @@ class Seats:
         if not (sequence.capacity and wanted):
             return 0
         if not given:
-            if not (self.num_free and self.take_adapters(sequence)):
+            if not (self.num_free and self._take_adapters(sequence)):
                 return 0
             self.num_free -= 1
         position = sequence.num_computed + given
+        if sequence.group.is_scoring:  # Its rows pass the LM head too, so each counts one more.
+            position += round(self.budget.context)
         count = self.budget.take_chunk(position, wanted, min(most_work, self.most_work))
         self.tokens[sequence] = given + count
-        return self.budget.cost(position, count)
+        is_sampled = given + count == sequence.num_pending
+        return self.budget.cost(position, count) + (
+            is_sampled and self.budget.take_sampling(sequence)
+        )

@@ -8,6 +8,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from multigraft.core.budget import Seats
@@ -19,6 +20,9 @@ _STREAM_QUANTA = 3  # for each quantum of prompts, so streams get up to three qu
 _MAX_LAG_STEPS = 2  # of work, by which a tenant can be behind its share or ahead of it
 # From this much work on, a step is bound by arithmetic, so each further row slows all the others.
 _LEAST_BUSY_WORK, _BUSY_SHARE = 16, 1 / 32
+# These keep the time to plan a step from growing with the number of calls.
+MAX_UNSEATED = 512  # calls of one queue that a step examines, and that hold blocks beyond the seats
+_MAX_IDLE_QUEUES = 32  # of one tenant, that a step tries in vain
 
 Start = Callable[[Call], Iterator[Sequence]]  # Each item has just been given its blocks.
 _Grants = Iterator[float]  # Each item is the work that has just been added to the step.
@@ -31,7 +35,8 @@ class _Step:
     seats: Seats
     quantum: float
     start: Start
-    max_calls: int | None  # of one queue with blocks, while the cache is running out
+    is_crowded: bool  # whether the cache is running out
+    max_calls: int  # of one queue, with blocks
 
 
 class _FairQueue:
@@ -45,39 +50,44 @@ class _FairQueue:
         self.new: dict[Call, None] = {}
         self.started: dict[Call, None] = {}
         self._clock = 0.0  # the work that a call would have had, if it had always been backlogged
-        self._last_steps = [0, 0, 0]  # in which each lane got something
+        self._served: set[Call] = set()  # from the backlog, in the last step
+        self._last_steps = [-1, -1, -1]  # in which each lane took a seat
 
     def grants(self, step: _Step) -> _Grants:
+        """The first item is a newcomer's, or 0. Newcomers go first in every other step."""
+        # A call saves no credit for work that it could not use. One that got none keeps its place.
+        for call in self._served:
+            call.work = max(call.work, self._clock - step.quantum)
+        self._served.clear()
         backlog: _Backlog = []
         for call in filter(_is_backlogged, self.started):
-            call.work = max(call.work, self._clock - step.quantum)
             _push(backlog, call, _grants(call, step), step)
         newcomers, streams = self._newcomers(step, backlog), self._streams(step)
-        lanes: list[tuple[Callable[[], float], int]] = [
-            (lambda: next(newcomers, 0), 1),
-            (lambda: next(streams, 0), _STREAM_QUANTA),
-            (lambda: self._backlog(step, backlog), 1),
-        ]
-        # A step may end before a lane's turn, so the lane that has waited longest goes first.
         last_steps = self._last_steps
-        if last_steps[0] < step.number - 1:
-            last_steps[0] = -1
+        if work := next(newcomers, 0) if last_steps[0] < step.number - 1 else 0:
+            last_steps[0] = step.number
+        yield work
+        lanes = (newcomers, 1), (streams, _STREAM_QUANTA), (self._backlog(step, backlog), 1)
+        # A step may end before a lane's turn, so the lane that has waited longest goes first.
         order, is_done = sorted(range(len(lanes)), key=last_steps.__getitem__), False
         while not is_done:
             is_done = True
             for index in order:
-                give, num_quanta = lanes[index]
-                left = num_quanta * step.quantum
-                while left > 0 and (work := give()):
-                    left, last_steps[index], is_done = left - work, step.number, False
+                lane, num_quanta = lanes[index]
+                left, num_free = num_quanta * step.quantum, step.seats.num_free
+                while left > 0 and (work := next(lane, 0)):
+                    if step.seats.num_free < num_free:
+                        last_steps[index] = step.number
+                    left, is_done = left - work, False
                     yield work
+                    num_free = step.seats.num_free
 
     def _newcomers(self, step: _Step, backlog: _Backlog) -> _Grants:
         # More calls in a cache that is running out would only be preempted, and computed twice.
-        if step.max_calls and any(call.preempted and not call.running for call in self.started):
+        if step.is_crowded and any(call.preempted and not call.running for call in self.started):
             return
-        for call in [*self.new]:
-            if not step.seats.num_free or (step.max_calls and len(self.started) >= step.max_calls):
+        for call in [*islice(self.new, MAX_UNSEATED)]:
+            if not step.seats.num_free or len(self.started) >= step.max_calls:
                 return
             if sequence := next(step.start(call), None):
                 del self.new[call]
@@ -93,15 +103,24 @@ class _FairQueue:
                 call.last_step = step.number
                 yield work
 
-    def _backlog(self, step: _Step, backlog: _Backlog) -> float:
-        while backlog:
-            *_, call, grants = heapq.heappop(backlog)
+    def _backlog(self, step: _Step, backlog: _Backlog) -> _Grants:
+        """An item is 0 while the heap is empty, since newcomers may add to it."""
+        unseated: list[float] = []  # Their turns stay as they are, so the clock must not pass them.
+        while True:
+            if not backlog:
+                yield 0
+                continue
+            turn, _, call, grants = heapq.heappop(backlog)
             if work := next(grants, 0):
                 call.work += work
+                self._served.add(call)
                 _push(backlog, call, grants, step)
-                self._clock = max(self._clock + work / len(backlog), backlog[0][0] - step.quantum)
-                return work
-        return 0
+                first = unseated[0] if unseated else backlog[0][0]
+                even = self._clock + work / (len(backlog) + len(unseated))
+                self._clock = max(even, first - step.quantum)
+                yield work
+            elif not (step.seats.num_free or call in self._served):
+                unseated.append(turn)
 
 
 def _is_backlogged(call: Call) -> bool:
@@ -132,15 +151,23 @@ class _Share:
 
     weight: float
     work: float  # over its weight, and less that of the tenant whose turn is next
-    last_step: int = -1  # in which it got something
+    last_step: int = -1  # in which it got more than a first newcomer's token
     queues: dict[int, _FairQueue] = field(default_factory=dict)  # by priority
 
     def grants(self, step: _Step) -> _Grants:
+        """The first item is a newcomer's of the most urgent queue, or 0."""
+        is_first, num_idle = True, 0
         for priority in sorted(self.queues):
-            for work in self.queues[priority].grants(step):
-                self.work += work / self.weight
-                self.last_step = step.number
-                yield work
+            queue, before = self.queues[priority], self.work
+            if num_idle >= _MAX_IDLE_QUEUES and not queue.started and step.seats.tokens:
+                continue
+            for work in queue.grants(step):
+                if work or is_first:
+                    self.work += work / self.weight
+                    self.last_step = self.last_step if is_first else step.number
+                    is_first = False
+                    yield work
+            num_idle += self.work == before
 
 
 class Policy:
@@ -178,15 +205,15 @@ class Policy:
     def divide(self, seats: Seats, start: Start, is_crowded: bool) -> None:
         """Hand out a step. `is_crowded` says that the cache is running out."""
         self._num_steps += 1
-        max_calls = self._num_seats if is_crowded else None
-        step = _Step(self._num_steps, seats, self._quantum, start, max_calls)
+        max_calls = self._num_seats + (0 if is_crowded else MAX_UNSEATED)
+        step = _Step(self._num_steps, seats, self._quantum, start, is_crowded, max_calls)
         shares, budget = [*self._shares.values()], seats.budget
         grants = {share: share.grants(step) for share in shares}
         before = {share: share.work for share in shares}
-        # However far ahead a tenant is, it gets a token in every other step.
+        # However far ahead a tenant is, it gets a token in every other step, and so do newcomers.
         seats.most_work = 0
         for share in sorted(shares, key=attrgetter("last_step")):
-            if share.last_step < step.number - 1 and budget.has_room:
+            if budget.has_room and not next(grants[share]) and share.last_step < step.number - 1:
                 next(grants[share], 0)
         seats.most_work = self._quantum
         turns = sorted((share.work, index, share) for index, share in enumerate(shares))

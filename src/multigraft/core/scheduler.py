@@ -15,13 +15,14 @@ from multigraft.core.policy import Policy
 from multigraft.core.request import Request
 from multigraft.core.sequence import Call, RequestListener, Sequence, SequenceGroup
 from multigraft.core.speculation.interface import Speculator
-from multigraft.core.waiting import AdapterAdmission, Adapters, Blocked
+from multigraft.core.waiting import AdapterAdmission, Adapters, Blocked, refs_of
 from multigraft.errors import MultigraftError
 
 Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute, before any draft
 _SENIORITY = attrgetter("seniority")
 _LOOKAHEAD = 512  # requests of one call that a step examines
 _MAX_LOOKED_UP = 2**19  # tokens of one tenant's prompts that a step hashes and then does not start
+EXPECTED_GROWTH = 512  # tokens that a sequence is taken to add, unless `max_tokens` is nearer
 _UNLIMITED = 2**31
 
 
@@ -44,7 +45,7 @@ class _Attempts:
     """What one tenant's sequences that could not start have cost in one step."""
 
     num_tokens: int = 0
-    max_length: float = math.inf  # of those that are still worth trying
+    max_claim: float = math.inf  # in tokens, of those that may yet be owed room that is not free
 
 
 class Scheduler:
@@ -89,6 +90,10 @@ class Scheduler:
         self._grow()
         budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
         plan = self._only_decodes(budget) or self._divide(budget)
+        if self.running and not plan:  # All that had a seat were preempted afterwards.
+            budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
+            budget.take_chunk(self.running[0].num_computed, 1)
+            plan = [(self.running[0], 1)]
         if self.cache.slots:
             self.cache.slots.assign(plan)
         self.drafts.assign(plan, budget)
@@ -127,24 +132,38 @@ class Scheduler:
         running = self.running
         if self.num_waiting or len(running) > self.num_seats or self.policy.num_tenants > 1:
             return []
-        positions = [each.num_computed for each in running if each.num_pending == 1]
-        if len(positions) < len(running) or len(running) > (self._config.max_loras or _UNLIMITED):
+        plan = [(each, 1) for each in running if len(each.tokens) - each.num_computed == 1]
+        if len(plan) < len(running):
             return []
-        return [(each, 1) for each in running] if budget.take_decodes(positions) else []
+        if (most := self._config.max_loras) and len(refs_of(e.group for e in running)) > most:
+            return []
+        return plan if budget.take_decodes(running) else []
 
     def _divide(self, budget: TokenBudget) -> Plan:
-        config, pool = self._config, self.cache.fullest()
+        config = self._config
         seats = Seats(budget, self.num_seats, config.max_chunk or _UNLIMITED, config.max_loras)
         if self._unseated:
-            seats.take_adapters(next(iter(self._unseated)))
+            seats.give(next(iter(self._unseated)), most_work=0)
         self.adapters.begin_step()
         self._attempts.clear()
-        self.policy.divide(seats, self._start, is_crowded=2 * pool.num_used > pool.num_blocks)
+        self.policy.divide(seats, self._start, self._is_crowded())
         if config.max_loras:
             waited = (*self._unseated, *seats.refused)
             self._unseated = {e: None for e in waited if e.capacity and e not in seats.tokens}
         plan = [(sequence, count) for sequence, count in seats.tokens.items() if sequence.capacity]
         return sorted(plan, key=lambda item: (item[0].num_pending > 1, item[0].seniority))
+
+    @property
+    def _num_free_tokens(self) -> int:
+        return self.cache.num_free_tokens if len(self.running) < self._max_running else 0
+
+    def _is_crowded(self) -> bool:
+        """Whether the sequences that hold blocks are likely to need all that are free."""
+        free = self._num_free_tokens
+        return free <= EXPECTED_GROWTH * len(self.running) and free <= sum(
+            min(each.group.request.max_tokens - each.num_outputs, EXPECTED_GROWTH)
+            for each in self.running
+        )
 
     def _grow(self) -> None:
         """Give each sequence the blocks for its next chunk, preempting others if needed."""
@@ -167,33 +186,42 @@ class Scheduler:
             attempts.num_tokens += len(sequence.tokens)
             if hit:
                 self._blocked.add(sequence.group)
-                # A shorter call, or one that holds less, may yet fit or be owed the room.
-                if not call.running:
-                    attempts.max_length = max(len(sequence.tokens) / 2, self.cache.num_free_tokens)
+                attempts.max_claim = min(attempts.max_claim, _claim(call, len(sequence.tokens)) / 2)
                 return
 
     def _startable(self, call: Call, attempts: _Attempts) -> Iterator[Sequence]:
         """A call's preempted sequences, and then new samples, which take no memory until now."""
 
-        def may_start(group: SequenceGroup, length: int) -> bool:
-            return (
-                length <= attempts.max_length
-                and attempts.num_tokens < _MAX_LOOKED_UP
-                and len(call.running) < self.num_seats
-                and call not in self._losers
-                and not group.is_awaiting
-                and not self._blocked.holds_back(group, self.running)
-            )
+        def is_stopped() -> bool:
+            is_spent = attempts.num_tokens >= _MAX_LOOKED_UP
+            return is_spent or len(call.running) >= self.num_seats or call in self._losers
+
+        def is_hopeless(length: int) -> bool:
+            """A failed start costs a ranking of the victims, so only far smaller claims follow."""
+            return _claim(call, length) > attempts.max_claim and length > self._num_free_tokens
+
+        def must_wait(group: SequenceGroup) -> bool:
+            return group.is_awaiting or self._blocked.holds_back(group, self.running)
 
         for sequence in [*call.preempted]:
-            if may_start(sequence.group, len(sequence.tokens)):
+            if is_stopped():
+                return
+            if not must_wait(sequence.group):
+                if is_hopeless(len(sequence.tokens)):
+                    return self._blocked.add(sequence.group)
                 yield sequence
         for group in [*itertools.islice(call.waiting, _LOOKAHEAD)]:
             for sample in range(group.num_samples_admitted, group.request.rules.num_samples):
+                if is_stopped():
+                    return
                 is_next = sample == group.num_samples_admitted and not (sample and group.is_scoring)
-                if not (is_next and may_start(group, len(group.request.prompt))):
+                if not is_next or must_wait(group):
                     break
-                if group.refs and not (group.adapters or self.adapters.take(group, self.running)):
+                has_adapters = group.adapters or not group.refs
+                if is_hopeless(len(group.request.prompt)):
+                    # One without its adapters must hold up none, since they may have pinned them.
+                    return self._blocked.add(group) if has_adapters else None
+                if not (has_adapters or self.adapters.take(group, self.running)):
                     break
                 yield Sequence(group, sample, self._config.block_size, self._config.shares_cache)
 
@@ -275,3 +303,8 @@ class Scheduler:
         self._unseated.pop(sequence, None)
         self.drafts.free(sequence, finished)
         self.cache.free(sequence)
+
+
+def _claim(call: Call, length: int) -> int:
+    """About how many tokens a call would hold with one more sequence of this length."""
+    return length * (len(call.running) + 1)

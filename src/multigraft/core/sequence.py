@@ -123,7 +123,7 @@ class Sequence:
         self.root_hash = hashlib.sha256(ascii(scope).encode()).digest()
         self._hashes = group.prompt_hashes[:]
         group.prompt_hashes = group.prompt_hashes or self.hashes()[:]
-        self._matcher: Matcher | None = None  # made in a step, so a failure ends only its request
+        self._matcher: Matcher | None = None  # made late, so a failure ends only its request
         # These states change only in `append`, so a retried step or a preemption leaves them right.
         self._begun_words: tuple[int, ...] = ()
         self._thinking: object = None
@@ -231,11 +231,22 @@ class Sequence:
         budget = self.group.request.rules.thinking_budget
         return budget.forced_token(self._thinking) if budget else None
 
+    def step_share(self) -> float:
+        """Work out the next token's mask, and return the part of a step that sampling it takes."""
+        rules, seconds = self.group.request.rules, 0.0
+        if not (rules.constraint or rules.bad_words or rules.list_seconds):
+            return 0.0
+        if rules.constraint:
+            try:
+                self._matcher = self._matcher or rules.constraint.matcher()
+                seconds = self._matcher.prepare()
+            except Exception:  # The step meets this error too, and ends the request.
+                return 1.0
+        return rules.step_share(seconds, len(self._begun_words))
+
     def sample_spec(self) -> SampleSpec:
         request, rules = self.group.request, self.group.request.rules
-        banned = rules.banned
-        if rules.min_tokens and self.num_outputs < rules.min_tokens:
-            banned += rules.early_banned
+        banned, unbanned = rules.bans(self.num_outputs)
         allowed = rules.allowed
         if rules.bad_words:
             banned_ends, allowed = rules.bad_words.token_filter(self._begun_words)
@@ -249,6 +260,8 @@ class Sequence:
                 self._thinking = self.group.thinking_start
             if (token := budget.forced_token(self._thinking)) is not None:
                 banned, allowed = (), (1 << token).to_bytes((rules.vocab_size + 7) // 8, "little")
+        if banned and unbanned:
+            allowed = _intersection(allowed, unbanned) if allowed else unbanned
         return SampleSpec(
             rules.sampling,
             rules.vocab_size,

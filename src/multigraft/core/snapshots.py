@@ -48,11 +48,14 @@ class SlotPool(BlockPool):
         """
         for sequence, count in plan:
             sequence.state_writes = [(sequence.num_computed + count, self._take())]
-        size = self._block_size
+        # Many prompts in one step would evict every snapshot, the most used too, for their own.
+        size, num_kept = self._block_size, (self.num_blocks - self.num_used) // 2
         for sequence, count in plan:
             start, writes = sequence.num_computed, []
             # The latest snapshot saves the most tokens, so it gets a slot first.
             for position in range((start + count - 1) // size * size, start, -size):
+                if not (position in sequence.branches or self.has_room((), num_kept + 1)):
+                    continue
                 saving = self._saving(sequence, position)
                 if saving is not None and self._can_keep(self._digest(sequence, position), saving):
                     writes.append((position, self._take()))

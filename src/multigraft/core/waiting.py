@@ -33,32 +33,38 @@ class Blocked:
     def __init__(self) -> None:
         self._deadlines: dict[SequenceGroup, int] = {}  # in rising order
         self._num_taken = 0
+        self._overdue: dict[tuple[str, int], int] | None = None  # None once it is out of date
 
     def add(self, group: SequenceGroup) -> None:
         self._deadlines.setdefault(group, self._num_taken + MAX_OVERTAKES)
 
     def discard(self, group: SequenceGroup) -> None:
         self._deadlines.pop(group, None)
+        self._overdue = None
 
     def note_taken(self, group: SequenceGroup) -> None:
         self.discard(group)
         self._num_taken += 1
 
     def holds_back(self, group: SequenceGroup, running: list[Sequence]) -> bool:
-        call, busy = group.call, None
-        for other, deadline in self._deadlines.items():
+        if self._overdue is None:
+            self._overdue = self._oldest_overdue()
+        call = group.call
+        ahead = [key for key, number in self._overdue.items() if number < group.number]
+        if any(tenant == call.tenant and priority <= call.priority for tenant, priority in ahead):
+            return True
+        others = {tenant for tenant, _ in ahead if tenant != call.tenant}
+        return any(all(each.group.call.tenant != name for each in running) for name in others)
+
+    def _oldest_overdue(self) -> dict[tuple[str, int], int]:
+        """The number of the oldest overdue request, for each tenant and priority."""
+        numbers: dict[tuple[str, int], int] = {}
+        for group, deadline in self._deadlines.items():
             if deadline > self._num_taken:
                 break
-            if other.number >= group.number:
-                continue
-            if other.call.tenant == call.tenant:
-                if other.call.priority <= call.priority:
-                    return True
-                continue
-            busy = busy or {sequence.group.call.tenant for sequence in running}
-            if other.call.tenant not in busy:
-                return True
-        return False
+            key = group.call.tenant, group.call.priority
+            numbers[key] = min(numbers.get(key, group.number), group.number)
+        return numbers
 
 
 class AdapterAdmission:
