@@ -122,7 +122,7 @@ class _Response:
                     await self._is_whole.wait()
         if not self._task.done():
             await self._has_data.wait()
-        notes = {key: self._scope[key] for key in ("failure", "bill") if key in self._scope}
+        notes = {key: value for key, value in self._scope.items() if key in ("failure", "bill")}
         if self._is_abandoned and self._task.done():
             return ResponseChunk(None, b"", True, notes)
         if not self._bodies:
