@@ -4,6 +4,7 @@ import pytest
 
 from multigraft import LLM, LoRARequest, SamplingParams
 from multigraft.errors import AdapterError
+from multigraft.server.client import Client
 from multigraft.server.models import Models
 from multigraft.server.settings import ServerSettings
 from multigraft.utils.deferred import run
@@ -29,7 +30,7 @@ def by_request(*_):
 
 def as_the_server_does(_, models):
     run(models.load("a", NAME, True))
-    return run(models.choose("a"))
+    return run(models.choose(Client(), "a"))
 
 
 @pytest.mark.parametrize("reload", [by_name, by_request, as_the_server_does])

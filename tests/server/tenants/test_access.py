@@ -93,10 +93,13 @@ def opened(rig, key, fields, num_missing=0):
     text = json.dumps(fields)
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+        "Expect: 100-continue\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(text) + num_missing}\r\n\r\n"
     )
     with socket.create_connection((rig.http.base_url.host, rig.http.base_url.port)) as connection:
-        connection.sendall((head + text).encode())
+        connection.sendall(head.encode())
+        assert connection.recv(99).startswith(b"HTTP/1.1 100")  # It has its place.
+        connection.sendall(text.encode())
         yield
 
 
@@ -220,7 +223,7 @@ def test_every_way_out_gives_the_place_back(rig):
         assert ask(rig, SMALL, **fields).status_code == status
     for num_missing in (0, 1):
         with rig.pulled("slow"), opened(rig, SMALL, body(max_tokens=LONG), num_missing):
-            until(lambda: post(rig, SMALL, "/tokenize", prompt="").status_code == 429)
+            refusal(ask(rig, SMALL), 429)
         until(lambda: ask(rig, SMALL).is_success)
 
 
