@@ -50,6 +50,7 @@ def run(deferred: Deferred[T]) -> T:
 
 async def arun(deferred: Deferred[T]) -> T:
     """The code between two waits runs on a worker thread, so that it never holds the event loop."""
+    state: Wait | list[T]
     try:
         while isinstance(state := await to_thread(_advance, deferred), Wait):
             await _until_done(*state)
