@@ -53,6 +53,7 @@ class MemoryBound:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
+        self.num_freed = 0  # bytes, since the start
         self._held: dict[str, tuple[int, float]] = {}  # a tenant's bytes, and its share
 
     @contextmanager
@@ -77,6 +78,7 @@ class MemoryBound:
 
     def add(self, client: Client, num_bytes: int) -> None:
         self.total += num_bytes
+        self.num_freed += max(-num_bytes, 0)
         if own := self._own(client) + num_bytes:
             self._held[client.tenant.name] = own, client.share
         else:

@@ -1,6 +1,7 @@
 """Takes an HTTP request through the engine, within the bound on the queue."""
 
 import asyncio
+import ctypes
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -29,6 +30,7 @@ from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 
 _WATCHDOG_SECONDS = 0.25
+_TRIM_BYTES = 32 << 20
 _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
 # How many of a tenant's requests are tokenized at once, by the bytes of text that they must exceed.
 # The others wait with no memory reserved for it. A huge text never holds up one that is only long.
@@ -67,9 +69,16 @@ class GenerationService:
         self._deadline = time.monotonic() + seconds
 
     async def watchdog(self) -> None:
-        """End the requests that cannot finish, which a stalled engine could not do."""
+        """End the requests that cannot finish, which a stalled engine could not do.
+
+        Also return to the system the memory that requests have freed.
+        """
+        trimmed_at = 0
         while True:
             await asyncio.sleep(_WATCHDOG_SECONDS)
+            if self.memory.num_freed - trimmed_at > _TRIM_BYTES:
+                trimmed_at = self.memory.num_freed
+                await asyncio.to_thread(_trim_heap)
             try:
                 self.engine.check_health()
                 if time.monotonic() > self._deadline:
@@ -162,6 +171,12 @@ class GenerationService:
         handle = self.engine.generate(requests, streaming=True, caller=caller)
         builder.tokenizers = handle.tokenizers
         return handle
+
+
+def _trim_heap() -> None:
+    """glibc keeps what a thread has freed for that thread, so each would hold its own peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _processed(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive
 
 from multigraft.errors import InvalidRequestError
@@ -27,7 +27,7 @@ _BODIES_A_PASS = 16  # of one tenant, since others' requests need several passes
 _SHORT_BYTES = 1 << 14  # A body up to this size is parsed without waiting for a turn.
 _LONG_BYTES = 1 << 16  # Checking a shorter body is faster than handing it to a thread.
 _REST = 2  # times as long as a body took to parse, in which the GIL is left to others
-_CHECKING_COPIES = 6
+_CONNECTION_BYTES, _CHECKING_COPIES = 16 << 10, 6
 _VALUE_BYTES, _PART_BYTES = 64, 256  # in the parsed JSON and in its validated copy
 
 
@@ -96,6 +96,8 @@ class BodyReader:
         async with AsyncExitStack() as turn:
             if size > _SHORT_BYTES:
                 await turn.enter_async_context(self._turns.take(tenant))
+                if await request.is_disconnected():  # The line may have been long.
+                    raise ClientDisconnect
             memory.resize(body=_CHECKING_COPIES * size)
             data = b"".join(chunks)
             chunks.clear()
@@ -125,8 +127,10 @@ async def _receive(request: Request, memory: Reservation) -> list[bytearray]:
     try:
         async with asyncio.timeout(MAX_UPLOAD_SECONDS):
             async for chunk in request.stream():
+                if not chunk:  # A request with no body, such as /health, is never refused here.
+                    continue
                 _check_size(size := size + len(chunk))
-                memory.resize(body=size)
+                memory.resize(body=_CONNECTION_BYTES + size)
                 if len(chunks[-1]) > _LONG_BYTES:  # Tiny chunks would cost many times their size.
                     chunks.append(bytearray())
                 chunks[-1] += chunk
