@@ -10,7 +10,9 @@ from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
 
 _REQUEST_BYTES = 48 << 10  # its connection, tasks and handle, and the outputs that it has not read
-_WRITING_BYTES = 128 << 10  # the pieces of a long response that a socket has not taken
+# What a response holds while its socket is full: unsent pieces, and the objects of the next.
+_WRITING_BYTES = 384 << 10
+_JSON_BYTES = 512  # of those, for each logprob
 _PROMPT_BYTES, _SAMPLE_BYTES = 3 << 10, 2 << 10
 _ID_BYTES = 4
 _RUNNING_ID_BYTES = 8  # a running sample's copy of a token, and the hashes of its blocks
@@ -44,7 +46,7 @@ class Footprint:
         self.is_small = len(prompts) == 1 and self.longest_text <= _SHORT_TEXT_BYTES
         self._rendered_bytes = shape.char_bytes if is_chat else 0  # for each character
         self._prompt_bytes = self._output_bytes = self._num_chars = self._num_free_chars = 0
-        self._longest = self._longest_scored = self._list_bytes = 0
+        self._longest = self._longest_scored = self._list_bytes = self._num_logprobs = 0
 
         # Until a text is tokenized, each of its bytes counts as a token.
         num_ids_of_texts = sum(min(size, engine.max_model_len) for size in sizes)
@@ -70,6 +72,7 @@ class Footprint:
         self._output_bytes += num_outputs * (_ID_BYTES + _RUNNING_ID_BYTES + _CHARS_A_TOKEN)
         for count, width in (length, rules.num_prompt_logprobs), (num_outputs, rules.num_logprobs):
             if width >= 0:
+                self._num_logprobs += count * (width + 1)
                 self._output_bytes += count * (_POSITION_BYTES + width * _LOGPROB_BYTES)
         if rules.num_logprobs >= 0:
             self._longest_scored = max(self._longest_scored, request.max_tokens)
@@ -81,7 +84,9 @@ class Footprint:
         num_running = min(num_samples, self._engine.config.max_num_seqs)
         self._prompt_bytes += num_running * self._longest * _RUNNING_ID_BYTES
         self._output_bytes += self._longest_scored * _PLACED_BYTES
-        self._output_bytes += min(self._output_bytes, _WRITING_BYTES)
+        self._output_bytes += min(
+            self._output_bytes + self._num_logprobs * _JSON_BYTES, _WRITING_BYTES
+        )
         self._memory.resize(
             prompts=self._prompt_bytes, outputs=self._output_bytes, lists=self._list_bytes
         )
