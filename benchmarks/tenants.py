@@ -31,7 +31,7 @@ from harness.shape import Shape
 
 MAX_FIRST_TOKEN_SECONDS = 1.0  # at the 99th percentile
 MAX_SHARE_ERROR = 0.1
-QUIET_SECONDS, FLOOD_SECONDS, SHARE_SECONDS = 8, 20, 36
+QUIET_SECONDS, FLOOD_SECONDS, SHARE_SECONDS = 8, 20, 32
 PROBES_A_SECOND = 3
 WINDOW = 0.15, 0.9  # in a share's seconds, so that the load is steady at both of its edges
 # Each is one token, so with the chat template a probe's prompt has 40.

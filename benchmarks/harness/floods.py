@@ -73,7 +73,7 @@ FLOODS = {
         lambda: _samples(4096, 7) | {"logprobs": 256}, clients=1, awaits_answer=True
     ),
     "waiting-prompts": Flood(lambda: {"prompt": tokens(7000), "max_tokens": 1}, clients=2048),
-    "grammar": Flood(lambda: _samples(1, 600) | {"structured_outputs": {"grammar": AMBIGUOUS}}),
+    "grammar": Flood(lambda: _samples(8, 600) | {"structured_outputs": {"grammar": AMBIGUOUS}}),
     "requests": Flood(lambda: _samples(1) | {"stream": True}, clients=512),
     # These ask for more samples than `--max-num-queued-reqs` lets in.
     "full-queue": Flood(lambda: _samples(256), clients=40),
