@@ -74,7 +74,8 @@ FLOODS = {
     ),
     "waiting-prompts": Flood(lambda: {"prompt": tokens(7000), "max_tokens": 1}, clients=2048),
     "grammar": Flood(lambda: _samples(8, 600) | {"structured_outputs": {"grammar": AMBIGUOUS}}),
-    "requests": Flood(lambda: _samples(1) | {"stream": True}, clients=512),
+    # These are short, so that the clients keep connecting again.
+    "requests": Flood(lambda: {"prompt": tokens(8), "max_tokens": 8, "stream": True}, clients=512),
     # These ask for more samples than `--max-num-queued-reqs` lets in.
     "full-queue": Flood(lambda: _samples(256), clients=40),
 }
