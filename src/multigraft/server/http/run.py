@@ -49,6 +49,8 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
+            # uvloop accepts one connection a pass, so a newcomer would wait behind a whole flood.
+            loop="asyncio",
             http=Connection,
             ws="none",
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
