@@ -170,3 +170,13 @@ def test_what_does_not_fit_is_refused(server, run):
         await asyncio.wait([first.task])
 
     run(scenario())
+
+
+def test_texts_that_fit_only_one_at_a_time_wait_for_each_other(server, run):
+    async def scenario():
+        fields = {"prompt": "a " * 10_000, "truncate_prompt_tokens": 9, "max_tokens": 1}
+        calls = [Call(server.app, **fields) for _ in range(4)]
+        await asyncio.gather(*(call.read() for call in calls))
+        assert [call.status for call in calls] == [200] * 4
+
+    run(scenario())

@@ -10,7 +10,7 @@ from multigraft.core.request import Tenant
 from multigraft.errors import InvalidRequestError, OverloadedError
 from multigraft.server.client import Client
 from multigraft.server.queue import MemoryBound, SampleBound
-from multigraft.server.turns import Turns
+from multigraft.server.turns import Pacer, Turns
 
 LIMIT = 100 << 20
 A, B, C = (Client(tenant=Tenant(name), share=1 / 3) for name in "abc")
@@ -79,3 +79,17 @@ def test_turns_go_round_the_tenants():
 
     asyncio.run(main())
     assert "".join(order) == "ababaaa"
+
+
+def test_a_crowd_of_one_tenant_lets_another_go_early():
+    pacer, order = Pacer(), []
+
+    async def work(tenant):
+        await pacer.wait(tenant)
+        order.append(tenant)
+
+    async def main():
+        await asyncio.gather(*map(work, "a" * 500 + "b"))
+
+    asyncio.run(main())
+    assert order.index("b") < 20 and len(order) == 501

@@ -90,6 +90,7 @@ class LogprobList(list[Any]):
     """
 
     __slots__ = ("_last_read",)
+    _last_read: PackedLogprobs | None
 
     @classmethod
     def joined(cls, parts: Iterable[list[Any]]) -> "LogprobList":

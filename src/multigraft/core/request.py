@@ -48,8 +48,6 @@ class Constraint(Protocol):
 
     def text_matcher(self) -> TextMatcher: ...
 
-    def accepts(self, text: str) -> bool: ...
-
 
 class BadWords(Protocol):
     """A request's bad words. Each sample keeps its own state, which starts as an empty tuple."""

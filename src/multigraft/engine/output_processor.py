@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, cast
@@ -11,6 +11,7 @@ from typing import Any, cast
 from multigraft.api.logprobs import LogprobList, PackedLogprobs
 from multigraft.api.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from multigraft.backends.interface import Scores
+from multigraft.core.request import TextMatcher
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.errors import MultigraftError
@@ -25,7 +26,7 @@ class _Sample:
     detokenizer: Detokenizer | None = None  # made in a step, so that it fails only this request
     num_tokens: int = 0
     finished: bool = False
-    pieces: list[str] = field(default_factory=list)  # kept if a stop may cut a constrained text
+    text_matcher: TextMatcher | None = None  # if a stop may cut a constrained text
 
 
 class OutputProcessor:
@@ -89,9 +90,10 @@ class OutputProcessor:
             piece = text.push(token, check_stop=state.num_tokens > self._params.min_tokens)
             delta.text += piece
             if constraint and self._params.stop:
-                state.pieces.append(piece)
+                state.text_matcher = state.text_matcher or constraint.text_matcher()
+                state.text_matcher.push(piece)
             if text.stopped is not None:
-                is_whole = not constraint or constraint.accepts("".join(state.pieces))
+                is_whole = not state.text_matcher or state.text_matcher.is_complete()
                 finish_reason, delta.stop_reason = "stop" if is_whole else "length", text.stopped
         if finish_reason:
             self._finish(sample, finish_reason)
@@ -151,8 +153,7 @@ class OutputProcessor:
         state.finished, delta.finish_reason = True, reason
         if state.detokenizer:
             delta.text += state.detokenizer.flush()
-        state.detokenizer = None
-        state.pieces.clear()
+        state.detokenizer = state.text_matcher = None
 
     def _detokenizer(self) -> Detokenizer | None:
         rules = self._processed.text_rules

@@ -25,7 +25,7 @@ from multigraft.server.openai.completions import CompletionBuilder
 from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.server.queue import MemoryBound, SampleBound
 from multigraft.server.settings import ServerSettings
-from multigraft.server.turns import Lines, Turns
+from multigraft.server.turns import Lines, Pacer, Turns
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 
@@ -35,6 +35,7 @@ _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from
 # How many of a tenant's requests are tokenized at once, by the bytes of text that they must exceed.
 # The others wait with no memory reserved for it. A huge text never holds up one that is only long.
 _TOKENIZED_AT_ONCE = {256 << 10: 1, 16 << 10: 2, 1 << 10: 4}
+_HUGE_SHARE = 1 / 16  # of the memory. A text that takes more is huge, whatever its length.
 _PROMPT_BYTES = 256  # Checking one more prompt takes about as long as tokenizing this much.
 
 
@@ -53,6 +54,7 @@ class GenerationService:
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self.memory = MemoryBound(engine.request_budget_bytes)
         self.writing = Turns()  # at making the JSON of long responses
+        self._pacer = Pacer()
         self._samples, self._tokenizing = SampleBound(settings.max_num_queued_reqs), Lines()
         self._handles: set[RequestHandle] = set()
 
@@ -99,6 +101,8 @@ class GenerationService:
     ) -> AsyncIterator[None]:
         """Wait for a turn to tokenize a body's texts, and reserve the memory for the longest."""
         size = longest + (num_prompts - 1) * max(longest, _PROMPT_BYTES)
+        if tokenizing_bytes(longest) > self.memory.limit * _HUGE_SHARE:
+            size += max(_TOKENIZED_AT_ONCE)
         floor = next((floor for floor in _TOKENIZED_AT_ONCE if size > floor), None)
         key = body.memory.client.tenant.name, floor
         async with self._tokenizing.of(key, _TOKENIZED_AT_ONCE[floor]) if floor else nullcontext():
@@ -127,6 +131,8 @@ class GenerationService:
                     async with aclosing(handle.aoutputs()) as outputs:
                         async for output in outputs:
                             observe(*output)
+                            if client.share < 1:
+                                await self._pacer.wait(tenant)
                             footprint.add_output(output[1])
                             yield output
             finally:

@@ -15,15 +15,14 @@ from starlette.types import Message, Receive
 from multigraft.errors import InvalidRequestError
 from multigraft.server.client import Client
 from multigraft.server.queue import MemoryBound, Reservation
-from multigraft.server.turns import Lines, Turns
+from multigraft.server.turns import Pacer, Turns
 from multigraft.utils.json_shape import JsonShape, JsonTooDeepError, JsonTooLargeError
 from multigraft.utils.tenant_threads import work_for
 
 MAX_BODY_BYTES = 16 << 20
-MAX_HELD_BYTES = 1 << 30  # where no engine gives a budget
+MAX_HELD_BYTES = 512 << 20  # where no engine gives a budget
 MAX_UPLOAD_SECONDS = 120.0
 
-_BODIES_A_PASS = 16  # of one tenant, since others' requests need several passes of the event loop
 _SHORT_BYTES = 1 << 14  # A body up to this size is parsed without waiting for a turn.
 _LONG_BYTES = 1 << 16  # Checking a shorter body is faster than handing it to a thread.
 _REST = 2  # times as long as a body took to parse, in which the GIL is left to others
@@ -71,7 +70,7 @@ class BodyReader:
 
     def __init__(self, memory: MemoryBound | None = None) -> None:
         self._memory, self._turns = memory or MemoryBound(MAX_HELD_BYTES), Turns()
-        self._lines = Lines()
+        self._pacer = Pacer()
         self._rests: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
@@ -91,8 +90,7 @@ class BodyReader:
         chunks = await _receive(request, memory)
         size, tenant = sum(map(len, chunks)), memory.client.tenant.name
         if size:
-            async with self._lines.of(tenant, _BODIES_A_PASS):
-                await asyncio.sleep(0)
+            await self._pacer.wait(tenant)
         async with AsyncExitStack() as turn:
             if size > _SHORT_BYTES:
                 await turn.enter_async_context(self._turns.take(tenant))
