@@ -9,7 +9,7 @@ from multigraft.lora.loader import Loader
 from tests.simulation.model import NAN_WEIGHTS, Hashes
 
 _NUM_FOLDERS = 4
-_RARE = 0.03  # of the fault rate: a fault that ends the engine
+_RARE = 0.05  # of the fault rate: a fault that ends the engine
 
 
 class Weights:

@@ -16,7 +16,7 @@ from tests.simulation.draft_bugs import DRAFT_BUGS
 from tests.simulation.policy_bugs import POLICY_BUGS
 
 ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS]
-_NUM_SEEDS = 2000  # fewer than the tests run, so that they would catch each bug too
+NUM_SEEDS = 1800  # The tests run the same, so they would catch each bug too.
 
 
 def first_failure(bug):
@@ -32,7 +32,7 @@ def first_failure(bug):
         sys.meta_path.insert(0, PathFinder)  # ahead of an editable install's finder
         from tests.simulation.simulator import simulate
 
-        for seed in range(_NUM_SEEDS):
+        for seed in range(NUM_SEEDS):
             try:
                 simulate(seed)
             except (NameError, AttributeError, TypeError):

@@ -216,7 +216,7 @@ class Simulation:
         for ref in list(self.loader.pending):
             if rng.random() < self.setup.load_rate:
                 self._finish_load(ref)
-        if self.happens("closed early", 0.02):
+        if self.happens("closed early", 0.03):
             self.client.close()
 
     def _arrive(self):

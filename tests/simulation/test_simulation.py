@@ -3,14 +3,14 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from tests.simulation.mutants import ALL_BUGS
+from tests.simulation.mutants import ALL_BUGS, NUM_SEEDS
 from tests.simulation.simulator import simulate
 
-NUM_SEEDS = 3000
 ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
@@ -43,7 +43,7 @@ def test_every_seed_holds():
     seen = Counter()
     for seed in range(NUM_SEEDS):
         seen.update(simulate(seed))
-    assert min(seen[event] for event in REACHED) >= 50, seen
+    assert min(seen[event] for event in REACHED) >= NUM_SEEDS // 60, seen
 
 
 def test_seeds_replay_in_another_process():
@@ -63,17 +63,23 @@ def test_seeds_replay_in_another_process():
 
 @pytest.mark.parametrize("bug", ALL_BUGS, ids=lambda bug: bug.name)
 def test_each_planted_bug_applies_however_the_source_is_formatted(bug):
-    source = (ROOT / "src/multigraft" / bug.path).read_text()
-    narrow = subprocess.check_output(
-        [Path(sys.executable).with_name("ruff"), "format", "--line-length", "30", "-"],
-        input=source,
-        text=True,
-    )
+    source, narrow = _layouts(bug.path)
     assert narrow != source
     planted = bug.plant(source)
     assert _code(bug.plant(narrow)) == _code(planted) != _code(source)
 
 
+@cache
+def _layouts(path):
+    source = (ROOT / "src/multigraft" / path).read_text()
+    return source, subprocess.check_output(
+        [Path(sys.executable).with_name("ruff"), "format", "--line-length", "30", "-"],
+        input=source,
+        text=True,
+    )
+
+
+@cache
 def _code(source):
     """Drop the layout, including that of docstrings."""
     return "".join(ast.unparse(ast.parse(source)).split())

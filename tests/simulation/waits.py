@@ -88,8 +88,8 @@ class Waits:
 
     # Overtaking.
 
-    def _allocate(self, sequence, hit, is_new):
-        fits = self._real_allocate(sequence, hit, is_new)
+    def _allocate(self, sequence, *arguments):
+        fits = self._real_allocate(sequence, *arguments)
         self._lacked_room |= not fits
         self._most_running = max(self._most_running, len(self._scheduler.running) + fits)
         self._note("blocks", sequence.group, fits)

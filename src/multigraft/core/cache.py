@@ -78,14 +78,14 @@ class Cache:
             count = usable
         return Hit(count, num_seen)
 
-    def allocate(self, sequence: Sequence, hit: Hit, is_new: bool) -> bool:
-        """Start a sequence from its hit, or change nothing if a table has too few blocks."""
+    def allocate(self, sequence: Sequence, hit: Hit, is_new: bool, num_spare: int = 0) -> bool:
+        """Start a sequence from its hit, or change nothing unless each table has blocks to spare."""
         size, hashes = self._block_size, sequence.hashes()
         position, parts = hit.num_blocks * size, []
         for table in self.tables:
             cached = table.cached_prefix(hashes[table.first(position) : hit.num_blocks])
             num_new = table.stop(position, len(sequence.tokens)) - hit.num_blocks
-            if not table.has_room(cached, num_new):
+            if not table.has_room(cached, num_new + num_spare):
                 return False
             parts.append((table, cached, num_new))
         sequence.num_computed = position

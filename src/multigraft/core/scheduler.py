@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -70,7 +71,7 @@ class Scheduler:
         self._max_running = config.cache_size.max_running(_UNLIMITED)
         self._blocked = Blocked()
         self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
-        self._attempts: dict[str, _Attempts] = {}  # by tenant
+        self._attempts: dict[str, _Attempts] = defaultdict(_Attempts)  # by tenant
         self._losers: set[Call] = set()  # preempted in this step, so they start nothing in it
         self._numbers = itertools.count()
 
@@ -178,7 +179,7 @@ class Scheduler:
 
     def _start(self, call: Call) -> Iterator[Sequence]:
         """Give blocks to a call's sequences, in order, until one does not fit."""
-        attempts = self._attempts.setdefault(call.tenant, _Attempts())
+        attempts = self._attempts[call.tenant]
         for sequence in self._startable(call, attempts):
             if (hit := self._lookup(sequence)) and self._allocate(sequence, hit):
                 yield sequence
@@ -191,39 +192,41 @@ class Scheduler:
 
     def _startable(self, call: Call, attempts: _Attempts) -> Iterator[Sequence]:
         """A call's preempted sequences, and then new samples, which take no memory until now."""
-
-        def is_stopped() -> bool:
-            is_spent = attempts.num_tokens >= _MAX_LOOKED_UP
-            return is_spent or len(call.running) >= self.num_seats or call in self._losers
-
-        def is_hopeless(length: int) -> bool:
-            """A failed start costs a ranking of the victims, so only far smaller claims follow."""
-            return _claim(call, length) > attempts.max_claim and length > self._num_free_tokens
-
-        def must_wait(group: SequenceGroup) -> bool:
-            return group.is_awaiting or self._blocked.holds_back(group, self.running)
-
         for sequence in [*call.preempted]:
-            if is_stopped():
+            if self._is_stopped(call, attempts):
                 return
-            if not must_wait(sequence.group):
-                if is_hopeless(len(sequence.tokens)):
-                    return self._blocked.add(sequence.group)
+            if not self._must_wait(sequence.group):
+                if self._is_hopeless(sequence.group, len(sequence.tokens), attempts):
+                    return
                 yield sequence
         for group in [*itertools.islice(call.waiting, _LOOKAHEAD)]:
             for sample in range(group.num_samples_admitted, group.request.rules.num_samples):
-                if is_stopped():
-                    return
                 is_next = sample == group.num_samples_admitted and not (sample and group.is_scoring)
-                if not is_next or must_wait(group):
+                if self._is_stopped(call, attempts):
+                    return
+                if not is_next or self._must_wait(group):
                     break
-                has_adapters = group.adapters or not group.refs
-                if is_hopeless(len(group.request.prompt)):
-                    # One without its adapters must hold up none, since they may have pinned them.
-                    return self._blocked.add(group) if has_adapters else None
-                if not (has_adapters or self.adapters.take(group, self.running)):
+                if self._is_hopeless(group, len(group.request.prompt), attempts):
+                    return
+                if group.refs and not (group.adapters or self.adapters.take(group, self.running)):
                     break
                 yield Sequence(group, sample, self._config.block_size, self._config.shares_cache)
+
+    def _is_stopped(self, call: Call, attempts: _Attempts) -> bool:
+        is_spent = attempts.num_tokens >= _MAX_LOOKED_UP
+        return is_spent or len(call.running) >= self.num_seats or call in self._losers
+
+    def _must_wait(self, group: SequenceGroup) -> bool:
+        return group.is_awaiting or self._blocked.holds_back(group, self.running)
+
+    def _is_hopeless(self, group: SequenceGroup, length: int, attempts: _Attempts) -> bool:
+        """A failed start costs a ranking of the victims, so only far smaller claims follow it."""
+        if _claim(group.call, length) <= attempts.max_claim or length <= self._num_free_tokens:
+            return False
+        # One without its adapters must hold back none, since they may have pinned the room.
+        if group.adapters or not group.refs:
+            self._blocked.add(group)
+        return True
 
     def _lookup(self, sequence: Sequence) -> Hit | None:
         """The cached prefix to start from, or None if the sequence should wait for a longer one."""
@@ -250,10 +253,13 @@ class Scheduler:
 
     def _allocate(self, sequence: Sequence, hit: Hit) -> bool:
         group, call = sequence.group, sequence.group.call
+        is_preempted = sequence.sample < group.num_samples_admitted
 
         def fits() -> bool:
+            # Without a block to spare for each of the others, it would soon be preempted again.
+            num_spare = len(self.running) if is_preempted else 0
             return len(self.running) < self._max_running and self.cache.allocate(
-                sequence, hit, is_new=not group.num_samples_admitted
+                sequence, hit, not group.num_samples_admitted, num_spare
             )
 
         if not fits():
@@ -270,7 +276,7 @@ class Scheduler:
         self._blocked.note_taken(group)
         bisect.insort(self.running, sequence, key=_SENIORITY)
         bisect.insort(call.running, sequence, key=_SENIORITY)
-        if sequence.sample < group.num_samples_admitted:
+        if is_preempted:
             call.preempted.remove(sequence)
             self.num_waiting -= 1
             return True

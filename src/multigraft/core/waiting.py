@@ -49,6 +49,8 @@ class Blocked:
     def holds_back(self, group: SequenceGroup, running: list[Sequence]) -> bool:
         if self._overdue is None:
             self._overdue = self._oldest_overdue()
+        if not self._overdue:
+            return False
         call = group.call
         ahead = [key for key, number in self._overdue.items() if number < group.number]
         if any(tenant == call.tenant and priority <= call.priority for tenant, priority in ahead):
