@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from multigraft import LLM, SamplingParams
+from multigraft.core.request import Tenant
+from multigraft.engine.inputs import RawRequest
 from multigraft.model.cache import cache_layout
 from tests.engine.rig import NO_DRAFTS
 
@@ -88,6 +90,26 @@ def test_in_chunks(rig, alone):
             before = llm.stats().num_steps
             assert bits(*run(llm, [probe])) == wanted
             assert llm.stats().num_steps - before >= NEW_TOKENS + PROMPT_TOKENS // 7
+
+
+def test_among_tenants_that_take_turns_at_two_seats(rig, alone):
+    tenants = [Tenant("a", 3), Tenant("b"), Tenant("b")]
+    requests = [
+        RawRequest(str(index), *probe, tenant=tenant, priority=-index)
+        for index, (probe, tenant) in enumerate(zip(rig.probes, tenants, strict=True))
+    ]
+    requests.append(replace(requests[0], request_id="again", tenant=Tenant("c")))
+    options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 11}
+    with rig.open(max_num_seqs=2, **options) as llm:
+        outputs = sorted(llm.engine.generate(requests, streaming=False), key=lambda each: each[0])
+        outputs = [output for _, output in outputs]
+        assert llm.stats().num_preemptions == 0
+    assert list(map(bits, outputs)) == [*alone, alone[0]]
+    assert not any(output.num_cached_tokens for output in outputs)
+    first, late, urgent, again = (output.metrics for output in outputs)
+    on_seats = first, urgent, again  # Three were under way at once.
+    assert max(e.first_token_time for e in on_seats) < min(e.finished_time for e in on_seats)
+    assert urgent.finished_time < late.finished_time
 
 
 def test_preempted(rig, roomy, alone):

@@ -178,6 +178,7 @@ class Waits:
         max_calls = scheduler.num_seats + (0 if self._was_crowded else self._setup.max_unseated)
         shares_a_prefix = len(prompt) > size and any(
             _tenant(each.group) == _tenant(group)
+            and each.group.request.priority <= group.request.priority
             and list(each.tokens[:size]) == prompt[:size]
             and each.num_computed < len(prompt) - 1
             for each in scheduler.running

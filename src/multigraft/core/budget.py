@@ -79,6 +79,7 @@ class Seats:
         self.tokens: dict[Sequence, int] = {}
         self.most_work = math.inf  # that `give` adds at once; 0 for a single token
         self.refused: list[Sequence] = []  # for `max_loras`
+        self.short_tenants: set[str] = set()  # that wanted a seat when none was free
         self._max_chunk, self._max_loras = max_chunk, max_loras
         self._refs: set[AdapterRef] = set()
 
@@ -98,7 +99,10 @@ class Seats:
         if not (sequence.capacity and wanted):
             return 0
         if not given:
-            if not (self.num_free and self._take_adapters(sequence)):
+            if not self.num_free:
+                self.short_tenants.add(sequence.group.call.tenant)
+                return 0
+            if not self._take_adapters(sequence):
                 return 0
             self.num_free -= 1
         position = sequence.num_computed + given

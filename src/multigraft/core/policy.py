@@ -5,6 +5,7 @@ first, and the calls of one priority share equally. Within a call, the oldest re
 """
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -149,6 +150,7 @@ def _grants(call: Call, step: _Step) -> _Grants:
 class _Share:
     """A tenant that has requests in the engine."""
 
+    name: str
     weight: float
     work: float  # over its weight, and less that of the tenant whose turn is next
     last_step: int = -1  # in which it got more than a first newcomer's token
@@ -186,7 +188,7 @@ class Policy:
         """Return the call that a request belongs to."""
         name, weight = request.tenant
         # A tenant saves no credit while it is away, and has the first turn when it comes back.
-        share = self._shares.setdefault(name, _Share(weight, -self._quantum / weight))
+        share = self._shares.setdefault(name, _Share(name, weight, -self._quantum / weight))
         share.weight = weight
         if (key := (caller, name, request.priority)) not in self.calls:
             call = self.calls[key] = Call(key, name, request.priority, number)
@@ -218,7 +220,8 @@ class Policy:
         seats.most_work = self._quantum
         turns = sorted((share.work, index, share) for index, share in enumerate(shares))
         busy_work = max(_LEAST_BUSY_WORK, _BUSY_SHARE * self._max_rows)
-        while turns and budget.has_room:
+        lag, limit = _MAX_LAG_STEPS * self._max_rows, math.inf
+        while turns and budget.has_room and turns[0][0] < limit:
             _, index, share = turns[0]
             if next(grants[share], 0):
                 heapq.heapreplace(turns, (share.work, index, share))
@@ -227,10 +230,12 @@ class Policy:
             # The others are ahead of this tenant, and more rows for them would take its time.
             if (share.work - before[share]) * share.weight >= busy_work:
                 break
+            # It lacks only seats. The others may fill the step, as far as it can catch up later.
+            if share.name in seats.short_tenants:
+                limit = min(limit, share.work + lag / 2 / share.weight)
         clock = turns[0][0] if turns else max((share.work for share in shares), default=0)
         for share in shares:
-            lag = _MAX_LAG_STEPS * self._max_rows / share.weight
-            share.work = min(max(share.work - clock, -lag), lag)
+            share.work = min(max(share.work - clock, -lag / share.weight), lag / share.weight)
 
     def victims(
         self, running: list[Sequence], size: Callable[[Sequence], int], claimant: Sequence | None
