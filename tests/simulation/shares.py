@@ -1,5 +1,6 @@
 """Floods that last long enough to show each one's share of the work, with no faults."""
 
+import random
 from collections import Counter
 from functools import partial
 from itertools import count
@@ -84,7 +85,7 @@ def _calls_share_equally(rng, max_num_seqs):
 def _a_long_prompt_finishes_among_newcomers(rng):
     floods = Floods(rng, rng.choice([1, 2, 64]))
     world, length = floods.world, rng.choice([1, 2])
-    prompt = world.add(request([2] * floods.max_rows, 1))
+    prompt = world.add(request([2] * 2 * floods.max_rows, 1))
     clients = [None] * (floods.max_rows if length == 1 else 3)
     for _ in range(2 * _NUM_STEPS):
         clients = [
@@ -97,7 +98,21 @@ def _a_long_prompt_finishes_among_newcomers(rng):
     raise AssertionError("newcomers starve a long prompt")
 
 
+def _an_urgent_newcomer_waits_for_no_less_urgent_prompt(rng):
+    """That prompt gets only what the urgent ones leave, so its prefix may never come."""
+    floods = Floods(rng, rng.choice([2, 64]))
+    world = floods.world
+    world.add(request([2] * _ENDLESS, 1, priority=1))
+    world.step()
+    floods.add(rng.choice(_KINDS), "urgent")
+    world.step()
+    newcomer = world.add(request([2] * 100, 1))
+    seated = [sequence.group for _ in range(2) for sequence, _ in world.step()]
+    assert newcomer in seated, "a newcomer waits for a less urgent prompt"
+
+
 _CHECKS = {
+    "urgent newcomer": _an_urgent_newcomer_waits_for_no_less_urgent_prompt,
     "tenants' shares": _tenants_share_by_weight,
     "calls' shares": partial(_calls_share_equally, max_num_seqs=64),
     "calls' shares of two seats": partial(_calls_share_equally, max_num_seqs=2),
@@ -105,7 +120,7 @@ _CHECKS = {
 }
 
 
-def simulate_floods(rng):
-    name = rng.choice(list(_CHECKS))
-    _CHECKS[name](rng)
+def simulate_floods(number):
+    name = list(_CHECKS)[number % len(_CHECKS)]
+    _CHECKS[name](random.Random(number))
     return Counter([name])

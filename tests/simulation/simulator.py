@@ -50,7 +50,7 @@ def simulate(seed):
     """Raises if a check fails. Returns a count of what happened."""
     try:
         if seed % _FLOOD_EVERY == _FLOOD_EVERY - 1:
-            return simulate_floods(random.Random(seed))
+            return simulate_floods(seed // _FLOOD_EVERY)
         with ExitStack() as patches:
             return Simulation(seed, patches).run()
     except (Broken, Exception) as error:

@@ -19,7 +19,6 @@ REACHED = (
         "overtaken to the limit for blocks",
         "overtaken to the limit for adapters",
         "newcomer in a full step",
-        "newcomer waited a step",
         "yielded its seat",
         "passed an urgent request of another tenant",
         "abort",
@@ -35,7 +34,7 @@ REACHED = (
     *("a draft's state was lost", "answer ended inside a draft", "speculator raised"),
     "drafted from an earlier answer",
     *("tenants' shares", "calls' shares", "calls' shares of two seats"),
-    "long prompt among newcomers",
+    *("long prompt among newcomers", "urgent newcomer"),
 )
 
 

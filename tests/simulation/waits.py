@@ -160,7 +160,6 @@ class Waits:
         for group in self._newcomers:
             if group.call in calls:
                 self._seen["newcomer in a full step"] += len(seated) < len(self._scheduler.running)
-                self._seen["newcomer waited a step"] += self._num_waits[group.number]
             elif self._can_start(group):
                 yield group.number
 
@@ -187,6 +186,11 @@ class Waits:
             self._num_taken - self._arrivals[other.number] >= self._setup.max_overtakes
             and (other in other.call.waiting or other.call.preempted or self._has_begun(other))
             and other.number < group.number
+            and (
+                other.request.priority <= group.request.priority
+                if _tenant(other) == _tenant(group)
+                else all(_tenant(each.group) != _tenant(other) for each in self._running)
+            )
             for other in self._groups
         )
         return (
