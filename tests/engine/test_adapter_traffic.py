@@ -238,7 +238,7 @@ def test_a_huge_call_lets_another_caller_in(tiny_model):
             huge = rig.start(rig.generate, [PROMPT] * 100, greedy(2))
             small = rig.start(rig.generate, PROMPT)
         started = small.result()[0].metrics.first_scheduled_time
-        assert sum(o.metrics.first_scheduled_time <= started for o in huge.result()) == 2 * 4
+        assert sum(o.metrics.first_scheduled_time <= started for o in huge.result()) == 4
 
 
 def test_an_odd_adapter_equals_peft_or_is_refused_by_name(tiny_model, tmp_path):

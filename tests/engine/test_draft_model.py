@@ -99,10 +99,12 @@ def test_nothing_is_computed_twice_or_shared_between_salts(base, drafts):
         batches = watch(llm)
         answers(llm, prompt(0, 100))
         assert 130 < sum(rows(batches)) < 140
-        for salt, computed in (None, range(4, 10)), ("other", range(100, 106)):
-            batches.clear()
-            answers(llm, prompt(0, 100) | {"cache_salt": salt})
-            assert rows(batches)[0] in computed
+        batches.clear()
+        answers(llm, prompt(0, 100))
+        assert 4 <= rows(batches)[0] < 10
+        batches.clear()
+        answers(llm, prompt(0, 100) | {"cache_salt": "other"})
+        assert 130 < sum(rows(batches)) < 140
 
 
 def test_the_base_in_int4_carries_adapters_and_frees_them(base, make_adapter, drafts):

@@ -101,8 +101,8 @@ def test_among_tenants_that_take_turns_at_two_seats(rig, alone):
     requests.append(replace(requests[0], request_id="again", tenant=Tenant("c")))
     options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 11}
     with rig.open(max_num_seqs=2, **options) as llm:
-        outputs = sorted(llm.engine.generate(requests, streaming=False), key=lambda each: each[0])
-        outputs = [output for _, output in outputs]
+        by_index = dict(llm.engine.generate(requests, streaming=False).outputs())
+        outputs = [by_index[index] for index in range(len(requests))]
         assert llm.stats().num_preemptions == 0
     assert list(map(bits, outputs)) == [*alone, alone[0]]
     assert not any(output.num_cached_tokens for output in outputs)

@@ -149,6 +149,8 @@ class Sequence:
         length, request = len(self.tokens), self.group.request
         if self.num_computed + num_tokens < length or self.group.is_scoring:
             return 0
+        if request.rules.step_share(0.0, len(self._begun_words)):  # Each row would read the lists.
+            return 0
         return len(request.prompt) + request.max_tokens - length - 1
 
     def hashes(self) -> list[bytes]:
