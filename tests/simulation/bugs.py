@@ -236,12 +236,7 @@ BUGS = [
         "self.group.request.seed",
         "self.group.request.seed + self.group.number",
     ),
-    Bug(
-        "decoding rows are not counted",
-        BUDGET,
-        "self._rows_left -= count",
-        "self._rows_left -= count * (count > 1)",
-    ),
+    Bug("decoding rows are not counted", SCHEDULER, "budget.take_decodes(running)", "True"),
     Bug(
         "an abort leaves a preempted sequence behind",
         SCHEDULER,

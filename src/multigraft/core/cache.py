@@ -79,7 +79,7 @@ class Cache:
         return Hit(count, num_seen)
 
     def allocate(self, sequence: Sequence, hit: Hit, is_new: bool, num_spare: int = 0) -> bool:
-        """Start a sequence from its hit, or change nothing unless each table has blocks to spare."""
+        """Start a sequence from its hit, or change nothing if a table has too few blocks."""
         size, hashes = self._block_size, sequence.hashes()
         position, parts = hit.num_blocks * size, []
         for table in self.tables:
