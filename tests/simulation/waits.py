@@ -62,7 +62,7 @@ class Waits:
             assert count < 2, f"{who} got nothing in two steps"
         if has_turns:
             self._check_priority(seated)
-        self._started.update(each.group.call for each in running)
+        self._started.update(group.call for group in self._groups if group.num_samples_admitted)
         self._groups = self._running = self._newcomers = ()  # They would keep weights alive.
 
     def _check_blocks_are_kept(self, seated):

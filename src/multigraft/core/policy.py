@@ -198,7 +198,8 @@ class Policy:
     def leave(self, call: Call) -> None:
         queues = self._shares[call.tenant].queues
         queue = queues[call.priority]
-        del self.calls[call.key], (queue.new if call in queue.new else queue.started)[call]
+        del self.calls[call.key]
+        del (queue.new if call in queue.new else queue.started)[call]
         if not (queue.new or queue.started):
             del queues[call.priority]
         if not queues:
