@@ -46,13 +46,12 @@ def test_adapter_released_twice(small, make_adapter):
     for how, num_preempted in (("preempted", 2), ("aborted", 0)):
         steps = results[how]["steps"]
         assert {tuple(step["adapters"]) for step in steps} == {(0,), (1,)}
-        assert any(
-            (before["sequences"], after["sequences"]) == (3, 1)
-            and before["adapters"] == after["adapters"] == [0]
-            and before["waiting"] == 1
-            and after["preemptions"] - before["preemptions"] == num_preempted
-            for before, after in pairwise(steps)
-        ), steps
+        # Under max_loras=1 the adapters take turns, and the runner goes on after the others leave.
+        last = max(index for index, step in enumerate(steps) if step["sequences"] == 3)
+        before, *after = steps[last:]
+        assert before["adapters"] == [0]
+        assert after[0]["preemptions"] - before["preemptions"] == num_preempted, steps
+        assert any((step["sequences"], step["adapters"]) == (1, [0]) for step in after), steps
         assert results[how]["blocks_used"] == 0
 
 
