@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import pickle
 import tracemalloc
 
@@ -43,7 +44,7 @@ READS = {
 def test_every_way_to_read_gives_the_same_dicts_in_the_same_order(width):
     for name, read in READS.items():
         found, expected = map(read, positions(width))
-        assert {*map(type, found)} == {dict}, name
+        assert all(isinstance(each, dict) for each in found), name
         assert [[*each.items()] for each in found] == [[*each.items()] for each in expected], name
     lazy, plain = positions(width)
     assert isinstance(lazy, list) and repr(lazy) == repr(plain)
@@ -52,11 +53,35 @@ def test_every_way_to_read_gives_the_same_dicts_in_the_same_order(width):
     assert found == expected
 
 
-def test_a_change_to_a_usual_position_stays():
-    lazy, _ = positions(20)
-    for position in lazy:
-        position.clear()
-    assert lazy == [{}] * 3
+CHANGES = {
+    "set": lambda each: operator.setitem(each, 7, Logprob(-1.0)),
+    "del": lambda each: operator.delitem(each, 1001),
+    "update": lambda each: each.update({7: Logprob(-1.0)}),
+    "|=": lambda each: operator.ior(each, {7: Logprob(-1.0)}),
+    "setdefault": lambda each: each.setdefault(7, Logprob(-1.0)),
+    "pop": lambda each: each.pop(1001),
+    "popitem": lambda each: each.popitem(),
+    "clear": lambda each: each.clear(),
+}
+
+
+@pytest.mark.parametrize("width", [5, 40])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_position_stays_however_it_was_reached(width, change):
+    for reach in (iter, reversed, copy.copy, lambda each: each[1:], lambda each: each.copy()):
+        lazy, plain = positions(width)
+        for each in (lazy, plain):
+            for position in reach(each):
+                CHANGES[change](position)
+        assert lazy == plain and [*lazy] == plain
+        assert {*map(type, pickle.loads(pickle.dumps(lazy)))} == {dict}
+
+
+@pytest.mark.parametrize("width", [5, 40])
+def test_two_readers_of_a_position_share_it(width):
+    lazy, _ = positions(width)
+    first, _, second, third = lazy[0], lazy[1], lazy[0], lazy[0]
+    assert first is second is third is lazy[:1][0]
 
 
 def test_wide_positions_stay_packed_after_they_are_read():

@@ -1,13 +1,14 @@
 """Logprobs, which stay packed until a caller reads them as vLLM's lists of dicts."""
 
 import struct
+import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
 
 _HEAD = struct.Struct("=dii")  # the position's own logprob, token and rank
-# A list keeps the dicts of narrower positions once they are read. vLLM's default limit is 20.
+# A position with fewer alternatives stays a dict once it is read. vLLM's default limit is 20.
 _WIDE = 32
 
 
@@ -25,7 +26,7 @@ TokenBytes = Callable[[int], bytes]
 class PackedLogprobs(Mapping[int, Logprob]):
     """One position, in 8 bytes for each token, where a dict would take 200."""
 
-    __slots__ = ("_data", "_token_bytes")
+    __slots__ = ("_data", "_lent", "_token_bytes", "kept")
 
     def __init__(
         self,
@@ -37,6 +38,8 @@ class PackedLogprobs(Mapping[int, Logprob]):
         layout = f"{_HEAD.format}{len(tokens)}i{len(tokens)}f"
         self._data = struct.pack(layout, value, token, rank, *tokens, *values)
         self._token_bytes = token_bytes
+        self.kept: Logprobs | None = None  # It is here so that a list and its slices share it.
+        self._lent: weakref.ref[_WidePosition] | None = None
 
     @property
     def width(self) -> int:
@@ -58,11 +61,26 @@ class PackedLogprobs(Mapping[int, Logprob]):
         return scores
 
     def unpacked(self) -> Logprobs:
+        if self.kept is not None:
+            return self.kept
         data = self._token_bytes
         return {
             token: Logprob(value, rank, data(token).decode(errors="replace") if data else None)
             for token, (value, rank) in self.scores().items()
         }
+
+    def read(self, keeps: bool) -> Logprobs:
+        """The dict for a caller. All who hold one at the same time have the same."""
+        if self.kept is not None:
+            return self.kept
+        position = self._lent() if self._lent else None
+        if keeps:
+            self.kept = position or self.unpacked()
+            return self.kept
+        if position is None:
+            position = _WidePosition(self.unpacked())
+            position.source, self._lent = self, weakref.ref(position)
+        return position
 
     def items(self) -> ItemsView[int, Logprob]:
         return self.unpacked().items()
@@ -71,16 +89,39 @@ class PackedLogprobs(Mapping[int, Logprob]):
         return self.unpacked()[token]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.scores())
+        return iter(self.scores() if self.kept is None else self.kept)
 
     def __len__(self) -> int:
-        return len(self.scores())
+        return len(self.scores() if self.kept is None else self.kept)
 
     def __repr__(self) -> str:
         return repr(self.unpacked())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.unpacked(),)
+
+
+def _keeping(change: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "_WidePosition", /, *arguments: Any) -> Any:
+        if self.source is not None:
+            self.source.kept, self.source = self, None
+        return change(self, *arguments)
+
+    return method
+
+
+class _WidePosition(dict[int, Logprob]):
+    """A dict that is kept only once it changes, so that reading a result does not inflate it."""
+
+    source: PackedLogprobs | None = None
+
+    __setitem__, __delitem__ = _keeping(dict.__setitem__), _keeping(dict.__delitem__)
+    update, __ior__ = _keeping(dict.update), _keeping(dict.__ior__)
+    pop, popitem = _keeping(dict.pop), _keeping(dict.popitem)
+    clear, setdefault = _keeping(dict.clear), _keeping(dict.setdefault)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({**self},)
 
 
 class LogprobList(list[Any]):
@@ -90,7 +131,10 @@ class LogprobList(list[Any]):
     """
 
     __slots__ = ("_last_read",)
-    _last_read: PackedLogprobs | None
+
+    def __init__(self, positions: Iterable[Any] = ()) -> None:
+        super().__init__(positions)
+        self._last_read: PackedLogprobs | None = None
 
     @classmethod
     def joined(cls, parts: Iterable[list[Any]]) -> "LogprobList":
@@ -102,11 +146,12 @@ class LogprobList(list[Any]):
             return LogprobList(item)
         if not isinstance(item, PackedLogprobs):
             return item
-        position = item.unpacked()
-        # A loop may look up each token of a wide position through the list.
-        if item.width < _WIDE or item is getattr(self, "_last_read", None):
+        # A second read in a row keeps the dict, since a loop may look up each token this way.
+        position = item.read(keeps=item.width < _WIDE or item is self._last_read)
+        if item.kept is None:
+            self._last_read = item
+        else:
             self[index] = position
-        self._last_read = item
         return position
 
     def __iter__(self) -> Iterator[Any]:
