@@ -10,6 +10,7 @@ import pytest
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.engine.engine import Engine
+from multigraft.server import footprint
 from multigraft.server.app import build_app
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
@@ -168,6 +169,20 @@ def test_what_does_not_fit_is_refused(server, run):
         assert (first.status, second.status, usual.status) == (200, 503, 200)
         first.task.cancel()
         await asyncio.wait([first.task])
+
+    run(scenario())
+
+
+def test_an_answer_with_no_max_tokens_is_counted_as_it_grows(server, run, monkeypatch):
+    monkeypatch.setattr(footprint, "_TOKENS_AHEAD", 2)
+    monkeypatch.setattr(server.service.memory, "limit", 800_000)
+    fields = {"prompt": "a", "logprobs": 256, "max_tokens": None, "n": 2}
+
+    async def scenario():
+        short = Call(server.app, **fields, allowed_token_ids=[300], stop_token_ids=[300])
+        assert json.loads(await short.read())["usage"]["completion_tokens"] == 2
+        endless = Call(server.app, **fields)
+        assert b"for its outputs" in await endless.read() and endless.status == 400
 
     run(scenario())
 

@@ -18,6 +18,10 @@ _ID_BYTES = 4
 _RUNNING_ID_BYTES = 8  # a running sample's copy of a token, and the hashes of its blocks
 _CHARS_A_TOKEN = 8  # that are reserved ahead. Longer text is counted as it comes.
 _CHAR_BYTES = 4
+_TOKEN_BYTES = _ID_BYTES + _RUNNING_ID_BYTES + _CHARS_A_TOKEN  # of an output
+# Without max_tokens a sample may fill the context, and few do. So a whole response reserves this
+# many tokens for each, and counts more as they come. A stream's may come while nothing reads them.
+_TOKENS_AHEAD = 1024
 _POSITION_BYTES, _LOGPROB_BYTES = 160, 8
 _PLACED_BYTES = 256  # for each position of the one choice that is being written
 _LIST_BYTES, _MAX_LIST_CHARS = 256, 1 << 17  # for compiling `stop` and `bad_words`
@@ -45,7 +49,8 @@ class Footprint:
         self.longest_text = max(sizes, default=0)
         self.is_small = len(prompts) == 1 and self.longest_text <= _SHORT_TEXT_BYTES
         self._rendered_bytes = shape.char_bytes if is_chat else 0  # for each character
-        self._prompt_bytes = self._output_bytes = self._num_chars = self._num_free_chars = 0
+        self._prompt_bytes = self._output_bytes = self._later_token_bytes = 0
+        self._num_tokens = self._num_reserved_tokens = self._num_chars = 0  # of the outputs
         self._longest = self._longest_scored = self._list_bytes = self._num_logprobs = 0
 
         # Until a text is tokenized, each of its bytes counts as a token.
@@ -61,29 +66,33 @@ class Footprint:
     def add_prompt(self, processed: ProcessedRequest) -> None:
         """This only counts, so it is safe on a worker thread."""
         request, rules = processed.request, processed.request.rules
-        length, num_outputs = len(request.prompt), rules.num_samples * request.max_tokens
+        num_ahead = request.max_tokens
+        if processed.params.max_tokens is None and not self._builder.body.stream:
+            num_ahead = min(num_ahead, _TOKENS_AHEAD)
+        length, num_outputs = len(request.prompt), rules.num_samples * num_ahead
         text_rules = processed.text_rules  # All of the prompts share these and `rules`.
         self._list_bytes = rules.num_bytes + (text_rules.num_bytes if text_rules else 0)
         self._longest = max(self._longest, length)
         self._prompt_bytes += _PROMPT_BYTES + max(length, _given_ids(processed)) * _ID_BYTES
         self._prompt_bytes += len(processed.text or "") * self._rendered_bytes
-        self._num_free_chars += num_outputs * _CHARS_A_TOKEN
-        self._output_bytes += rules.num_samples * _SAMPLE_BYTES
-        self._output_bytes += num_outputs * (_ID_BYTES + _RUNNING_ID_BYTES + _CHARS_A_TOKEN)
+        self._num_reserved_tokens += num_outputs
+        self._output_bytes += rules.num_samples * _SAMPLE_BYTES + num_outputs * _TOKEN_BYTES
         for count, width in (length, rules.num_prompt_logprobs), (num_outputs, rules.num_logprobs):
             if width >= 0:
                 self._num_logprobs += count * (width + 1)
-                self._output_bytes += count * (_POSITION_BYTES + width * _LOGPROB_BYTES)
+                self._output_bytes += count * _position_bytes(width)
+        self._later_token_bytes = _TOKEN_BYTES
         if rules.num_logprobs >= 0:
+            self._later_token_bytes += _position_bytes(rules.num_logprobs) + _PLACED_BYTES
             self._longest_scored = max(self._longest_scored, request.max_tokens)
 
     def reserve_outputs(self) -> None:
-        """Reserve the most that the outputs can take, even if the client reads none of them."""
+        """Reserve what the outputs can take, even if the client reads none of them."""
         builder = self._builder
         num_samples = len(builder.prompts) * builder.params.n
         num_running = min(num_samples, self._engine.config.max_num_seqs)
         self._prompt_bytes += num_running * self._longest * _RUNNING_ID_BYTES
-        self._output_bytes += self._longest_scored * _PLACED_BYTES
+        self._output_bytes += min(self._longest_scored, self._num_reserved_tokens) * _PLACED_BYTES
         self._output_bytes += min(
             self._output_bytes + self._num_logprobs * _JSON_BYTES, _WRITING_BYTES
         )
@@ -92,10 +101,21 @@ class Footprint:
         )
 
     def add_output(self, delta: RequestOutput) -> None:
-        if not self._builder.body.stream:
-            self._num_chars += sum(len(sample.text) for sample in delta.outputs)
-            if (excess := self._num_chars - self._num_free_chars) > 0:
-                self._memory.resize(outputs=self._output_bytes + excess * _CHAR_BYTES)
+        """Count what a whole response holds past its reservation."""
+        if self._builder.body.stream:
+            return
+        for sample in delta.outputs:
+            self._num_tokens += len(sample.token_ids)
+            self._num_chars += len(sample.text)
+        num_tokens = max(self._num_tokens, self._num_reserved_tokens)
+        excess = (num_tokens - self._num_reserved_tokens) * self._later_token_bytes
+        excess += max(self._num_chars - num_tokens * _CHARS_A_TOKEN, 0) * _CHAR_BYTES
+        if excess:
+            self._memory.resize(outputs=self._output_bytes + excess)
+
+
+def _position_bytes(width: int) -> int:
+    return _POSITION_BYTES + width * _LOGPROB_BYTES
 
 
 def _utf8_size(text: str) -> int:
