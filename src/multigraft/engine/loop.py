@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
@@ -15,7 +16,6 @@ from multigraft.core.sequence import SequenceGroup
 from multigraft.core.speculation.interface import DraftModel
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.core.step import run_step
-from multigraft.core.waiting import refs_of
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue, wake
@@ -147,6 +147,7 @@ class EngineLoop:
         )
         self._requests: dict[OutputProcessor, ActiveRequest] = {}
         self._with_output: dict[OutputProcessor, None] = {}
+        self._num_users: Counter[AdapterRef] = Counter()  # requests that have not ended
         self._num_steps = 0
         self._delivered_at = 0.0
         self._publish_stats()
@@ -176,11 +177,9 @@ class EngineLoop:
             processor = OutputProcessor(
                 processed, streaming, self._with_output.setdefault, output_queue.token_counts
             )
-            self._requests[processor] = ActiveRequest(
-                self._scheduler.add(processed.request, processor, output_queue.caller),
-                output_queue,
-                index,
-            )
+            group = self._scheduler.add(processed.request, processor, output_queue.caller)
+            self._requests[processor] = ActiveRequest(group, output_queue, index)
+            self._num_users.update(group.refs)
 
     def loaded(
         self, ref: AdapterRef, result: LoadedAdapter | AdapterError | OverloadedError
@@ -237,8 +236,7 @@ class EngineLoop:
     def _publish_stats(self) -> None:
         """Stats go out before outputs, so that a caller with an output sees current stats."""
         scheduler, pool = self._scheduler, self._scheduler.cache.fullest()
-        if self.store.retired:
-            self.store.drop_retired(refs_of(self._groups()))
+        self._release_adapters()
         self._client.adapter_refs = self.store.refs
         num_seated = min(len(scheduler.running), scheduler.num_seats)
         self._client.stats = Stats(
@@ -255,6 +253,18 @@ class EngineLoop:
             num_accepted_tokens_per_pos=scheduler.drafts.num_accepted_tokens_per_pos,
         )
         self._deliver()
+
+    def _release_adapters(self) -> None:
+        """Call `_deliver` next. It removes the requests that have ended, so each counts once."""
+        users = self._num_users
+        for processor in self._with_output:
+            if processor.ended:
+                for ref in self._requests[processor].group.refs:
+                    users[ref] -= 1
+                    if not users[ref]:
+                        del users[ref]
+        if retired := self.store.retired:
+            self.store.drop_retired({ref for ref in retired if ref in users})
 
     def _deliver(self) -> None:
         output_queues, now = set(), time.monotonic()
