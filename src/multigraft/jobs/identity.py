@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.errors import AdapterError, ModelError
+from multigraft.errors import AdapterError, ModelError, OverloadedError
 from multigraft.jobs.migration import first_release_readers
 from multigraft.jobs.records import Setup
 from multigraft.lora.peft.plan import AdapterReader
@@ -82,7 +82,7 @@ class Identity:
                 folder = settings.adapter_dir and find_subfolder(settings.adapter_dir, name)
             reader = reader or self._reader
             return self._digest(reader, folder, present_version(folder)) if folder else None
-        except (AdapterError, ModelError):
+        except (AdapterError, ModelError, OverloadedError):
             return None
 
     def computes_as_at(self, context: int) -> bool:

@@ -12,13 +12,14 @@ from typing import Protocol, TypeVar
 
 from multigraft.api.lora_request import AdapterChoice, HiddenName, LoRARequest, ServedName
 from multigraft.core.adapter import Adapter, AdapterRef, UnknownAdapterError
-from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.errors import AdapterError, InvalidRequestError, OverloadedError
 from multigraft.lora import loader
 from multigraft.lora.blend import ResolvedAdapters, blend_of, checked_strength
 from multigraft.lora.source.adapter_dir import adapter_names, find_subfolder
 from multigraft.lora.source.folder import Version, has_other_weights, is_adapter
 from multigraft.lora.source.hub import Locator, may_be_on_hub, source_text
 from multigraft.lora.source.in_memory import copy_adapter
+from multigraft.lora.source.presence import file_mode
 from multigraft.lora.versions import Held, PresentAdapter, Versions
 from multigraft.model.hub import Hub, expand_home
 from multigraft.text.vocabulary import Vocabulary, blended_vocabulary
@@ -144,7 +145,7 @@ class AdapterRegistry:
         """Like `is_subfolder`, but a disk that does not answer cannot stop the base."""
         if self.adapter_dir:
             found = self._pool.submit(partial(self._has_subfolder, base_name), (base_name, "find"))
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, OverloadedError):
                 return (yield from wait(found, _CLASH_SECONDS))
         return False
 
@@ -249,7 +250,7 @@ class AdapterRegistry:
         if not entry and self.adapter_dir and (folder := find_subfolder(self.adapter_dir, name)):
             with self._lock:
                 entry = self._names.setdefault(name, _Name(folder, is_subfolder=True))
-        if not entry or not entry.source or not _is_folder(entry.source):
+        if not entry or not entry.source or not file_mode(entry.source):
             if entry:
                 self._folder_is_gone(name, entry)
             if entry and not entry.is_subfolder:
@@ -272,7 +273,7 @@ class AdapterRegistry:
     def _list(self) -> dict[str, str | None]:
         errors = dict.fromkeys(adapter_names(self.adapter_dir) if self.adapter_dir else ())
         for name, entry in self._names.copy().items():
-            if isinstance(entry.source, Path) and not _is_folder(entry.source):
+            if isinstance(entry.source, Path) and _is_gone(entry.source):
                 self._folder_is_gone(name, entry)
                 errors.pop(name, None)
             elif name in errors or not entry.is_subfolder:
@@ -304,9 +305,10 @@ class AdapterRegistry:
             self.memory.retire(ref)
 
 
-def _is_folder(path: Path | str) -> bool:
-    """A GGUF file counts as one."""
-    return os.path.exists(path)  # noqa: PTH110 (Path's raises for a long name or a closed link)
+def _is_gone(path: Path) -> bool:
+    with suppress(OverloadedError):  # One adapter's failing disk must not fail a whole listing.
+        return not file_mode(path)
+    return False
 
 
 def _unknown(name: str) -> UnknownAdapterError:

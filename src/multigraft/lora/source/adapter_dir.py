@@ -3,11 +3,13 @@
 import logging
 import os
 import re
+import stat
 from collections import deque
 from pathlib import Path
 
 from multigraft.lora.source.folder import is_adapter
 from multigraft.lora.source.gguf import has_gguf_name, lora_files
+from multigraft.lora.source.presence import file_mode, is_absence, raise_if_shortage
 
 logger = logging.getLogger("multigraft")
 
@@ -27,14 +29,14 @@ def find_subfolder(root: Path, name: str) -> Path | None:
     parts = name.split("/", MAX_DEPTH)
     if len(parts) > MAX_DEPTH or not all(map(_is_visible, parts)):
         return None
-    folder = root.joinpath(*parts)
-    # Path's own tests raise for a long name.
-    is_there = os.path.exists if has_gguf_name(folder.name) else os.path.isdir
-    return folder if is_there(folder) else None
+    mode = file_mode(folder := root.joinpath(*parts))
+    return folder if stat.S_ISDIR(mode) or (mode and has_gguf_name(folder.name)) else None
 
 
 def adapter_names(root: Path) -> list[str]:
     """The sorted names of the folders that hold an adapter, and of GGUF LoRAs outside those."""
+    if not file_mode(root):
+        return []
     names, num_nested = [], 0
     queue = deque[tuple[tuple[str, ...], tuple[str, ...]]]([((), ())])
     while queue:
@@ -50,7 +52,7 @@ def adapter_names(root: Path) -> list[str]:
         if real in ancestors:  # A link leads back up.
             continue
         entries = _entries(Path(real))
-        # An unreadable subfolder is listed, so that its error can tell of the permissions.
+        # An unreadable subfolder is listed, so that its error can give the cause.
         if parts and (entries is None or is_adapter(Path(real))):
             names.append("/".join(parts))
         elif len(parts) < MAX_DEPTH:
@@ -76,10 +78,9 @@ def _is_visible_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]] | None:
-    """The folder's entries, or None if the server may not read the folder."""
+    """The folder's entries, or None if the server cannot read the folder."""
     try:
         return list(os.scandir(folder))
-    except PermissionError:
-        return None
-    except OSError:
-        return []
+    except OSError as error:
+        raise_if_shortage(error)
+        return [] if is_absence(error) else None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
-from multigraft.errors import AdapterError
+from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.peft.config import PeftConfig, parse_peft_config
 from multigraft.lora.peft.plan import AdapterPlan, AdapterReader, WeightsSummary, errors_about
 from multigraft.lora.source.gguf import (
@@ -23,6 +23,7 @@ from multigraft.lora.source.gguf import (
     may_be_lora,
     read_gguf_config,
 )
+from multigraft.lora.source.presence import raise_if_shortage
 from multigraft.lora.source.text_files import joint_digest, text_in, text_names, with_text
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
@@ -162,7 +163,7 @@ def _unless_changed(folder: Path, version: Version, work: Callable[[], Result]) 
     def confirm() -> None:
         try:
             is_same = present_version(folder) == version
-        except AdapterError:
+        except (AdapterError, OverloadedError):  # The next check gives the cause.
             is_same = False
         if not is_same:
             raise StaleAdapterError(f"{folder} changed after it was checked; try again")
@@ -210,6 +211,7 @@ def present_version(folder: Path) -> Version:
     try:
         names = set(os.listdir(folder))  # noqa: PTH208 (every request pays for this)
     except OSError as error:
+        raise_if_shortage(error)
         if isinstance(error, NotADirectoryError) and is_gguf(folder):
             return Version(file := _stamp(folder, ""), file, ())
         _stamp(folder, CONFIG_FILE)  # This call gives the best error for a missing folder.
@@ -240,6 +242,7 @@ def _stamp(folder: Path, name: str) -> FileStamp:
     except NotADirectoryError:
         raise AdapterError(f"{folder} is a file; unpack it, or pass the adapter's folder") from None
     except OSError as error:
+        raise_if_shortage(error)
         raise AdapterError(f"{path} cannot be read: {error.strerror}") from error
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
         raise AdapterError(f"{path} is not a regular file; save the adapter again")
