@@ -23,7 +23,7 @@ from multigraft.errors import MultigraftError, OverloadedError
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.log import RequestLog
-from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
 from multigraft.server.metrics import exposition
 from multigraft.server.queue import SampleBound
 from multigraft.server.settings import ServerSettings
@@ -82,7 +82,8 @@ class Ingress:
         handle = self._replicas.options(
             method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(body)
         )
-        with self._queue.hold(scope["caller"]) if scope["path"] in QUEUED_PATHS else nullcontext():
+        is_queued = routed_path(scope) in QUEUED_PATHS
+        with self._queue.hold(scope["caller"]) if is_queued else nullcontext():
             self._relays.add(relay := Relay(handle, scope, body))
             try:
                 await relay.run(receive, send, self._abort)

@@ -21,6 +21,11 @@ _OPEN_FOLDER = "/page/"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
+def routed_path(scope: Scope) -> str:
+    """A route's pattern also matches its path with a newline at the end."""
+    return str(scope["path"]).removesuffix("\n")
+
+
 class AdmissionMiddleware:
     """Admits or refuses a request, and stores its `Client`, or None, as scope["caller"]."""
 
@@ -68,7 +73,7 @@ class AdmissionMiddleware:
         return find_client(request.headers, self._settings.key_digests)
 
     async def _admit(self, request: Request, stack: AsyncExitStack, place: ExitStack) -> Body:
-        path = request.scope["path"].removesuffix("\n")  # as the routes' patterns match it
+        path = routed_path(request.scope)
         host = request.headers.get("host", "")
         if path != "/health" and not is_allowed_host(host, self._settings.allowed_hosts):
             raise HTTPException(
