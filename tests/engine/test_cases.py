@@ -46,9 +46,9 @@ def test_preempted_adapter(llm, make_adapter):
 
 @pytest.mark.parametrize("how", ["preempted", "aborted"])
 def test_adapter_released_twice(llm, make_adapter, how):
-    # Three sequences of one block each outgrow it in the same step. The bystander has a fourth.
+    # Three sequences of one block each outgrow it in the same step. Two others have a block each.
     prompts = [[first] * 14 for first in (100, 200, 300)]
-    num_blocks = 4 if how == "preempted" else 16
+    num_blocks = 5 if how == "preempted" else 16
     with Rig(
         SMOLLM,
         make_adapter,
@@ -57,7 +57,8 @@ def test_adapter_released_twice(llm, make_adapter, how):
         **NO_DRAFTS,
     ) as rig:
         first, second = rig.adapter(1), rig.adapter(2)
-        rig.answer("Load it", greedy(1), first)
+        for adapter in (first, second):
+            rig.answer("Load it", greedy(1), adapter)
 
         def leave():
             begun.result()
@@ -80,12 +81,12 @@ def test_adapter_released_twice(llm, make_adapter, how):
             llm.generate(prompts[0], greedy(4), lora_request=second)[0]
         )
         assert max(len(step.adapters) for step in rig.steps) == 1
-        assert any(
-            a.num_sequences - b.num_sequences == 2
-            and a.adapters == b.adapters == {0}
-            and b.num_preemptions - a.num_preemptions == (2 if how == "preempted" else 0)
-            for a, b in pairwise(rig.steps)
-        )
+        # The adapters take turns, and the runner goes on after two sequences have left at once.
+        last = max(index for index, step in enumerate(rig.steps) if step.num_sequences == 4)
+        before, *after = rig.steps[last:]
+        assert before.adapters == {0}
+        assert after[0].num_preemptions - before.num_preemptions == (2 if how == "preempted" else 0)
+        assert any(step.adapters == {0} for step in after)
 
 
 def test_threads(make_adapter):
