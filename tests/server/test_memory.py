@@ -195,3 +195,38 @@ def test_texts_that_fit_only_one_at_a_time_wait_for_each_other(server, run):
         assert [call.status for call in calls] == [200] * 4
 
     run(scenario())
+
+
+LONG = 400_000
+TOOL_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "[]," * LONG}}
+
+
+@pytest.mark.parametrize(
+    ("status", "fields"),
+    [
+        (200, {"prompt": "Hi", "cache_salt": "x" * LONG, "user": "x" * LONG}),
+        (400, {"prompt": "Hi", "user": "x" * LONG, "n": "many"}),
+        (400, {"prompt": "Hi", "stop": "x" * LONG}),
+        (400, {"prompt": [5] * (LONG // 8)}),
+        (400, {"prompt": "x" * LONG}),
+        (404, {"prompt": [5] * (LONG // 8), "model": "missing"}),
+        (400, {"messages": [{"role": "assistant", "tool_calls": [TOOL_CALL]}]}),
+    ],
+)
+def test_an_ended_request_does_not_wait_for_the_garbage_collector(server, status, fields):
+    """The collector counts objects and not bytes, so it may come hundreds of megabytes later."""
+    path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+
+    async def main():
+        async with server.measuring(path=path, max_tokens=1, **fields):
+            gc.disable()
+            try:
+                for _ in range(4):
+                    await (call := Call(server.app, path, max_tokens=1, **fields)).read()
+                    assert call.status == status, call.data
+                await Call(server.app, prompt="Hi", max_tokens=1).read()
+                return tracemalloc.get_traced_memory()[0]
+            finally:
+                gc.enable()
+
+    assert asyncio.run(main()) < LONG

@@ -92,6 +92,8 @@ class Models:
         """
         if not isinstance(error, MultigraftError):
             return error
+        # Its frames refer back to it, and would hold the request until the collector next runs.
+        error.__traceback__ = None
         shown = self._base_paths | dict.fromkeys([sent, *spellings(sent)], sent)
         for name in filter(None, islice(names, MAX_BLEND)):
             paths = self._engine.adapter_paths(name) if client and client.may_use(name) else ()

@@ -1,7 +1,6 @@
 """Takes an HTTP request through the engine, within the bound on the queue."""
 
 import asyncio
-import ctypes
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -14,6 +13,7 @@ from multigraft.engine.handle import RequestHandle
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
+from multigraft.server import heap
 from multigraft.server.client import Client
 from multigraft.server.footprint import Footprint, tokenizing_bytes
 from multigraft.server.http.body_limits import Body
@@ -75,12 +75,13 @@ class GenerationService:
 
         Also return to the system the memory that requests have freed.
         """
+        heap.free_large_blocks_at_once()
         trimmed_at = 0
         while True:
             await asyncio.sleep(_WATCHDOG_SECONDS)
             if self.memory.num_freed - trimmed_at > _TRIM_BYTES:
                 trimmed_at = self.memory.num_freed
-                await asyncio.to_thread(_trim_heap)
+                await asyncio.to_thread(heap.trim)
             try:
                 self.engine.check_health()
                 if time.monotonic() > self._deadline:
@@ -177,12 +178,6 @@ class GenerationService:
         handle = self.engine.generate(requests, streaming=True, caller=caller)
         builder.tokenizers = handle.tokenizers
         return handle
-
-
-def _trim_heap() -> None:
-    """glibc keeps what a thread has freed for that thread, so each would hold its own peak."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _processed(
