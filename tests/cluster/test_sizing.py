@@ -23,7 +23,8 @@ def test_memory_stays_within_a_replicas_share_unless_it_is_given(tiny_model):
     assert 1 << 27 < config.kv_cache_memory_bytes + config.adapter_memory_bytes < 1 << 29
     paired = fit_to_memory(EngineConfig(model=tiny_model, spec_model=tiny_model), 1 << 30)
     assert paired.kv_cache_memory_bytes < config.kv_cache_memory_bytes
-    given = EngineConfig(model=tiny_model, kv_cache_memory_bytes=5, adapter_memory_bytes=7)
+    sizes = {"kv_cache_memory_bytes": 5, "adapter_memory_bytes": 7, "request_memory_bytes": 9}
+    given = EngineConfig(model=tiny_model, **sizes)
     assert fit_to_memory(given, 1 << 30) == given
     with pytest.raises(ModelError, match="use fewer replicas"):
         fit_to_memory(config, 1 << 20)

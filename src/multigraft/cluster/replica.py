@@ -110,6 +110,7 @@ class _Response:
         self._unread: list[Message] = [{"type": "http.request", "body": request.body}]
         self._start: Message | None = None
         self._bodies: list[bytes] = []
+        self._pieces: list[bytes] = []  # of an unfinished event, or of an unfinished whole response
         self._has_data, self._is_whole = asyncio.Event(), asyncio.Event()
         self._is_abandoned = False
         self._task = asyncio.ensure_future(app(self._scope, self._receive, self._send))
@@ -144,7 +145,11 @@ class _Response:
         if message["type"] == "http.response.start":
             self._start = message
             return
-        self._bodies.append(message.get("body", b""))
-        self._has_data.set()
+        self._pieces.append(body := message.get("body", b""))
+        # If this replica dies, the ingress sends an error, which must not land inside an event.
+        if body.endswith(b"\n") or not message.get("more_body"):
+            self._bodies += self._pieces
+            self._pieces.clear()
+            self._has_data.set()
         if not message.get("more_body"):
             self._is_whole.set()
