@@ -10,8 +10,8 @@ import pytest
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.engine.engine import Engine
-from multigraft.server import footprint
 from multigraft.server.app import build_app
+from multigraft.server.capacity import footprint
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
 

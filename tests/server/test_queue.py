@@ -8,9 +8,9 @@ import pytest
 
 from multigraft.core.request import Tenant
 from multigraft.errors import InvalidRequestError, OverloadedError
+from multigraft.server.capacity.queue import MemoryBound, SampleBound
+from multigraft.server.capacity.turns import Pacer, Turns
 from multigraft.server.client import Client
-from multigraft.server.queue import MemoryBound, SampleBound
-from multigraft.server.turns import Pacer, Turns
 
 LIMIT = 100 << 20
 A, B, C = (Client(tenant=Tenant(name), share=1 / 3) for name in "abc")

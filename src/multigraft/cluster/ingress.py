@@ -20,12 +20,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
 from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.log import RequestLog
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
 from multigraft.server.metrics import exposition
-from multigraft.server.queue import SampleBound
 from multigraft.server.settings import ServerSettings
 
 MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy

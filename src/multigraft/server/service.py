@@ -13,9 +13,11 @@ from multigraft.engine.handle import RequestHandle
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
-from multigraft.server import heap
+from multigraft.server.capacity import heap
+from multigraft.server.capacity.footprint import Footprint, tokenizing_bytes
+from multigraft.server.capacity.queue import MemoryBound, SampleBound
+from multigraft.server.capacity.turns import Lines, Pacer, Turns
 from multigraft.server.client import Client
-from multigraft.server.footprint import Footprint, tokenizing_bytes
 from multigraft.server.http.body_limits import Body
 from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
@@ -23,9 +25,7 @@ from multigraft.server.openai.bodies import ChatBody, CompletionBody
 from multigraft.server.openai.chat import ChatCompletionBuilder
 from multigraft.server.openai.completions import CompletionBuilder
 from multigraft.server.openai.serving import ResponseBuilder
-from multigraft.server.queue import MemoryBound, SampleBound
 from multigraft.server.settings import ServerSettings
-from multigraft.server.turns import Lines, Pacer, Turns
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 

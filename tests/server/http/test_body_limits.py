@@ -5,9 +5,9 @@ import asyncio
 import httpx
 from starlette.responses import Response
 
+from multigraft.server.capacity.queue import MemoryBound
 from multigraft.server.http import body_limits as uploads
 from multigraft.server.http.middleware import AdmissionMiddleware
-from multigraft.server.queue import MemoryBound
 from multigraft.server.settings import ServerSettings
 
 LONG = b" " * (1 << 20)

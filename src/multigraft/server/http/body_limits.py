@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive
 
 from multigraft.errors import InvalidRequestError
+from multigraft.server.capacity.queue import MemoryBound, Reservation
+from multigraft.server.capacity.turns import Pacer, Turns
 from multigraft.server.client import Client
-from multigraft.server.queue import MemoryBound, Reservation
-from multigraft.server.turns import Pacer, Turns
 from multigraft.utils.json_shape import JsonShape, JsonTooDeepError, JsonTooLargeError
 from multigraft.utils.tenant_threads import work_for
 

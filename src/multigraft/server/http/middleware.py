@@ -7,11 +7,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from multigraft.server.capacity.queue import MemoryBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import Body, BodyReader
-from multigraft.server.queue import MemoryBound
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
 
