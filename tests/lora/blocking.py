@@ -21,11 +21,12 @@ class BlockingRegistry(AdapterRegistry):
             0,
             frozenset(),
         )
-        super().__init__(
-            Versions(reader, base_check or check, lambda _: vocabulary), vocabulary, hub
-        )
+        vocabularies = SimpleNamespace(of=lambda _: vocabulary)
+        super().__init__(Versions(reader, base_check or check, vocabularies), vocabulary, hub)
         self.retired, self.preloaded = [], []
-        self.memory = SimpleNamespace(retire=self.retired.append, preload=self.preloaded.append)
+        self.table.memory = SimpleNamespace(
+            retire=self.retired.append, preload=self.preloaded.append, adapter_refs=()
+        )
 
     def resolve(self, choice):
         return run(super().resolve(choice)).blend

@@ -98,10 +98,10 @@ def test_names_are_movable_labels(llama, saved, registry, check):
     registry.load("x", llama.graft(seed=1))
     assert registry.retired == [check(saved.path)]
     ref = check("x")
-    assert registry.names() == ["x"]
+    assert registry.table.loaded_names() == ["x"]
     registry.unload("x")
     assert registry.retired[1:] == [ref]
-    assert registry.names() == []
+    assert registry.table.loaded_names() == []
     with pytest.raises(AdapterError, match="no adapter is loaded as 'x'"):
         registry.unload("x")
 
@@ -152,10 +152,10 @@ def test_the_listing_forgets_an_error_once_the_link_is_swapped(saved, save, regi
     saved.weights.write_bytes(b"damaged")
     with pytest.raises(AdapterError):
         registry.resolve("x")
-    assert run(registry.listing())["x"]
+    assert run(registry.listing())["x"].error
     link.unlink()
     link.symlink_to(save(saved.live).path)
-    assert run(registry.listing()) == {"x": None}
+    assert run(registry.listing())["x"].error is None
 
 
 def test_tensors_are_copied(saved, registry, check):
@@ -167,7 +167,7 @@ def test_tensors_are_copied(saved, registry, check):
     for tensor in state.values():
         tensor.zero_()
     wanted = check(saved.path).read()
-    for name in registry.names():
+    for name in registry.table.loaded_names():
         adapter = check(name).read()
         assert adapter.digest == wanted.digest
         np.testing.assert_equal(adapter.modules, wanted.modules)
@@ -209,7 +209,7 @@ def test_threads_and_a_bounded_cache(llama, saved, save, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_while_the_lock_is_held(saved, registry):
-    with registry._lock:
+    with registry.table._lock:
         if (child := os.fork()) == 0:
             try:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -38,6 +38,10 @@ class ServedName(str):
     """A name that a client of the server sent. It is never taken for a path or a hub id."""
 
 
+class PinnedName(ServedName):
+    """NAME@DIGEST, from a sender that may use NAME."""
+
+
 class HiddenName(ServedName):
     """A name that its sender may not use. It fails where and as an unknown name does."""
 

@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
 from multigraft.errors import MultigraftError, OverloadedError
+from multigraft.lora.history.pins import split_pin
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
@@ -100,9 +101,9 @@ class Ingress:
         with suppress(ValueError):
             match json.loads(body):
                 case {"lora_weights": dict(blend)} if blend:
-                    return model_id(min(blend))
+                    return model_id(split_pin(min(blend))[0])
                 case {"model": str(name)} if name and name not in self._base_names:
-                    return model_id(name)
+                    return model_id(split_pin(name)[0])
         return ""
 
     async def _health(self) -> Response:

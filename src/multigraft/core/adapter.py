@@ -36,6 +36,7 @@ class AdapterRef:
     last_trained_token: int = field(default=-1, compare=False)  # in trainable_token_indices
     end_tokens: frozenset[int] = field(default=frozenset(), compare=False)  # of a live model
     tenant: str = field(default="", compare=False)  # in whose turn it is read
+    name: str = field(default="", compare=False)  # by which it was asked for, if not by its path
 
 
 @dataclass(frozen=True)

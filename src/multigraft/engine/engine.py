@@ -7,7 +7,6 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
@@ -28,9 +27,12 @@ from multigraft.engine.output_queue import OutputQueue
 from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.blend import ResolvedAdapters
+from multigraft.lora.history.history import Change, VersionInfo
 from multigraft.lora.loader import adapter_value_bytes
+from multigraft.lora.name_table import Listed
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.registry import AdapterRegistry
+from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.source.hub import pin
 from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
@@ -78,7 +80,7 @@ class Engine:
         )
         max_adapter_values = backend.adapter_budget_bytes // value_bytes
         reader = AdapterReader(self.model, config.max_lora_rank, max_adapter_values)
-        versions = Versions(reader, BaseCheck.of(config, hub, model), self._vocabularies.of)
+        versions = Versions(reader, BaseCheck.of(config, hub, model), self._vocabularies)
         self._registry = AdapterRegistry(versions, self._vocabularies.base, hub)
         self._input_processor = InputProcessor(
             *(config, self._vocabularies, self._registry),
@@ -170,9 +172,19 @@ class Engine:
         """Point `name` at a source without checking it, or at nothing, and free what it named."""
         self._registry.bind(name, source)
 
-    def serve_adapter_dir(self, folder: Path | None) -> None:
+    def serve_adapter_dir(self, adapter_dir: AdapterDir | None) -> None:
         """Let a `ServedName` also be the path of an adapter under this folder."""
-        self._registry.adapter_dir = folder
+        self._registry.table.adapter_dir = adapter_dir
+
+    def push_adapter(self, name: str, upload_id: str, max_versions: int) -> Deferred[Change]:
+        """Check an upload that the adapter dir's storage has shared, and serve it as `name`."""
+        return self._registry.with_history(name, lambda h: h.push(name, upload_id, max_versions))
+
+    def adapter_versions(self, name: str) -> Deferred[list[VersionInfo]]:
+        return self._registry.with_history(name, lambda history: history.versions(name))
+
+    def roll_back_adapter(self, name: str, digest: str | None) -> Deferred[Change]:
+        return self._registry.with_history(name, lambda history: history.roll_back(name, digest))
 
     def is_in_adapter_dir(self, name: str, is_base: bool = False) -> Deferred[bool]:
         return self._registry.shadows_base(name) if is_base else self._registry.is_subfolder(name)
@@ -181,16 +193,16 @@ class Engine:
         return self._registry.require_free(name)
 
     def loaded_adapters(self) -> list[str]:
-        return self._registry.names()
+        return self._registry.table.loaded_names()
 
     def adapters_in_memory(self) -> list[str]:
-        return self._registry.names_in_memory()
+        return self._registry.table.names_in_memory()
 
-    def served_adapters(self) -> Deferred[dict[str, str | None]]:
+    def served_adapters(self) -> Deferred[dict[str, Listed]]:
         return self._registry.listing()
 
     def adapter_paths(self, name: str) -> set[str]:
-        return self._registry.paths(name)
+        return self._registry.table.paths(name)
 
     # Operation.
 
@@ -235,7 +247,7 @@ class Engine:
             return self._start(self.backend)
 
     def _start(self, backend: Backend) -> LoopClient:
-        loop = self._registry.memory = LoopClient()
+        loop = self._registry.table.memory = LoopClient()
         loop.start(
             *(backend, self._scheduler_config, self.config.max_cpu_loras, self._registry.sweep),
             self._draft_limits,

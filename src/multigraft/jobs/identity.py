@@ -10,8 +10,10 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import AdapterError, ModelError, OverloadedError
 from multigraft.jobs.migration import first_release_readers
 from multigraft.jobs.records import Setup
+from multigraft.lora.history.history import unique_digest
+from multigraft.lora.history.pins import split_pin
 from multigraft.lora.peft.plan import AdapterReader
-from multigraft.lora.source.adapter_dir import find_subfolder
+from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.folder import Version, inspect_folder, present_version
 from multigraft.lora.source.hub import find_folder
 from multigraft.lora.source.text_files import text_names
@@ -34,6 +36,7 @@ class Identity:
     def __init__(self, config: EngineConfig, settings: ServerSettings) -> None:
         self._config, self._settings = config, settings
         self._hub = Hub(config.download_dir, config.hf_token)
+        self._dir = open_adapter_dir(settings.adapter_dir) if settings.adapter_dir else None
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
@@ -71,23 +74,34 @@ class Identity:
 
     def adapter(self, name: str, reader: AdapterReader | None = None) -> str | None:
         """Return the digest of the named adapter on disk now, or None if it is not usable."""
-        settings = self._settings
-        if name in (settings.names or [self._config.model]):
+        if name in (self._settings.names or [self._config.model]):
             return None
-        folder: Path | None
+        reader = reader or self._reader
         try:
-            if source := settings.adapters.get(name):
-                folder = self._locate(source)
-            else:
-                folder = settings.adapter_dir and find_subfolder(settings.adapter_dir, name)
-            reader = reader or self._reader
-            return self._digest(reader, folder, present_version(folder)) if folder else None
+            if folder := self._folder(name):
+                return self._digest(reader, folder, present_version(folder))
+            return self._pinned(*split_pin(name), reader)
         except (AdapterError, ModelError, OverloadedError):
             return None
 
     def computes_as_at(self, context: int) -> bool:
         """LongRoPE has two sets of frequencies, and the context length picks one for all tokens."""
         return context == self.longest_context or self._alike(context)
+
+    def _folder(self, name: str) -> Path | None:
+        if source := self._settings.adapters.get(name):
+            return self._locate(source)
+        if not self._dir:
+            return None
+        self._dir.fetch(name)
+        return self._dir.find(name)
+
+    def _pinned(self, name: str, prefix: str, reader: AdapterReader) -> str | None:
+        if not prefix or not self._folder(name):
+            return None
+        stored = self._dir.storage.versions(name) if self._dir else []
+        digests = {self.adapter(name, reader) or "", *(version.digest for version in stored)}
+        return unique_digest(name, prefix, digests)
 
     def _model_digest(self) -> str:
         config, names = self._config, list(self._weight_files)

@@ -11,7 +11,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError, MultigraftError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.peft.plan import AdapterReader
-from multigraft.lora.source.folder import inspect_folder
+from multigraft.lora.source.folder import Inspection, inspect_folder
 from multigraft.lora.source.hub import find_base, find_folder
 from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.files import CONFIG
@@ -67,41 +67,14 @@ class Inspector:
             report.quantization = _quantization(reader.model, self._config)
             if doubt := base_check.confirm(adapter, base):
                 report.warnings.append(f"it {doubt}")
-            self._fill(report, reader, vocabularies)
+            fill_report(
+                report, inspect_folder(reader, find_folder(adapter, self._hub)), vocabularies
+            )
         except ModelError as error:
             report.error = f"its base cannot be opened: {error} (--model sets another)"
         except MultigraftError as error:
             report.error = str(error)
         return report
-
-    def _fill(self, report: Report, reader: AdapterReader, vocabularies: Vocabularies) -> None:
-        found = inspect_folder(reader, find_folder(report.adapter, self._hub))
-        plan, summary = found.plan, found.summary
-        own = vocabularies.of(found.checked.ref)
-        text_features = _text_features(own, vocabularies.base)
-        report.features = sorted([*plan.features, *text_features])
-        report.ranks = sorted(set(plan.ranks.values()))
-        modules = [name for name, *_ in plan.plain] + [each.target.name for each in plan.others]
-        report.targets = sorted({re.sub(r"\.\d+$", "", x).rpartition(".")[2] for x in modules})
-        report.vocab_size, report.blends = plan.vocab_size, plan.blends
-        report.num_values, report.num_bytes = plan.num_values, found.num_bytes
-        report.digest = summary.digest
-        own.require_text()
-        if own.tokenizer.size > max(own.size, vocabularies.base.tokenizer.size):
-            report.warnings.append(
-                f"its tokenizer has {own.tokenizer.size:,} tokens and its embeddings "
-                f"{own.size:,}, so a prompt with one of the others is refused"
-            )
-        if summary.no_effect and not text_features:
-            report.changes_nothing = True
-            report.error = f"it answers as the base does: {summary.no_effect}"
-        elif summary.no_effect:
-            report.warnings.append(f"its tensors change nothing: {summary.no_effect}")
-        elif zeros := summary.zero_modules:
-            report.warnings.append(
-                f"A or B is all zero in {len(zeros)} of {len(plan.ranks)} modules, such as "
-                f"{zeros[0]}, so they add nothing"
-            )
 
     def _open_base(
         self, name: str, revision: str | None
@@ -114,6 +87,35 @@ class Inspector:
         budget, bytes_per_value = config.adapter_memory_bytes, 4 if config.dtype == "float32" else 2
         reader = AdapterReader(model, config.max_lora_rank, budget and budget // bytes_per_value)
         return reader, BaseCheck.of(config, hub), Vocabularies(model, open_tokenizer(config, hub))
+
+
+def fill_report(report: Report, found: Inspection, vocabularies: Vocabularies) -> None:
+    plan, summary = found.plan, found.summary
+    own = vocabularies.of(found.checked.ref)
+    text_features = _text_features(own, vocabularies.base)
+    report.features = sorted([*plan.features, *text_features])
+    report.ranks = sorted(set(plan.ranks.values()))
+    modules = [name for name, *_ in plan.plain] + [each.target.name for each in plan.others]
+    report.targets = sorted({re.sub(r"\.\d+$", "", x).rpartition(".")[2] for x in modules})
+    report.vocab_size, report.blends = plan.vocab_size, plan.blends
+    report.num_values, report.num_bytes = plan.num_values, found.num_bytes
+    report.digest = summary.digest
+    own.require_text()
+    if own.tokenizer.size > max(own.size, vocabularies.base.tokenizer.size):
+        report.warnings.append(
+            f"its tokenizer has {own.tokenizer.size:,} tokens and its embeddings "
+            f"{own.size:,}, so a prompt with one of the others is refused"
+        )
+    if summary.no_effect and not text_features:
+        report.changes_nothing = True
+        report.error = f"it answers as the base does: {summary.no_effect}"
+    elif summary.no_effect:
+        report.warnings.append(f"its tensors change nothing: {summary.no_effect}")
+    elif zeros := summary.zero_modules:
+        report.warnings.append(
+            f"A or B is all zero in {len(zeros)} of {len(plan.ranks)} modules, such as "
+            f"{zeros[0]}, so they add nothing"
+        )
 
 
 def _quantization(outline: Model, config: EngineConfig) -> str | None:

@@ -8,15 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import WeakValueDictionary
 
 from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.base_model.check import BaseCheck, base_of
+from multigraft.lora.inspect import Report, fill_report
 from multigraft.lora.peft.plan import AdapterReader
-from multigraft.lora.source.folder import CheckedAdapter, Version, check_folder, present_version
-from multigraft.text.vocabulary import Vocabulary
+from multigraft.lora.source.folder import (
+    CheckedAdapter,
+    Version,
+    check_folder,
+    folder_digest,
+    inspect_folder,
+    present_version,
+)
+from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
 MAX_FOLDERS = 4096  # whose checks are remembered
 _MAX_ATTEMPTS = 6
@@ -28,6 +36,7 @@ class PresentAdapter(NamedTuple):
     ref: AdapterRef
     vocabulary: Vocabulary
     weights: Adapter | None = None  # if the caller asked for them
+    digest: str = ""  # likewise
 
 
 class Held(NamedTuple):
@@ -46,30 +55,37 @@ class _Failure(NamedTuple):
 class _Folder:
     checked: CheckedAdapter | None = None
     failure: _Failure | None = None
+    digest: tuple[Hashable, str] | None = None  # with the version that it is of
 
 
 class Versions:
     """Remembers each folder's last check, so that an unchanged folder costs only its `stat`s."""
 
     def __init__(
-        self,
-        reader: AdapterReader,
-        base_check: BaseCheck,
-        vocabulary_of: Callable[[AdapterRef], Vocabulary],
+        self, reader: AdapterReader, base_check: BaseCheck, vocabularies: Vocabularies
     ) -> None:
-        self.reader, self.vocabulary_of, self._base_check = reader, vocabulary_of, base_check
+        self.reader, self.vocabulary_of, self._base_check = reader, vocabularies.of, base_check
+        self._vocabularies = vocabularies
         self._folder: Callable[[str], _Folder] = lru_cache(MAX_FOLDERS)(lambda _: _Folder())
         self._warnings: Callable[[str], list[str]] = lru_cache(MAX_FOLDERS)(lambda _: [])
         self._weights = WeakValueDictionary[AdapterRef, Adapter]()
 
-    def present(self, folder: Path, reads_weights: bool = False) -> PresentAdapter:
-        """This is the only retry loop: it starts again whenever a save overtakes it."""
+    def present(
+        self, folder: Path, reads_weights: bool = False, hashes: bool = False
+    ) -> PresentAdapter:
+        """This is the only retry loop: it starts again whenever a save or a push overtakes it."""
         for _ in range(_MAX_ATTEMPTS):
-            with suppress(StaleAdapterError):
-                adapter = self._check(os.path.realpath(folder))
+            real = os.path.realpath(folder)
+            try:
+                adapter = self._check(real)
                 if reads_weights:
                     return adapter._replace(weights=self._read_once(adapter.ref))
-                return adapter
+                return adapter._replace(digest=self._digest(adapter.ref)) if hashes else adapter
+            except StaleAdapterError:
+                pass
+            except AdapterError:
+                if os.path.realpath(folder) == real:
+                    raise
         raise AdapterError(f"{folder} keeps changing; save to a new folder, or try again later")
 
     def accept(self, checked: CheckedAdapter) -> Vocabulary:
@@ -82,10 +98,34 @@ class Versions:
             _logger.warning("adapter %s %s", ref.source, doubt)
         return vocabulary
 
+    def report(self, name: str, folder: Path) -> Report:
+        """What `multigraft check` would say of the folder, against this engine's base."""
+        found = inspect_folder(self.reader, folder)
+        report, base = Report(name), base_of(found.checked.base, found.checked.revision)
+        if doubt := self._base_check.confirm(name, base):
+            report.warnings.append(f"it {doubt}")
+        fill_report(report, found, self._vocabularies)
+        return report
+
     def known_error(self, real: str) -> str | None:
         """Why the folder's present files were refused, if they have been tried."""
         failure = self._folder(real).failure
         return failure.message if failure and failure.version == _version(real) else None
+
+    def known_ref(self, real: str) -> AdapterRef | None:
+        checked = self._folder(real).checked
+        return checked.ref if checked else None
+
+    def known_digest(self, real: str) -> str | None:
+        """The digest of the folder's present files, if they have been read."""
+        known = self._folder(real).digest
+        return known[1] if known and known[0] == _version(real) else None
+
+    def _digest(self, ref: AdapterRef) -> str:
+        state, version = self._folder(ref.source), cast(Version, ref.version)
+        if not (known := state.digest) or known[0] != version:
+            known = state.digest = version, folder_digest(self.reader, ref, version)
+        return known[1]
 
     def _check(self, real: str) -> PresentAdapter:
         state, version = self._folder(real), _version(real)
@@ -123,7 +163,7 @@ def _read(state: _Folder, ref: AdapterRef) -> Adapter:
     except AdapterError as error:
         _note(state, ref.version if isinstance(ref.version, Version) else None, error)
         raise
-    state.failure = None
+    state.failure, state.digest = None, (ref.version, adapter.digest)
     return adapter
 
 

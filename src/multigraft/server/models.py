@@ -6,11 +6,19 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from multigraft.api.lora_request import AdapterChoice, HiddenName, LoRARequest, ServedName
+from multigraft.api.lora_request import (
+    AdapterChoice,
+    HiddenName,
+    LoRARequest,
+    PinnedName,
+    ServedName,
+)
 from multigraft.core.adapter import UnknownAdapterError
 from multigraft.engine.engine import Engine
 from multigraft.errors import AdapterError, InvalidRequestError, MultigraftError
+from multigraft.lora.history.pins import split_pin
 from multigraft.lora.peft.config import FLOAT32_MAX
+from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.server.client import Client
 from multigraft.server.paths import hide_paths, spellings
 from multigraft.server.settings import ServerSettings
@@ -28,7 +36,8 @@ class Models:
         self._root = base if spellings(config.model) else config.model  # A hub id is no path.
         folders = spellings(config.model) | spellings(config.tokenizer or config.model)
         self._base_paths = dict.fromkeys([*folders, base], base)
-        engine.serve_adapter_dir(settings.adapter_dir)
+        self.adapter_dir = open_adapter_dir(settings.adapter_dir) if settings.adapter_dir else None
+        engine.serve_adapter_dir(self.adapter_dir)
         self._start(settings.adapters)
 
     def choose(
@@ -36,18 +45,21 @@ class Models:
     ) -> Deferred[AdapterChoice]:
         if name and name in self.base_names and (clash := (yield from self._clash(name))):
             raise AdapterError(clash)
-        adapter = None if not name or name in self.base_names else _served(client, name)
+        is_base = not name or name in self.base_names
+        adapter = None if is_base else (yield from self._served(client, str(name)))
         if not blend:
             return adapter
         if adapter or len(blend) > MAX_BLEND:
             raise InvalidRequestError(
                 f"lora_weights takes up to {MAX_BLEND} adapters, and model must name the base"
             )
+        strengths = {}
         for each, strength in blend.items():
             if not abs(strength) < FLOAT32_MAX:
                 field = f"lora_weights[{reprlib.repr(each)}]"
                 raise checks.refuse(field, strength, "a finite number")
-        return {_served(client, each): strength for each, strength in blend.items()}
+            strengths[(yield from self._served(client, each))] = strength
+        return strengths
 
     def load(self, name: str, source: str, replaces: bool) -> Deferred[None]:
         """A failure changes nothing."""
@@ -66,16 +78,17 @@ class Models:
         return is_still_served
 
     def cards(self, client: Client) -> Deferred[list[dict[str, Any]]]:
-        errors = yield from self._engine.served_adapters()
+        adapters = yield from self._engine.served_adapters()
         cards = []
         for name in self.base_names:
             clash = yield from self._clash(name)
             limits = {"max_model_len": self._engine.max_model_len, "error": clash}
             cards.append(self._card(name, self._root, None) | limits)
-        for name, message in errors.items():
+        for name, (message, digest, is_in_memory) in adapters.items():
             if name not in self.base_names and client.may_use(name):
                 error = message and str(self.public(AdapterError(message), client, [name]))
-                cards.append(self._card(name, name, self.base_names[0]) | {"error": error})
+                state = {"digest": digest, "in_memory": is_in_memory, "error": error}
+                cards.append(self._card(name, name, self.base_names[0]) | state)
         return cards
 
     def public(
@@ -95,12 +108,25 @@ class Models:
         # Its frames refer back to it, and would hold the request until the collector next runs.
         error.__traceback__ = None
         shown = self._base_paths | dict.fromkeys([sent, *spellings(sent)], sent)
-        for name in filter(None, islice(names, MAX_BLEND)):
+        for model in filter(None, islice(names, MAX_BLEND)):
+            name = split_pin(model)[0]
             paths = self._engine.adapter_paths(name) if client and client.may_use(name) else ()
-            shown |= dict.fromkeys([name, *paths], name)
+            shown |= dict.fromkeys([name, *paths], name) | {model: model}
         # What looks like a path in a complaint about a field is the client's own text.
         hides_others = type(error) is not InvalidRequestError
         return type(error)(hide_paths(str(error), shown, hides_others))
+
+    def _served(self, client: Client, model: str) -> Deferred[ServedName]:
+        """An adapter whose own name ends like a digest keeps that name."""
+        name, prefix = split_pin(model)
+        is_named = client.may_use(model) and (
+            not prefix
+            or model in self._engine.loaded_adapters()
+            or (yield from self._engine.is_in_adapter_dir(model))
+        )
+        if is_named:
+            return ServedName(model)
+        return PinnedName(model) if prefix and client.may_use(name) else HiddenName(model)
 
     def _start(self, adapters: Mapping[str, str]) -> None:
         for name in self.base_names:
@@ -131,7 +157,3 @@ class Models:
                 "rename the folder, or give the base another name with --served-model-name"
             )
         return None
-
-
-def _served(client: Client, name: str) -> ServedName:
-    return ServedName(name) if client.may_use(name) else HiddenName(name)

@@ -3,7 +3,7 @@
 import pytest
 
 from multigraft.lora.source import adapter_dir
-from multigraft.lora.source.adapter_dir import adapter_names, find_subfolder
+from multigraft.lora.source.adapter_dir import LocalDir, adapter_names
 
 
 def write(root, *files):
@@ -18,7 +18,7 @@ def test_folders_with_an_adapters_file_are_named_by_their_path(tmp_path):
     write(tmp_path, "mlx/adapters.safetensors", "weights-only/adapter_model.bin")
     write(tmp_path, "adapter_config.json", "run/runs/events.out", "base/config.json")
     assert adapter_names(tmp_path) == sorted([*names, "mlx", "weights-only"])
-    assert [find_subfolder(tmp_path, name) for name in names] == [tmp_path / n for n in names]
+    assert [LocalDir(tmp_path).find(name) for name in names] == [tmp_path / n for n in names]
 
 
 @pytest.mark.parametrize(
@@ -28,14 +28,14 @@ def test_folders_with_an_adapters_file_are_named_by_their_path(tmp_path):
 def test_hidden_system_and_deep_folders_are_not_models(tmp_path, name):
     write(tmp_path, f"{name}/adapter_config.json")
     assert adapter_names(tmp_path) == []
-    assert find_subfolder(tmp_path, name) is None
+    assert LocalDir(tmp_path).find(name) is None
 
 
 def test_a_name_cannot_climb_out(tmp_path):
     write(tmp_path, "outside/adapter_config.json", "root/run/one/adapter_config.json")
     names = ["../outside", "run/../../outside", "run/../run/one", "run//one", "run/./one", "run/"]
     for name in [*names, "", "/", str(tmp_path / "outside"), "run\\one", "run/\0", "run/\ud800"]:
-        assert find_subfolder(tmp_path / "root", name) is None
+        assert LocalDir(tmp_path / "root").find(name) is None
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -53,4 +53,4 @@ def test_a_search_that_is_cut_says_so_and_lists_every_subfolder(tmp_path, monkey
     write(tmp_path, *(f"z{n}/adapter_config.json" for n in range(9)))
     assert adapter_names(tmp_path) == ["a/0", "a/1", "a/2", *(f"z{n}" for n in range(9))]
     assert "not listed" in caplog.text
-    assert find_subfolder(tmp_path, "a/8")
+    assert LocalDir(tmp_path).find("a/8")

@@ -11,7 +11,7 @@ from multigraft.api.lora_request import ServedName
 from multigraft.core.adapter import StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.source import folder
-from multigraft.lora.source.adapter_dir import adapter_names
+from multigraft.lora.source.adapter_dir import LocalDir, adapter_names
 from multigraft.lora.source.hub import find_base, find_folder, pin
 from multigraft.model.hub import Hub
 from multigraft.utils.deferred import run
@@ -85,8 +85,8 @@ def test_a_save_in_progress_is_waited_for_and_replaces_the_version(convert, regi
     old, new = convert("a.gguf"), convert("new.gguf", 1)
     registry.load("sql", old.path)
     before, data = check("sql"), new.path.read_bytes()
-    registry.memory.adapter_refs = [before]
-    registry._sweep()
+    registry.table.memory.adapter_refs = [before]
+    registry.table.sweep()
     assert check("sql") == before and registry.retired == []
     with old.path.open("wb", buffering=0) as file:
         file.write(data[: len(data) // 2])
@@ -110,7 +110,7 @@ def test_names_under_an_adapter_dir(llama, convert, save, registry, check, tmp_p
     saved |= {"one": saved["one/a.gguf"], "peft": save(llama.graft(9), tmp_path / "root/peft")}
     write_model(tmp_path / "root/base.gguf"), write_model(tmp_path / "root/bases/m.gguf")
     convert("root/.hidden.gguf")
-    registry.adapter_dir = tmp_path / "root"
+    registry.table.adapter_dir = LocalDir(tmp_path / "root")
     assert adapter_names(tmp_path / "root") == ["loose.gguf", "one", "peft", *names[3:]]
     for name, each in saved.items():
         each.assert_equals(check(ServedName(name)).read())

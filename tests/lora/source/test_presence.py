@@ -9,13 +9,18 @@ import pytest
 
 from multigraft.api.lora_request import ServedName
 from multigraft.errors import OverloadedError
+from multigraft.lora.source.adapter_dir import LocalDir
 from multigraft.utils.deferred import run
+
+
+def errors(registry):
+    return {name: each.error for name, each in run(registry.listing()).items()}
 
 
 @pytest.fixture(autouse=True)
 def served(registry, saved, save, tmp_path):
-    registry.adapter_dir = tmp_path / "adapters"
-    save(saved.live, registry.adapter_dir / "sql")
+    registry.table.adapter_dir = LocalDir(tmp_path / "adapters")
+    save(saved.live, tmp_path / "adapters" / "sql")
     registry.load("loaded", saved.path)
 
 
@@ -58,7 +63,7 @@ def test_a_failing_disk_is_no_missing_adapter(registry, check, tmp_path, code):
 
 def test_one_failing_disk_leaves_the_listing_whole(registry, saved):
     with failing_stat(saved.path, errno.EIO):
-        assert run(registry.listing()) == {"sql": None, "loaded": None}
+        assert errors(registry) == {"sql": None, "loaded": None}
 
 
 def test_running_out_of_descriptors_empties_no_listing_and_blames_no_adapter(registry, check):
@@ -66,4 +71,4 @@ def test_running_out_of_descriptors_empties_no_listing_and_blames_no_adapter(reg
         for call in (lambda: run(registry.listing()), lambda: check("loaded")):
             with pytest.raises(OverloadedError, match=r"^[^/]*Too many open files[^/]*$"):
                 call()
-    assert run(registry.listing()) == {"sql": None, "loaded": None}
+    assert errors(registry) == {"sql": None, "loaded": None}

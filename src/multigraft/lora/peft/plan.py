@@ -30,6 +30,7 @@ from multigraft.model.load import Model
 from multigraft.model.safetensors_header import Header, parse_header
 
 _MAX_REMEMBERED_PLANS = 16
+_HASHED_VALUES = 2**20  # at a time
 _FREE_UNUSED_VALUES = 2**26  # A file may hold this many under any adapter budget.
 _FEATURES_BY_ROLE = {
     "b_bias": "lora_bias",
@@ -100,6 +101,17 @@ class AdapterReader:
         except ModelError as error:
             raise AdapterError(f"it needs the base model's weights, and {error}") from error
         return Adapter(digest, deltas)
+
+    def digest(self, plan: AdapterPlan, file: BufferedIOBase) -> str:
+        """The digest that `read` gives, with no tensor held in memory."""
+        digest = hashlib.sha256(plan.structure_digest)
+        for gap, dtype, size, _ in plan.runs:
+            if gap:
+                file.seek(gap, SEEK_CUR)
+            for start in range(0, size, _HASHED_VALUES):
+                values = _read_values(file, dtype, min(size - start, _HASHED_VALUES))
+                digest.update(values.view(np.uint8).data)
+        return digest.hexdigest()
 
     def inspect(self, plan: AdapterPlan, file: BufferedIOBase) -> WeightsSummary:
         digest, arrays = _read_arrays(plan, file)

@@ -6,7 +6,10 @@ import re
 import stat
 from collections import deque
 from pathlib import Path
+from typing import Protocol
 
+from multigraft.lora.history.local import LocalVersions
+from multigraft.lora.history.storage import VersionStorage
 from multigraft.lora.source.folder import is_adapter
 from multigraft.lora.source.gguf import has_gguf_name, lora_files
 from multigraft.lora.source.presence import file_mode, is_absence, raise_if_shortage
@@ -24,13 +27,59 @@ _SYSTEM_FOLDERS = frozenset(
 )
 
 
-def find_subfolder(root: Path, name: str) -> Path | None:
-    """The folder or GGUF file that a client's `name` stands for, though it may be no adapter."""
+class AdapterDir(Protocol):
+    """Every method may block."""
+
+    @property
+    def storage(self) -> VersionStorage: ...
+
+    def fetch(self, name: str, fresh: bool = False) -> None:
+        """Bring the adapter's files to this machine. Without `fresh`, a cached copy will do."""
+
+    def find(self, name: str) -> Path | None:
+        """The folder or GGUF file that a client's `name` stands for. It may be no adapter."""
+
+    def has(self, name: str) -> bool:
+        """Whether `name` is an adapter's."""
+
+    def names(self) -> list[str]: ...
+
+    def names_under(self, name: str) -> list[str]:
+        """The adapters that lie inside the folder `name`."""
+
+
+class LocalDir:
+    def __init__(self, root: Path) -> None:
+        self._root, self.storage = root, LocalVersions(root)
+
+    def fetch(self, name: str, fresh: bool = False) -> None:
+        pass
+
+    def find(self, name: str) -> Path | None:
+        if not is_valid_name(name):
+            return None
+        if not (mode := file_mode(folder := self._root / name)):
+            return self.storage.finish_move(name)
+        return folder if stat.S_ISDIR(mode) or has_gguf_name(folder.name) else None
+
+    def has(self, name: str) -> bool:
+        return bool((folder := self.find(name)) and is_adapter(folder))
+
+    def names(self) -> list[str]:
+        return adapter_names(self._root)
+
+    def names_under(self, name: str) -> list[str]:
+        inner = (each for each in adapter_names(self._root / name) if not has_gguf_name(each))
+        return [f"{name}/{each}" for each in inner]
+
+
+def open_adapter_dir(location: Path) -> AdapterDir:
+    return LocalDir(location)
+
+
+def is_valid_name(name: str) -> bool:
     parts = name.split("/", MAX_DEPTH)
-    if len(parts) > MAX_DEPTH or not all(map(_is_visible, parts)):
-        return None
-    mode = file_mode(folder := root.joinpath(*parts))
-    return folder if stat.S_ISDIR(mode) or (mode and has_gguf_name(folder.name)) else None
+    return len(parts) <= MAX_DEPTH and all(map(_is_visible, parts))
 
 
 def adapter_names(root: Path) -> list[str]:

@@ -115,6 +115,17 @@ def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
     return _unless_changed(folder, version, inspect)
 
 
+def folder_digest(reader: AdapterReader, ref: AdapterRef, version: Version) -> str:
+    folder = Path(ref.source)
+
+    def digest() -> str:
+        peft_config = _peft_config(folder, version)
+        with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
+            return joint_digest(reader.digest(reader.plan(peft_config, infos), values()), ref.text)
+
+    return _unless_changed(folder, version, digest)
+
+
 def planned_ref(
     source: str, version: Hashable, plan: AdapterPlan, read: Callable[[], Adapter]
 ) -> AdapterRef:
