@@ -129,11 +129,11 @@ class History:
     ) -> StoredVersion:
         # A copy that followed links has turned the name into a folder with a stored digest.
         same = [each for each in stored if serving and each.digest == serving.digest]
-        if not (version := (serving and serving.version) or max(same, default=None)):
+        if not (version := self._storage.current(name) or max(same, default=None)):
             return stored[-1]
         record = self._storage.record(name, version)
-        for each in stored:
-            if each.number == (record.previous if record else version.number - 1):
+        for each in reversed(stored):
+            if each.number == record.previous if record else each < version:
                 return each
         raise UnknownAdapterError(
             f"no version of {name!r} from before {version.digest[:12]} is kept; "
