@@ -154,7 +154,7 @@ def test_a_blend_counts_once_for_its_tenant_and_for_each_adapter(rig):
     with billed(rig, "bolt", 200) as counts:
         ask(rig, "bolt", prompt=[3] * 5, lora_weights={"sql": 0.5, "json": 0.5})
     assert +counts == measured(rig, "adapter", adapter="json") == Counter(prompt=5, completion=8)
-    assert request_lines(rig)[-1].endswith(" lora_weights='sql','json'\n")
+    assert " lora_weights='sql','json' digest=" in request_lines(rig)[-1]
 
 
 def test_names_stay_apart(rig):

@@ -24,10 +24,11 @@ from multigraft.lora.history.pins import split_pin
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
-from multigraft.server.http.log import RequestLog
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
 from multigraft.server.metrics import exposition
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry.recorder import Recorder
+from multigraft.server.telemetry.sinks import open_sinks
 
 MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy
 _ASK_SECONDS = 3.0
@@ -64,7 +65,9 @@ class Ingress:
         app.get("/health")(self._health)
         app.get("/metrics")(self._metrics)
         app.router.default = self._relay
-        return RequestLog(AdmissionMiddleware(app, self._settings, self._check_room))
+        return Recorder(
+            AdmissionMiddleware(app, self._settings, self._check_room), open_sinks(self._settings)
+        )
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""

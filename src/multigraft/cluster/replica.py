@@ -27,6 +27,7 @@ from multigraft.server.client import Client
 from multigraft.server.http.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry import recorder
 from multigraft.utils.escaping import LogFormatter
 
 # A message through Ray takes time from the steps. So the more requests are open, the more of a
@@ -123,7 +124,7 @@ class _Response:
                     await self._is_whole.wait()
         if not self._task.done():
             await self._has_data.wait()
-        notes = {key: value for key, value in self._scope.items() if key in ("failure", "bill")}
+        notes = recorder.notes(self._scope)
         if self._is_abandoned and self._task.done():
             return ResponseChunk(None, b"", True, notes)
         if not self._bodies:

@@ -18,17 +18,20 @@ from multigraft.errors import MultigraftError
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.http.body_limits import forget_body
-from multigraft.server.http.log import RequestLog
-from multigraft.server.http.middleware import AdmissionMiddleware
+from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
 from multigraft.server.metrics import exposition
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder, JsonLinesResponse
 from multigraft.server.openai.response import GenerationResponse
 from multigraft.server.service import GenerationService
+from multigraft.server.telemetry.asked import find_adapters
+from multigraft.server.telemetry.recorder import Recorder
+from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
 from multigraft.utils.tenant_threads import to_thread
 
+_MODEL_PATHS = (*QUEUED_PATHS, "/tokenize", "/detokenize")
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 
@@ -44,6 +47,10 @@ def build_app(service: GenerationService) -> ASGIApp:
     app = FastAPI(title="multigraft", docs_url=None, redoc_url=None, lifespan=lifespan)
 
     async def handle(request: Request, error: Exception) -> Response:
+        fields = error.body if isinstance(error, RequestValidationError) else None
+        if isinstance(fields, dict) and routed_path(request.scope) in _MODEL_PATHS:
+            request.scope["asked"] = service.asked(fields)
+        await find_adapters(request.scope, service.engine)
         return error_response(
             service.models.public(error, request.scope["caller"], request.scope.get("models", ()))
         )
@@ -56,29 +63,34 @@ def build_app(service: GenerationService) -> ASGIApp:
         app.include_router(_update_routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
-    return RequestLog(
-        AdmissionMiddleware(app, service.settings, service.check_room, service.memory)
+    return Recorder(
+        AdmissionMiddleware(app, service.settings, service.check_room, service.memory),
+        open_sinks(service.settings),
     )
 
 
 def _generation_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
 
+    def accept(body: bodies.GenerationBody, request: Request) -> None:
+        request.scope["asked"] = service.asked(vars(body))
+        forget_body(request)
+
     @router.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
-        forget_body(request)
+        accept(body, request)
         return GenerationResponse(service, service.response_builder(body))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: bodies.ChatBody, request: Request) -> Response:
-        forget_body(request)
+        accept(body, request)
         return GenerationResponse(service, service.response_builder(body))
 
     if service.settings.has_generate_route:
 
         @router.post("/generate")
         async def generate(body: GenerateBody, request: Request) -> Response:
-            forget_body(request)
+            accept(body, request)
             return JsonLinesResponse(
                 service, GenerateBuilder(body, body.model or service.models.base_names[0])
             )
@@ -116,12 +128,14 @@ def _text_routes(service: GenerationService) -> APIRouter:
     async def tokenize(
         body: bodies.TokenizeText | bodies.TokenizeChat, request: Request
     ) -> Response:
+        request.scope["asked"] = service.asked(vars(body))
         request.scope["models"] = [body.model]  # for an error's message
         async with service.tokenizing(held := request.scope["body"], held.shape.text_bytes):
             return await arun(encode(body, request.scope["caller"]))
 
     @router.post("/detokenize")
     async def detokenize(body: bodies.DetokenizeBody, request: Request) -> Response:
+        request.scope["asked"] = service.asked(vars(body))
         request.scope["models"] = [body.model]
         async with service.tokenizing(request.scope["body"], len(body.tokens)):
             return await arun(decode(body, request.scope["caller"]))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 
+from multigraft.api.outputs import RequestMetrics, RequestOutput
 from multigraft.engine.token_counts import TokenCounts
 
 MAX_ADAPTERS = 1024  # that are told apart for each tenant, since each adds series to the metrics
@@ -22,6 +23,17 @@ class Bill:
     has_output: bool = True  # With max_tokens=0 the engine samples a token that nobody gets.
     adapters: Sequence[str] = ()
     counts: TokenCounts = field(default_factory=TokenCounts)
+    digest: str | None = None  # of its adapter or its blend, once there is an output
+    finish_reasons: Counter[str] = field(default_factory=Counter)  # of the samples that have ended
+    times: RequestMetrics | None = None  # of the prompt that was the last to end
+    params: dict[str, float] = field(default_factory=dict)  # those that a trace shows
+
+    def note(self, output: RequestOutput) -> None:
+        self.digest = output.adapter_digest
+        for sample in output.outputs:
+            if sample.finish_reason:
+                self.finish_reasons[sample.finish_reason] += 1
+                self.times = output.metrics or self.times
 
     def tokens(self) -> dict[str, int]:
         counts = self.counts

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, nullcontext
+from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
@@ -13,6 +14,7 @@ from multigraft.engine.handle import RequestHandle
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
+from multigraft.lora.history.pins import split_pin
 from multigraft.server.capacity import heap
 from multigraft.server.capacity.footprint import Footprint, tokenizing_bytes
 from multigraft.server.capacity.queue import MemoryBound, SampleBound
@@ -26,9 +28,12 @@ from multigraft.server.openai.chat import ChatCompletionBuilder
 from multigraft.server.openai.completions import CompletionBuilder
 from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry.asked import read_asked
+from multigraft.server.telemetry.record import Asked
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 
+_TRACED_PARAMS = ("temperature", "top_p", "max_tokens", "n")
 _WATCHDOG_SECONDS = 0.25
 _TRIM_BYTES = 32 << 20
 _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
@@ -90,6 +95,10 @@ class GenerationService:
                 while self._handles:
                     self._handles.pop().fail(type(error)(*error.args))
 
+    def asked(self, fields: Mapping[str, Any]) -> Asked:
+        length = self.settings.max_log_len if self.settings.logs_prompts else 0
+        return read_asked(fields, self.models.base_names, length)
+
     def response_builder(self, body: CompletionBody | ChatBody) -> ResponseBuilder:
         model = body.model or self.models.base_names[0]
         if isinstance(body, CompletionBody):
@@ -114,7 +123,7 @@ class GenerationService:
                 body.memory.resize(text=0)
 
     async def deltas(
-        self, builder: ResponseBuilder, body: Body
+        self, builder: ResponseBuilder, body: Body, asked: Asked
     ) -> AsyncGenerator[IndexedOutput, None]:
         self.check_health()
         client, count = body.memory.client, len(builder.prompts) * (builder.body.n or 1)
@@ -122,7 +131,7 @@ class GenerationService:
             footprint = Footprint(builder, body, self.engine)
             handle = await self._admit(builder, body, footprint)
             self._handles.add(handle)
-            adapters = [*(builder.body.lora_weights or {builder.model} - {*self.models.base_names})]
+            adapters = asked.adapters = [*dict.fromkeys(map(self._unpinned, asked.names))]
             tenant, metrics, params = client.tenant.name, self.metrics, builder.params
             try:
                 with (
@@ -132,12 +141,18 @@ class GenerationService:
                     async with aclosing(handle.aoutputs()) as outputs:
                         async for output in outputs:
                             observe(*output)
+                            builder.bill.note(output[1])
                             if client.share < 1:
                                 await self._pacer.wait(tenant)
                             footprint.add_output(output[1])
                             yield output
             finally:
                 self._handles.discard(handle)
+
+    def _unpinned(self, model: str) -> str:
+        """An adapter whose own name ends like a digest keeps that name."""
+        name, prefix = split_pin(model)
+        return model if prefix and self.engine.adapter_paths(model) else name
 
     async def _admit(
         self, builder: ResponseBuilder, body: Body, footprint: Footprint
@@ -165,6 +180,8 @@ class GenerationService:
             builder.checked_params(resolved.vocabulary),
             body.tokenize_options(),
         )
+        shown = {name: getattr(builder.params, name) for name in _TRACED_PARAMS}
+        builder.bill.params = {name: value for name, value in shown.items() if value is not None}
         body.cache_salt = None  # `options` has it, and it may be long.
         if client.key_digest:  # Otherwise `cached_tokens` would show what another key has sent.
             options = options._replace(cache_salt=client.key_digest + (options.cache_salt or ""))

@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections.abc import Collection, Mapping
 from typing import Any
 
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
@@ -13,6 +14,7 @@ _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _UNSAFE_IN_PROSE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
 )
+_MISLEADING_SPACE = re.compile(r" (?= |\w+=)")
 
 
 def escape(text: str, *, is_prose: bool = False) -> str:
@@ -25,6 +27,22 @@ def escape(text: str, *, is_prose: bool = False) -> str:
 
 def one_line(message: str) -> str:
     return escape(" ".join(message.split()))
+
+
+def quoted(text: str) -> str:
+    """A Python literal, in which no word looks like a field and a run of spaces survives."""
+    return _MISLEADING_SPACE.sub(r"\\x20", ascii(text))
+
+
+def log_fields(fields: Mapping[str, object], bare: Collection[str] = ()) -> str:
+    """Write " name=value" for each. Only numbers, and the fields named in `bare`, lack quotes."""
+
+    def written(value: object) -> str:
+        if isinstance(value, list):
+            return ",".join(map(written, value))
+        return str(value) if isinstance(value, int | float) else quoted(str(value))
+
+    return "".join(f" {k}={v if k in bare else written(v)}" for k, v in fields.items())
 
 
 class LogFormatter(logging.Formatter):

@@ -12,7 +12,8 @@ import pytest
 SERVER = """
 import logging, sys, time, warnings
 from multigraft.server.http import run, stderr
-from multigraft.server.http.log import RequestLog
+from multigraft.server.telemetry.log import RequestLog
+from multigraft.server.telemetry.recorder import Recorder
 from multigraft.server.metrics import exposition
 
 logging.basicConfig()
@@ -41,7 +42,7 @@ def drain(_):
 listener = run.listen("127.0.0.1", 0)
 print(listener.getsockname()[1], flush=True)
 exit_seconds = 1 if sys.argv[1] == "stuck" else 60
-run.Server(RequestLog(app), drain, 0, exit_seconds).run_until_signal(listener)
+run.Server(Recorder(app, [RequestLog()]), drain, 0, exit_seconds).run_until_signal(listener)
 """
 NUM_LINES = 801  # with the request's own
 

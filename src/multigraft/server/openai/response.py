@@ -13,6 +13,7 @@ from multigraft.server.errors import envelope, error_response
 from multigraft.server.openai.pieces import json_pieces, take
 from multigraft.server.openai.serving import Object, ResponseBuilder
 from multigraft.server.service import GenerationService
+from multigraft.server.telemetry.asked import find_adapters
 
 # Each piece is made in one go, while the event loop and perhaps the engine wait for it.
 _FIRST_PIECE_BYTES, _PIECE_BYTES = 1 << 12, 1 << 15
@@ -54,7 +55,9 @@ class GenerationResponse(Response):
         with suppress(KeyError, ValueError):  # As in vLLM, a proxy's header overrides the body.
             builder.body.priority = int(Headers(scope=scope)["x-vllm-priority"])
         try:
-            async with aclosing(self._service.deltas(builder, scope["body"])) as outputs:
+            async with aclosing(
+                self._service.deltas(builder, scope["body"], scope["asked"])
+            ) as outputs:
                 async for prompt, delta in outputs:
                     if builder.body.stream:
                         pieces = self._event_pieces(builder.chunks(prompt, delta))
@@ -70,6 +73,7 @@ class GenerationResponse(Response):
             shown = self._service.models.public(
                 error, client, builder.body.lora_weights or [builder.model]
             )
+            await find_adapters(scope, self._service.engine)
             if not self._has_started:
                 return await error_response(shown)(scope, receive, send)
             if not builder.body.stream:  # Only a broken connection can tell the client now.

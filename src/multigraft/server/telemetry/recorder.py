@@ -1,0 +1,75 @@
+"""The outermost middleware, which makes the record of each request."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from multigraft.server.http.middleware import QUEUED_PATHS, routed_path
+from multigraft.server.telemetry.record import CLIENT_LEFT, POLLED_ROUTES, RequestRecord, Sink
+
+logger = logging.getLogger("multigraft")
+
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+
+
+class Recorder:
+    def __init__(self, app: ASGIApp, sinks: Sequence[Sink]) -> None:
+        self._app, self._sinks = app, sinks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("arrival_time", time.time())
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status, is_complete = time.monotonic(), 0, False
+
+        async def watch(message: Message) -> None:
+            nonlocal status, is_complete
+            status = message.get("status", status)
+            is_complete = "status" not in message and not message.get("more_body")
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, watch)
+        except Exception:
+            status, is_complete = 500, True
+            raise
+        finally:
+            record = _record(scope, status if is_complete else None, time.monotonic() - start)
+            for sink in self._sinks:
+                try:
+                    sink(record)
+                except Exception:
+                    logger.exception("A request could not be recorded.")
+
+
+def notes(scope: Scope) -> dict[str, Any]:
+    """What the app has learned of a request. A replica sends this to the ingress's scope."""
+    found = {key: scope[key] for key in ("asked", "bill", "failure") if key in scope}
+    return found | {"route_pattern": _route(scope)}
+
+
+def _record(scope: Scope, status: int | None, seconds: float) -> RequestRecord:
+    client, failure = scope.get("caller"), scope.get("failure") if status else None
+    headers = (each for each in scope["headers"] if each[0] in _TRACE_HEADERS)
+    return RequestRecord(
+        time=scope["arrival_time"],
+        seconds=seconds,
+        method=scope["method"],
+        path=scope["path"][:255],
+        route=_route(scope),
+        status=failure.status if failure else status or CLIENT_LEFT,
+        tenant=client.tenant.name if client else "",
+        asked=scope.get("asked"),
+        bill=scope.get("bill"),
+        failure=failure,
+        trace_headers={name.decode(): value.decode("latin-1") for name, value in headers},
+    )
+
+
+def _route(scope: Scope) -> str:
+    if (path := routed_path(scope)) in (*QUEUED_PATHS, *POLLED_ROUTES):  # even if refused early
+        return path
+    return str(scope.get("route_pattern") or getattr(scope.get("route"), "path", ""))
