@@ -11,7 +11,7 @@ from tests.server.rig import LONG, body, rigged, until
 # As vllm/v1/metrics/loggers.py and vllm/v1/spec_decode/metrics.py declare them.
 VLLM_TYPES = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc gpu_cache_usage_perc "
-    "cache_config_info lora_requests_info",
+    "cache_config_info lora_requests_info lora_adapter_loaded num_gpu_loaded_lora_adapters",
     "counter": "prompt_tokens generation_tokens prefix_cache_queries prefix_cache_hits "
     "num_preemptions request_success spec_decode_num_drafts spec_decode_num_draft_tokens "
     "spec_decode_num_accepted_tokens spec_decode_num_accepted_tokens_per_pos",
@@ -55,7 +55,7 @@ def test_names_types_and_labels_are_vllms(rig):
         f"vllm:{name}": kind for kind, names in VLLM_TYPES.items() for name in names.split()
     }
     for family in ours:
-        if not family.name.endswith("_info"):
+        if not family.name.endswith(("_info", "_loaded")):
             assert family.samples[0].labels.items() >= {("model_name", "base"), ("engine", "0")}
 
 
@@ -130,4 +130,5 @@ def test_only_served_names_become_labels_and_no_tenant_shows(rig):
         "multigraft:adapter_prompt_tokens_total": 5,
         "multigraft:adapter_cached_tokens_total": 0,
         "multigraft:adapter_generation_tokens_total": 4,
+        "multigraft:finished_samples_total": 1,
     }

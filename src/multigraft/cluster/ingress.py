@@ -25,9 +25,10 @@ from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
-from multigraft.server.metrics import exposition
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry.metrics import exposition
 from multigraft.server.telemetry.recorder import Recorder
+from multigraft.server.telemetry.responses import ResponseMetrics
 from multigraft.server.telemetry.sinks import open_sinks
 
 MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy
@@ -44,6 +45,7 @@ class Ingress:
         # Calls go as Ray's own, whatever the cluster prefers, since replicas open no gRPC port.
         self._replicas, self._settings = replicas.options(_by_reference=True), settings
         self._base_names = settings.names or [model]
+        self._responses = ResponseMetrics(self._base_names[0])
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
         self._queue = SampleBound(settings.max_num_queued_reqs, "requests")
@@ -66,7 +68,8 @@ class Ingress:
         app.get("/metrics")(self._metrics)
         app.router.default = self._relay
         return Recorder(
-            AdmissionMiddleware(app, self._settings, self._check_room), open_sinks(self._settings)
+            AdmissionMiddleware(app, self._settings, self._check_room),
+            [self._responses.add, *open_sinks(self._settings)],
         )
 
     def drain(self, seconds: float) -> None:
@@ -116,8 +119,9 @@ class Ingress:
         return Response()
 
     async def _metrics(self, request: Request) -> Response:
-        reports = [each async for each in self._ask_all("metrics", request.scope["caller"])]
-        return exposition(_merged(reports))
+        client = request.scope["caller"]
+        reports = [each async for each in self._ask_all("metrics", client)]
+        return exposition([*_merged(reports), *self._responses.report(client)])
 
     async def _has_healthy(self) -> bool:
         async with aclosing(self._ask_all("is_healthy")) as results:

@@ -19,13 +19,14 @@ from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.http.body_limits import forget_body
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
-from multigraft.server.metrics import exposition
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder, JsonLinesResponse
 from multigraft.server.openai.response import GenerationResponse
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
+from multigraft.server.telemetry.metrics import exposition
 from multigraft.server.telemetry.recorder import Recorder
+from multigraft.server.telemetry.responses import ResponseMetrics
 from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
@@ -57,15 +58,17 @@ def build_app(service: GenerationService) -> ASGIApp:
 
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
-    for routes in (_generation_routes, _text_routes, _operation_routes):
+    responses = ResponseMetrics(service.models.base_names[0])
+    for routes in (_generation_routes, _text_routes):
         app.include_router(routes(service))
+    app.include_router(_operation_routes(service, responses))
     if service.settings.allows_updates:
         app.include_router(_update_routes(service))
     app.mount("/page", StaticFiles(directory=_PAGE))
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
     return Recorder(
         AdmissionMiddleware(app, service.settings, service.check_room, service.memory),
-        open_sinks(service.settings),
+        [responses.add, *open_sinks(service.settings)],
     )
 
 
@@ -143,7 +146,7 @@ def _text_routes(service: GenerationService) -> APIRouter:
     return router
 
 
-def _operation_routes(service: GenerationService) -> APIRouter:
+def _operation_routes(service: GenerationService, responses: ResponseMetrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
@@ -157,7 +160,8 @@ def _operation_routes(service: GenerationService) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics(request: Request) -> Response:
-        return exposition(service.metrics.report(request.scope["caller"]))
+        client = request.scope["caller"]
+        return exposition([*service.metrics.report(client), *responses.report(client)])
 
     @router.get("/", include_in_schema=False)
     async def page() -> Response:

@@ -21,7 +21,6 @@ from multigraft.server.capacity.queue import MemoryBound, SampleBound
 from multigraft.server.capacity.turns import Lines, Pacer, Turns
 from multigraft.server.client import Client
 from multigraft.server.http.body_limits import Body
-from multigraft.server.metrics import Metrics
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
 from multigraft.server.openai.chat import ChatCompletionBuilder
@@ -29,6 +28,7 @@ from multigraft.server.openai.completions import CompletionBuilder
 from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.asked import read_asked
+from multigraft.server.telemetry.metrics import Metrics
 from multigraft.server.telemetry.record import Asked
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
@@ -132,12 +132,9 @@ class GenerationService:
             handle = await self._admit(builder, body, footprint)
             self._handles.add(handle)
             adapters = asked.adapters = [*dict.fromkeys(map(self._unpinned, asked.names))]
-            tenant, metrics, params = client.tenant.name, self.metrics, builder.params
+            tenant, counts = client.tenant.name, handle.token_counts
             try:
-                with (
-                    metrics.ledger.counting(builder.bill, tenant, adapters, handle.token_counts),
-                    metrics.watching(tenant, adapters, len(builder.prompts), params) as observe,
-                ):
+                with self.metrics.watching(builder, tenant, adapters, counts) as observe:
                     async with aclosing(handle.aoutputs()) as outputs:
                         async for output in outputs:
                             observe(*output)

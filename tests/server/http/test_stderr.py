@@ -14,7 +14,7 @@ import logging, sys, time, warnings
 from multigraft.server.http import run, stderr
 from multigraft.server.telemetry.log import RequestLog
 from multigraft.server.telemetry.recorder import Recorder
-from multigraft.server.metrics import exposition
+from multigraft.server.telemetry.metrics import exposition
 
 logging.basicConfig()
 logging.getLogger("multigraft").setLevel(logging.INFO)
