@@ -5,10 +5,12 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cluster.namespace import namespace
 from tests.cluster.rig import (
@@ -152,6 +154,24 @@ def test_keys_share_no_cached_prefix_and_strangers_see_no_names(cluster):
     unnamed = cluster.http.get("/metrics", headers={"Authorization": ""}).text
     assert 'adapter="(other)"' in unnamed
     assert '"first"' not in unnamed
+
+
+def test_the_ingress_counts_each_response_once(cluster):
+    def counts():
+        found = Counter()
+        for family in text_string_to_metric_families(cluster.http.get("/metrics").text):
+            if family.name in ("multigraft:responses", "multigraft:adapter_errors"):
+                for _, labels, value, *_ in family.samples:
+                    found[labels.get("adapter"), labels["status"]] += value
+        return found
+
+    before = counts()
+    cluster.http.post("/v1/completions", json={}, headers={"Authorization": ""})
+    cluster.post(model="first", prompt="a", max_tokens=1)
+    cluster.post(model="first", prompt="a", max_tokens="many")
+    until(lambda: (counts() - before)["first", "400"])
+    wanted = [(None, "401"), (None, "200"), (None, "400"), ("first", "400")]
+    assert counts() - before == Counter(wanted)
 
 
 def test_the_ingress_holds_a_tenant_to_the_file_on_every_replica(cluster, tenants, alone):

@@ -1,6 +1,7 @@
 """`/metrics`, as Prometheus's own parser reads it."""
 
 import json
+import shutil
 import time
 
 import pytest
@@ -29,12 +30,15 @@ def folder(tmp_path_factory, tiny_model, make_adapter):
     folder, adapter = tmp_path_factory.mktemp("adapters"), make_adapter(tiny_model)
     for name in range(4):
         (folder / str(name)).symlink_to(adapter)
+    for name in "abc":
+        shutil.copytree(adapter, folder / name)
     return folder
 
 
 @pytest.fixture(scope="module")
 def rig(tiny_model, folder):
-    with rigged(tiny_model, "--adapter-dir", folder, "--max-num-seqs", 2) as rig:
+    flags = "--adapter-dir", folder, "--max-num-seqs", 2, "--max-cpu-loras", 2
+    with rigged(tiny_model, *flags) as rig:
         yield rig
 
 
@@ -105,6 +109,29 @@ def test_routers_see_which_adapters_run_and_wait(rig, folder):
                 assert rig.metric("vllm:kv_cache_usage_perc") > 0
     rig.until_idle()
     assert adapters() == ["", ""]
+
+
+def test_an_adapter_in_prefill_runs(rig):
+    with rig.pulled("stall"), rig.abandoned("1", prompt=[9] * 400):
+        rig.reach("stall")
+        [sample] = rig.server.samples("vllm:lora_requests_info")
+    assert [sample.labels[f"{kind}_lora_adapters"] for kind in ("running", "waiting")] == ["1", ""]
+    rig.until_idle()
+
+
+def test_routers_see_idle_adapters_until_they_are_evicted(rig):
+    def ask(*names):
+        assert {rig.ask(name).status_code for name in names} == {200}
+        return [rig.metric(f"multigraft:adapter_{kind}_total") for kind in ("loads", "evictions")]
+
+    loads, evictions = ask("a", "b")
+    assert ask("a", "c") == [loads + 1, evictions + 1]
+    shared = {"model_name": "base", "engine": "0", "level": "gpu", "pinned": "false"}
+    assert [(s.labels, s.value) for s in rig.server.samples("vllm:lora_adapter_loaded")] == [
+        (shared | {"adapter_name": name}, 1) for name in "ac"
+    ]
+    assert rig.metric("vllm:num_gpu_loaded_lora_adapters") == 2
+    assert 0 < rig.adapter_bytes() < rig.metric("multigraft:adapter_memory_limit_bytes")
 
 
 def test_a_name_that_is_not_utf8_does_not_fail_the_scrape(rig, folder):

@@ -91,3 +91,5 @@ class Stats:
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     num_accepted_tokens_per_pos: tuple[int, ...] = ()  # as long as the longest draft
+    num_adapter_loads: int = 0
+    num_adapter_evictions: int = 0  # to make room for another

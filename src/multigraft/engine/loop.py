@@ -247,6 +247,8 @@ class EngineLoop:
             kv_blocks_used=pool.num_used,
             kv_blocks_total=pool.num_blocks,
             adapter_bytes_used=self.store.bytes_used,
+            num_adapter_loads=self.store.num_loads,
+            num_adapter_evictions=self.store.num_evictions,
             num_drafts=scheduler.drafts.num_drafts,
             num_draft_tokens=scheduler.drafts.num_draft_tokens,
             num_accepted_tokens=scheduler.drafts.num_accepted_tokens,

@@ -17,7 +17,7 @@ class AdapterStore:
         max_count: int | None,
         start_load: Callable[[AdapterRef], None],
     ) -> None:
-        self.bytes_used = 0
+        self.bytes_used = self.num_loads = self.num_evictions = 0
         self.retired: set[AdapterRef] = set()  # to drop as soon as no request wants them
         self.overdue: set[AdapterRef] = set()  # loading for so long that others may take the room
         self.refs: frozenset[AdapterRef] = frozenset()  # loaded or loading; never changed in place
@@ -56,6 +56,7 @@ class AdapterStore:
                 return False
             victims.append(victim)
             excess_bytes -= self._size(victim)
+        self.num_evictions += len(victims)
         for victim in victims:
             self.drop(victim)
         for ref in missing:
@@ -74,6 +75,7 @@ class AdapterStore:
 
     def loaded(self, ref: AdapterRef, resident: LoadedAdapter) -> None:
         self._entries[ref] = resident
+        self.num_loads += 1
         self.overdue.discard(ref)
 
     def drop(self, ref: AdapterRef) -> None:

@@ -32,6 +32,8 @@ def engine_metrics(engine: Engine, labels: dict[str, str]) -> Iterator[Metric]:
         ("vllm:spec_decode_num_accepted_tokens", "Those kept.", stats.num_accepted_tokens),
         ("multigraft:adapter_cache_queries", "Adapter prompts.", num_queries),
         ("multigraft:adapter_cache_hits", "Those with it loaded.", num_hits),
+        ("multigraft:adapter_loads", "Adapters read into memory.", stats.num_adapter_loads),
+        ("multigraft:adapter_evictions", "Those that made room.", stats.num_adapter_evictions),
     ):
         yield counter(name, text, labels, {(): value})
     per_position = enumerate(stats.num_accepted_tokens_per_pos or (0,))
