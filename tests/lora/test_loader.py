@@ -20,7 +20,7 @@ def test_tenants_take_turns(monkeypatch):
             tenant, number, 1, lambda: may_read.wait() and Adapter("", {}), tenant=tenant
         )
 
-    backend = SimpleNamespace(prepare_adapter=dict)
+    backend = SimpleNamespace(prepare_adapter=dict, bytes_per_value=4)
     reads = loader.Loader(backend, lambda ref, _: loaded.put(ref), lambda: None)
     refs = [*(ref("busy", number) for number in range(50)), ref("light", 0)]
     for each in refs:

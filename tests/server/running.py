@@ -49,7 +49,7 @@ def serving(*arguments, command=SERVE, env=None):
                 env=os.environ | WITHOUT_TORCH | (env or {}),
             )
         try:
-            while not (found := re.search(r"at (http://\S+)\n", log.read_text())):
+            while not (found := re.search(r'at (http://[^\s"]+)["\n]', log.read_text())):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.05)
             with httpx.Client(base_url=found[1], timeout=120, trust_env=False) as http:

@@ -144,9 +144,9 @@ def test_the_log_has_a_line_a_request_and_no_prompt(rig):
     until(lambda: "'/version'" in rig.server.log.read_text())
     log = rig.server.log.read_text()
     lines = log[log.index(first) :].splitlines()[1:]
-    pattern = r"info: (?:POST|GET) '.*' (\d+) [\d.]+s( id=.*)?"
+    pattern = r"info: (?:POST|GET) '.*' (\d+) [\d.]+s( id=.*| error=.*)? time=\S+"
     assert [re.fullmatch(pattern, line)[1] for line in lines] == ["200", "400", "404", "404", "200"]
-    assert lines[0].endswith("model='base' prompt_tokens=2 completion_tokens=8")
+    assert "model='base' prompt_tokens=2 completion_tokens=8 finish_reason=length " in lines[0]
     assert "secret" not in log
     assert all(line.isascii() and line.isprintable() for line in lines)
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
@@ -40,16 +41,20 @@ def serve(
     """Serve OpenAI's API."""
     gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # This import is here, so that the other commands do not wait for FastAPI.
+    from multigraft.server.http import stderr
     from multigraft.server.http.run import Server, listen
+    from multigraft.server.telemetry.log_format import as_json_lines, configure_log
     from multigraft.server.tenants.file import read_tenants
 
     server_flags["api_key"] = read_keys(server_flags.get("api_key"))
     settings = listening_on(read_settings(**server_flags), host)
+    if settings.log_format == "json":
+        stderr.unblock(as_json_lines)
+    configure_log(settings, sys.stderr)
     if settings.tenants_file:
         read_tenants(settings.tenants_file)  # A mistake shows before the model has loaded.
     if model_tag is not None and options.setdefault("model", model_tag) != model_tag:
         raise InvalidRequestError("MODEL and --model name different models; give one of them")
-    logger.setLevel(logging.INFO)
     with (
         listen(host, port) as listener,
         chosen_model(options, example_adapters(settings)) as options,

@@ -30,6 +30,7 @@ _IGNORED = IGNORED_OPTIONS | {
     "enable_prompt_tokens_details",
     "uvicorn_log_level",
 }
+_PROMPT_LOG = {"enable_log_requests", "max_log_len"}  # Only `serve` acts on these.
 # `LLM` has no such option, but the commands that speak OpenAI's API have the flag.
 _UNSUPPORTED = {k: v for k, v in UNSUPPORTED_OPTIONS.items() if k != "reasoning_parser"}
 
@@ -41,6 +42,7 @@ def normalize(arguments: Sequence[str], value_flags: Collection[str]) -> list[st
     """
     words, result = deque(join_dotted_flags(arguments)), list[str]()
     has_model, doubts = False, list[InvalidRequestError]()
+    ignored = _IGNORED - _PROMPT_LOG if "--max-log-len" in value_flags else _IGNORED
     while words and words[0] != "--":
         if not _is_flag(word := words.popleft(), value_flags):
             result.append(word)
@@ -50,7 +52,7 @@ def normalize(arguments: Sequence[str], value_flags: Collection[str]) -> list[st
         flag = _ALIASES.get(name, name).replace("_", "-")
         option = flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
         has_model |= flag == "--model"
-        if option in _IGNORED or option in _UNSUPPORTED:
+        if option in ignored or option in _UNSUPPORTED:
             if not equals and not option.startswith(SWITCHES):
                 value = _take_value(flag, words, value_flags)
                 while flag == "--cudagraph-capture-sizes" and words and words[0].isdecimal():

@@ -1,5 +1,6 @@
 """For Ray Serve's config files: `import_path: multigraft.cluster.builder:build`."""
 
+import sys
 from typing import Any
 
 from ray import serve
@@ -17,6 +18,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import is_loopback, listening_on
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry.log_format import configure_log
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -55,6 +57,7 @@ class _IngressDeployment:
         self, replicas: DeploymentHandle[Any], model: str, is_open: bool, settings: ServerSettings
     ) -> None:
         restrict_grpc_port(needs_grpc=RAY_SERVE_PROXY_USE_GRPC)
+        configure_log(settings, sys.__stderr__)
         client: Any = _get_global_client()
         host = client.http_config.host or ""
         if not is_open:

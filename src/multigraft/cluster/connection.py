@@ -19,6 +19,9 @@ _ANY_RAY = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # which prints a stack f
 _LOCAL_RAY = _ANY_RAY | {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own calls.
     "RAY_COLOR_PREFIX": "0",
+    # A replica's lines name it. Ray would merge those that differ only in words with digits.
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # which would copy the working directory
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # for which Ray outlives a killed command

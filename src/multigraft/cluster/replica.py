@@ -28,7 +28,9 @@ from multigraft.server.http.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry import recorder
-from multigraft.utils.escaping import LogFormatter
+from multigraft.server.telemetry.log_format import configure_log
+
+logger = logging.getLogger("multigraft")
 
 # A message through Ray takes time from the steps. So the more requests are open, the more of a
 # stream's events go together. The first and the last never wait.
@@ -41,11 +43,9 @@ class Replica:
     ) -> None:
         restrict_grpc_port(needs_grpc=False)
         settings = replace(settings, is_replica=True)
-        # Serve may turn sys.stderr into a file of its own. Ray shows the real one to the command.
-        handler = logging.StreamHandler(sys.__stderr__)
-        handler.setFormatter(LogFormatter())
-        logging.getLogger("multigraft").addHandler(handler)
         self._rank = serve.get_replica_context().rank.rank
+        # Serve may turn sys.stderr into a file of its own. Ray shows the real one to the command.
+        configure_log(settings, sys.__stderr__, self._rank)
         config = replace(config, hf_token=shared_state.hub_token() or config.hf_token)
         try:
             engine = Engine(fit_to_replica(config, self._rank))
@@ -128,7 +128,9 @@ class _Response:
         if self._is_abandoned and self._task.done():
             return ResponseChunk(None, b"", True, notes)
         if not self._bodies:
-            raise MultigraftError("the response ended early") from self._task.exception()
+            # Ray would log a cause's message, which may quote a prompt.
+            logger.error("A response ended early.", exc_info=self._task.exception())
+            raise MultigraftError("the response ended early")
         chunk = ResponseChunk(self._start, b"".join(self._bodies), self._is_whole.is_set(), notes)
         self._start, self._bodies = None, []
         self._has_data.clear()

@@ -46,6 +46,7 @@ class LoadedAdapter:
     digest: str
     weights: object  # what the back end's `prepare_adapter` gave
     draft_weights: object = None  # the same from a draft model's back end, if it carries adapters
+    name: str = field(default="", kw_only=True)  # by which it was loaded, for the log
 
 
 class StaleAdapterError(AdapterError):

@@ -21,6 +21,7 @@ from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue, wake
 from multigraft.engine.speculation import Speculation
 from multigraft.errors import AdapterError, EngineClosedError, OverloadedError
+from multigraft.lora.events import defer_event
 from multigraft.lora.loader import Loader, LoadResult, adapter_value_bytes
 from multigraft.lora.store import AdapterStore
 from multigraft.lora.versions import Held
@@ -159,7 +160,8 @@ class EngineLoop:
                 self._run_commands(wait=not busy)
                 busy = self._step()
         except Exception as error:
-            logger.exception("The engine has stopped.")
+            # Every client gets this error's message, so the log may have it too.
+            logger.exception("The engine has stopped.", extra={"is_public": True})
             self._client.closed = f"the engine has stopped: {type(error).__name__}: {error}"
         finally:
             self._shut_down()
@@ -191,8 +193,9 @@ class EngineLoop:
             return
         if isinstance(result, AdapterError):
             self.store.drop(ref)
-        else:
+        elif ref not in self.store.overdue:
             self.store.overdue.add(ref)
+            defer_event("failure", ref.name or ref.source, reason=str(result))
         for group in self._groups():
             if ref in group.refs:
                 self._scheduler.end(group, type(result)(*result.args))

@@ -8,8 +8,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from multigraft.backends.interface import Backend, DeviceLostError
-from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.adapter import AdapterRef, LoadedAdapter, StaleAdapterError
 from multigraft.errors import AdapterError, MultigraftError, OverloadedError
+from multigraft.lora.events import flush_events, log_event
 
 READ_SECONDS = 30.0  # for which a request waits for a check of its adapter; see `read_seconds`
 _NUM_THREADS = 2  # More would compete with the steps, and each holds a file's bytes.
@@ -90,6 +91,7 @@ class Loader:
                 swept = now
                 with suppress(MultigraftError, RuntimeError):  # The engine or Python is closing.
                     self._sweep()
+            flush_events()
 
     def _add_thread(self) -> None:
         """The added thread ends once the queue is empty."""
@@ -103,14 +105,22 @@ class Loader:
                 self._on_result(ref, too_slow(ref.source, seconds))
 
     def _load(self, ref: AdapterRef) -> LoadResult:
+        name, start = ref.name or ref.source, time.monotonic()
         try:
             adapter = ref.read()
             copies = [backend.prepare_adapter(adapter.modules) for backend in self._backends]
-            return LoadedAdapter(adapter.digest, *copies)
         except (AdapterError, DeviceLostError) as error:
-            return type(error)(*error.args)  # without the frames, which hold the file's bytes
+            failure = type(error)(*error.args)  # without the frames, which hold the file's bytes
         except Exception as error:
-            return AdapterError(f"{ref.source} could not be loaded: {error!r}")
+            failure = AdapterError(f"{ref.source} could not be loaded: {error!r}")
+        else:
+            size = ref.num_values * sum(backend.bytes_per_value for backend in self._backends)
+            seconds = round(time.monotonic() - start, 3)
+            log_event("load", name, digest=adapter.digest, bytes=size, seconds=seconds)
+            return LoadedAdapter(adapter.digest, *copies, name=name)
+        if not isinstance(failure, StaleAdapterError):  # Its requests go on with the new files.
+            log_event("failure", name, reason=str(failure))
+        return failure
 
 
 def adapter_value_bytes(backend: Backend, draft_backend: Backend | None) -> int:

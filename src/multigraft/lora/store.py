@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from itertools import chain, filterfalse
 
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.lora.events import defer_event
 
 
 class AdapterStore:
@@ -44,6 +45,7 @@ class AdapterStore:
             return True
         excess_bytes = self.bytes_used + sum(map(self._size, missing)) - self._budget_bytes
         excess_count = len(self._entries) + len(missing) - self._max_count
+        cause = "memory" if excess_bytes > 0 else "max_cpu_loras"
         victims: list[AdapterRef] = []
         idle = (
             ref
@@ -58,7 +60,7 @@ class AdapterStore:
             excess_bytes -= self._size(victim)
         self.num_evictions += len(victims)
         for victim in victims:
-            self.drop(victim)
+            self._evict(victim, cause)
         for ref in missing:
             if older := self._newest.get(ref.source):
                 self.retire(older)
@@ -93,9 +95,16 @@ class AdapterStore:
     def drop_retired(self, wanted: Set[AdapterRef]) -> None:
         for ref in self.retired - wanted:
             if self.has(ref):
-                self.drop(ref)
+                self._evict(ref, "retired")
             if ref not in self._entries:  # An adapter that is still loading stays marked.
                 self.retired.remove(ref)
+
+    def _evict(self, ref: AdapterRef, cause: str) -> None:
+        if held := self._entries[ref]:
+            defer_event(
+                "eviction", held.name, digest=held.digest, bytes=self._size(ref), cause=cause
+            )
+        self.drop(ref)
 
     def _size(self, ref: AdapterRef) -> int:
         return ref.num_values * self._bytes_per_value

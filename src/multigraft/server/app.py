@@ -15,6 +15,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from multigraft.errors import MultigraftError
+from multigraft.lora.events import log_event
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.http.body_limits import forget_body
@@ -178,6 +179,7 @@ def _update_routes(service: GenerationService) -> APIRouter:
         try:
             await arun(service.models.load(body.lora_name, body.lora_path, body.load_inplace))
         except MultigraftError as error:
+            log_event("failure", body.lora_name[:255], reason=f"it was not loaded: {error}"[:1000])
             shown = await to_thread(
                 service.models.public, error, request.scope["caller"], (), body.lora_path
             )

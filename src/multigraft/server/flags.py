@@ -16,12 +16,14 @@ from typer import Option
 from multigraft.errors import InvalidRequestError
 from multigraft.server.client import key_digest
 from multigraft.server.settings import ServerSettings
+from multigraft.server.telemetry.otlp_flags import read_otlp
 from multigraft.text.chat.template_file import read_template
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
 from multigraft.utils import checks
 
 # A batch job has no clients, so it lacks these flags.
 HTTP_ONLY_FLAGS = (
+    *("log_format", "enable_log_requests", "max_log_len", "otlp_traces_endpoint"),
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
     *("generate_route", "max_num_queued_reqs"),
 )
@@ -74,6 +76,16 @@ def read_settings(
     max_num_queued_reqs: Annotated[
         int, Option(min=1, help="The most samples that wait or run.")
     ] = ServerSettings.max_num_queued_reqs,
+    log_format: Annotated[str, Option(help="text, or json for an object on each line.")] = "text",
+    enable_log_requests: Annotated[
+        bool, Option(help="Log prompts, and errors' messages that may quote them.")
+    ] = False,
+    max_log_len: Annotated[
+        int, Option(min=0, help="The most characters of a prompt that are logged.")
+    ] = ServerSettings.max_log_len,
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Send a span for each request to this collector.")
+    ] = None,
 ) -> ServerSettings:
     """Check the flags' values, which a config file may give with any type."""
     if chat_template is not None:
@@ -84,6 +96,7 @@ def read_settings(
             "move that key into the file"
         )
     is_auto = checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
+    max_log_len = checks.integer("--max-log-len", max_log_len, 0)
     return ServerSettings(
         names=checks.texts("--served-model-name", served_model_name or []),
         key_digests=[key_digest(key.encode(errors="surrogateescape")) for key in api_key or []],
@@ -95,6 +108,10 @@ def read_settings(
         adapter_dir=Path(str(adapter_dir)).absolute() if adapter_dir else None,
         allows_updates=checks.flag("--allow-adapter-updates", allow_adapter_updates),
         has_generate_route=checks.flag("--generate-route", generate_route),
+        log_format=checks.choice("--log-format", log_format, ("text", "json")),
+        logs_prompts=checks.flag("--enable-log-requests", enable_log_requests) and max_log_len > 0,
+        max_log_len=max_log_len,
+        otlp=None if otlp_traces_endpoint is None else read_otlp(otlp_traces_endpoint),
         max_num_queued_reqs=checks.integer("--max-num-queued-reqs", max_num_queued_reqs, 1),
     )
 

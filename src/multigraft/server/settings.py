@@ -23,6 +23,8 @@ class ServerSettings:
     has_generate_route: bool = False
     is_batch_job: bool = False  # Its requests then start in order, as those of one call do.
     is_replica: bool = False  # Its ingress then reads `tenants_file`, and says who is calling.
+    log_format: str = "text"
+    otlp: tuple[str, str] | None = None  # the endpoint for traces, and its protocol
     logs_prompts: bool = False
     max_log_len: int = 1000  # characters of a prompt
     max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others

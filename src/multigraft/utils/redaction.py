@@ -16,6 +16,7 @@ _MAX_CHARS = 1000
 _KEY_CHARS = 7  # A shorter literal, like a single word, could be from any prompt.
 _FIELD = re.compile(r"[\w-]+(?=[ :.\[])", re.ASCII)
 _QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+_FUNCTIONS = (FunctionType, property, classmethod, staticmethod)
 _WRAPPED = ("__wrapped__", "fget", "func")  # in decorated functions and in properties
 
 
@@ -61,7 +62,6 @@ def _known(_num_modules: int) -> tuple[set[str], dict[str, list[str]]]:
 
 def _literals(value: object, module: str) -> Iterator[str]:
     """Of all that a module holds, only code and its strings are read, never a container."""
-    kind = type(value)
     if isinstance(value, str):
         yield value
     elif isinstance(value, CodeType):
@@ -72,7 +72,7 @@ def _literals(value: object, module: str) -> Iterator[str]:
             yield from vars(value).get("__annotations__", ())  # the fields of a body
             for member in [*vars(value).values()]:
                 yield from () if isinstance(member, type) else _literals(member, module)
-    elif kind is FunctionType or kind.__module__ in ("builtins", "functools"):
+    elif isinstance(value, _FUNCTIONS) or type(value).__module__ == "functools":
         if isinstance(value, FunctionType) and value.__module__ == module:
             yield from _literals(value.__code__, module)
         for name in _WRAPPED:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 from logging.handlers import QueueListener
 from queue import SimpleQueue
 from typing import Any
@@ -23,6 +24,7 @@ class _Writer(QueueListener):
     def __init__(self) -> None:
         super().__init__(SimpleQueue[Any]())
         self.num_dropped = self._num_reported = 0
+        self.rewrite: Callable[[bytes], bytes] | None = None  # None until it has started
 
     def offer(self, lines: bytes) -> None:
         if self.queue.qsize() < MAX_QUEUED_LINES:
@@ -34,12 +36,13 @@ class _Writer(QueueListener):
         if isinstance(item, threading.Event):
             item.set()
             return
-        if not _write(item):
+        rewrite = self.rewrite or bytes
+        if not _write(rewrite(item)):
             self.num_dropped += item.count(b"\n")
         count = self.num_dropped - self._num_reported
         if count and self.queue.qsize() < MAX_QUEUED_LINES / 2:
             notice = b"warning: %d lines were dropped, as standard error was not read in time.\n"
-            self._num_reported += count if _write(notice % count) else 0
+            self._num_reported += count if _write(rewrite(notice % count)) else 0
 
 
 class _Stream(io.RawIOBase):
@@ -57,10 +60,11 @@ class _Stream(io.RawIOBase):
 _writer = _Writer()
 
 
-def unblock() -> None:
+def unblock(rewrite: Callable[[bytes], bytes] = bytes) -> None:
     """Replace the stream itself, since warnings, Ray and libraries' own handlers write to it."""
-    if (blocking := sys.stderr) is None:  # The process was started with it closed.
+    if _writer.rewrite or (blocking := sys.stderr) is None:  # A process may start with it closed.
         return
+    _writer.rewrite = rewrite
     stream: Any = _Stream()
     sys.stderr = io.TextIOWrapper(stream, blocking.encoding, blocking.errors, line_buffering=True)
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):

@@ -46,4 +46,5 @@ class RequestRecord:
         return self.asked.adapters if self.asked else ()
 
 
-Sink = Callable[[RequestRecord], None]  # It runs on the event loop, so it must not block.
+# A sink runs on the event loop, so it must not block. If it has `close`, shutdown calls that.
+Sink = Callable[[RequestRecord], None]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,7 +23,7 @@ class Recorder:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("arrival_time", time.time())
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return await self._app(scope, receive, partial(self._close_at_shutdown, send))
         start, status, is_complete = time.monotonic(), 0, False
 
         async def watch(message: Message) -> None:
@@ -43,6 +44,13 @@ class Recorder:
                     sink(record)
                 except Exception:
                     logger.exception("A request could not be recorded.")
+
+    async def _close_at_shutdown(self, send: Send, message: Message) -> None:
+        if message["type"] == "lifespan.shutdown.complete":
+            for sink in self._sinks:
+                if close := getattr(sink, "close", None):
+                    close()
+        await send(message)
 
 
 def notes(scope: Scope) -> dict[str, Any]:

@@ -9,4 +9,9 @@ def open_sinks(settings: ServerSettings) -> list[Sink]:
     """A replica has none, since its ingress records its requests."""
     if settings.is_replica:
         return []
-    return [RequestLog(settings.logs_prompts)]
+    sinks: list[Sink] = [RequestLog(settings.logs_prompts)]
+    if settings.otlp:
+        from multigraft.server.telemetry.traces import Traces  # It needs an extra.
+
+        sinks.append(Traces(*settings.otlp))
+    return sinks
