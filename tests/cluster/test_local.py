@@ -133,7 +133,7 @@ def test_a_hot_adapter_spreads_and_clients_that_leave_abort(cluster):
     until(lambda: cluster.running() == [0, 0])
     with pytest.raises(Exception, match="timed out"):
         cluster.http.post("/v1/completions", json=LONG, timeout=1)
-    until(lambda: " 499 " in cluster.log.read_text().splitlines()[-1])
+    until(lambda: " 499 " in re.findall("POST .*", cluster.log.read_text())[-1])
     until(lambda: cluster.running() == [0, 0])
     samples = cluster.http.get("/metrics").text.splitlines()
     aborted = [float(line.split()[-1]) for line in samples if "total{" in line and "abort" in line]

@@ -46,7 +46,7 @@ def test_what_bypasses_logging_becomes_objects():
 def test_a_reason_is_the_same_whatever_was_sent(value):
     with pytest.raises(InvalidRequestError) as raised:
         checks.number("temperature", value, 0, 2)
-    assert redact(str(raised.value)) == "temperature...; expected a finite number ..."
+    assert redact(str(raised.value)) == "temperature...; expected a finite number..."
 
 
 def test_bad_flags_are_refused_at_the_start(monkeypatch):
