@@ -108,6 +108,10 @@ class EngineConfig:
     block_size: int = _option(16, _count(1, 2**16), "Tokens in a block of the cache.")
     kv_cache_memory_bytes: int | None = _option(None, _count(), "The size of the cache.")
     adapter_memory_bytes: int | None = _option(None, _count(), "Memory for loaded adapters.")
+    adapter_cache_dir: str | None = _option(
+        None, _text, "Where adapters from object stores are kept."
+    )
+    adapter_cache_bytes: int = _option(10 * 2**30, _count(), "The most bytes that are kept there.")
     request_memory_bytes: int | None = _option(
         None, _count(), "The memory for a server's requests: bodies, prompts and outputs."
     )
