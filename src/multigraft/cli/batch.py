@@ -52,7 +52,7 @@ def batch(
     from multigraft.jobs.job import open_job
 
     settings = replace(read_settings(**server_flags), is_batch_job=True)
-    with chosen_model(options, example_adapters(settings)) as options:
+    with chosen_model(options, example_adapters(settings, options)) as options:
         identity = Identity(config := EngineConfig(**options), settings)
     with open_job(input_file, output_file, identity, retry_failed) as job:
         if job.needs_engine:

@@ -25,7 +25,7 @@ from multigraft.utils.escaping import escape
 @with_engine_flags
 def check(
     options: Options,
-    adapters: Annotated[list[str], typer.Argument(help="Folders, GGUF files or hub ids.")],
+    adapters: Annotated[list[str], typer.Argument(help="Folders, GGUF files, hub ids or URLs.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
     prompt: Annotated[
         str | None, typer.Option(help="Load the base, and show its answer beside each adapter's.")

@@ -31,7 +31,7 @@ def generate(
         list[str] | None, typer.Argument(help="Without any, each line of standard input is one.")
     ] = None,
     adapter: Annotated[
-        list[str] | None, typer.Option(help="A folder or a hub id. Repeat it for more.")
+        list[str] | None, typer.Option(help="A folder, a hub id or a URL. Repeat it for more.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     max_tokens: MaxTokens = None,

@@ -13,7 +13,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.entrypoints.llm import LLM
 from multigraft.errors import ModelError
 from multigraft.lora.base_model.check import BaseModelId, common_base
-from multigraft.lora.source.hub import find_base
+from multigraft.lora.source.finder import Finder
 from multigraft.model.hub import Hub
 
 Options = dict[str, Any]  # the values of the flags that the user gave, by name
@@ -79,9 +79,10 @@ def chosen_model(options: Options, adapters: Iterable[str]) -> Iterator[Options]
 
 def _recorded_base(config: EngineConfig, adapters: Iterable[str]) -> BaseModelId | None:
     hub = Hub(config.download_dir, config.hf_token)
+    finder = Finder(config, hub)
     bases = {
         BaseModelId(base.name, config.revision or base.revision): adapter
         for adapter in adapters
-        if (base := find_base(adapter, hub))
+        if (base := finder.base(adapter))
     }
     return common_base(bases, hub) if bases else None

@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.cli.options import Options, chosen_model, with_engine_flags, with_flags
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
 from multigraft.errors import AdapterError, InvalidRequestError
-from multigraft.lora.source.adapter_dir import adapter_names
-from multigraft.lora.source.folder import read_config
+from multigraft.lora.source.adapter_dir import open_adapter_dir
+from multigraft.lora.source.finder import Finder
+from multigraft.model.hub import Hub
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import listening_on
 from multigraft.server.settings import ServerSettings
@@ -57,7 +59,7 @@ def serve(
         raise InvalidRequestError("MODEL and --model name different models; give one of them")
     with (
         listen(host, port) as listener,
-        chosen_model(options, example_adapters(settings)) as options,
+        chosen_model(options, example_adapters(settings, options)) as options,
         open_app(options, settings, replicas, ray_address, str(listener.getsockname())) as served,
     ):
         server = Server(served.app, served.drain, shutdown_timeout, served.exit_seconds)
@@ -67,11 +69,13 @@ def serve(
         server.run_until_signal(listener)
 
 
-def example_adapters(settings: ServerSettings) -> Iterator[str]:
+def example_adapters(settings: ServerSettings, options: Options) -> Iterator[str]:
     """Yield the adapters whose recorded base model is served when the user names no model."""
     yield from settings.adapters.values()
-    root = settings.adapter_dir
-    for folder in [root / name for name in adapter_names(root)] if root else []:
-        with suppress(AdapterError):  # A bad adapter fails only its own requests.
-            if read_config(folder).get("base_model_name_or_path"):
-                yield str(folder)
+    if settings.adapter_dir:
+        config = EngineConfig(**options)
+        finder = Finder(config, Hub(config.download_dir, config.hf_token))
+        for source in open_adapter_dir(settings.adapter_dir, config).examples():
+            with suppress(AdapterError):  # A bad adapter fails only its own requests.
+                if finder.base(source):
+                    yield source

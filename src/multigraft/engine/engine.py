@@ -32,8 +32,8 @@ from multigraft.lora.loader import adapter_value_bytes
 from multigraft.lora.name_table import Listed
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.registry import AdapterRegistry
+from multigraft.lora.remote.mirror import mirror_of
 from multigraft.lora.source.adapter_dir import AdapterDir
-from multigraft.lora.source.hub import pin
 from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
 from multigraft.model.configured import open_configured
@@ -81,7 +81,7 @@ class Engine:
         max_adapter_values = backend.adapter_budget_bytes // value_bytes
         reader = AdapterReader(self.model, config.max_lora_rank, max_adapter_values)
         versions = Versions(reader, BaseCheck.of(config, hub, model), self._vocabularies)
-        self._registry = AdapterRegistry(versions, self._vocabularies.base, hub)
+        self._registry = AdapterRegistry(versions, self._vocabularies.base, hub, mirror_of(config))
         self._input_processor = InputProcessor(
             *(config, self._vocabularies, self._registry),
             *(defaults, self.max_model_len, max_adapter_values),
@@ -154,10 +154,15 @@ class Engine:
         return (yield from self.resolve_adapters(choice)).vocabulary.tokenizer
 
     def load_adapter(
-        self, name: str, source: object, tokenizer: object = None, replaces: bool = True
+        self,
+        name: str,
+        source: object,
+        tokenizer: object = None,
+        replaces: bool = True,
+        fresh: bool = True,
     ) -> Deferred[None]:
         self.loop().check_open()
-        return self._registry.load(name, source, tokenizer, replaces)
+        return self._registry.load(name, source, tokenizer, replaces, fresh)
 
     def unload_adapter(self, name: str) -> None:
         self.loop()
@@ -165,8 +170,7 @@ class Engine:
 
     def check_adapter(self, source: str, is_reload: bool) -> Deferred[str]:
         """Read all of an adapter, and give a source that means the same files on any replica."""
-        folder, _ = yield from self._registry.read(source, is_reload)
-        return pin(source, folder)
+        return self._registry.pin(source, is_reload)
 
     def bind_adapter(self, name: str, source: str | None) -> None:
         """Point `name` at a source without checking it, or at nothing, and free what it named."""

@@ -13,9 +13,10 @@ from multigraft.jobs.records import Setup
 from multigraft.lora.history.history import unique_digest
 from multigraft.lora.history.pins import split_pin
 from multigraft.lora.peft.plan import AdapterReader
+from multigraft.lora.remote.url import is_url
 from multigraft.lora.source.adapter_dir import open_adapter_dir
+from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Version, inspect_folder, present_version
-from multigraft.lora.source.hub import find_folder
 from multigraft.lora.source.text_files import text_names
 from multigraft.model.configured import config_file, open_configured, outline_configured
 from multigraft.model.gguf.source import find_gguf
@@ -36,7 +37,8 @@ class Identity:
     def __init__(self, config: EngineConfig, settings: ServerSettings) -> None:
         self._config, self._settings = config, settings
         self._hub = Hub(config.download_dir, config.hf_token)
-        self._dir = open_adapter_dir(settings.adapter_dir) if settings.adapter_dir else None
+        location, self._finder = settings.adapter_dir, Finder(config, self._hub)
+        self._dir = open_adapter_dir(location, config) if location else None
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
@@ -49,7 +51,7 @@ class Identity:
             if call_format == settings.formats.calls
         )
         self.tool_call_parser = next(names, None)
-        self._locate, self._digest = cache(self._find_folder), cache(_read_digest)
+        self._locate, self._digest = cache(self._finder.folder), cache(_read_digest)
         self.migrated = cache(self._migrated)
 
     @cached_property
@@ -90,7 +92,7 @@ class Identity:
 
     def _folder(self, name: str) -> Path | None:
         if source := self._settings.adapters.get(name):
-            return self._locate(source)
+            return self._finder.folder(source) if is_url(source) else self._locate(source)
         if not self._dir:
             return None
         self._dir.fetch(name)
@@ -120,9 +122,6 @@ class Identity:
     def _has_same_layers(self, context: int) -> bool:
         model = outline_configured(replace(self._config, max_model_len=context), self._hub)
         return model.spec.layers == self._layers
-
-    def _find_folder(self, source: str) -> Path:
-        return find_folder(source, self._hub)
 
 
 def _read_digest(reader: AdapterReader, folder: Path, _: Version) -> str:

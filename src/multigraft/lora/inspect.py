@@ -11,8 +11,9 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError, MultigraftError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.peft.plan import AdapterReader
+from multigraft.lora.remote.naming import with_urls
+from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Inspection, inspect_folder
-from multigraft.lora.source.hub import find_base, find_folder
 from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
@@ -53,12 +54,13 @@ class Inspector:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._config, self._is_fixed = EngineConfig(**options), "model" in options
         self._hub = Hub(self._config.download_dir, self._config.hf_token)
+        self._finder = Finder(self._config, self._hub)
         self._open = cache(self._open_base)
 
     def report(self, adapter: str) -> Report:
         report = Report(adapter)
         try:
-            base = find_base(adapter, self._hub)
+            base = self._finder.base(adapter)
             report.base = base.name if base else None
             report.model, report.revision = self._config.model, self._config.revision
             if base and not self._is_fixed:
@@ -67,13 +69,12 @@ class Inspector:
             report.quantization = _quantization(reader.model, self._config)
             if doubt := base_check.confirm(adapter, base):
                 report.warnings.append(f"it {doubt}")
-            fill_report(
-                report, inspect_folder(reader, find_folder(adapter, self._hub)), vocabularies
-            )
+            folder = self._finder.folder(adapter, fresh=True)
+            fill_report(report, inspect_folder(reader, folder), vocabularies)
         except ModelError as error:
             report.error = f"its base cannot be opened: {error} (--model sets another)"
         except MultigraftError as error:
-            report.error = str(error)
+            report.error = with_urls(str(error))
         return report
 
     def _open_base(

@@ -13,6 +13,8 @@ from multigraft.core.adapter import AdapterRef, UnknownAdapterError
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.events import log_event
 from multigraft.lora.history.history import no_such_version, unique_digest
+from multigraft.lora.remote.mirror import Mirror
+from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.source.folder import Version, has_other_weights
 from multigraft.lora.source.hub import Locator
@@ -43,6 +45,7 @@ class NameEntry:
     ref: AdapterRef | None = None  # the latest version that the name gave, until that is freed
     real: str = ""  # where the source's links last led
     is_subfolder: bool = False  # of --adapter-dir, as opposed to a name that was loaded
+    url: str | None = None  # of a loaded name whose source is a link in the disk cache
     logged: Hashable = None  # the version or the error that the name last gave
 
 
@@ -55,10 +58,10 @@ class Listed(NamedTuple):
 class NameTable:
     """Safe from any thread."""
 
-    def __init__(self, versions: Versions, locator: Locator) -> None:
+    def __init__(self, versions: Versions, locator: Locator, mirror: Mirror) -> None:
         self.memory: AdapterMemory  # set when an engine loop starts
         self.adapter_dir: AdapterDir | None = None
-        self._versions, self._locator = versions, locator
+        self._versions, self._locator, self._mirror = versions, locator, mirror
         self._names: dict[str, NameEntry] = {}
         self._reset()
         after_fork(self._reset)
@@ -80,7 +83,16 @@ class NameTable:
     def paths(self, name: str) -> set[str]:
         """The ways in which an error may write the folder of that name."""
         entry = self._names.get(name)
-        return {str(entry.source), entry.real} if entry and entry.source else set()
+        if not (entry and entry.source):
+            return set()
+        return {str(entry.source), entry.real, with_urls(entry.real), self.url(name) or entry.real}
+
+    def url(self, name: str) -> str | None:
+        """Where the name's files come from, if that is an object store."""
+        entry = self._names.get(name)
+        if entry and not entry.is_subfolder:
+            return entry.url
+        return self.adapter_dir.url(name) if self.adapter_dir else None
 
     def assign(self, name: str, entry: NameEntry | None, replaces: bool = True) -> None:
         with self._lock:
@@ -93,7 +105,7 @@ class NameTable:
             else:
                 self._names.pop(name, None)
         if before and entry and before.logged not in (None, entry.logged):
-            log_event("swap", name, path=entry.real or None)
+            log_event("swap", name, path=with_urls(entry.real) or None)
         if before and before.ref and before.ref != (entry and entry.ref):
             self.memory.retire(before.ref)
 
@@ -125,7 +137,9 @@ class NameTable:
             before, entry.ref = entry.ref, adapter.ref
         if before and before != adapter.ref:
             self.memory.retire(before)
-        self._log_change(name, entry, adapter.ref.version, "swap", path=adapter.ref.source)
+        self._log_change(
+            name, entry, adapter.ref.version, "swap", path=with_urls(adapter.ref.source)
+        )
         return adapter
 
     def check_pinned(self, name: str, prefix: str, model: str) -> PresentAdapter:
@@ -162,7 +176,10 @@ class NameTable:
         for name, entry in self._names.copy().items():
             if isinstance(entry.source, Path) and _is_gone(entry.source):
                 self._folder_is_gone(name, entry)
-                listed.pop(name, None)
+                if entry.url and not self._mirror.is_deleted(entry.url):  # It is only not cached.
+                    listed[name] = Listed()
+                elif not entry.is_subfolder:
+                    listed.pop(name, None)
             elif not entry.is_subfolder:
                 listed[name] = self._listed(entry, None)
             elif name in listed:
@@ -192,7 +209,8 @@ class NameTable:
                 return entry, entry.source
             self._folder_is_gone(name, entry)
             raise UnknownAdapterError(
-                f"{entry.source}: the folder of the model {name!r} is gone; put it back"
+                f"{entry.url or entry.source}: the folder of the model {name!r} is gone; "
+                "put it back"
             )
         if self.adapter_dir and (folder := self.adapter_dir.find(name)):
             with self._lock:
@@ -216,7 +234,9 @@ class NameTable:
         digest = versions.known_digest(entry.real)
         is_present = bool(digest and ref and ref == versions.known_ref(entry.real))
         error = versions.known_error(entry.real)
-        return Listed(error, digest or pushed_digest, is_in_memory and is_present)
+        return Listed(
+            error and with_urls(error), digest or pushed_digest, is_in_memory and is_present
+        )
 
     def _log_change(
         self, name: str, entry: NameEntry, state: Hashable, event: str, **fields: object

@@ -1,4 +1,4 @@
-"""The way from any name, folder or hub id to a version of an adapter."""
+"""The way from any name, folder, hub id or URL to a version of an adapter."""
 
 import os
 import reprlib
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import (
     AdapterChoice,
     HiddenName,
@@ -23,8 +24,10 @@ from multigraft.lora.blend import ResolvedAdapters, blend_of, checked_strength
 from multigraft.lora.history.history import History
 from multigraft.lora.history.pins import split_pin
 from multigraft.lora.name_table import Listed, NameEntry, NameTable, name_taken, unknown_name
+from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror, mirror_of
+from multigraft.lora.remote.url import is_url
 from multigraft.lora.source.folder import Version
-from multigraft.lora.source.hub import Locator, may_be_on_hub, source_text
+from multigraft.lora.source.hub import Locator, may_be_on_hub, pin, source_text
 from multigraft.lora.source.in_memory import copy_adapter
 from multigraft.lora.versions import Held, PresentAdapter, Versions
 from multigraft.model.hub import Hub
@@ -45,9 +48,12 @@ class AdapterRegistry:
     Files are touched only on the loader's threads, and requests for one adapter share a check.
     """
 
-    def __init__(self, versions: Versions, base: Vocabulary, hub: Hub) -> None:
+    def __init__(
+        self, versions: Versions, base: Vocabulary, hub: Hub, mirror: Mirror | None = None
+    ) -> None:
+        self._mirror = mirror or mirror_of(EngineConfig())
         self._versions, self._base, self._locator = versions, base, Locator(hub)
-        self.table = NameTable(versions, self._locator)
+        self.table = NameTable(versions, self._locator, self._mirror)
         self._pool = WorkerPool("multigraft-loader", _MAX_THREADS, _MAX_THREADS // 4)
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:
@@ -58,9 +64,7 @@ class AdapterRegistry:
         )
         parts, vocabularies = [], {}
         for source, strength in [(each, checked_strength(each, value)) for each, value in wanted]:
-            name, (ref, vocabulary, weights, _) = yield from self._find(source)
-            if holds and isinstance(ref.version, Version):
-                ref, vocabulary, weights, _ = yield from self._with_weights(Path(ref.source), ref)
+            name, (ref, vocabulary, weights, _) = yield from self._find(source, holds)
             if name or current_tenant.get():
                 ref = replace(ref, tenant=current_tenant.get(), name=name)
             parts.append((_held(ref, weights) if weights else ref, strength))
@@ -68,9 +72,17 @@ class AdapterRegistry:
         return ResolvedAdapters(blend_of(parts), blended_vocabulary(vocabularies, self._base))
 
     def load(
-        self, name: str, source: object, tokenizer: object = None, replaces: bool = True
+        self,
+        name: str,
+        source: object,
+        tokenizer: object = None,
+        replaces: bool = True,
+        fresh: bool = True,
     ) -> Deferred[None]:
-        """Point `name` at `source`. A failure changes nothing."""
+        """Point `name` at `source`. A failure changes nothing.
+
+        Without `fresh`, a cached copy stands in for an object store that fails.
+        """
         if not isinstance(name, str) or not name:
             raise InvalidRequestError(f"name is {reprlib.repr(name)}; expected a non-empty string")
         if not replaces:
@@ -84,22 +96,24 @@ class AdapterRegistry:
                 "tokenizer goes with a PeftModel or (config, state_dict); "
                 "for a folder, save the tokenizer in it"
             )
-        folder, (ref, _, weights, _) = yield from self.read(source, self.table.is_loaded(name))
-        self.table.assign(name, NameEntry(folder, ref, ref.source), replaces)
+        folder, (ref, _, weights, _) = yield from self._read(
+            source, self.table.is_loaded(name), fresh
+        )
+        url = text if is_url(text := source_text(source)) else None
+        self.table.assign(name, NameEntry(folder, ref, ref.source, url=url), replaces)
         self.table.memory.preload(_with_first_read(replace(ref, name=name), weights))
         return None
 
-    def read(self, source: object, is_reload: bool) -> Deferred[tuple[Path, PresentAdapter]]:
-        """Check all of an adapter's files, at the hub's latest commit if it comes from there."""
-        is_reload |= isinstance(source, LoRARequest) and source.load_inplace
-        text = yield from self._fetch(source, refreshes=True, is_reload=is_reload)
-        folder = yield from self._on_loader(text, "locate", partial(self._locator.folder, text))
-        adapter = yield from self._on_loader(text, "check", partial(self._check_path, text))
-        return folder, (yield from self._with_weights(folder, adapter.ref))
+    def pin(self, source: str, is_reload: bool) -> Deferred[str]:
+        """Check all of an adapter's files, and give the source that `bind` takes on any replica."""
+        folder, _ = yield from self._read(source, is_reload, fresh=True)
+        return self._mirror.pin(text) if is_url(text := source_text(source)) else pin(text, folder)
 
     def bind(self, name: str, source: str | None) -> None:
-        """Point `name` at a folder or a hub id that another replica has checked, or at nothing."""
-        self.table.assign(name, None if source is None else NameEntry(source))
+        """Point `name` at a source that another replica has checked, or at nothing."""
+        if source and is_url(source) and is_url(source := self._mirror.unpin(source)):
+            return self.table.assign(name, NameEntry(self._mirror.disk.link(source), url=source))
+        return self.table.assign(name, None if source is None else NameEntry(source))
 
     def unload(self, name: str) -> None:
         if not isinstance(name, str) or not self.table.is_loaded(name):
@@ -110,6 +124,8 @@ class AdapterRegistry:
         self.table.assign(name, None)
 
     def require_free(self, name: str) -> Deferred[None]:
+        if self.table.adapter_dir:
+            yield from self.table.adapter_dir.prepare_names()
         if self.table.is_loaded(name) or (yield from self.is_subfolder(name)):
             raise name_taken(name)
 
@@ -130,7 +146,9 @@ class AdapterRegistry:
         return False
 
     def listing(self) -> Deferred[dict[str, Listed]]:
-        return self._on_loader("the list of adapters", "list", self.table.listing)
+        if self.table.adapter_dir:
+            yield from self.table.adapter_dir.prepare_names()
+        return (yield from self._on_loader("the list of adapters", "list", self.table.listing))
 
     def with_history(self, name: str, work: Callable[[History], T]) -> Deferred[T]:
         """A push goes on if its caller leaves, so it has no time limit."""
@@ -163,6 +181,20 @@ class AdapterRegistry:
         except TimeoutError:
             raise loader.too_slow(subject, seconds) from None
 
+    def _read(
+        self, source: object, is_reload: bool, fresh: bool
+    ) -> Deferred[tuple[Path, PresentAdapter]]:
+        """Check all of an adapter's files, at the hub's latest commit if it comes from there."""
+        if is_url(url := source_text(source)):
+            fetch = partial(self._mirror.require, url, fresh)
+            read = partial(self._read, self._mirror.disk.link(url), False, False)
+            return (yield from self._mirror.using(url, fetch, read))
+        is_reload |= isinstance(source, LoRARequest) and source.load_inplace
+        text = yield from self._fetch(source, refreshes=True, is_reload=is_reload)
+        folder = yield from self._on_loader(text, "locate", partial(self._locator.folder, text))
+        adapter = yield from self._on_loader(text, "check", partial(self._check_path, text))
+        return folder, (yield from self._with_weights(folder, adapter.ref))
+
     def _with_weights(self, folder: Path, ref: AdapterRef) -> Deferred[PresentAdapter]:
         read = partial(self._versions.present, folder, reads_weights=True)
         return self._on_loader(str(folder), "read", read, loader.read_seconds(ref))
@@ -179,19 +211,43 @@ class AdapterRegistry:
             return pin
         return "", ""
 
-    def _find(self, source: object) -> Deferred[tuple[str, PresentAdapter]]:
+    def _find(self, source: object, holds: bool) -> Deferred[tuple[str, PresentAdapter]]:
         name, prefix = self._as_name(source)
+
+        def check(local: object) -> Deferred[tuple[str, PresentAdapter]]:
+            adapter = yield from self._check(local, name, prefix)
+            if holds and isinstance(adapter.ref.version, Version):
+                adapter = yield from self._with_weights(Path(adapter.ref.source), adapter.ref)
+            return name, adapter
+
+        fetch: Callable[[], Deferred[Path | None]]
+        if name and (url := self.table.url(name)):
+            seconds = REQUEST_SECONDS if isinstance(source, ServedName) else None
+            fetch = partial(self._mirror.fetch, url, seconds=seconds)
+            if self.table.adapter_dir and not self.table.is_loaded(name):
+                fetch = partial(self.table.adapter_dir.prepare, name)
+        elif not name and not isinstance(source, ServedName) and is_url(url := source_text(source)):
+            is_reload = isinstance(source, LoRARequest) and source.load_inplace
+            fetch, source = (
+                partial(self._mirror.require, url, is_reload),
+                self._mirror.disk.link(url),
+            )
+        else:
+            return check(source)
+        return self._mirror.using(url, fetch, partial(check, source))
+
+    def _check(self, source: object, name: str, prefix: str) -> Deferred[PresentAdapter]:
         entry = self.table.get(name)
         if entry and isinstance(entry.source, str):  # A download must not count as a slow check.
             yield from self._fetch(entry.source)
         if prefix:
             check = partial(self.table.check_pinned, name, prefix, str(source))
-            return name, (yield from self._on_loader(name, ("pin", str(source)), check))
+            return (yield from self._on_loader(name, ("pin", str(source)), check))
         if name or isinstance(source, ServedName):
-            return name, (yield from self._on_loader(name, "name", partial(self.table.check, name)))
+            return (yield from self._on_loader(name, "name", partial(self.table.check, name)))
         is_reload = isinstance(source, LoRARequest) and source.load_inplace
         text = yield from self._fetch(source, refreshes=is_reload, is_reload=is_reload)
-        return "", (yield from self._on_loader(text, "check", partial(self._check_path, text)))
+        return (yield from self._on_loader(text, "check", partial(self._check_path, text)))
 
     def _fetch(
         self, source: object, refreshes: bool = False, is_reload: bool = False

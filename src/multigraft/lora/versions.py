@@ -16,6 +16,7 @@ from multigraft.errors import AdapterError
 from multigraft.lora.base_model.check import BaseCheck, base_of
 from multigraft.lora.inspect import Report, fill_report
 from multigraft.lora.peft.plan import AdapterReader
+from multigraft.lora.remote.naming import naming_urls, with_urls
 from multigraft.lora.source.folder import (
     CheckedAdapter,
     Version,
@@ -70,6 +71,7 @@ class Versions:
         self._warnings: Callable[[str], list[str]] = lru_cache(MAX_FOLDERS)(lambda _: [])
         self._weights = WeakValueDictionary[AdapterRef, Adapter]()
 
+    @naming_urls()
     def present(
         self, folder: Path, reads_weights: bool = False, hashes: bool = False
     ) -> PresentAdapter:
@@ -95,7 +97,7 @@ class Versions:
         vocabulary = self.vocabulary_of(ref)
         if doubt and not (warned := self._warnings(doubt)):
             warned.append(ref.source)
-            _logger.warning("adapter %s %s", ref.source, doubt)
+            _logger.warning("adapter %s %s", with_urls(ref.source), doubt)
         return vocabulary
 
     def report(self, name: str, folder: Path) -> Report:
@@ -157,6 +159,7 @@ def _version(real: str) -> Version | None:
     return None
 
 
+@naming_urls()
 def _read(state: _Folder, ref: AdapterRef) -> Adapter:
     try:
         adapter = ref.read()

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from multigraft.errors import InvalidRequestError
+from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.server.client import key_digest
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.otlp_flags import read_otlp
@@ -27,6 +28,13 @@ HTTP_ONLY_FLAGS = (
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
     *("generate_route", "max_num_queued_reqs"),
 )
+
+
+def _existing(given: str | None) -> str | None:
+    """Only a command checks this, since a config file is read on another machine than its own."""
+    if given is not None and not is_url(path := path_or_url(given)) and not os.path.isdir(path):  # noqa: PTH112
+        raise BadParameter(f"{path!r} is not a folder, or does not exist")
+    return given
 
 
 def read_settings(
@@ -60,14 +68,19 @@ def read_settings(
         list[str] | None, Option(help="Each NAME=PATH, or vLLM's JSON.")
     ] = None,
     adapter_dir: Annotated[
-        Path | None, Option(exists=True, file_okay=False, help="Each adapter in it is a model.")
+        str | None,
+        Option(
+            metavar="DIR",
+            callback=_existing,
+            help="A folder or URL. Each adapter in it is a model.",
+        ),
     ] = None,
     allow_adapter_updates: Annotated[
         bool,
         Option(
             "--allow-adapter-updates",
             envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
-            help="Let clients load any folder or hub id, and unload.",
+            help="Let clients load any folder, hub id or URL, and unload.",
         ),
     ] = False,
     generate_route: Annotated[
@@ -105,7 +118,7 @@ def read_settings(
         chat_template=chat_template,
         formats=_formats(is_auto, tool_call_parser, reasoning_parser),
         adapters=_modules(lora_modules or []),
-        adapter_dir=Path(str(adapter_dir)).absolute() if adapter_dir else None,
+        adapter_dir=_adapter_dir(str(adapter_dir)) if adapter_dir else None,
         allows_updates=checks.flag("--allow-adapter-updates", allow_adapter_updates),
         has_generate_route=checks.flag("--generate-route", generate_route),
         log_format=checks.choice("--log-format", log_format, ("text", "json")),
@@ -130,6 +143,10 @@ def read_keys(given: object) -> list[str]:
             f"{name} is empty or is not text; give it a key, or remove it to serve without one"
         )
     return [key.strip() for key in keys]  # HTTP strips a header's value too.
+
+
+def _adapter_dir(given: str) -> Path | str:
+    return location if is_url(location := path_or_url(given)) else Path(location).absolute()
 
 
 def _tenants_file(given: object) -> Path:

@@ -36,7 +36,8 @@ class Models:
         self._root = base if spellings(config.model) else config.model  # A hub id is no path.
         folders = spellings(config.model) | spellings(config.tokenizer or config.model)
         self._base_paths = dict.fromkeys([*folders, base], base)
-        self.adapter_dir = open_adapter_dir(settings.adapter_dir) if settings.adapter_dir else None
+        location = settings.adapter_dir
+        self.adapter_dir = open_adapter_dir(location, config) if location else None
         engine.serve_adapter_dir(self.adapter_dir)
         self._start(settings.adapters)
 
@@ -135,7 +136,7 @@ class Models:
         for name, source in adapters.items():
             try:
                 self._refuse_base_name(name)
-                run(self._engine.load_adapter(name, source))
+                run(self._engine.load_adapter(name, source, fresh=False))
             except AdapterError as error:
                 raise AdapterError(f"--lora-modules {name}: {error}") from error
 

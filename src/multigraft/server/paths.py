@@ -1,20 +1,28 @@
-"""Keep the server's paths out of the messages that clients read."""
+"""Keep the server's paths and its stores' URLs out of the messages that clients read."""
 
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
+from multigraft.errors import AdapterError
+from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.model.gguf.source import split_tag
 from multigraft.model.hub import expand_home
 
 # A path starts a word or a quotation, and only in a quotation can its spaces be told from its end.
 _ROOT = r"(?:~|\.\.?)?/(?!v1/)|[A-Za-z]:[\\/]"
 _ANY_PATH = rf"""(?<=['"])(?:{_ROOT})[^'"]*[\\/](?=[^'"])|(?:{_ROOT})[^\s'"]*[\\/](?=[^\s'"])"""
+_STORE_URL = r"(?:s3|gs|az)://[^\s'\"]*[^\s'\",:;]"
+_HIDDEN: dict[str | None, str] = {"other": ".../", "url": "an object store"}
 _START, _END = r"""(?<![^\s'"(\[=])""", r"(?![\w+=@-]|\.\w)"
 
 
 def spellings(source: str) -> set[str]:
     """Return each way that a message may spell a path; none for a hub id. This reads the disk."""
+    with suppress(AdapterError):  # No message quotes a URL that was refused.
+        if is_url(source := path_or_url(source)):
+            return {source}
     path = expand_home(split_tag(source)[0])
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a long name)
         return set()
@@ -26,8 +34,8 @@ def hide_paths(message: str, names: Mapping[str, str], hides_others: bool) -> st
     folders = sorted((folder for folder in names if "/" in folder), key=len, reverse=True)
     patterns = [re.escape(folder) + _END for folder in folders if folder in message]
     if hides_others:
-        patterns.append(f"(?P<other>{_ANY_PATH})")
+        patterns += f"(?P<other>{_ANY_PATH})", f"(?P<url>{_STORE_URL})"
     if not patterns:
         return message
     pattern = f"{_START}(?:{'|'.join(patterns)})"
-    return re.sub(pattern, lambda match: ".../" if match.lastgroup else names[match[0]], message)
+    return re.sub(pattern, lambda match: _HIDDEN.get(match.lastgroup) or names[match[0]], message)

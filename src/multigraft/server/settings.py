@@ -17,8 +17,8 @@ class ServerSettings:
     formats: OutputFormats = field(
         default_factory=OutputFormats
     )  # `calls` allows tool_choice="auto"
-    adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
-    adapter_dir: Path | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # folders, hub ids or URLs
+    adapter_dir: Path | str | None = None  # Text is an object store's URL.
     allows_updates: bool = False
     has_generate_route: bool = False
     is_batch_job: bool = False  # Its requests then start in order, as those of one call do.

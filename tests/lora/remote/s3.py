@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import boto3
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.server import create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret"}
@@ -96,7 +96,7 @@ def serving(app):
 @contextmanager
 def s3_server():
     """Yield a client and the gate, with an environment that leads this process's clients there."""
-    app = DomainDispatcherApplication(create_backend_app, "s3")
+    app = create_backend_app("s3")
     gate = Gate(app)
     with serving(app) as direct, serving(gate) as gated, pytest.MonkeyPatch.context() as patch:
         for name in [*os.environ]:

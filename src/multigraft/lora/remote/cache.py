@@ -17,9 +17,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from multigraft.errors import AdapterError, OverloadedError
+from multigraft.lora.remote.naming import remember
 from multigraft.lora.remote.store import Objects, endpoint
 
 _GRACE_SECONDS = 2.0  # for which a new copy is kept, so that its requests can read it
+_ADDED = ".added"
 _COPY = re.compile(r"[0-9a-f]{32}-(?P<version>[0-9a-f]{32})-(?P<size>\d+)")
 
 
@@ -27,8 +29,6 @@ class DiskCache:
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root, self._max_bytes = root, max_bytes
         self._endpoint = endpoint()
-        self._urls: dict[str, str] = {}  # of the copies that this process has used, by their hash
-        self._paths = re.compile(rf"{re.escape(str(root))}/(?:links|copies)/(\w{{32}})[\w-]*")
 
     def link(self, url: str) -> Path:
         """It leads nowhere unless the adapter is cached."""
@@ -40,8 +40,14 @@ class DiskCache:
             os.utime(link := self.link(url))
         except OSError:
             return False
-        self._urls[link.name] = url
+        remember(self._root, link.name, url)
         return True
+
+    def added_ns(self, url: str) -> int | None:
+        """When the present copy came into the cache, which tells it from one that was evicted."""
+        with suppress(OSError):
+            return (self.link(url) / _ADDED).stat().st_mtime_ns
+        return None
 
     def version(self, url: str) -> str | None:
         """A hash of the cached copy's ETags, which is the same on every machine."""
@@ -55,7 +61,7 @@ class DiskCache:
                 f"{url} has {size:,} bytes to fetch, and the disk cache holds "
                 f"{self._max_bytes:,}; raise adapter_cache_bytes (--adapter-cache-bytes)"
             )
-        self._urls[key := self._hash(url)] = url
+        remember(self._root, key := self._hash(url), url)
         version = _hash(sorted((name, stamp.size, stamp.etag) for name, stamp in files.items()))
         return self._root / "copies" / f"{key}-{version}-{size}"
 
@@ -82,7 +88,7 @@ class DiskCache:
                     if copy.exists():  # Another process was faster.
                         return
                     if self._make_room(_size(copy)):
-                        (folder / ".added").touch()
+                        (folder / _ADDED).touch()
                         folder.rename(copy)
                         return
                 time.sleep(_GRACE_SECONDS / 20)
@@ -102,7 +108,6 @@ class DiskCache:
             (new := self._scratch()).symlink_to(f"../copies/{copy.name}")
             os.utime(new, ns=(seen_ns, seen_ns), follow_symlinks=False)
             new.replace(link)
-        self._urls[link.name] = url
 
     def save_names(self, url: str, names: list[str]) -> None:
         with self.partial() as folder:
@@ -114,10 +119,6 @@ class DiskCache:
         with suppress(OSError, ValueError):
             return list(json.loads((self._root / "names" / self._hash(url)).read_text()))
         return []
-
-    def with_urls(self, message: str) -> str:
-        """The message, with each adapter's URL in place of its folder in the cache."""
-        return self._paths.sub(lambda match: self._urls.get(match[1], match[0]), message)
 
     def _hash(self, url: str) -> str:
         return _hash([self._endpoint, url])
@@ -171,7 +172,7 @@ def _size(copy: Path) -> int:
 
 def _is_new(copy: Path) -> bool:
     with suppress(FileNotFoundError):
-        return abs(time.time() - (copy / ".added").stat().st_mtime) < _GRACE_SECONDS
+        return abs(time.time() - (copy / _ADDED).stat().st_mtime) < _GRACE_SECONDS
     return False
 
 

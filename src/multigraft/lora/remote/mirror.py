@@ -3,8 +3,9 @@
 The stores are called on threads of their own, so one that stalls holds no other adapter's check.
 """
 
-import math
+import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,14 +13,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import AdapterError, MultigraftError, OverloadedError
 from multigraft.lora.events import log_event
 from multigraft.lora.remote.cache import DiskCache
+from multigraft.lora.remote.naming import naming_urls
 from multigraft.lora.remote.refresh import Health, Refresh, run_into
 from multigraft.lora.remote.snapshot import Snapshot, take_snapshot
-from multigraft.lora.remote.store import endpoint, require_library
+from multigraft.lora.remote.store import StoreError, endpoint, require_library
+from multigraft.lora.remote.url import is_url, path_or_url
+from multigraft.lora.source.folder import CONFIG_FILE
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.fork import after_fork
 from multigraft.utils.pool import WorkerPool
@@ -28,6 +33,9 @@ REQUEST_SECONDS = 30.0  # for which a client's request waits for an adapter that
 _MAX_URLS = 2**14  # whose state is remembered
 _MAX_ATTEMPTS = 4
 _NUM_LISTINGS, _NUM_DOWNLOADS = 16, 8
+_logger = logging.getLogger("multigraft")
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -53,20 +61,83 @@ class Mirror:
     ) -> Deferred[Path | None]:
         """The link to the adapter's copy, or None if the store has no adapter at `url`.
 
-        With `fresh`, the copy is of what the store holds now. A download outlasts `seconds`.
+        With `fresh`, the copy is of what the store holds now. A caller that can wait gives no
+        `seconds`, and takes a copy from an earlier process only if the store fails.
         """
-        state = self._state(url)
-        refresh, begin = state.refresh, partial(self._begin, url, state)
-        if not fresh and not state.is_outdated and self.disk.use(url):
-            yield from refresh.revalidate(partial(begin, True), self.health, url)
-            if not state.is_outdated and self.disk.use(url):
-                return self.disk.link(url)
-        elif not fresh and (error := refresh.recent_error()):
-            raise error
         require_library(url)
-        deadline = time.monotonic() + (seconds or math.inf)
+        state = self._state(url)
+        if fresh:
+            return (yield from self._renew(url, state, seconds, joins=False))
+        if self._serves(url, state):
+            if seconds or state.refresh.has_ended or self.health.is_down(url):
+                begin = partial(self._begin, url, state, True)
+                yield from state.refresh.revalidate(begin, self.health, url)
+            else:
+                try:
+                    return (yield from self._renew(url, state, None))
+                except StoreError as error:
+                    _logger.warning("A cached copy is used, because %s", error)
+            if self._serves(url, state):
+                return self.disk.link(url)
+        if error := state.refresh.recent_error():
+            raise error
+        return (yield from self._renew(url, state, seconds))
+
+    def require(self, url: str, fresh: bool = False) -> Deferred[Path]:
+        if link := (yield from self.fetch(url, fresh)):
+            return link
+        raise AdapterError(
+            f"{url} has no {CONFIG_FILE} and no weights; "
+            "give the URL of a folder that PEFT's save_pretrained wrote, or of a GGUF file"
+        )
+
+    def using(
+        self, url: str, fetch: Callable[[], Deferred[Path | None]], use: Callable[[], Deferred[T]]
+    ) -> Deferred[T]:
+        """Run `fetch` and then `use`, and again if the copy was evicted in between."""
+        for _ in range(_MAX_ATTEMPTS):
+            link = yield from fetch()
+            added_ns = self.disk.added_ns(url)
+            try:
+                with naming_urls():
+                    return (yield from use())
+            except AdapterError:
+                if not link or (added_ns and added_ns == self.disk.added_ns(url)):
+                    raise
+        raise OverloadedError(f"{url} keeps being evicted; raise adapter_cache_bytes, or try again")
+
+    def pin(self, url: str) -> str:
+        """A source for `unpin` in another process. An operator's URL never has a '#'."""
+        return f"{url}#{self.disk.version(url)}"
+
+    def unpin(self, source: str) -> str:
+        """The URL. A copy of another version than the pinned one is not used unchecked."""
+        if not is_url(url := path_or_url(re.sub(r"#\w*$", "", source))):
+            return path_or_url(source)
+        version = source.partition("#")[2]
+        if version and self.disk.version(url) != version:
+            state = self._state(url)
+            state.refresh, state.is_outdated = Refresh(), True
+        return url
+
+    def is_deleted(self, url: str) -> bool:
+        """Whether the store had no adapter at `url` when it last answered."""
+        snapshot = self._state(url).snapshot
+        return snapshot is not None and not snapshot.files
+
+    def _reset(self) -> None:
+        self._state: Callable[[str], _State] = lru_cache(_MAX_URLS)(lambda _: _State())
+
+    def _serves(self, url: str, state: _State) -> bool:
+        return not state.is_outdated and self.disk.use(url)
+
+    def _renew(
+        self, url: str, state: _State, seconds: float | None, joins: bool = True
+    ) -> Deferred[Path | None]:
+        """A download goes on after `seconds`."""
+        deadline = time.monotonic() + (seconds or 0)
         for _ in range(_MAX_ATTEMPTS):  # Another download may evict the copy at once.
-            future = refresh.start(partial(begin, False), joins=not fresh)
+            future = state.refresh.start(partial(self._begin, url, state, False), joins)
             try:
                 yield from wait(future, seconds and max(deadline - time.monotonic(), 0))
             except TimeoutError:
@@ -75,33 +146,9 @@ class Mirror:
                 raise type(error)(*error.args) from error.__cause__
             if self.is_deleted(url):
                 return None
-            if self.disk.use(url):
+            if self._serves(url, state):
                 return self.disk.link(url)
         raise OverloadedError(f"{url} is still being fetched; try again")
-
-    def is_deleted(self, url: str) -> bool:
-        """Whether the store had no adapter at `url` when it last answered."""
-        snapshot = self._state(url).snapshot
-        return snapshot is not None and not snapshot.files
-
-    def expect(self, url: str, version: str) -> None:
-        """Another replica has seen that version, so a copy of any other must be checked first."""
-        if self.disk.version(url) != version:
-            state = self._state(url)
-            state.refresh, state.is_outdated = Refresh(), True
-
-    @contextmanager
-    def naming_urls(self) -> Iterator[None]:
-        """Errors inside this block name an adapter's URL, in place of its folder in the cache."""
-        try:
-            yield
-        except MultigraftError as error:
-            if (message := self.disk.with_urls(str(error))) != str(error):
-                error.args = (message,)
-            raise
-
-    def _reset(self) -> None:
-        self._state: Callable[[str], _State] = lru_cache(_MAX_URLS)(lambda _: _State())
 
     def _begin(self, url: str, state: _State, is_patient: bool, done: Future[None]) -> None:
         """With `is_patient`, a cached copy serves meanwhile."""
@@ -115,6 +162,7 @@ class Mirror:
             if copy and not copy.exists():
                 serves = is_patient and not state.is_outdated
                 if not (serves and snapshot.seconds_to_settle(state.snapshot, is_patient=True)):
+                    state.refresh.note_answer()
                     work = partial(self._download, url, state, snapshot)
                     return run_into(done, self._downloads, work, url)
             else:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 
 from multigraft.errors import MultigraftError
@@ -17,6 +18,7 @@ from multigraft.utils.pool import WorkerPool
 FRESH_SECONDS = 2.0  # for which an answer is used without asking again
 STALE_SECONDS = 10.0  # after which a request waits for the next answer
 WAIT_SECONDS = 2.0  # at most, from when the store was asked
+DOWNLOAD_SECONDS = 5.0  # likewise, if the answer is a new version
 _DOWN_SECONDS = 30.0  # after a failure, in which no request with a cached answer waits
 
 Begin = Callable[[Future[None]], None]  # starts work that will settle the future
@@ -55,6 +57,7 @@ class Refresh:
         self._latest: Future[None] | None = None
         self._started = self._ended = -math.inf  # of the latest
         self._confirmed = -math.inf  # the start of the latest that succeeded
+        self._answered = self._failed = -math.inf
 
     def start(self, begin: Begin, joins: bool = True) -> Future[None]:
         """No waiter can cancel the result, so the work goes on when its callers leave."""
@@ -81,15 +84,27 @@ class Refresh:
     ) -> Deferred[None]:
         """`rest` lengthens the time between two calls. A failure leaves the cached answer."""
         future = self.start_if_older(max(FRESH_SECONDS, rest), begin)
-        now = time.monotonic()
-        if not future or now < self._confirmed + STALE_SECONDS or health.is_down(url):
+        started = self._started
+        was_idle = started > max(self._confirmed + STALE_SECONDS, self._failed + _DOWN_SECONDS)
+        if not future or not was_idle or health.is_down(url):
             return
-        if (seconds := self._started + WAIT_SECONDS - now) > 0:
-            try:
+        for seconds in (WAIT_SECONDS, DOWNLOAD_SECONDS):
+            with suppress(TimeoutError):
                 with suppress(MultigraftError):
-                    yield from wait(future, seconds)
-            except TimeoutError:
+                    yield from wait(future, max(started + seconds - time.monotonic(), 0))
+                return
+            if self._answered < started:
                 health.note_failure(url)
+                return
+
+    def note_answer(self) -> None:
+        """The store has a new version, which is worth a longer wait."""
+        self._answered = time.monotonic()
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether any call has."""
+        return self._ended > -math.inf
 
     def last_error(self) -> BaseException | None:
         latest = self._latest
@@ -101,7 +116,9 @@ class Refresh:
 
     def _end(self, started: float, future: Future[None]) -> None:
         self._ended = time.monotonic()
-        if not future.exception():
+        if future.exception():
+            self._failed = self._ended
+        else:
             self._confirmed = max(self._confirmed, started)
 
 
@@ -112,7 +129,10 @@ def run_into(
     key: Hashable = None,
     ends: bool = True,
 ) -> None:
-    """Run `work`, and pass on its outcome. Without `ends`, only its failure is passed on."""
+    """Run `work`, and pass on its outcome. Without `ends`, only its failure is passed on.
+
+    Work that it submits in turn belongs to the same tenant.
+    """
 
     def pass_on(future: Future[None]) -> None:
         if error := future.exception():
@@ -120,4 +140,4 @@ def run_into(
         elif ends:
             done.set_result(None)
 
-    pool.submit(work, key).add_done_callback(pass_on)
+    pool.submit(partial(copy_context().run, work), key).add_done_callback(pass_on)

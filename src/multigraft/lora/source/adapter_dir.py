@@ -5,14 +5,18 @@ import os
 import re
 import stat
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.lora.history.local import LocalVersions
 from multigraft.lora.history.storage import VersionStorage
+from multigraft.lora.remote.mirror import mirror_of
 from multigraft.lora.source.folder import is_adapter
 from multigraft.lora.source.gguf import has_gguf_name, lora_files
 from multigraft.lora.source.presence import file_mode, is_absence, raise_if_shortage
+from multigraft.utils.deferred import Deferred
 
 logger = logging.getLogger("multigraft")
 
@@ -28,10 +32,22 @@ _SYSTEM_FOLDERS = frozenset(
 
 
 class AdapterDir(Protocol):
-    """Every method may block."""
+    """Every method may block, except `url` and those that return a `Deferred`."""
 
     @property
     def storage(self) -> VersionStorage: ...
+
+    def url(self, name: str) -> str | None:
+        """Where an adapter of that name would lie, if that is in an object store."""
+
+    def prepare(self, name: str) -> Deferred[Path | None]:
+        """Like `fetch`, for a client's request. The result is the copy, if one was needed."""
+
+    def prepare_names(self) -> Deferred[None]:
+        """Bring `names` and `has` up to date, as far as an object store answers."""
+
+    def examples(self) -> Iterator[str]:
+        """The paths or URLs of the adapters from which the base may be chosen."""
 
     def fetch(self, name: str, fresh: bool = False) -> None:
         """Bring the adapter's files to this machine. Without `fresh`, a cached copy will do."""
@@ -51,6 +67,18 @@ class AdapterDir(Protocol):
 class LocalDir:
     def __init__(self, root: Path) -> None:
         self._root, self.storage = root, LocalVersions(root)
+
+    def url(self, name: str) -> None:
+        return None
+
+    def prepare(self, name: str) -> Deferred[None]:
+        yield from ()
+
+    def prepare_names(self) -> Deferred[None]:
+        yield from ()
+
+    def examples(self) -> Iterator[str]:
+        return (str(self._root / name) for name in self.names())
 
     def fetch(self, name: str, fresh: bool = False) -> None:
         pass
@@ -73,8 +101,13 @@ class LocalDir:
         return [f"{name}/{each}" for each in inner]
 
 
-def open_adapter_dir(location: Path) -> AdapterDir:
-    return LocalDir(location)
+def open_adapter_dir(location: Path | str, config: EngineConfig | None = None) -> AdapterDir:
+    """Text is an object store's URL, whose adapters go into the disk cache that `config` sets."""
+    if isinstance(location, Path):
+        return LocalDir(location)
+    from multigraft.lora.remote.directory import RemoteDir  # which imports this module
+
+    return RemoteDir(location, mirror_of(config or EngineConfig()))
 
 
 def is_valid_name(name: str) -> bool:

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from multigraft.api.lora_request import LoRARequest
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.lora.base_model.check import BaseModelId, base_in
+from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.folder import CONFIG_FILE, read_config
 from multigraft.lora.source.gguf import has_gguf_name
 from multigraft.lora.source.text_files import TEXT_PATTERNS
@@ -74,15 +75,17 @@ class Locator:
 
 
 def source_text(source: object) -> str:
-    """The path or hub id that a caller gave. A path object is never a hub id."""
+    """The path, hub id or URL that a caller gave. A path object is never a hub id."""
     path = source.lora_path if isinstance(source, LoRARequest) else source
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text:
         field = "lora_path" if isinstance(source, LoRARequest) else "lora_request"
         raise InvalidRequestError(
             f"{field} is {reprlib.repr(path)}; an adapter is a loaded name, a folder, "
-            "a hub id, a LoRARequest with a path, or a dict of strengths by adapter"
+            "a hub id, a URL, a LoRARequest with a path, or a dict of strengths by adapter"
         )
+    if is_url(text):
+        return path_or_url(text)
     is_relative = may_be_on_hub(text) and not text.startswith("~")
     return str(Path(text).absolute()) if is_relative and not isinstance(path, str) else text
 
