@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import (
     AdapterChoice,
     HiddenName,
@@ -24,7 +23,7 @@ from multigraft.lora.blend import ResolvedAdapters, blend_of, checked_strength
 from multigraft.lora.history.history import History
 from multigraft.lora.history.pins import split_pin
 from multigraft.lora.name_table import Listed, NameEntry, NameTable, name_taken, unknown_name
-from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror, mirror_of
+from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror
 from multigraft.lora.remote.url import is_url
 from multigraft.lora.source.folder import Version
 from multigraft.lora.source.hub import Locator, may_be_on_hub, pin, source_text
@@ -48,12 +47,9 @@ class AdapterRegistry:
     Files are touched only on the loader's threads, and requests for one adapter share a check.
     """
 
-    def __init__(
-        self, versions: Versions, base: Vocabulary, hub: Hub, mirror: Mirror | None = None
-    ) -> None:
-        self._mirror = mirror or mirror_of(EngineConfig())
+    def __init__(self, versions: Versions, base: Vocabulary, hub: Hub, mirror: Mirror) -> None:
         self._versions, self._base, self._locator = versions, base, Locator(hub)
-        self.table = NameTable(versions, self._locator, self._mirror)
+        self._mirror, self.table = mirror, NameTable(versions, self._locator, mirror)
         self._pool = WorkerPool("multigraft-loader", _MAX_THREADS, _MAX_THREADS // 4)
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:

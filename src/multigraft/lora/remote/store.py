@@ -41,6 +41,8 @@ def list_objects(url: str, seconds: float | None = None) -> dict[str, Stamp]:
     system, path = _open(url)
     with _errors(url):
         found = system.find(path, detail=True, timeout=seconds or CALL_SECONDS)
+        if found == [path]:  # adlfs gives no details of a single object.
+            found = {path: system.info(path)}
     return {
         name[len(path) + 1 :]: _stamp(info)
         for name, info in found.items()
