@@ -7,6 +7,7 @@ from multigraft.api.sampling_params import RequestOutputKind, SamplingParams
 from multigraft.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from multigraft.entrypoints.async_llm import AsyncEngineArgs, AsyncLLMEngine
 from multigraft.entrypoints.llm import LLM
+from multigraft.entrypoints.rollouts.client import Rollout, push
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,9 +20,11 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",
+    "Rollout",
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
     "compat",
     "errors",
+    "push",
 ]

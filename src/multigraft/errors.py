@@ -21,6 +21,10 @@ class GenerationError(MultigraftError):
     """A request failed while it ran. Other requests are unharmed."""
 
 
+class ServerError(MultigraftError):
+    """A server that was called is out of reach, has failed or does not grant access."""
+
+
 class OverloadedError(MultigraftError):
     """The engine cannot take more work now. Try again later."""
 

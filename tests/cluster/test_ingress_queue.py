@@ -1,9 +1,10 @@
-"""The ingress's bound on its queue, in front of a replica that never answers."""
+"""The ingress's bound on its queue and its retries, in front of replicas that never answer."""
 
 import asyncio
 
 import httpx
 import pytest
+from ray.exceptions import RayError
 
 from multigraft.cluster.ingress import Ingress
 from multigraft.server.settings import ServerSettings
@@ -28,6 +29,23 @@ class SilentReplicas:
 
     def cancel(self):
         pass
+
+
+class DyingReplicas(SilentReplicas):
+    async def __anext__(self):
+        raise RayError
+
+
+def test_a_rollback_is_not_sent_twice(tmp_path):
+    async def roll_back():
+        settings = ServerSettings(allows_updates=True, adapter_dir=tmp_path)
+        transport = httpx.ASGITransport(Ingress(replicas, "base", settings).build_app())
+        async with httpx.AsyncClient(transport=transport, base_url="http://host") as http:
+            return await http.post("/v1/rollback_lora_adapter", json={"lora_name": "a"})
+
+    replicas = DyingReplicas()
+    assert "whether it made the change" in asyncio.run(roll_back()).text
+    assert replicas.calls.qsize() == 1
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/completions%0A"])

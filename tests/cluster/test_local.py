@@ -260,6 +260,29 @@ def test_a_killed_replica_hangs_no_client_and_its_successor_has_the_names(cluste
     assert {*at_once(cluster.text, ["first"] * 24)} == {404}
 
 
+def test_a_push_and_a_rollback_reach_every_replica(cluster, tenants, alone):
+    def push(source, names=("adapter_config.json", "adapter_model.safetensors"), **options):
+        files = [("file", (name, (tenants / source / name).read_bytes())) for name in names]
+        return cluster.http.put("/v1/push_lora_adapter?lora_name=pushed", files=files, **options)
+
+    def everyones(model):
+        with cluster.everywhere():
+            return {*at_once(cluster.text, [model] * 24)}
+
+    assert push("t6").status_code == 200
+    assert everyones("pushed") == {alone("t6")}
+    newer = push("t7").json()["model"]
+    assert everyones("pushed") == {alone("t7")}
+    assert cluster.post("/v1/rollback_lora_adapter", lora_name="pushed").status_code == 200
+    assert push("t8", headers={"Authorization": "Bearer other"}).status_code == 403
+    assert "no weights" in push("t8", ["adapter_config.json"]).text
+    assert everyones("pushed") == {alone("t6")}
+    assert everyones(newer) == {alone("t7")}
+    listed = cluster.http.get("/v1/lora_adapter_versions?lora_name=pushed").json()["versions"]
+    assert [each["is_current"] for each in listed] == [False, True]
+    until(lambda: not [*tenants.glob(".versions/.uploads/*")])
+
+
 def test_an_unhealthy_replica_is_passed_over_and_replaced(cluster, alone):
     before = cluster.replicas()
     status, _ = finished(cluster.space, sys.executable, "-c", STOP_AN_ENGINE, **MEMBER)

@@ -12,11 +12,14 @@ from multigraft.cli import run
 from multigraft.cli.batch import batch
 from multigraft.cli.check import check
 from multigraft.cli.generate import chat, generate
+from multigraft.cli.rollouts import push, rollback, versions
 from multigraft.cli.serve import serve
 from multigraft.cli.terminal import error_line
 from multigraft.cli.vllm_flags import normalize
 from multigraft.errors import MultigraftError
 from multigraft.utils.escaping import LogFormatter
+
+_WITHOUT_VLLM_FLAGS = {"run", "push", "versions", "rollback"}
 
 
 def main() -> None:
@@ -26,7 +29,7 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (generate, chat, serve, batch, check):
+    for command in (generate, chat, serve, batch, check, push, versions, rollback):
         app.command()(command)
     app.command(context_settings=run.SETTINGS)(run.run)
     handler = logging.StreamHandler()
@@ -41,7 +44,7 @@ def main() -> None:
 
 def _normalized(app: typer.Typer, arguments: list[str]) -> list[str]:
     commands = cast(TyperGroup, typer.main.get_command(app)).commands
-    if not arguments or arguments[0] not in commands.keys() - {"run"}:
+    if not arguments or arguments[0] not in commands.keys() - _WITHOUT_VLLM_FLAGS:
         return arguments
     name, *rest = arguments
     options = (each for each in commands[name].params if isinstance(each, TyperOption))

@@ -21,10 +21,13 @@ from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
 from multigraft.errors import MultigraftError, OverloadedError
 from multigraft.lora.history.pins import split_pin
+from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
+from multigraft.server.rollouts.access import PUSH_PATH
+from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.metrics import exposition
 from multigraft.server.telemetry.recorder import Recorder
@@ -49,6 +52,10 @@ class Ingress:
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
         self._queue = SampleBound(settings.max_num_queued_reqs, "requests")
+        self._uploads: Uploads | None = None
+        if settings.adapter_dir:
+            storage = open_adapter_dir(settings.adapter_dir).storage
+            self._uploads = Uploads(storage, self._base_names, settings.max_upload_bytes)
 
     def build_app(self) -> ASGIApp:
         @asynccontextmanager
@@ -85,7 +92,15 @@ class Ingress:
         self._queue.check(client)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await Request(scope, receive).body()
+        request = Request(scope, receive)
+        if not self._uploads or (request.method, routed_path(scope)) != ("PUT", PUSH_PATH):
+            return await self._forward(scope, await request.body(), receive, send)
+        self._check_open()
+        name = request.query_params.get("lora_name", "")
+        async with self._uploads.receive(request, name) as scope["upload_id"]:
+            return await self._forward(scope, b"", receive, send)
+
+    async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         handle = self._replicas.options(
             method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(body)
         )

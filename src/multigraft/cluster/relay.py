@@ -16,6 +16,7 @@ from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.server.errors import envelope, error_response
 from multigraft.server.openai.generate import JsonLinesResponse
 from multigraft.server.openai.response import GenerationResponse, disconnect
+from multigraft.server.rollouts.access import changes_versions
 
 logger = logging.getLogger("multigraft")
 
@@ -24,7 +25,7 @@ _RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has become unh
 _ABORT_SECONDS = 2.0  # for which the log waits for the tokens of a request whose client has left
 _SCOPE_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "query_string", "server"),
-    *("caller", "arrival_time"),
+    *("caller", "arrival_time", "upload_id"),
 )
 
 
@@ -60,12 +61,16 @@ class Relay:
                 task.cancel()
         if work.done() and not work.cancelled() and work.result():
             return
-        self.fail(EngineClosedError("the replica stopped before the request had finished"))
+        reason = "the replica stopped before the request had finished"
+        if changes_versions(self._scope):
+            reason += "; multigraft versions shows whether it made the change"
+        self.fail(EngineClosedError(reason))
         if not leaving.done():
             await self._send_error(self._failure.result(), receive, send)
 
     async def _attempts(self, send: Send) -> bool:
-        for attempt in range(MAX_ATTEMPTS):
+        # A replica may have made its change before it died, and a second rollback goes back two.
+        for attempt in range(1 if changes_versions(self._scope) else MAX_ATTEMPTS):
             await asyncio.sleep(_RETRY_SECONDS if attempt else 0)
             try:
                 return await self._attempt(send)

@@ -23,6 +23,7 @@ from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware,
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder, JsonLinesResponse
 from multigraft.server.openai.response import GenerationResponse
+from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
 from multigraft.server.telemetry.metrics import exposition
@@ -65,6 +66,8 @@ def build_app(service: GenerationService) -> ASGIApp:
     app.include_router(_operation_routes(service, responses))
     if service.settings.allows_updates:
         app.include_router(_update_routes(service))
+    if adapter_dir := service.models.adapter_dir:
+        app.include_router(Rollouts(service, adapter_dir).router())
     app.mount("/page", StaticFiles(directory=_PAGE))
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
     return Recorder(

@@ -26,7 +26,7 @@ from multigraft.utils import checks
 HTTP_ONLY_FLAGS = (
     *("log_format", "enable_log_requests", "max_log_len", "otlp_traces_endpoint"),
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
-    *("generate_route", "max_num_queued_reqs"),
+    *("generate_route", "max_num_queued_reqs", "max_upload_bytes", "max_adapter_versions"),
 )
 
 
@@ -80,9 +80,15 @@ def read_settings(
         Option(
             "--allow-adapter-updates",
             envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
-            help="Let clients load any folder, hub id or URL, and unload.",
+            help="Let clients load any folder, hub id or URL, unload, push and roll back.",
         ),
     ] = False,
+    max_upload_bytes: Annotated[
+        int, Option(min=1, help="The largest body of a push.")
+    ] = ServerSettings.max_upload_bytes,
+    max_adapter_versions: Annotated[
+        int, Option(min=2, help="The most pushed versions that are kept of a name.")
+    ] = ServerSettings.max_adapter_versions,
     generate_route: Annotated[
         bool, Option("--generate-route", help="Also serve vLLM's old /generate.")
     ] = False,
@@ -120,6 +126,8 @@ def read_settings(
         adapters=_modules(lora_modules or []),
         adapter_dir=_adapter_dir(str(adapter_dir)) if adapter_dir else None,
         allows_updates=checks.flag("--allow-adapter-updates", allow_adapter_updates),
+        max_upload_bytes=checks.integer("--max-upload-bytes", max_upload_bytes, 1),
+        max_adapter_versions=checks.integer("--max-adapter-versions", max_adapter_versions, 2),
         has_generate_route=checks.flag("--generate-route", generate_route),
         log_format=checks.choice("--log-format", log_format, ("text", "json")),
         logs_prompts=checks.flag("--enable-log-requests", enable_log_requests) and max_log_len > 0,

@@ -92,6 +92,10 @@ class Models:
                 cards.append(self._card(name, name, self.base_names[0]) | state)
         return cards
 
+    def catch_up(self) -> int:
+        """Apply other replicas' loads and unloads, and return how many there have been."""
+        return 0
+
     def public(
         self,
         error: Exception,

@@ -20,6 +20,8 @@ class ServerSettings:
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders, hub ids or URLs
     adapter_dir: Path | str | None = None  # Text is an object store's URL.
     allows_updates: bool = False
+    max_upload_bytes: int = 4 << 30
+    max_adapter_versions: int = 5
     has_generate_route: bool = False
     is_batch_job: bool = False  # Its requests then start in order, as those of one call do.
     is_replica: bool = False  # Its ingress then reads `tenants_file`, and says who is calling.

@@ -24,6 +24,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 OPEN = {"/health", "/metrics"}
 NAMELESS = {"/version", "/v1/models"}
 ADMIN = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
+ROLLOUTS = {"/v1/push_lora_adapter", "/v1/lora_adapter_versions", "/v1/rollback_lora_adapter"}
 WITH_MODEL = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 1},
@@ -104,7 +105,9 @@ def opened(rig, key, fields, num_missing=0):
 
 
 def test_every_route_is_covered_here(rig):
-    assert {path for _, path in routes(rig)} == OPEN | NAMELESS | ADMIN | WITH_MODEL.keys()
+    assert {
+        path for _, path in routes(rig)
+    } == OPEN | NAMELESS | ADMIN | ROLLOUTS | WITH_MODEL.keys()
 
 
 @pytest.mark.parametrize("key", [None, "", "key-on", "KEY-ONE", key_digest(b"key-two"), "acme"])
@@ -188,6 +191,16 @@ def test_only_an_admin_loads_and_unloads(rig, folder):
     assert tokens(ask(rig, ACME, "acme-new")) == tokens(ask(rig, RIVAL, "rival-loaded"))
     assert post(rig, STAFF, "/v1/unload_lora_adapter", lora_name="acme-new").status_code == 200
     refusal(ask(rig, ACME, "acme-new"), 404)
+
+
+def test_only_an_admin_pushes_lists_and_rolls_back(rig):
+    for method, path in routes(rig):
+        for spelling in (path, f"{path}%0A", path.replace("_", "%5F")) if path in ROLLOUTS else ():
+            fields = {"lora_name": "acme-a"}
+            sent = rig.http.request(
+                method, spelling, params=fields, json=fields, headers=bearer(ACME)
+            )
+            assert "admin" in refusal(sent, 403)
 
 
 def test_tenants_share_no_cached_prefix_though_a_key_changes_hands(rig, folder):

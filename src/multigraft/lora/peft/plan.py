@@ -7,12 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from io import SEEK_CUR, BufferedIOBase
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from io import BufferedIOBase
+from typing import NamedTuple
 
 from multigraft.backends.interface import ModuleDelta
 from multigraft.core.adapter import Adapter
@@ -25,12 +21,11 @@ from multigraft.lora.peft.modules import ModuleTensors, TensorMapper
 from multigraft.lora.peft.shapes import check_shapes, count_values
 from multigraft.lora.peft.target_modules import find_target_modules
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, header_infos
-from multigraft.model.damage import COPY_AGAIN
+from multigraft.lora.peft.values import Run, StoredArrays, hash_values, read_arrays, runs_of
 from multigraft.model.load import Model
 from multigraft.model.safetensors_header import Header, parse_header
 
 _MAX_REMEMBERED_PLANS = 16
-_HASHED_VALUES = 2**20  # at a time
 _FREE_UNUSED_VALUES = 2**26  # A file may hold this many under any adapter budget.
 _FEATURES_BY_ROLE = {
     "b_bias": "lora_bias",
@@ -44,15 +39,6 @@ _FEATURES_BY_KIND = dict.fromkeys(("expert", "stack", "slice"), "experts") | {"r
 _logger = logging.getLogger("multigraft")
 
 
-class _Run(NamedTuple):
-    """Neighbouring tensors of one dtype. Each read, hash and scan releases the GIL."""
-
-    gap: int  # the bytes to skip first
-    dtype: np.dtype[Any]
-    size: int
-    tensors: Sequence[tuple[str, slice, tuple[int, ...]]]
-
-
 @dataclass(frozen=True)
 class AdapterPlan:
     """What the tensors of one adapter are for, worked out from their names and shapes."""
@@ -63,7 +49,7 @@ class AdapterPlan:
     features: frozenset[str]  # what the adapter uses beyond plain LoRA, such as "dora"
     ranks: Mapping[str, int]  # by module
     blends: bool  # whether a strength or a blend has a meaning
-    runs: Sequence[_Run]
+    runs: Sequence[Run]
     plain: Sequence[tuple[str, str, str, float]]  # module, A, B and scale of plain LoRA
     others: Sequence[ModuleTensors]
     last_trained_token: int  # the highest id in trainable_token_indices, or -1
@@ -92,7 +78,7 @@ class AdapterReader:
 
     def read(self, plan: AdapterPlan, file: BufferedIOBase) -> Adapter:
         """Take the tensors' values from `file`, where they lie end to end."""
-        digest, arrays = _read_arrays(plan, file)
+        digest, arrays = read_arrays(plan.structure_digest, plan.runs, file)
         deltas = {
             name: ModuleDelta(arrays[a], arrays[b], scale) for name, a, b, scale in plan.plain
         }
@@ -104,17 +90,12 @@ class AdapterReader:
 
     def digest(self, plan: AdapterPlan, file: BufferedIOBase) -> str:
         """The digest that `read` gives, with no tensor held in memory."""
-        digest = hashlib.sha256(plan.structure_digest)
-        for gap, dtype, size, _ in plan.runs:
-            if gap:
-                file.seek(gap, SEEK_CUR)
-            for start in range(0, size, _HASHED_VALUES):
-                values = _read_values(file, dtype, min(size - start, _HASHED_VALUES))
-                digest.update(values.view(np.uint8).data)
-        return digest.hexdigest()
+        return hash_values(plan.structure_digest, plan.runs, file, checks=False)
 
     def inspect(self, plan: AdapterPlan, file: BufferedIOBase) -> WeightsSummary:
-        digest, arrays = _read_arrays(plan, file)
+        """Only one module's tensors are in memory at a time."""
+        arrays = StoredArrays(plan.runs, file)
+        digest = hash_values(plan.structure_digest, plan.runs, file, checks=True)
         check_parameters(plan.others, arrays, self.model.read)
         pairs = {name: [a, b] for name, a, b, _ in plan.plain} | {
             module.target.name: [module.tensors[role].name for role in module.lora_roles]
@@ -184,7 +165,7 @@ class AdapterReader:
             (plain if _is_plain(module) else others).append(module)
         return AdapterPlan(
             *(infos, num_values, vocab_size, frozenset(features), ranks, blends),
-            runs=list(_runs(infos)),
+            runs=list(runs_of(infos)),
             plain=[
                 (m.target.name, m.tensors["a"].name, m.tensors["b"].name, m.scale) for m in plain
             ],
@@ -246,44 +227,3 @@ def _is_plain(module: ModuleTensors) -> bool:
     is_whole = not (target.experts or target.place) and module.shape == target.weight.shape
     is_as_saved = not any(info.view for info in module.tensors.values())
     return is_whole and is_as_saved and module.tensors.keys() == {"a", "b"}
-
-
-def _runs(infos: Sequence[TensorInfo]) -> Iterator[_Run]:
-    skipped = zip(accumulate(info.gap for info in infos), infos, strict=True)
-    for (_, dtype), run in groupby(skipped, lambda pair: (pair[0], pair[1].dtype)):
-        tensors, gap, end = [], 0, 0
-        for _, info in run:
-            tensors.append((info.name, slice(end, end := end + info.size), info.shape))
-            gap += info.gap
-        yield _Run(gap, dtype, end, tensors)
-
-
-def _read_arrays(plan: AdapterPlan, file: BufferedIOBase) -> tuple[str, dict[str, NDArray[Any]]]:
-    """The digest, and the tensors by name."""
-    digest, arrays = hashlib.sha256(plan.structure_digest), {}
-    for gap, dtype, size, tensors in plan.runs:
-        if gap:
-            file.seek(gap, SEEK_CUR)
-        values = _read_values(file, dtype, size)
-        digest.update(values.view(np.uint8).data)
-        arrays.update({name: values[span].reshape(shape) for name, span, shape in tensors})
-        if not _is_finite(values):
-            name = next(name for name, _, _ in tensors if not _is_finite(arrays[name]))
-            raise AdapterError(f"{name} holds NaN or infinity; use an earlier checkpoint")
-    return digest.hexdigest(), arrays
-
-
-def _read_values(file: BufferedIOBase, dtype: np.dtype[Any], size: int) -> NDArray[Any]:
-    values = np.empty(size, dtype)
-    if file.readinto(values.view(np.uint8).data) != values.nbytes:
-        raise file_error(f"is cut short before its last tensor; {COPY_AGAIN}")
-    values.flags.writeable = False
-    return values
-
-
-def _is_finite(values: NDArray[Any]) -> bool:
-    """Comparing the bits needs no temporary, and is as fast for 16-bit floats as for any."""
-    width = values.itemsize
-    infinity = int(np.array(np.inf, values.dtype).view(f"u{width}"))  # NaNs lie above it
-    positive, negative = (int(values.view(f"{kind}{width}").max(initial=0)) for kind in "iu")
-    return max(positive, negative - 2 ** (8 * width - 1)) < infinity

@@ -111,8 +111,12 @@ def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
         digest = joint_digest(summary.digest, checked.ref.text)
         return Inspection(checked, plan, summary._replace(digest=digest), version.weights.size)
 
-    version = _settled_version(folder, partial(_may_be_half_saved, folder, before=None))
+    version = settled_version(folder)
     return _unless_changed(folder, version, inspect)
+
+
+def settled_version(folder: Path) -> Version:
+    return _settled_version(folder, partial(_may_be_half_saved, folder, before=None))
 
 
 def folder_digest(reader: AdapterReader, ref: AdapterRef, version: Version) -> str:

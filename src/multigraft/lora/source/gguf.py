@@ -4,10 +4,12 @@ import io
 import os
 import re
 import reprlib
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -85,17 +87,38 @@ def gguf_tensors(file: BinaryIO) -> tuple[list[TensorInfo], list[Entry]]:
     return infos, entries
 
 
-def gguf_values(file: BinaryIO, entries: Iterable[Entry]) -> io.BytesIO:
-    """The tensors' values, end to end."""
-    values = io.BytesIO()
-    for entry in entries:
-        file.seek(entry.start)
-        if len(data := file.read(entry.size)) < entry.size:
-            raise file_error(f"was cut short while it was read; {COPY_AGAIN}")
-        rows = np.frombuffer(data, np.uint8).reshape(-1, entry.type.size(entry.shape[-1:]))
-        values.write(entry.type.floats(rows).tobytes())
-    values.seek(0)
-    return values
+class GgufValues(io.BufferedIOBase):
+    """The tensors' values, end to end. One tensor is held at a time."""
+
+    def __init__(
+        self, file: BinaryIO, infos: Sequence[TensorInfo], entries: Sequence[Entry]
+    ) -> None:
+        self._file, self._entries, self._position = file, entries, 0
+        self._starts = [0, *accumulate(info.size * info.dtype.itemsize for info in infos)]
+        self._held = -1, b""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._starts[-1])[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target, count = memoryview(buffer), 0
+        while count < len(target) and self._position < self._starts[-1]:
+            index = bisect_right(self._starts, self._position) - 1
+            start = self._position - self._starts[index]
+            part = memoryview(self._values(index))[start : start + len(target) - count]
+            target[count : count + len(part)] = part
+            count, self._position = count + len(part), self._position + len(part)
+        return count
+
+    def _values(self, index: int) -> bytes:
+        if self._held[0] != index:
+            self._file.seek((entry := self._entries[index]).start)
+            if len(data := self._file.read(entry.size)) < entry.size:
+                raise file_error(f"was cut short while it was read; {COPY_AGAIN}")
+            rows = np.frombuffer(data, np.uint8).reshape(-1, entry.type.size(entry.shape[-1:]))
+            self._held = index, entry.type.floats(rows).tobytes()
+        return self._held[1]
 
 
 def _lora_header(file: BinaryIO) -> Header:

@@ -24,17 +24,9 @@ def copy_adapter(
     reader: AdapterReader, name: str, source: Any, tokenizer: object
 ) -> CheckedAdapter:
     """A ref that holds the weights. Its digest is that of the folder that PEFT would save."""
-    is_pair = isinstance(source, tuple | list) and len(source) == 2
-    if not (isinstance(source[1], Mapping) if is_pair else hasattr(source, "peft_config")):
-        raise InvalidRequestError(
-            f"source is of type {type(source).__name__}; expected a path, a LoRARequest, "
-            "a PeftModel or (config, state_dict)"
-        )
     with errors_about(f"adapter {name!r}"):
-        config, state = source if is_pair else _active_adapter(source, reader.model.spec.vocab_size)
-        peft_config = parse_peft_config(_plain_config(config))
-        copies = quantized_copies({str(key): _is_float(tensor) for key, tensor in state.items()})
-        arrays = {str(key): _array(key, x) for key, x in state.items() if key not in copies}
+        config, arrays, ends = saved_state(source, reader.model.spec.vocab_size)
+        peft_config = parse_peft_config(config)
         infos = [
             tensor_info(key, dtype_name, array.shape)
             for dtype_name, dtype in DTYPES.items()
@@ -45,12 +37,29 @@ def copy_adapter(
         values = b"".join(arrays[info.name].tobytes() for info in infos)
         adapter = reader.read(plan, io.BytesIO(values))
     ref = planned_ref(name, adapter.digest, plan, lambda: adapter)
-    if not is_pair and (ends := _end_tokens(source) - reader.model.eos_token_ids):
+    if ends := ends - reader.model.eos_token_ids:
         ref = replace(ref, version=(ref.version, ends), end_tokens=ends)
     if tokenizer is not None:
         text = text_of(tokenizer)
         ref = replace(with_text(ref, text), version=(ref.version, text.digest))
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
+
+
+def saved_state(
+    source: Any, vocab_size: int
+) -> tuple[dict[str, Any], dict[str, NDArray[Any]], frozenset[int]]:
+    """The config and the tensors that PEFT would save, and a live model's end tokens."""
+    is_pair = isinstance(source, tuple | list) and len(source) == 2
+    if not (isinstance(source[1], Mapping) if is_pair else hasattr(source, "peft_config")):
+        raise InvalidRequestError(
+            f"source is of type {type(source).__name__}; expected a path, a LoRARequest, "
+            "a PeftModel or (config, state_dict)"
+        )
+    config, state = source if is_pair else _active_adapter(source, vocab_size)
+    parse_peft_config(settings := _plain_config(config))
+    copies = quantized_copies({str(key): _is_float(tensor) for key, tensor in state.items()})
+    arrays = {str(key): _array(key, x) for key, x in state.items() if key not in copies}
+    return settings, arrays, frozenset() if is_pair else _end_tokens(source)
 
 
 def _active_adapter(model: Any, vocab_size: int) -> tuple[Any, dict[str, Any]]:

@@ -11,7 +11,7 @@ from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
-from multigraft.lora.source.gguf import gguf_tensors, gguf_values
+from multigraft.lora.source.gguf import GgufValues, gguf_tensors
 from multigraft.model.damage import describe_damage
 from multigraft.model.safetensors_header import Header, read_header
 from multigraft.model.stored import DTYPES, list_pickled
@@ -33,7 +33,7 @@ def open_weights(path: Path, is_gguf: bool = False) -> Iterator[Tensors]:
     if is_gguf:
         with errors_about(path), path.open("rb") as file:
             infos, entries = gguf_tensors(file)
-            yield infos, partial(gguf_values, file, entries)
+            yield infos, partial(GgufValues, file, infos, entries)
         return
     if path.name != PICKLED_FILE:
         with errors_about(path), path.open("rb") as file:

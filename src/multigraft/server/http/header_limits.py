@@ -47,6 +47,9 @@ class HeaderLimits(DecliningUpgrades):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        # A push may take longer than any other body, and its route bounds its idle time.
+        if self.scope.get("is_upload") and not self.cycle.response_complete:
+            self._end_arrival()
         super().on_body(body)
 
     def on_message_complete(self) -> None:

@@ -12,8 +12,10 @@ from multigraft.server.client import Client
 from multigraft.server.errors import error_response
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import Body, BodyReader
+from multigraft.server.rollouts.access import PUSH_PATH, ROLLOUT_PATHS, require_access
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
+from multigraft.utils.tenant_threads import work_for
 
 QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
 _OPEN_PATHS = ("/", "/health", "/metrics")
@@ -62,7 +64,9 @@ class AdmissionMiddleware:
                     place.close()  # The client's next request may come before the app returns.
 
             return await self._app(
-                scope, body.replay(receive), send_and_leave if self._tenants else send
+                scope,
+                body.replay(receive) if body else receive,
+                send_and_leave if self._tenants else send,
             )
 
     async def _find_client(self, request: Request) -> Client | None:
@@ -72,7 +76,10 @@ class AdmissionMiddleware:
             return request.scope.get("caller")
         return find_client(request.headers, self._settings.key_digests)
 
-    async def _admit(self, request: Request, stack: AsyncExitStack, place: ExitStack) -> Body:
+    async def _admit(
+        self, request: Request, stack: AsyncExitStack, place: ExitStack
+    ) -> Body | None:
+        """Return None for an upload, which its route reads."""
         path = routed_path(request.scope)
         host = request.headers.get("host", "")
         if path != "/health" and not is_allowed_host(host, self._settings.allowed_hosts):
@@ -91,6 +98,11 @@ class AdmissionMiddleware:
             )
         if client and not client.is_admin and path in _ADMIN_PATHS:
             raise HTTPException(403, "only an admin's key may load and unload adapters")
+        if client and path in ROLLOUT_PATHS:
+            require_access(client, self._settings)
+            if (request.method, path) == ("PUT", PUSH_PATH):
+                work_for(client.tenant.name, 0)
+                return None
         if client and self._tenants and request.method == "POST":
             place.enter_context(self._tenants.place(client))
         if client and path in QUEUED_PATHS:
