@@ -19,6 +19,7 @@ ECOSYSTEM := \
 	tests/backends/cuda/test_compilation.py \
 	tests/compat/test_langchain.py \
 	tests/compat/test_threads.py \
+	tests/server/rollouts/test_endurance.py \
 	tests/server/test_page.py \
 	tests/server/test_schema.py
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')

@@ -1,16 +1,12 @@
-"""Pushes and rollbacks on a real server. The last test kills it, and starts another."""
+"""Pushes and rollbacks on a real server."""
 
 import json
 import os
-import random
 import shutil
-import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack
 
 import peft
 import pytest
@@ -19,61 +15,26 @@ import transformers
 from safetensors.torch import load_file
 
 import multigraft
-from multigraft import LLM, SamplingParams
 from multigraft.cli.main import main
 from multigraft.entrypoints.rollouts.client import Client
 from multigraft.entrypoints.rollouts.files import File
 from multigraft.errors import AdapterError, ServerError
-from multigraft.lora.inspect import Inspector
 from multigraft.server.rollouts.form import MAX_FILES
 from multigraft.server.rollouts.uploads import MAX_UPLOADS
 from tests.lora.gguf_lora import save_gguf
 from tests.server.adapters.helpers import CONFIG, WEIGHTS, poison, save
-from tests.server.rig import PROMPT, refusal, rigged, tokens, until
-
-PUSH = "/v1/push_lora_adapter"
-MAX_BYTES, ARRIVAL_SECONDS = 40 << 20, 1
-FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
-
-
-@pytest.fixture(scope="module")
-def version(tiny_model, make_adapter):
-    return cache(lambda seed: make_adapter(tiny_model, seed=seed))
-
-
-@pytest.fixture(scope="module")
-def local(tiny_model):
-    """The digest and the answer of an adapter that no push has touched."""
-    inspector = Inspector({"model": str(tiny_model)})
-    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=8)
-    with LLM(tiny_model, num_threads=1) as llm:
-
-        def served(path):
-            [output] = llm.generate(PROMPT, params, lora_request=path, use_tqdm=False)
-            return inspector.report(str(path)).digest, output.outputs[0].token_ids
-
-        yield cache(served)
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    (root := tmp_path_factory.mktemp("served") / "secret place").mkdir()
-    return root
-
-
-@pytest.fixture(scope="module")
-def rig(tiny_model, root):
-    flags = ("--adapter-dir", root, "--allow-adapter-updates", "--max-upload-bytes", MAX_BYTES)
-    flags += ("--max-adapter-versions", 3)
-    with rigged(tiny_model, *flags, ARRIVAL_SECONDS=str(ARRIVAL_SECONDS)) as rig:
-        rig.http.headers["Connection"] = "close"  # An idle connection lasts only a second.
-        yield rig
-        assert "Traceback" not in rig.server.log.read_text()
-
-
-@pytest.fixture
-def push(rig):
-    return lambda source, name, **options: multigraft.push(source, name, rig.server.url, **options)
+from tests.server.rig import refusal, tokens, until
+from tests.server.rollouts.helpers import (
+    ARRIVAL_SECONDS,
+    FORM,
+    MAX_BYTES,
+    PUSH,
+    begun,
+    files_of,
+    form,
+    served,
+    uploads,
+)
 
 
 @pytest.fixture
@@ -94,35 +55,6 @@ def live(tiny_model):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, config)
-
-
-def served(rig, model):
-    answer = tokens(response := rig.ask(model))
-    return response.json()["system_fingerprint"], answer
-
-
-def uploads(root):
-    return [*root.glob(".versions/.uploads/*")]
-
-
-def files_of(folder):
-    return [(name, (folder / name).read_bytes()) for name in (CONFIG, WEIGHTS)]
-
-
-def form(files):
-    head = '--edge\r\nContent-Disposition: form-data; name="file"; filename="{}"\r\n\r\n'
-    return (
-        b"".join(head.format(name).encode() + data + b"\r\n" for name, data in files) + b"--edge--"
-    )
-
-
-@contextmanager
-def begun(rig, name, size, start=b""):
-    head = f"PUT {PUSH}?lora_name={name} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n"
-    head += f"Content-Type: {FORM['Content-Type']}\r\n\r\n"
-    with socket.create_connection((rig.http.base_url.host, rig.http.base_url.port), 20) as sent:
-        sent.sendall(head.encode() + start)
-        yield sent
 
 
 def test_the_commands(rig, command, version, local):
@@ -294,54 +226,3 @@ def test_slow_and_abandoned_uploads(rig, root, push, version, local):
     assert served(rig, "slow") == local(version(1))
     config, weights = ((root / "slow" / name).stat().st_ctime_ns for name in (CONFIG, WEIGHTS))
     assert config >= weights  # Otherwise the folder would look half saved.
-
-
-def test_answers_under_load_are_of_the_version_that_they_name(rig, push, version, local):
-    answers = dict(local(version(seed)) for seed in range(3))
-    for seed in range(3):
-        push(version(seed), "busy")
-    client, is_over = Client(rig.server.url, None), False
-
-    def keep_asking(is_pinned):
-        seen = set()
-        while not is_over:
-            pin = random.choice([*answers]) if is_pinned else ""
-            digest, answer = served(rig, f"busy@{pin[:12]}" if pin else "busy")
-            assert answer == answers[digest] and digest.startswith(pin)
-            seen.add(digest)
-        return seen
-
-    with ThreadPoolExecutor(3) as pool:
-        askers = [pool.submit(keep_asking, is_pinned) for is_pinned in (False, False, True)]
-        try:
-            # Each push prunes the oldest copy of the digest that it brings, so all three stay.
-            for step in range(50):
-                pushed = push(version(step % 3), "busy")
-                assert served(rig, "busy")[0] == pushed.digest
-                assert client.roll_back("busy", None).digest == pushed.previous
-                assert served(rig, "busy")[0] == pushed.previous
-                client.roll_back("busy", pushed.digest)
-        finally:
-            is_over = True
-    assert [asker.result() for asker in askers] == [answers.keys()] * 3
-    assert len(client.versions("busy")) == 3
-
-
-def test_a_killed_server_keeps_what_was_done_and_no_more(
-    rig, root, push, version, local, tiny_model
-):
-    for name in ("pushed", "rolled"):
-        push(version(0), name)
-        push(version(1), name)
-    Client(rig.server.url, None).roll_back("rolled", None)
-    content = form(files_of(version(2)))
-    with begun(rig, "pushed", len(content), content[:-999]):
-        until(lambda: [*root.glob(f".versions/.uploads/*/{WEIGHTS}")])
-        rig.server.process.kill()
-        rig.server.process.wait()
-    with pytest.raises(ServerError, match="did not answer"):
-        push(version(2), "pushed")
-    with rigged(tiny_model, "--adapter-dir", root) as again:
-        assert served(again, "pushed") == local(version(1))
-        assert served(again, "rolled") == local(version(0))
-        assert served(again, f"rolled@{local(version(1))[0]}") == local(version(1))

@@ -112,6 +112,7 @@ class Client:
                 *(method, f"{self._url}/v1/{route}"),
                 headers=self._headers | (headers or {}),
                 timeout=httpx2.Timeout(_SILENT_SECONDS, connect=_CONNECT_SECONDS),
+                verify=self._url.lower().startswith("https"),  # Loading certificates is slow.
                 **options,
             )
         except (httpx2.InvalidURL, UnicodeError) as error:

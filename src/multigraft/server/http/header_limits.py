@@ -47,9 +47,6 @@ class HeaderLimits(DecliningUpgrades):
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        # A push may take longer than any other body, and its route bounds its idle time.
-        if self.scope.get("is_upload") and not self.cycle.response_complete:
-            self._end_arrival()
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -77,4 +74,6 @@ class HeaderLimits(DecliningUpgrades):
 
     def _drop(self) -> None:
         self._end_arrival()
-        self.transport.close()
+        # A push may take longer than any other body, and its route bounds its idle time.
+        if not self.cycle or self.cycle.response_complete or "is_upload" not in self.cycle.scope:
+            self.transport.close()
