@@ -1,5 +1,6 @@
 """The order in which adapters' weights are read."""
 
+import logging
 import threading
 from contextvars import copy_context
 from queue import SimpleQueue
@@ -30,6 +31,17 @@ def test_tenants_take_turns(monkeypatch):
     reads.close()
     assert order.index(refs[-1]) <= 2
     assert [each for each in order if each.tenant == "busy"] == refs[:-1]
+
+
+def test_a_failed_read_has_a_line(caplog):
+    results = SimpleQueue()
+    reads = loader.Loader(None, lambda _, result: results.put(result), lambda: None)
+    with caplog.at_level(logging.INFO, "multigraft.adapters"):
+        reads.start(AdapterRef("/folder", 0, 1, lambda: 1 / 0, name="sql"))
+        error = results.get()
+    reads.close()
+    [line] = caplog.records
+    assert line.fields == {"event": "failure", "adapter": "sql", "reason": str(error)}
 
 
 def test_a_ref_is_read_in_the_turn_of_the_tenant_that_asked(saved, registry):

@@ -12,7 +12,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 
 _GAP = "..."
-_MAX_CHARS = 1000
+_MAX_CHARS = 500
 _KEY_CHARS = 7  # A shorter literal, like a single word, could be from any prompt.
 _FIELD = re.compile(r"[\w-]+(?=[ :.\[])", re.ASCII)
 _QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")

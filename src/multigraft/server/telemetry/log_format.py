@@ -55,7 +55,7 @@ def configure_log(
     handler = logging.StreamHandler(stream)
     handler.setFormatter(ServerFormatter(settings, replica))
     logging.basicConfig(handlers=[handler], force=True)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if settings.is_batch_job else logging.INFO)
 
     def show_warning(text: object, kind: type, file: str, line: int, *_: Any) -> None:
         shown = text if settings.logs_prompts else redact(str(text))
