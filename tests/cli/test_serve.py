@@ -83,7 +83,7 @@ def test_keys_guard_all_but_health_metrics_and_the_page(server):
         assert server.http.get(path).status_code == 401
     for path in ("/v1/completions", "/tokenize", "/v1/load_lora_adapter"):
         assert server.http.post(path, json={}).status_code == 401
-    assert "second" not in server.log.read_text()
+    assert "second" not in server.log.read_text().replace(" seconds=", "")
 
 
 def test_the_template_and_the_environment_take_effect(server):

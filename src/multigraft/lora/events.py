@@ -22,7 +22,7 @@ def defer_event(event: str, adapter: str, **fields: object) -> None:
         return
     fields = {name: value for name, value in fields.items() if value is not None}
     details = log_fields(fields, bare=("digest", "previous", "cause"))
-    level = logging.WARNING if event == "failure" else logging.INFO
+    level = logging.WARNING if event.endswith("failure") else logging.INFO
     line = f"adapter {event} {quoted(adapter)}{details}"
     extra = {"fields": {"event": event, "adapter": adapter} | fields}
     _deferred.append(_logger.makeRecord(_logger.name, level, "", 0, line, (), None, extra=extra))

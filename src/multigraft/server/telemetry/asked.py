@@ -46,7 +46,8 @@ async def find_adapters(scope: Scope, engine: Engine) -> None:
         async with asyncio.timeout(_FIND_SECONDS):
             for model in asked.names:
                 for name in filter(client.may_use, dict.fromkeys([model, split_pin(model)[0]])):
-                    if engine.adapter_paths(name) or await arun(engine.is_in_adapter_dir(name)):
+                    is_known = bool(engine.adapter_paths(name))
+                    if is_known or await arun(engine.is_in_adapter_dir(name)):
                         found[name] = None
                         break
     asked.adapters = [*found]

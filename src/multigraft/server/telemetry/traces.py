@@ -47,7 +47,7 @@ class Traces:
         if span.is_recording():
             span.set_attributes({k: v for k, v in _attributes(record).items() if v is not None})
             if record.status >= 400:
-                span.set_status(StatusCode.ERROR, record.failure and record.failure.reason)
+                span.set_status(StatusCode.ERROR, record.failure.reason if record.failure else None)
         span.end(int((record.time + record.seconds) * 1e9))
 
     def close(self) -> None:
