@@ -15,6 +15,7 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 ECOSYSTEM := \
 	tests/test_reinforce_example.py \
 	tests/cluster \
+	tests/lora/history/test_remote.py \
 	tests/writers \
 	tests/backends/cuda/test_compilation.py \
 	tests/compat/test_langchain.py \

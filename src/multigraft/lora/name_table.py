@@ -150,16 +150,16 @@ class NameTable:
             raise unknown_name(model) from None
         except AdapterError:  # A damaged version must not stop those that are kept.
             current = None
-        storage = self.adapter_dir.storage if self.adapter_dir else None
-        stored = storage.versions(name) if storage and not self.is_loaded(name) else []
+        adapter_dir = None if self.is_loaded(name) else self.adapter_dir
+        stored = adapter_dir.storage.known(name) if adapter_dir else {}
         digests = {version.digest for version in stored} | ({current.digest} if current else set())
         digest = unique_digest(name, prefix, digests)
         if current and current.digest == digest:
             return current
-        for version in reversed(stored):
-            if storage and version.digest == digest:
+        for version, folder in reversed(stored.items()):
+            if version.digest == digest:
                 with suppress(AdapterError):
-                    adapter = self._versions.present(storage.folder(name, version), hashes=True)
+                    adapter = self._versions.present(folder, hashes=True)
                     if adapter.digest == digest:
                         return adapter
         raise no_such_version(name, prefix)

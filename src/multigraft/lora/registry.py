@@ -237,13 +237,26 @@ class AdapterRegistry:
         if entry and isinstance(entry.source, str):  # A download must not count as a slow check.
             yield from self._fetch(entry.source)
         if prefix:
-            check = partial(self.table.check_pinned, name, prefix, str(source))
-            return (yield from self._on_loader(name, ("pin", str(source)), check))
+            return (yield from self._check_pinned(name, prefix, str(source)))
         if name or isinstance(source, ServedName):
             return (yield from self._on_loader(name, "name", partial(self.table.check, name)))
         is_reload = isinstance(source, LoRARequest) and source.load_inplace
         text = yield from self._fetch(source, refreshes=is_reload, is_reload=is_reload)
         return (yield from self._on_loader(text, "check", partial(self._check_path, text)))
+
+    def _check_pinned(self, name: str, prefix: str, model: str) -> Deferred[PresentAdapter]:
+        """An object store is asked only for a version that is not on this machine."""
+        check = partial(self.table.check_pinned, name, prefix, model)
+        try:
+            return (yield from self._on_loader(name, ("pin", model), check))
+        except UnknownAdapterError:
+            adapter_dir = self.table.adapter_dir
+            is_served = adapter_dir and self.table.get(name) and not self.table.is_loaded(name)
+            if not (
+                adapter_dir and is_served and (yield from adapter_dir.storage.look_up(name, prefix))
+            ):
+                raise
+        return (yield from self._on_loader(name, ("pin", model), check))
 
     def _fetch(
         self, source: object, refreshes: bool = False, is_reload: bool = False

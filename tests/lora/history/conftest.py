@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from multigraft import LLM, SamplingParams
+from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import PinnedName, ServedName
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.utils.deferred import run
@@ -18,8 +19,9 @@ class Rollouts:
         self._seeds = {self._ask(make(seed)): seed for seed in range(8)}
         assert len({tokens for _, tokens in self._seeds}) == 8
 
-    def open(self, location):
-        self.dir = open_adapter_dir(location)
+    def open(self, location, cache=None):
+        self.dir = open_adapter_dir(location, EngineConfig(adapter_cache_dir=cache and str(cache)))
+        self.engine._registry._mirror = getattr(self.dir, "_mirror", None)
         self.engine._registry.table.clear()
         self.engine.serve_adapter_dir(self.dir)
 

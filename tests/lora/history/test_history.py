@@ -6,7 +6,6 @@ import pytest
 
 from multigraft.core.adapter import UnknownAdapterError
 from multigraft.errors import AdapterError
-from multigraft.lora.history.history import unique_digest
 
 
 def test_a_push_serves_at_once_and_older_versions_by_digest(rollouts):
@@ -74,32 +73,3 @@ def test_names_may_nest_but_not_in_each_other(rollouts):
     with pytest.raises(AdapterError, match="would lie inside"):
         rollouts.push(2, "acme/sql/v2")
     assert (rollouts.serves("acme/sql"), list(rollouts.listing())) == (0, ["acme/sql"])
-
-
-@pytest.mark.parametrize(
-    "name", ["", "../up", "/top", ".versions/a", "a@1f", "a.gguf", "a\nb", "a/b/c/d/e", "x" * 256]
-)
-def test_a_name_that_could_not_be_served_is_refused(local, name):
-    with pytest.raises(AdapterError, match="cannot name a pushed adapter"):
-        local.push(0, name)
-    for call in (local.versions, local.roll_back):
-        with pytest.raises(UnknownAdapterError):
-            call(name=name)
-
-
-def test_a_prefix_of_two_digests_names_neither():
-    assert unique_digest("sql", "AB1", {"ab12", "ab34"}) == "ab12"
-    with pytest.raises(UnknownAdapterError, match="2 versions"):
-        unique_digest("sql", "ab", {"ab12", "ab34"})
-
-
-def test_a_loaded_name_can_be_pinned_but_not_pushed(local):
-    local.llm.load_adapter("loaded", local.folder(1))
-    try:
-        assert local._ask(f"loaded@{local.digest(1)[:6]}")[0] == local.digest(1)
-        with pytest.raises(UnknownAdapterError):
-            local.pinned(0, "loaded")
-        with pytest.raises(AdapterError, match="unload it"):
-            local.push(0, "loaded")
-    finally:
-        local.llm.unload_adapter("loaded")

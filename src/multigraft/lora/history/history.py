@@ -92,8 +92,12 @@ class History:
 
     def _stored(self, name: str) -> list[StoredVersion]:
         stored = self._storage.versions(name) if is_valid_name(name) else []
-        if not stored and not self._dir.has(name):
-            raise UnknownAdapterError(f"--adapter-dir has no adapter named {reprlib.repr(name)}")
+        if not stored:
+            self._dir.fetch(name, fresh=True)
+            if not self._dir.has(name):
+                raise UnknownAdapterError(
+                    f"--adapter-dir has no adapter named {reprlib.repr(name)}"
+                )
         return stored
 
     def _serving(self, name: str) -> _Serving | None:
@@ -108,15 +112,15 @@ class History:
 
     def _kept(self, name: str, serving: _Serving | None) -> int | None:
         """The number of the serving version, which is stored first if it has not been."""
-        if serving is None:
-            return None
-        if serving.version:
+        if serving and serving.version:
             return serving.version.number
         if inner := self._dir.names_under(name):
             raise AdapterError(
                 f"{name!r} is a folder that holds other adapters, such as {inner[0]!r}; "
                 "choose another name"
             )
+        if serving is None:
+            return None
         self._storage.adopt(name, version := self._next(name, serving.digest))
         return version.number
 

@@ -11,17 +11,19 @@ from pathlib import Path
 
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.history.storage import (
+    ABANDONED_SECONDS,
     UPLOADS_FOLDER,
     VERSIONS_FOLDER,
     PushRecord,
     StoredVersion,
     Upload,
+    link_target,
     versions_among,
 )
 from multigraft.lora.source.folder import is_adapter
 from multigraft.lora.source.presence import file_mode, is_absence
+from multigraft.utils.deferred import Deferred
 
-ABANDONED_SECONDS = 24 * 3600  # after which an upload can only be that of a killed server
 LOCK_SECONDS = 30.0
 # No rename puts a link in a folder's place. While the name is missing, this link stands for it.
 _MOVING = ".moving"
@@ -68,6 +70,13 @@ class LocalVersions:
     def folder(self, name: str, version: StoredVersion) -> Path:
         return self._home(name) / version.folder_name
 
+    def known(self, name: str) -> dict[StoredVersion, Path]:
+        return {version: self.folder(name, version) for version in self.versions(name)}
+
+    def look_up(self, name: str, prefix: str) -> Deferred[bool]:
+        yield from ()
+        return False
+
     def record(self, name: str, version: StoredVersion) -> PushRecord | None:
         file = self._record_file(name, version)
         with disk_errors(), suppress(FileNotFoundError):
@@ -78,7 +87,7 @@ class LocalVersions:
         with suppress(OSError):
             target = (self._root / name).readlink()
             for version in versions_among([target.name]):
-                if target == self._target(name, version):
+                if str(target) == link_target(name, version):
                     return version
         return None
 
@@ -168,12 +177,9 @@ class LocalVersions:
     def _record_file(self, name: str, version: StoredVersion) -> Path:
         return self._home(name) / f"{version.folder_name}.json"
 
-    def _target(self, name: str, version: StoredVersion) -> Path:
-        return Path(*[".."] * name.count("/"), VERSIONS_FOLDER, name, version.folder_name)
-
     def _new_link(self, name: str, version: StoredVersion, link_name: str) -> Path:
         (link := self._home(name) / link_name).unlink(missing_ok=True)
-        link.symlink_to(self._target(name, version))
+        link.symlink_to(link_target(name, version))
         return link
 
     def _discard(self, folder: Path) -> None:

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from multigraft.errors import AdapterError
+from multigraft.utils.deferred import Deferred
 
 VERSIONS_FOLDER = ".versions"
 UPLOADS_FOLDER = f"{VERSIONS_FOLDER}/.uploads"
 UNKNOWN_DIGEST = "unknown"  # of a folder that could not be read when a push replaced it
+
+ABANDONED_SECONDS = 24 * 3600  # after which an upload can only be that of a killed server
 
 _FORMAT = 1
 _FOLDER_NAME = re.compile(rf"([0-9]{{6,18}})-([0-9a-f]{{64}}|{UNKNOWN_DIGEST})")
@@ -53,7 +56,7 @@ class Upload(NamedTuple):
 
 
 class VersionStorage(Protocol):
-    """Every method may block. Those after `locked` are called inside it."""
+    """Every method but `look_up` may block. Those after `locked` are called inside it."""
 
     def upload(self) -> AbstractContextManager[Upload]:
         """An empty folder to receive files in. What no push has taken is deleted at the end."""
@@ -67,6 +70,12 @@ class VersionStorage(Protocol):
         """Oldest first."""
 
     def folder(self, name: str, version: StoredVersion) -> Path: ...
+
+    def known(self, name: str) -> dict[StoredVersion, Path]:
+        """The versions and their folders, as far as that takes no call to an object store."""
+
+    def look_up(self, name: str, prefix: str) -> Deferred[bool]:
+        """Fetch the version whose digest starts so, and return whether `known` may have changed."""
 
     def record(self, name: str, version: StoredVersion) -> PushRecord | None: ...
 
@@ -89,6 +98,10 @@ class VersionStorage(Protocol):
         """Serve that version under the name, in one step."""
 
     def delete(self, name: str, version: StoredVersion) -> None: ...
+
+
+def link_target(name: str, version: StoredVersion) -> str:
+    return "../" * name.count("/") + f"{VERSIONS_FOLDER}/{name}/{version.folder_name}"
 
 
 def versions_among(folder_names: Iterable[str]) -> list[StoredVersion]:

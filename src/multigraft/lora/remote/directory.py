@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from multigraft.errors import MultigraftError, OverloadedError
@@ -15,7 +16,7 @@ from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror
 from multigraft.lora.remote.pointer import POINTER_FILE
 from multigraft.lora.remote.refresh import FRESH_SECONDS, Health, Refresh, run_into
 from multigraft.lora.remote.store import StoreError
-from multigraft.lora.remote.unversioned import NoVersions
+from multigraft.lora.remote.stored_versions import RemoteVersions
 from multigraft.lora.remote.url import is_key, split_bucket
 from multigraft.lora.source.adapter_dir import is_valid_name
 from multigraft.lora.source.folder import CONFIG_FILE
@@ -37,7 +38,7 @@ class RemoteDir:
     def __init__(self, url: str, mirror: Mirror) -> None:
         store.require_library(url)
         self._url, self._mirror = url, mirror
-        self.storage: VersionStorage = NoVersions()
+        self.storage: VersionStorage = RemoteVersions(url, mirror, partial(self.fetch, fresh=True))
         self._names = set(mirror.disk.saved_names(url))
         self._pool, self._health = WorkerPool("multigraft-loader", 1), Health()
         self._rest, self._next_lookup = 0.0, -math.inf

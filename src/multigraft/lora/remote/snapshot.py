@@ -51,12 +51,20 @@ class Snapshot(NamedTuple):
 
 def take_snapshot(url: str) -> Snapshot:
     objects = store.list_objects(url)
-    if POINTER_FILE in objects and (pointer := store.read(f"{url}/{POINTER_FILE}")) is not None:
+    if _is_pointer_newest(objects) and (pointer := store.read(f"{url}/{POINTER_FILE}")) is not None:
         objects = store.list_objects(url := target_of(url, pointer))
     folder, _, name = url.rpartition("/")
     if "" in objects and has_gguf_name(name):
         return Snapshot(folder, {name: objects[""]})
     return Snapshot(url, {name: objects[name] for name in _needed(url, objects)})
+
+
+def _is_pointer_newest(objects: Objects) -> bool:
+    """Weights that are uploaded after a push take the name back."""
+    times = (
+        objects[name].modified for name in objects if name in WEIGHTS_FILES or has_gguf_name(name)
+    )
+    return POINTER_FILE in objects and objects[POINTER_FILE].modified >= max(times, default=0)
 
 
 def _needed(url: str, objects: Objects) -> list[str]:

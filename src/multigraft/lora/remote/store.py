@@ -83,6 +83,13 @@ def upload(file: Path, url: str) -> None:
         system.put_file(str(file), path, timeout=_transfer_seconds(file.stat().st_size))
 
 
+def copy(source: str, url: str) -> None:
+    """Copy an object within its store."""
+    system, path = _open(url, is_transfer=True)
+    with _errors(url):
+        system.cp_file(_open(source)[1], path)
+
+
 def delete(url: str) -> None:
     """Delete one object, if it exists."""
     system, path = _open(url)
