@@ -6,6 +6,7 @@ import httpx
 import pytest
 from ray.exceptions import RayError
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.cluster.ingress import Ingress
 from multigraft.server.settings import ServerSettings
 
@@ -39,7 +40,7 @@ class DyingReplicas(SilentReplicas):
 def test_a_rollback_is_not_sent_twice(tmp_path):
     async def roll_back():
         settings = ServerSettings(allows_updates=True, adapter_dir=tmp_path)
-        transport = httpx.ASGITransport(Ingress(replicas, "base", settings).build_app())
+        transport = httpx.ASGITransport(Ingress(replicas, EngineConfig(), settings).build_app())
         async with httpx.AsyncClient(transport=transport, base_url="http://host") as http:
             return await http.post("/v1/rollback_lora_adapter", json={"lora_name": "a"})
 
@@ -52,7 +53,7 @@ def test_a_rollback_is_not_sent_twice(tmp_path):
 def test_each_spelling_of_a_route_takes_a_place(path):
     async def second_status():
         replicas = SilentReplicas()
-        app = Ingress(replicas, "base", ServerSettings(max_num_queued_reqs=1)).build_app()
+        app = Ingress(replicas, EngineConfig(), ServerSettings(max_num_queued_reqs=1)).build_app()
         async with (
             asyncio.timeout(5),
             httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://host") as http,

@@ -19,7 +19,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def push(
-    folder: Annotated[str, typer.Argument(help="A folder, a GGUF file or a hub id.")],
+    folder: Annotated[str, typer.Argument(help="A folder, a GGUF file, a hub id or a URL.")],
     name: Annotated[str, typer.Option(help="The name that is to serve it.")],
     server: Server,
     api_key: Key = None,

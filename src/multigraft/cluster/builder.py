@@ -1,6 +1,7 @@
 """For Ray Serve's config files: `import_path: multigraft.cluster.builder:build`."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -37,9 +38,8 @@ def build(args: dict[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=max_ongoing_requests(settings),
     )
-    return ingress.bind(
-        bind_replicas(config, settings, SharedState()), config.model, is_open, settings
-    )
+    replicas = bind_replicas(config, settings, SharedState())
+    return ingress.bind(replicas, replace(config, hf_token=None), is_open, settings)
 
 
 def require_key(settings: ServerSettings, host: str) -> None:
@@ -54,7 +54,11 @@ def require_key(settings: ServerSettings, host: str) -> None:
 
 class _IngressDeployment:
     def __init__(
-        self, replicas: DeploymentHandle[Any], model: str, is_open: bool, settings: ServerSettings
+        self,
+        replicas: DeploymentHandle[Any],
+        config: EngineConfig,
+        is_open: bool,
+        settings: ServerSettings,
     ) -> None:
         restrict_grpc_port(needs_grpc=RAY_SERVE_PROXY_USE_GRPC)
         configure_log(settings, sys.__stderr__)
@@ -63,7 +67,7 @@ class _IngressDeployment:
         if not is_open:
             require_key(settings, host)
         settings = listening_on(settings, host)
-        self._inner = Ingress(replicas, model, settings).build_app()
+        self._inner = Ingress(replicas, config, settings).build_app()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:

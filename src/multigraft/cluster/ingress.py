@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.cluster.relay import Relay
 from multigraft.cluster.wire import model_id
 from multigraft.errors import MultigraftError, OverloadedError
@@ -43,18 +44,18 @@ class Ingress:
     """Relays requests to the replicas. Use it from one event loop only."""
 
     def __init__(
-        self, replicas: DeploymentHandle[Any], model: str, settings: ServerSettings
+        self, replicas: DeploymentHandle[Any], config: EngineConfig, settings: ServerSettings
     ) -> None:
         # Calls go as Ray's own, whatever the cluster prefers, since replicas open no gRPC port.
         self._replicas, self._settings = replicas.options(_by_reference=True), settings
-        self._base_names = settings.names or [model]
+        self._base_names = settings.names or [config.model]
         self._responses = ResponseMetrics(self._base_names[0])
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
         self._queue = SampleBound(settings.max_num_queued_reqs, "requests")
         self._uploads: Uploads | None = None
         if settings.adapter_dir:
-            storage = open_adapter_dir(settings.adapter_dir).storage
+            storage = open_adapter_dir(settings.adapter_dir, config).storage
             self._uploads = Uploads(storage, self._base_names, settings.max_upload_bytes)
 
     def build_app(self) -> ASGIApp:

@@ -126,7 +126,7 @@ def _deployed(
         except RuntimeError as error:
             other = MultigraftError(f"the replicas did not start: {error}")
             raise shared_state.failure() or other from error
-        yield Ingress(handle, config.model, settings)
+        yield Ingress(handle, config, settings)
     finally:
         if address is not None:  # A local Ray ends as a whole.
             serve.delete(name)

@@ -59,7 +59,7 @@ def live(tiny_model):
 
 def test_the_commands(rig, command, version, local):
     first, second = (local(version(seed)) for seed in range(2))
-    assert command("push", version(0), "--name", "a/b") == (0, f"a/b@{first[0]}\n", "")
+    assert command("push", version(0).as_uri(), "--name", "a/b") == (0, f"a/b@{first[0]}\n", "")
     _, out, _ = command("push", "--api-key", "k", version(1), "--name", "a/b", "--json")
     assert (json.loads(out)["digest"], json.loads(out)["previous"]) == (second[0], first[0])
     assert served(rig, "a/b") == second

@@ -43,7 +43,7 @@ def push(
 ) -> Rollout:
     """Upload an adapter to a running server, which checks it and serves it as `name`.
 
-    `source` is a folder, a GGUF file, a hub id, a live PeftModel or (config, state_dict).
+    `source` is a folder, a GGUF file, a hub id, a URL, a live PeftModel or (config, state_dict).
     Without `api_key`, VLLM_API_KEY is used.
     """
     return Client(server, api_key).push(source, name, tokenizer, use_tqdm)

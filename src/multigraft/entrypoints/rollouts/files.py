@@ -1,4 +1,4 @@
-"""What a push sends of a folder, a GGUF file, a hub id or a live model."""
+"""What a push sends of a folder, a GGUF file, a hub id, a URL or a live model."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import AdapterError
 from multigraft.lora.history.pushed_files import GGUF_FILE, TORCHTUNE_MARK, stored_name
 from multigraft.lora.peft.plan import errors_about
+from multigraft.lora.remote.url import is_url, path_or_url
+from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import (
     CONFIG_FILE,
     present_version,
@@ -48,7 +51,10 @@ class Contents(NamedTuple):
 
 def folder_contents(source: str, tokenizer: object) -> Contents:
     """The files that serving the folder would read, and no others."""
-    folder = find_folder(source, Hub(), fresh=True)
+    if is_url(source := path_or_url(source)):
+        folder = Finder(EngineConfig(), Hub()).folder(source, fresh=True)
+    else:
+        folder = find_folder(source, Hub(), fresh=True)
     folder = folder.resolve() if folder.is_dir() else folder
     version = settled_version(folder)
 
