@@ -81,7 +81,7 @@ class RemoteVersions:
         return stored
 
     def folder(self, name: str, version: StoredVersion) -> Path:
-        return run(self._mirror.require(self._version_url(name, version)))
+        return run(self._mirror.require(self._version_url(name, version), fresh=True))
 
     def known(self, name: str) -> dict[StoredVersion, Path]:
         urls = {each: self._version_url(name, each) for each in self._known.get(name, ())}
