@@ -1,5 +1,9 @@
 import pytest
 
+from multigraft.lora.remote import cache, directory, refresh, snapshot
+from multigraft.lora.remote.mirror import Mirror
+from multigraft.model.hub import Hub
+from tests.lora.blocking import BlockingRegistry
 from tests.lora.remote.s3 import Bucket, s3_server
 
 
@@ -15,3 +19,34 @@ def bucket(s3):
     gate.requests.clear()
     yield Bucket(client, gate)
     gate.mend()
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """Uploads of a test come faster than a trainer's, and its stalls need not last as long."""
+    monkeypatch.setattr(snapshot, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "WEIGHTS_SECONDS", 0)
+    monkeypatch.setattr(cache, "_GRACE_SECONDS", 0.1)
+
+
+@pytest.fixture
+def always_asks(monkeypatch):
+    """Every request is like one after a long idle time."""
+    monkeypatch.setattr(refresh, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(refresh, "STALE_SECONDS", 0)
+    monkeypatch.setattr(directory, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(directory, "_OBJECTS_PER_SECOND", 10**9)
+
+
+@pytest.fixture
+def start(llama, bucket, tmp_path):
+    """Each call gives a registry that shares only the disk with the others, as after a restart."""
+
+    def start(max_bytes=2**30, prefix=None):
+        mirror = Mirror(cache.DiskCache(tmp_path / "cache", max_bytes))
+        registry = BlockingRegistry(llama.model, Hub(), mirror=mirror)
+        if prefix:
+            registry.table.adapter_dir = directory.RemoteDir(f"{bucket.url}/{prefix}", mirror)
+        return registry
+
+    return start

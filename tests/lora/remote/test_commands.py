@@ -1,0 +1,73 @@
+"""URLs on the command line and over HTTP."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from multigraft.cli.main import app
+from tests.server.rig import body, refusal, tokens
+from tests.server.running import serving
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, make_adapter):
+    return make_adapter(tiny_model)
+
+
+def test_a_server_whose_adapters_are_in_a_store(bucket, adapter, tmp_path):
+    def ask(model):
+        return server.http.post("/v1/completions", json=body(model))
+
+    def load(name, url):
+        return server.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": url})
+
+    for name in ("root/a", "root/cold", "root/bad"):
+        bucket.upload(adapter, name)
+    bucket.put("root/bad/adapter_model.safetensors", b"damaged")
+    url = bucket.upload(adapter, "other")
+    flags = "--adapter-dir", f"{bucket.url}/root/", "--adapter-cache-dir", tmp_path
+    flags += "--lora-modules", f"named={url}", f"local={adapter.as_uri()}"
+    flags += "--served-model-name", "base", "--allow-adapter-updates", "--num-threads", 1
+    with serving(*flags) as server:
+        assert "adapter_model.safetensors" in bucket.gate.fetched()
+        assert load("loaded", url).status_code == 200
+        wanted = tokens(ask("local"))
+        assert wanted != tokens(ask("base"))
+        assert [tokens(ask(name)) for name in ("a", "named", "loaded")] == [wanted] * 3
+        assert refusal(ask("bad"), 400).startswith("bad/adapter_model.safetensors")
+        assert url in refusal(ask(url), 404)
+        assert refusal(load("x", f"{url}x"), 400).startswith(f"{url}x has no")
+        assert refusal(load("x", "ftp://127.0.0.1/a"), 400).startswith("an adapter's URL begins")
+
+        bucket.gate.fail()
+        assert [tokens(ask(name)) for name in ("a", "named", "local")] == [wanted] * 3
+        assert tokens(ask("base")) and server.http.get("/health").is_success
+        assert refusal(load("x", url), 503).startswith(url)
+        cards = server.http.get("/v1/models")
+        names = {"base", "a", "cold", "bad", "named", "local", "loaded"}
+        assert {card["id"] for card in cards.json()["data"]} == names
+        seen = refusal(ask("cold"), 503) + refusal(ask("unknown"), 503) + cards.text
+        assert not any(secret in seen for secret in (bucket.name, str(tmp_path), "127.0.0.1"))
+        assert str(tmp_path) not in server.log.read_text()
+
+
+def test_check_and_batch(bucket, adapter, tmp_path):
+    def invoke(*arguments):
+        flags = "--adapter-cache-dir", tmp_path / "cache", "--num-threads", 1
+        result = CliRunner().invoke(app, [*map(str, (*arguments, *flags))], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    url = bucket.upload(adapter, "root/a")
+    remote, local = map(json.loads, invoke("check", url, adapter, "--json").splitlines())
+    assert remote == local | {"adapter": url}
+
+    line = {"method": "POST", "url": "/v1/completions"}
+    lines = [line | {"custom_id": name, "body": body(name)} for name in ("a", "named", "local")]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    files = "-i", tmp_path / "in", "-o", tmp_path / "out", "--adapter-dir", f"{bucket.url}/root"
+    invoke("batch", *files, "--lora-modules", f"named={url}", "--lora-modules", f"local={adapter}")
+    answers = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    texts = [answer["response"]["body"]["choices"][0]["text"] for answer in answers]
+    assert texts == texts[:1] * 3
