@@ -1,11 +1,12 @@
-"""URLs on the command line and over HTTP."""
+"""URLs in Python, on the command line and over HTTP."""
 
 import json
+import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from multigraft.cli.main import app
+from multigraft import LLM, SamplingParams
+from multigraft.cli.main import main
 from tests.server.rig import body, refusal, tokens
 from tests.server.running import serving
 
@@ -52,12 +53,14 @@ def test_a_server_whose_adapters_are_in_a_store(bucket, adapter, tmp_path):
         assert str(tmp_path) not in server.log.read_text()
 
 
-def test_check_and_batch(bucket, adapter, tmp_path):
+def test_check_and_batch(bucket, adapter, tmp_path, monkeypatch, capsys):
     def invoke(*arguments):
         flags = "--adapter-cache-dir", tmp_path / "cache", "--num-threads", 1
-        result = CliRunner().invoke(app, [*map(str, (*arguments, *flags))], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout
+        monkeypatch.setattr(sys, "argv", ["multigraft", *map(str, (*arguments, *flags))])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert not ending.value.code
+        return capsys.readouterr().out
 
     url = bucket.upload(adapter, "root/a")
     remote, local = map(json.loads, invoke("check", url, adapter, "--json").splitlines())
@@ -71,3 +74,16 @@ def test_check_and_batch(bucket, adapter, tmp_path):
     answers = map(json.loads, (tmp_path / "out").read_text().splitlines())
     texts = [answer["response"]["body"]["choices"][0]["text"] for answer in answers]
     assert texts == texts[:1] * 3
+
+
+def test_a_batch_of_more_adapters_than_the_cache_holds(bucket, tiny_model, make_adapter, tmp_path):
+    folders = [make_adapter(tiny_model, seed=seed) for seed in range(3)]
+    urls = [bucket.upload(folder, folder.name) for folder in folders]
+    size = sum(path.stat().st_size for path in folders[0].iterdir())
+    options = {"adapter_cache_dir": tmp_path, "adapter_cache_bytes": size, "num_threads": 1}
+    with LLM(tiny_model, **options) as llm:
+        params = SamplingParams(temperature=0, max_tokens=8)
+        outputs = llm.generate(["Hello"] * 6, params, lora_request=[*urls, *folders])
+    texts = [output.outputs[0].text for output in outputs]
+    assert texts[:3] == texts[3:] and len(set(texts)) == 3
+    assert len(list((tmp_path / "copies").iterdir())) == 1
