@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from contextlib import suppress
 
+from multigraft.lora.remote.naming import with_urls
 from multigraft.utils.escaping import log_fields, quoted
 
 _logger = logging.getLogger("multigraft.adapters")
@@ -20,7 +21,9 @@ def defer_event(event: str, adapter: str, **fields: object) -> None:
     """For the engine thread, since a handler may block. A loader thread writes the line."""
     if not _logger.isEnabledFor(logging.INFO):
         return
+    adapter = with_urls(adapter)
     fields = {name: value for name, value in fields.items() if value is not None}
+    fields |= {name: with_urls(text) for name, text in fields.items() if isinstance(text, str)}
     details = log_fields(fields, bare=("digest", "previous", "cause"))
     level = logging.WARNING if event.endswith("failure") else logging.INFO
     line = f"adapter {event} {quoted(adapter)}{details}"

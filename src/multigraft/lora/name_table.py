@@ -105,7 +105,7 @@ class NameTable:
             else:
                 self._names.pop(name, None)
         if before and entry and before.logged not in (None, entry.logged):
-            log_event("swap", name, path=with_urls(entry.real) or None)
+            log_event("swap", name, path=entry.real or None)
         if before and before.ref and before.ref != (entry and entry.ref):
             self.memory.retire(before.ref)
 
@@ -137,9 +137,7 @@ class NameTable:
             before, entry.ref = entry.ref, adapter.ref
         if before and before != adapter.ref:
             self.memory.retire(before)
-        self._log_change(
-            name, entry, adapter.ref.version, "swap", path=with_urls(adapter.ref.source)
-        )
+        self._log_change(name, entry, adapter.ref.version, "swap", path=adapter.ref.source)
         return adapter
 
     def check_pinned(self, name: str, prefix: str, model: str) -> PresentAdapter:
@@ -234,9 +232,7 @@ class NameTable:
         digest = versions.known_digest(entry.real)
         is_present = bool(digest and ref and ref == versions.known_ref(entry.real))
         error = versions.known_error(entry.real)
-        return Listed(
-            error and with_urls(error), digest or pushed_digest, is_in_memory and is_present
-        )
+        return Listed(error, digest or pushed_digest, is_in_memory and is_present)
 
     def _log_change(
         self, name: str, entry: NameEntry, state: Hashable, event: str, **fields: object

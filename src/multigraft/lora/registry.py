@@ -217,7 +217,7 @@ class AdapterRegistry:
             return name, adapter
 
         fetch: Callable[[], Deferred[Path | None]]
-        if name and (url := self.table.url(name)):
+        if url := (name and self.table.url(name)) or "":
             seconds = REQUEST_SECONDS if isinstance(source, ServedName) else None
             fetch = partial(self._mirror.fetch, url, seconds=seconds)
             if self.table.adapter_dir and not self.table.is_loaded(name):

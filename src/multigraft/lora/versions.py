@@ -172,4 +172,4 @@ def _read(state: _Folder, ref: AdapterRef) -> Adapter:
 
 def _note(state: _Folder, version: Version | None, error: AdapterError) -> None:
     if not isinstance(error, StaleAdapterError):
-        state.failure = _Failure(version, str(error), time.monotonic())
+        state.failure = _Failure(version, with_urls(str(error)), time.monotonic())

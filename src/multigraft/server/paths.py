@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -31,6 +32,9 @@ def spellings(source: str) -> set[str]:
 
 def hide_paths(message: str, names: Mapping[str, str], hides_others: bool) -> str:
     """Write each folder in `names` as its name, and perhaps any other path as its last part."""
+    # An error may quote only the two ends of a client's long URL.
+    ends = (reprlib.repr(name)[1:-1] for name in names.values() if is_url(name))
+    names = {**{each: each for each in ends}, **names}
     folders = sorted((folder for folder in names if "/" in folder), key=len, reverse=True)
     patterns = [re.escape(folder) + _END for folder in folders if folder in message]
     if hides_others:

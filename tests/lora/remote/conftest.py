@@ -13,12 +13,18 @@ def s3():
         yield parts
 
 
+@pytest.fixture(scope="module")
+def shared_bucket(s3):
+    """Each new bucket would cost the product new clients."""
+    return Bucket(*s3)
+
+
 @pytest.fixture
-def bucket(s3):
-    client, gate = s3
-    gate.requests.clear()
-    yield Bucket(client, gate)
-    gate.mend()
+def bucket(shared_bucket):
+    shared_bucket.delete("")
+    shared_bucket.gate.requests.clear()
+    yield shared_bucket
+    shared_bucket.gate.mend()
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ def test_a_server_whose_adapters_are_in_a_store(bucket, adapter, tmp_path):
         assert wanted != tokens(ask("base"))
         assert [tokens(ask(name)) for name in ("a", "named", "loaded")] == [wanted] * 3
         assert refusal(ask("bad"), 400).startswith("bad/adapter_model.safetensors")
-        assert url in refusal(ask(url), 404)
+        assert refusal(ask(url), 404).startswith("the model 's3://bucket")
         assert refusal(load("x", f"{url}x"), 400).startswith(f"{url}x has no")
         assert refusal(load("x", "ftp://127.0.0.1/a"), 400).startswith("an adapter's URL begins")
 
@@ -63,7 +63,7 @@ def test_check_and_batch(bucket, adapter, tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     url = bucket.upload(adapter, "root/a")
-    remote, local = map(json.loads, invoke("check", url, adapter, "--json").splitlines())
+    remote, local = json.loads(invoke("check", url, adapter, "--json"))
     assert remote == local | {"adapter": url}
 
     line = {"method": "POST", "url": "/v1/completions"}

@@ -16,6 +16,8 @@ from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.remote import refresh, snapshot, store
 from multigraft.lora.remote.store import StoreError
 from multigraft.utils.deferred import run
+from tests.lora.conftest import Saved
+from tests.lora.gguf_lora import save_gguf
 from tests.server.rig import until
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -51,6 +53,18 @@ def test_only_needed_files_are_fetched_once(start, bucket, saved, tmp_path):
     assert bucket.gate.fetched() == [CONFIG, WEIGHTS, "generation_config.json"]
     assert {path.stat().st_mode & 0o77 for path in (tmp_path / "cache").iterdir()} == {0}
     saved.assert_equals(read(registry, saved.path.as_uri()))
+
+
+def test_a_gguf_file_and_its_folder(start, bucket, llama, tmp_path):
+    live, registry = llama.graft(), start()
+    saved = Saved(live, save_gguf(live, llama.folder, tmp_path / "gguf/a.gguf"))
+    url = bucket.upload(saved.path.parent, "gguf")
+    for source in (url, f"{url}/a.gguf"):
+        saved.assert_equals(read(registry, source))
+    bucket.put("gguf/b.gguf", b"a model, perhaps")
+    with pytest.raises(AdapterError, match="several GGUF files"):
+        registry.load("a", url)
+    assert bucket.gate.fetched() == ["a.gguf"]
 
 
 def test_errors_name_the_url(start, bucket, saved, tmp_path):

@@ -55,11 +55,13 @@ class RemoteDir:
         if not (self.has(name) or self.find(name) or self._may_look_up()):
             yield from self._require_listing()
             if name not in self._names:
+                if self._mirror.health.has_failed_since(url, self._listing.confirmed):
+                    raise StoreError(f"{self._url} has just failed; try again")
                 return None
         return self._noted(name, (yield from self._mirror.fetch(url, seconds=REQUEST_SECONDS)))
 
     def prepare_names(self) -> Deferred[None]:
-        if self._listing.has_ended or self._names:
+        if self._listing.has_ended or self._names or self._health.is_down(self._url):
             yield from self._listing.revalidate(self._begin, self._health, self._url, self._rest)
         else:
             with suppress(MultigraftError):
@@ -118,6 +120,7 @@ class RemoteDir:
                 with suppress(MultigraftError):
                     yield from wait(future, store.CALL_SECONDS)
             except TimeoutError:
+                self._health.note_failure(self._url)
                 raise StoreError(f"{self._url} was not listed in time; try again") from None
         if error := self._listing.last_error():
             raise error

@@ -79,8 +79,8 @@ class Mirror:
                     _logger.warning("A cached copy is used, because %s", error)
             if self._serves(url, state):
                 return self.disk.link(url)
-        if error := state.refresh.recent_error():
-            raise error
+        if failure := state.refresh.recent_error():
+            raise failure
         return (yield from self._renew(url, state, seconds))
 
     def require(self, url: str, fresh: bool = False) -> Deferred[Path]:

@@ -31,7 +31,10 @@ class Health:
         self._failed: dict[str, float] = {}
 
     def is_down(self, url: str) -> bool:
-        return time.monotonic() < self._failed.get(split_bucket(url)[0], -math.inf) + _DOWN_SECONDS
+        return self.has_failed_since(url, time.monotonic() - _DOWN_SECONDS)
+
+    def has_failed_since(self, url: str, moment: float) -> bool:
+        return self._failed.get(split_bucket(url)[0], -math.inf) > moment
 
     def note_failure(self, url: str) -> None:
         self._failed[split_bucket(url)[0]] = time.monotonic()
@@ -56,7 +59,7 @@ class Refresh:
         self._lock = threading.Lock()
         self._latest: Future[None] | None = None
         self._started = self._ended = -math.inf  # of the latest
-        self._confirmed = -math.inf  # the start of the latest that succeeded
+        self.confirmed = -math.inf  # the start of the latest that succeeded
         self._answered = self._failed = -math.inf
 
     def start(self, begin: Begin, joins: bool = True) -> Future[None]:
@@ -85,7 +88,7 @@ class Refresh:
         """`rest` lengthens the time between two calls. A failure leaves the cached answer."""
         future = self.start_if_older(max(FRESH_SECONDS, rest), begin)
         started = self._started
-        was_idle = started > max(self._confirmed + STALE_SECONDS, self._failed + _DOWN_SECONDS)
+        was_idle = started > max(self.confirmed + STALE_SECONDS, self._failed + _DOWN_SECONDS)
         if not future or not was_idle or health.is_down(url):
             return
         for seconds in (WAIT_SECONDS, DOWNLOAD_SECONDS):
@@ -119,7 +122,7 @@ class Refresh:
         if future.exception():
             self._failed = self._ended
         else:
-            self._confirmed = max(self._confirmed, started)
+            self.confirmed = max(self.confirmed, started)
 
 
 def run_into(
