@@ -40,6 +40,8 @@ def always_asks(monkeypatch):
     """Every request is like one after a long idle time."""
     monkeypatch.setattr(refresh, "FRESH_SECONDS", 0)
     monkeypatch.setattr(refresh, "STALE_SECONDS", 0)
+    monkeypatch.setattr(refresh, "WAIT_SECONDS", 20)  # for a busy machine
+    monkeypatch.setattr(refresh, "DOWNLOAD_SECONDS", 20)
     monkeypatch.setattr(directory, "FRESH_SECONDS", 0)
     monkeypatch.setattr(directory, "_OBJECTS_PER_SECOND", 10**9)
 

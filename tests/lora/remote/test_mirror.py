@@ -102,7 +102,9 @@ def test_a_request_soon_after_another_does_not_wait(start, bucket, saved, newer,
     registry = start()
     first = read(registry, url := bucket.upload(saved.path, "a")).digest
     bucket.upload(newer.path, "a")
+    bucket.gate.stall()
     assert read(registry, url).digest == first
+    bucket.gate.mend()
     until(lambda: read(registry, url).digest != first)
 
 
@@ -154,6 +156,17 @@ def test_only_a_cached_adapter_serves_in_an_outage(start, bucket, saved, monkeyp
     saved.assert_equals(read(registry, url))
 
 
+def test_a_stall_after_an_idle_time_ends_the_wait(start, bucket, saved, always_asks, monkeypatch):
+    registry = start()
+    read(registry, url := bucket.upload(saved.path, "a"))
+    monkeypatch.setattr(refresh, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(store, "CALL_SECONDS", 100)
+    bucket.gate.stall()
+    bucket.delete("a/")  # A request that waited for the store would learn of this.
+    for _ in range(3):
+        saved.assert_equals(read(registry, url))
+
+
 def test_a_replica_takes_no_older_copy_than_the_pinned(start, bucket, saved, newer, tmp_path):
     replica, url = start(), bucket.upload(saved.path, "a")
     first = run(replica.pin(url, False))
@@ -179,8 +192,8 @@ def test_the_least_recently_used_is_evicted(start, bucket, saved, tmp_path):
     registry.load("b", b)
     [(waiting, _)] = registry.resolve(ServedName("b"))
     read(registry, a)
-    time.sleep(0.1)
     for url in (b, a, c):
+        time.sleep(0.1)  # Files' times are coarse.
         read(registry, url)
     assert len(copies(tmp_path)) == 2
     bucket.gate.requests.clear()
