@@ -151,7 +151,8 @@ def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     places = "download_dir hf_token device tensor_parallel_size enforce_eager num_threads"
     sizes = """max_num_seqs max_num_batched_tokens block_size kv_cache_memory_bytes max_loras
         adapter_memory_bytes enable_prefix_caching gpu_memory_utilization max_cpu_loras
-        request_memory_bytes long_prefill_token_threshold scheduling_policy"""
+        request_memory_bytes long_prefill_token_threshold scheduling_policy
+        adapter_cache_dir adapter_cache_bytes"""
     drafts = """speculative_config spec_method spec_model spec_tokens speculative_model
         num_speculative_tokens"""
     others = f"{by_content} {by_effect} {limits} {places} {sizes} {drafts}".split()
