@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.server.billing import Bill
-from multigraft.server.telemetry.families import MAX_ADAPTERS
-from multigraft.server.telemetry.ledger import Ledger
+from multigraft.server.telemetry.metrics.families import MAX_ADAPTERS
+from multigraft.server.telemetry.metrics.ledger import Ledger
 from tests.server.rig import LONG, body, events, refusal, rigged, until
 
 TENANTS = """

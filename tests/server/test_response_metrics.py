@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from multigraft.server.client import Client
-from multigraft.server.telemetry.families import MAX_ADAPTERS
+from multigraft.server.telemetry.metrics.families import MAX_ADAPTERS
+from multigraft.server.telemetry.metrics.responses import ResponseMetrics
 from multigraft.server.telemetry.record import Asked, RequestRecord
-from multigraft.server.telemetry.responses import ResponseMetrics
 from tests.server.rig import LONG, rigged, until
 from tests.server.test_billing import abandoned, ask, key
 from tests.server.test_metrics import families

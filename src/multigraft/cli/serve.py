@@ -45,7 +45,7 @@ def serve(
     # This import is here, so that the other commands do not wait for FastAPI.
     from multigraft.server.http import stderr
     from multigraft.server.http.run import Server, listen
-    from multigraft.server.telemetry.log_format import as_json_lines, configure_log
+    from multigraft.server.telemetry.logs.format import as_json_lines, configure_log
     from multigraft.server.tenants.file import read_tenants
 
     server_flags["api_key"] = read_keys(server_flags.get("api_key"))

@@ -19,7 +19,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import is_loopback, listening_on
 from multigraft.server.settings import ServerSettings
-from multigraft.server.telemetry.log_format import configure_log
+from multigraft.server.telemetry.logs.format import configure_log
 
 
 def build(args: dict[str, Any]) -> serve.Application:

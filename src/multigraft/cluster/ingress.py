@@ -30,9 +30,9 @@ from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware,
 from multigraft.server.rollouts.access import PUSH_PATH
 from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.settings import ServerSettings
-from multigraft.server.telemetry.metrics import exposition
+from multigraft.server.telemetry.metrics.report import exposition
+from multigraft.server.telemetry.metrics.responses import ResponseMetrics
 from multigraft.server.telemetry.recorder import Recorder
-from multigraft.server.telemetry.responses import ResponseMetrics
 from multigraft.server.telemetry.sinks import open_sinks
 
 MAX_OUTAGE_SECONDS = 120.0  # for which requests wait while no replica is healthy

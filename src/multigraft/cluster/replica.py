@@ -28,7 +28,7 @@ from multigraft.server.http.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry import recorder
-from multigraft.server.telemetry.log_format import configure_log
+from multigraft.server.telemetry.logs.format import configure_log
 
 logger = logging.getLogger("multigraft")
 

@@ -26,9 +26,9 @@ from multigraft.server.openai.response import GenerationResponse
 from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
-from multigraft.server.telemetry.metrics import exposition
+from multigraft.server.telemetry.metrics.report import exposition
+from multigraft.server.telemetry.metrics.responses import ResponseMetrics
 from multigraft.server.telemetry.recorder import Recorder
-from multigraft.server.telemetry.responses import ResponseMetrics
 from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun

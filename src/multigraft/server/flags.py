@@ -17,7 +17,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.server.client import key_digest
 from multigraft.server.settings import ServerSettings
-from multigraft.server.telemetry.otlp_flags import read_otlp
+from multigraft.server.telemetry.traces.flags import read_otlp
 from multigraft.text.chat.template_file import read_template
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
 from multigraft.utils import checks

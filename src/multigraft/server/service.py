@@ -28,7 +28,7 @@ from multigraft.server.openai.completions import CompletionBuilder
 from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.asked import read_asked
-from multigraft.server.telemetry.metrics import Metrics
+from multigraft.server.telemetry.metrics.report import Metrics
 from multigraft.server.telemetry.record import Asked
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun

@@ -12,9 +12,9 @@ import pytest
 SERVER = """
 import logging, sys, time, warnings
 from multigraft.server.http import run, stderr
-from multigraft.server.telemetry.log import RequestLog
+from multigraft.server.telemetry.logs.requests import RequestLog
 from multigraft.server.telemetry.recorder import Recorder
-from multigraft.server.telemetry.metrics import exposition
+from multigraft.server.telemetry.metrics.report import exposition
 
 logging.basicConfig()
 logging.getLogger("multigraft").setLevel(logging.INFO)

@@ -9,7 +9,7 @@ from multigraft import LLM, SamplingParams
 from multigraft.errors import InvalidRequestError
 from multigraft.server.flags import read_settings
 from multigraft.server.settings import ServerSettings
-from multigraft.server.telemetry.log_format import ServerFormatter, as_json_lines
+from multigraft.server.telemetry.logs.format import ServerFormatter, as_json_lines
 from multigraft.utils import checks
 from multigraft.utils.redaction import redact
 

@@ -1,7 +1,7 @@
 """Where the records of requests go."""
 
 from multigraft.server.settings import ServerSettings
-from multigraft.server.telemetry.log import RequestLog
+from multigraft.server.telemetry.logs.requests import RequestLog
 from multigraft.server.telemetry.record import Sink
 
 
@@ -11,7 +11,7 @@ def open_sinks(settings: ServerSettings) -> list[Sink]:
         return []
     sinks: list[Sink] = [RequestLog(settings.logs_prompts)]
     if settings.otlp:
-        from multigraft.server.telemetry.traces import Traces  # It needs an extra.
+        from multigraft.server.telemetry.traces.spans import Traces  # It needs an extra.
 
         sinks.append(Traces(*settings.otlp))
     return sinks

@@ -20,14 +20,14 @@ from multigraft.engine.token_counts import TokenCounts
 from multigraft.server.client import Client
 from multigraft.server.http.stderr import num_dropped_lines
 from multigraft.server.openai.serving import ResponseBuilder
-from multigraft.server.telemetry.engine_state import (
+from multigraft.server.telemetry.metrics.engine_state import (
     adapters_in_use,
     engine_metrics,
     loaded_adapters,
 )
-from multigraft.server.telemetry.families import Labels, counter, owner_labels, reads_names
-from multigraft.server.telemetry.generation import GenerationMetrics, Observer
-from multigraft.server.telemetry.ledger import Ledger
+from multigraft.server.telemetry.metrics.families import Labels, counter, owner_labels, reads_names
+from multigraft.server.telemetry.metrics.generation import GenerationMetrics, Observer
+from multigraft.server.telemetry.metrics.ledger import Ledger
 from multigraft.utils.escaping import escape
 
 _VLLM_TOKENS = (

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 
 from multigraft.server.client import Client
 from multigraft.server.http.middleware import QUEUED_PATHS
-from multigraft.server.telemetry.families import (
+from multigraft.server.telemetry.metrics.families import (
     AdapterCap,
     Labels,
     counter,

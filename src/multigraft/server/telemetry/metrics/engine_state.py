@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import Metric
 
 from multigraft.engine.engine import Engine
-from multigraft.server.telemetry.families import MAX_ADAPTERS, counter, gauge, label
+from multigraft.server.telemetry.metrics.families import MAX_ADAPTERS, counter, gauge, label
 
 _MAX_LISTED = 256  # adapters in one label
 

@@ -7,7 +7,7 @@ from copy import copy
 
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.server.billing import Bill
-from multigraft.server.telemetry.families import AdapterCap
+from multigraft.server.telemetry.metrics.families import AdapterCap
 
 # A tenant; an adapter, None for the rest or "" for none; and what is counted.
 Key = tuple[str, str | None, str]
