@@ -1,23 +1,38 @@
 """Keeps users' text out of the log, though any error's message may quote it.
 
 Nothing is searched for and removed. What is kept of a message is the phrases that stand as string
-literals in multigraft's own code, so the result is made of those and of no other text.
+literals in multigraft's own code, so the result is made of those and of no other text. Until the
+first thing is left out, the message is known to be multigraft's, and its sizes are kept too.
 """
 
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from types import CodeType, FunctionType
 
 _GAP = "..."
 _MAX_CHARS = 500
 _KEY_CHARS = 7  # A shorter literal, like a single word, could be from any prompt.
 _FIELD = re.compile(r"[\w-]+(?=[ :.\[])", re.ASCII)
+_SUBFIELD = re.compile(r"\[\d{1,3}\]|\.(?:\d{1,3}|([a-z_]+))(?=[ :.\[])", re.ASCII)
+_SIZE = re.compile(r"\d{1,3}(?:,\d{3}){0,3}(?= (?:tokens|characters|bytes)\b)", re.ASCII)
+_KEYWORD = re.compile(r'"([$\w]+)"', re.ASCII)  # of a schema; a client's values have single quotes
 _QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _FUNCTIONS = (FunctionType, property, classmethod, staticmethod)
 _WRAPPED = ("__wrapped__", "fget", "func")  # in decorated functions and in properties
+# This code runs in a worker process, so the server never imports it.
+_WORKER_CODE = Path(__file__).parents[1] / "text" / "grammar" / "translation"
+_FOREIGN_PHRASES = (
+    # Jinja, and the usual refusals of chat templates
+    *("TemplateError: ", "TemplateSyntaxError: ", "UndefinedError: ", "TypeError: "),
+    *(" roles must alternate", "System role not supported", "No user query found"),
+    # llguidance
+    *("failed to compile JSON schema: ", "Invalid type", "Unsatisfiable schema"),
+    *("invalid regex", "regex parse error"),
+)
 
 
 def redact(message: str) -> str:
@@ -30,12 +45,18 @@ def _redact(message: str, num_modules: int) -> str:
     literals, phrases = _known(num_modules)
     if message in literals:
         return message
-    kept, at = list[str](), 0
+    starts = phrases.get(message[:_KEY_CHARS], ())
+    kept, is_ours = ["" if message.startswith((*starts,)) else _field(message, literals)], True
+    at = len(kept[0])
     while at < len(message):
         starting = phrases.get(message[at : at + _KEY_CHARS], ())
         found = next((phrase for phrase in starting if message.startswith(phrase, at)), "")
-        if not found and not at and (field := _FIELD.match(message)) and field[0] in literals:
-            found = field[0]
+        if not found and at and is_ours:
+            if size := _SIZE.match(message, at):
+                found = size[0]
+            elif (keyword := _KEYWORD.match(message, at)) and keyword[1] in literals:
+                found = keyword[0]
+        is_ours = is_ours and bool(found) and found not in _FOREIGN_PHRASES
         if found or kept[-1:] != [_GAP]:
             kept.append(found or _GAP)
         quoted = None if found else _QUOTED.match(message, at)
@@ -43,10 +64,26 @@ def _redact(message: str, num_modules: int) -> str:
     return "".join(kept)
 
 
+def _field(message: str, literals: set[str]) -> str:
+    """The path that starts a message, such as messages[1].role, up to a key of the client's."""
+    if not (part := _FIELD.match(message)) or part[0] not in literals:
+        return ""
+    end = part.end()
+    while (part := _SUBFIELD.match(message, end)) and (not part[1] or part[1] in literals):
+        end = part.end()
+    return message[:end]
+
+
+@cache
+def _unimported() -> set[str]:
+    codes = (compile(path.read_bytes(), path, "exec") for path in _WORKER_CODE.glob("*.py"))
+    return {*_FOREIGN_PHRASES, *(literal for code in codes for literal in _literals(code, ""))}
+
+
 @lru_cache(1)
 def _known(_num_modules: int) -> tuple[set[str], dict[str, list[str]]]:
     """All literals, and the phrases by their start. An import may bring more."""
-    literals = {
+    literals = _unimported() | {
         literal
         for name, module in sys.modules.copy().items()
         if name.startswith("multigraft.")
@@ -66,7 +103,8 @@ def _literals(value: object, module: str) -> Iterator[str]:
         yield value
     elif isinstance(value, CodeType):
         for constant in value.co_consts:
-            yield from _literals(constant, module)
+            for each in constant if isinstance(constant, tuple) else [constant]:
+                yield from _literals(each, module)
     elif isinstance(value, type):
         if value.__module__ == module:
             yield from vars(value).get("__annotations__", ())  # the fields of a body

@@ -89,6 +89,22 @@ def test_a_request_has_a_line_and_a_span(seen, collector):
         (body("b@abc"), "b", ""),
         (body("b", temperature=-1), "b", "temperature...; expected a finite number"),
         (body("b", prompt=["a"] * 9000), "b", "prompt holds ..."),
+        (body("b", prompt=[3] * 9000), "b", "the prompt has 9,000 tokens, and the maximum"),
+        (
+            body("b", structured_outputs={"json": {"type": "array", "uniqueItems": True}}),
+            "b",
+            'structured_outputs.json cannot be used: "uniqueItems" cannot be enforced',
+        ),
+        (
+            body("b", structured_outputs={"json": {"type": "strin"}}),
+            "b",
+            "structured_outputs.json cannot be used: failed to compile JSON schema: Invalid type",
+        ),
+        (
+            body("b", structured_outputs={"regex": "(a"}),
+            "b",
+            "structured_outputs.regex cannot be used: invalid regex",
+        ),
         (body("junk", max_tokens="many"), None, "max_tokens: int_"),
     ],
 )
@@ -104,6 +120,14 @@ def test_a_refusal_has_its_reason_and_its_adapter(seen, collector, fields, adapt
     assert line["reason"] == span.status.message
     assert line["reason"].startswith(reason)
     assert attributes(span).get("multigraft.adapter") == adapter
+
+
+def test_a_refused_push_or_rollback_has_its_name(seen):
+    push = {"params": {"lora_name": "né\nw"}, "headers": {"Authorization": "Bearer wrong"}}
+    seen.http.put("/v1/push_lora_adapter", **push)
+    assert last(seen, path="/v1/push_lora_adapter", status=401)["model"] == "né\nw"
+    seen.http.post("/v1/rollback_lora_adapter", json={"lora_name": "b"})
+    assert last(seen, path="/v1/rollback_lora_adapter")["model"] == "b"
 
 
 def test_no_part_of_a_bad_request_is_in_the_log_or_a_span(seen, collector):

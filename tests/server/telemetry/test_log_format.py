@@ -10,6 +10,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.server.flags import read_settings
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.logs.format import ServerFormatter, as_json_lines
+from multigraft.text.chat.renderer import template_failure
 from multigraft.utils import checks
 from multigraft.utils.redaction import redact
 
@@ -47,6 +48,21 @@ def test_a_reason_is_the_same_whatever_was_sent(value):
     with pytest.raises(InvalidRequestError) as raised:
         checks.number("temperature", value, 0, 2)
     assert redact(str(raised.value)) == "temperature...; expected a finite number..."
+
+
+def test_a_template_keeps_its_usual_refusals_and_no_size_that_it_quotes():
+    def reason(message):
+        return redact(str(template_failure("TemplateError", message)))
+
+    assert "(TemplateError: ... roles must alternate" in reason("Conversation roles must alternate")
+    for prompt in ("731 tokens", "the prompt has 731 tokens", '"user"'):
+        assert "731" not in reason(prompt)
+        assert "user" not in reason(prompt)
+
+
+def test_a_reason_has_a_path_up_to_a_key_of_the_client():
+    assert redact("messages[1].role zq7") == "messages[1].role..."
+    assert redact("messages.0.zqmark.role: ") == "messages.0..."
 
 
 def test_bad_flags_are_refused_at_the_start(monkeypatch):

@@ -17,6 +17,7 @@ from multigraft.server.paths import hide_paths, spellings
 from multigraft.server.rollouts.access import PUSH_PATH, ROLLBACK_PATH, VERSIONS_PATH
 from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.service import GenerationService
+from multigraft.server.telemetry.record import Asked
 from multigraft.utils.deferred import Deferred, arun
 
 T = TypeVar("T")
@@ -71,7 +72,8 @@ class Rollouts:
         infos = await arun(self._as_public(self._engine.adapter_versions(lora_name), lora_name))
         return Json({"lora_name": lora_name, "versions": [info._asdict() for info in infos]})
 
-    async def roll_back(self, body: RollbackBody) -> Response:
+    async def roll_back(self, body: RollbackBody, request: Request) -> Response:
+        request.scope["asked"] = Asked(body.lora_name[:255])
         work = self._engine.roll_back_adapter(body.lora_name, body.digest)
         return self._response(body.lora_name, await arun(self._as_public(work, body.lora_name)))
 

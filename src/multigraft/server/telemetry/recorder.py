@@ -5,11 +5,19 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qs
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from multigraft.server.http.middleware import QUEUED_PATHS, routed_path
-from multigraft.server.telemetry.record import CLIENT_LEFT, POLLED_ROUTES, RequestRecord, Sink
+from multigraft.server.rollouts.access import ROLLOUT_PATHS
+from multigraft.server.telemetry.record import (
+    CLIENT_LEFT,
+    POLLED_ROUTES,
+    Asked,
+    RequestRecord,
+    Sink,
+)
 
 logger = logging.getLogger("multigraft")
 
@@ -70,11 +78,19 @@ def _record(scope: Scope, status: int | None, seconds: float) -> RequestRecord:
         route=_route(scope),
         status=failure.status if failure else status or CLIENT_LEFT,
         tenant=client.tenant.name if client else "",
-        asked=scope.get("asked"),
+        asked=scope.get("asked") or _rollout(scope),
         bill=scope.get("bill"),
         failure=failure,
         trace_headers={name.decode(): value.decode("latin-1") for name, value in headers},
     )
+
+
+def _rollout(scope: Scope) -> Asked | None:
+    """A push names its adapter in the query, so even one that is refused at once has a name."""
+    if routed_path(scope) not in ROLLOUT_PATHS:
+        return None
+    names = parse_qs(scope["query_string"][:4096].decode("latin-1")).get("lora_name")
+    return Asked(names[-1][:255]) if names else None
 
 
 def _route(scope: Scope) -> str:
