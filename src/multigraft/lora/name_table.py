@@ -149,7 +149,7 @@ class NameTable:
         except AdapterError:  # A damaged version must not stop those that are kept.
             current = None
         adapter_dir = None if self.is_loaded(name) else self.adapter_dir
-        stored = adapter_dir.storage.known(name) if adapter_dir else {}
+        stored = adapter_dir.storage.known(name, prefix) if adapter_dir else {}
         digests = {version.digest for version in stored} | ({current.digest} if current else set())
         digest = unique_digest(name, prefix, digests)
         if current and current.digest == digest:

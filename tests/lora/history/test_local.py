@@ -196,3 +196,28 @@ def test_a_push_that_is_killed_at_any_write(local, tmp_path, monkeypatch, before
             local.roll_back()
             assert local.serves() == serving
     assert outcomes[0] != 1 == outcomes[-1]
+
+
+def test_a_push_does_not_replace_a_file(local, root):
+    (root / "notes").write_text("mine")
+    with pytest.raises(AdapterError, match="is a file"):
+        local.push(0, "notes")
+    assert (root / "notes").read_text() == "mine"
+
+
+def test_checkpoints_saved_through_the_link_are_never_deleted(local, root):
+    local.push(0)
+    shutil.copytree(local.folder(7), root / "sql/checkpoint-5")
+    saved = (root / "sql/checkpoint-5").resolve()
+    for seed in (1, 2, 3):
+        local.push(seed, keep=2)
+    assert (saved / "adapter_model.safetensors").exists()
+    assert local.versions() == [[3], 2, 0]
+
+
+def test_a_push_does_not_move_a_folder_of_gguf_files(local, root):
+    (root / "team").mkdir()
+    for name in ("a.gguf", "b.gguf"):
+        (root / "team" / name).write_bytes(b"GGUF")
+    with pytest.raises(AdapterError, match="holds other adapters"):
+        local.push(0, "team")

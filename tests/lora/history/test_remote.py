@@ -9,10 +9,10 @@ import time
 import pytest
 
 from multigraft.core.adapter import UnknownAdapterError
-from multigraft.errors import OverloadedError
-from multigraft.lora.remote import lease, snapshot
+from multigraft.errors import AdapterError, OverloadedError
+from multigraft.lora.remote import cache, lease, snapshot
 from tests.lora.history.test_history import *  # noqa: F403 (to run them on this storage too)
-from tests.lora.remote.conftest import bucket, s3  # noqa: F401
+from tests.lora.remote.conftest import bucket, s3, shared_bucket  # noqa: F401
 
 
 @pytest.fixture
@@ -88,3 +88,33 @@ def test_a_push_that_loses_the_store_at_any_write(rollouts, bucket, monkeypatch)
         if serving:
             break
     assert len(outcomes) > 4
+
+
+def test_a_push_that_the_disk_cache_cannot_hold_changes_nothing(
+    rollouts, tiny_model, make_adapter, monkeypatch
+):
+    rollouts.push(0)
+    size = sum(path.stat().st_size for path in rollouts.folder(0).iterdir())
+    monkeypatch.setattr(rollouts.dir._mirror.disk, "_max_bytes", size + 100)
+    with pytest.raises(AdapterError, match="--adapter-cache-bytes"):
+        rollouts.push(make_adapter(tiny_model, rank=64))
+    assert (rollouts.versions(), rollouts.serves()) == ([[0]], 0)
+
+
+def test_a_pinned_version_counts_as_used(rollouts, bucket, monkeypatch):
+    monkeypatch.setattr(cache, "_GRACE_SECONDS", 0.01)
+    size = sum(path.stat().st_size for path in rollouts.folder(0).iterdir())
+    monkeypatch.setattr(rollouts.dir._mirror.disk, "_max_bytes", int(3.5 * size))
+    for seed in range(3):
+        rollouts.push(seed)
+    rollouts.pinned(0)
+    rollouts.push(3)
+    bucket.gate.fail()
+    assert rollouts.pinned(0) == 0
+
+
+def test_a_push_does_not_hide_a_folder_of_gguf_files(rollouts, bucket):
+    bucket.put("adapters/team/small/a.gguf", b"")
+    bucket.put("adapters/team/small/b.gguf", b"")
+    with pytest.raises(AdapterError, match="holds other adapters"):
+        rollouts.push(0, "team")

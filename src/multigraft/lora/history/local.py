@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from multigraft.errors import AdapterError, OverloadedError
+from multigraft.lora.history.pushed_files import TEMPLATES_FOLDER
 from multigraft.lora.history.storage import (
     ABANDONED_SECONDS,
     UPLOADS_FOLDER,
@@ -70,8 +71,9 @@ class LocalVersions:
     def folder(self, name: str, version: StoredVersion) -> Path:
         return self._home(name) / version.folder_name
 
-    def known(self, name: str) -> dict[StoredVersion, Path]:
-        return {version: self.folder(name, version) for version in self.versions(name)}
+    def known(self, name: str, prefix: str) -> dict[StoredVersion, Path]:
+        stored = (each for each in self.versions(name) if each.digest.startswith(prefix))
+        return {version: self.folder(name, version) for version in stored}
 
     def look_up(self, name: str, prefix: str) -> Deferred[bool]:
         yield from ()
@@ -119,6 +121,8 @@ class LocalVersions:
                         f"{name!r} would lie inside {str(parent)!r}, which is an adapter or a "
                         "link; choose another name"
                     )
+            if (self._root / name).is_file():  # The link would replace it.
+                raise AdapterError(f"{name!r} is a file in --adapter-dir; choose another name")
             self._home(name).mkdir(parents=True, exist_ok=True)
             with (self._home(name) / ".lock").open("ab") as lock:
                 _take(lock.fileno(), name)
@@ -156,7 +160,9 @@ class LocalVersions:
         self._serve(name, self._new_link(name, version, ".next"))
 
     def delete(self, name: str, version: StoredVersion) -> None:
-        self._discard(self.folder(name, version))
+        # Checkpoints that a trainer has saved through the link are no push's to delete.
+        if not _has_subfolders(folder := self.folder(name, version)):
+            self._discard(folder)
         self._record_file(name, version).unlink()
 
     def _serve(self, name: str, link: Path) -> None:
@@ -197,6 +203,11 @@ def disk_errors() -> Iterator[None]:
             f"--adapter-dir cannot hold versions now ({error.strerror}); "
             "it must be writable, have room and allow symbolic links"
         ) from None
+
+
+def _has_subfolders(folder: Path) -> bool:
+    """Other than the one that a push may hold."""
+    return any(path.is_dir() and path.name != TEMPLATES_FOLDER for path in folder.iterdir())
 
 
 def _take(lock: int, name: str) -> None:

@@ -11,10 +11,11 @@ GGUF_FILE = "adapter.gguf"
 PUSHED_WEIGHTS = (*(name for name in WEIGHTS_FILES if name != PICKLED_FILE), GGUF_FILE)
 # That this file exists changes how the weights are read. It is a pickle, so a push has it empty.
 TORCHTUNE_MARK = "adapter_model.pt"
+TEMPLATES_FOLDER = "additional_chat_templates"
 
 _NAMES = (CONFIG_FILE, *PUSHED_WEIGHTS, *TEXT_PATTERNS)
 _GGUF = re.compile(r"[^./\\][^/\\]*\.gguf", re.IGNORECASE)
-_TEMPLATE = re.compile(r"additional_chat_templates/\w[\w .+-]{0,63}\.jinja", re.ASCII)
+_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/\w[\w .+-]{{0,63}}\.jinja", re.ASCII)
 
 
 def stored_name(sent: str) -> str:

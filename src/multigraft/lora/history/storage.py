@@ -71,8 +71,8 @@ class VersionStorage(Protocol):
 
     def folder(self, name: str, version: StoredVersion) -> Path: ...
 
-    def known(self, name: str) -> dict[StoredVersion, Path]:
-        """The versions and their folders, as far as that takes no call to an object store."""
+    def known(self, name: str, prefix: str) -> dict[StoredVersion, Path]:
+        """The folders of the versions whose digests start so, with no call to an object store."""
 
     def look_up(self, name: str, prefix: str) -> Deferred[bool]:
         """Fetch the version whose digest starts so, and return whether `known` may have changed."""

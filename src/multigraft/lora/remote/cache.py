@@ -54,13 +54,16 @@ class DiskCache:
         match = _COPY.fullmatch(self.link(url).resolve().name)
         return match["version"] if match else None
 
-    def copy_of(self, url: str, files: Objects) -> Path:
-        """Where these files lie once they have been added."""
-        if (size := sum(stamp.size for stamp in files.values())) > self._max_bytes:
+    def require_fit(self, subject: str, size: int) -> None:
+        if size > self._max_bytes:
             raise AdapterError(
-                f"{url} has {size:,} bytes to fetch, and the disk cache holds "
+                f"{subject} has {size:,} bytes to fetch, and the disk cache holds "
                 f"{self._max_bytes:,}; raise adapter_cache_bytes (--adapter-cache-bytes)"
             )
+
+    def copy_of(self, url: str, files: Objects) -> Path:
+        """Where these files lie once they have been added."""
+        self.require_fit(url, size := sum(stamp.size for stamp in files.values()))
         remember(self._root, key := self._hash(url), url)
         version = _hash(sorted((name, stamp.size, stamp.etag) for name, stamp in files.items()))
         return self._root / "copies" / f"{key}-{version}-{size}"

@@ -85,7 +85,7 @@ class RemoteDir:
 
     def names_under(self, name: str) -> list[str]:
         inner = names_among(f"{name}/{key}" for key in store.list_objects(f"{self._url}/{name}"))
-        return sorted(each for each in inner if each != name and not has_gguf_name(each))
+        return sorted(inner - {name})
 
     def examples(self) -> Iterator[str]:
         try:

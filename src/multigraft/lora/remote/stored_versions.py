@@ -57,7 +57,9 @@ class RemoteVersions:
                     self._delete_uploads(folder.name)
 
     def share(self, upload: Upload) -> None:
-        files = (path for path in upload.folder.rglob("*") if path.is_file())
+        files = [path for path in upload.folder.rglob("*") if path.is_file()]
+        # Otherwise the name would lead to a version that cannot be fetched.
+        self._mirror.disk.require_fit("the push", sum(path.stat().st_size for path in files))
         names = _config_last([str(path.relative_to(upload.folder)) for path in files])
         for name in names:
             store.upload(upload.folder / name, f"{self._uploads}/{upload.id}/{name}")
@@ -83,8 +85,11 @@ class RemoteVersions:
     def folder(self, name: str, version: StoredVersion) -> Path:
         return run(self._mirror.require(self._version_url(name, version), fresh=True))
 
-    def known(self, name: str) -> dict[StoredVersion, Path]:
-        urls = {each: self._version_url(name, each) for each in self._known.get(name, ())}
+    def known(self, name: str, prefix: str) -> dict[StoredVersion, Path]:
+        stored = (each for each in self._known.get(name, ()) if each.digest.startswith(prefix))
+        urls = {each: self._version_url(name, each) for each in stored}
+        for url in urls.values():  # A version that clients pin must not be the first evicted.
+            self._mirror.disk.use(url)
         return {version: self._mirror.disk.link(url) for version, url in urls.items()}
 
     def look_up(self, name: str, prefix: str) -> Deferred[bool]:

@@ -97,7 +97,9 @@ class LocalDir:
         return adapter_names(self._root)
 
     def names_under(self, name: str) -> list[str]:
-        inner = (each for each in adapter_names(self._root / name) if not has_gguf_name(each))
+        inner = adapter_names(self._root / name)
+        if self.has(name):  # Its own GGUF file is no other adapter.
+            inner = [each for each in inner if "/" in each or not has_gguf_name(each)]
         return [f"{name}/{each}" for each in inner]
 
 
