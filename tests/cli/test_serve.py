@@ -121,7 +121,7 @@ def test_metrics_name_adapters_only_to_a_client_with_the_key(server):
     assert 'adapter="found"' in named
     assert 'running_lora_adapters="found"' in named
     assert 'found"' not in unnamed
-    assert same_figures == figures
+    assert same_figures == [figures[0], figures[1] - {"vllm:lora_adapter_loaded"}]  # only a name
 
 
 def test_a_server_with_a_key_takes_any_host(server):

@@ -80,7 +80,7 @@ class Simulation:
             (loop, "Loader", SlowLoader),
             (loop, "OutputProcessor", _StrictOutputProcessor),
             (loop, "time", SimpleNamespace(monotonic=lambda: self.now)),
-            (loop, "logger", SimpleNamespace(exception=self._on_crash)),
+            (loop, "logger", SimpleNamespace(exception=lambda *_, **__: self._on_crash())),
             (loop, "run_step", self._run_step),
             (speculation, "time", SimpleNamespace(perf_counter=self._device_seconds)),
             (speculation, "logger", SimpleNamespace(error=lambda *_, **__: None)),
@@ -181,7 +181,7 @@ class Simulation:
         return self.open[id(sequence.group.request)]
 
     @escapes
-    def _on_crash(self, _):
+    def _on_crash(self):
         if not self.device.is_lost:
             raise sys.exception()
 

@@ -245,17 +245,18 @@ class AdapterRegistry:
         return (yield from self._on_loader(text, "check", partial(self._check_path, text)))
 
     def _check_pinned(self, name: str, prefix: str, model: str) -> Deferred[PresentAdapter]:
-        """An object store is asked only for a version that is not on this machine."""
+        """A miss is checked again, since a push may have replaced one copy of it by another.
+
+        An object store is asked only for a version that is not on this machine.
+        """
         check = partial(self.table.check_pinned, name, prefix, model)
         try:
             return (yield from self._on_loader(name, ("pin", model), check))
         except UnknownAdapterError:
             adapter_dir = self.table.adapter_dir
-            is_served = adapter_dir and self.table.get(name) and not self.table.is_loaded(name)
-            if not (
-                adapter_dir and is_served and (yield from adapter_dir.storage.look_up(name, prefix))
-            ):
+            if not adapter_dir or not self.table.get(name) or self.table.is_loaded(name):
                 raise
+        yield from adapter_dir.storage.look_up(name, prefix)
         return (yield from self._on_loader(name, ("pin", model), check))
 
     def _fetch(

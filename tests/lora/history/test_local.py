@@ -102,6 +102,19 @@ def test_a_deleted_name_serves_no_version_until_a_rollback(local, root):
     assert local.serves() == 0
 
 
+def test_a_pin_finds_a_version_that_is_pushed_again_while_it_looks(local, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        before = local.dir.storage.known(*arguments)
+        local.push(0, keep=2)  # This deletes the first copy.
+        return before
+
+    for seed in (0, 1):
+        local.push(seed)
+    monkeypatch.setattr(local.dir.storage, "known", overtaken)
+    assert local.pinned(0) == 0
+
+
 def test_the_listing_opens_no_adapter(local, root, monkeypatch):
     local.push(0, "pushed")
     for name, seed in (("used", 1), ("unused", 2), ("saved again", 3)):

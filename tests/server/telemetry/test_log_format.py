@@ -86,6 +86,9 @@ def test_python_logs_adapters_only_if_asked_and_not_on_the_engine_thread(
     threads, logger = [], logging.getLogger("multigraft.adapters")
     handler = logging.Handler()
     handler.emit = lambda _: threads.append(threading.current_thread().name)
+    caplog.set_level(
+        logging.WARNING, "multigraft"
+    )  # A command in this process may have changed it.
     logger.addHandler(handler)
     try:
         with LLM(tiny_model, device="cpu", num_threads=1, max_cpu_loras=1) as llm:

@@ -75,9 +75,8 @@ class LocalVersions:
         stored = (each for each in self.versions(name) if each.digest.startswith(prefix))
         return {version: self.folder(name, version) for version in stored}
 
-    def look_up(self, name: str, prefix: str) -> Deferred[bool]:
+    def look_up(self, name: str, prefix: str) -> Deferred[None]:
         yield from ()
-        return False
 
     def record(self, name: str, version: StoredVersion) -> PushRecord | None:
         file = self._record_file(name, version)

@@ -74,8 +74,8 @@ class VersionStorage(Protocol):
     def known(self, name: str, prefix: str) -> dict[StoredVersion, Path]:
         """The folders of the versions whose digests start so, with no call to an object store."""
 
-    def look_up(self, name: str, prefix: str) -> Deferred[bool]:
-        """Fetch the version whose digest starts so, and return whether `known` may have changed."""
+    def look_up(self, name: str, prefix: str) -> Deferred[None]:
+        """Bring `known` up to date, and fetch the version whose digest starts so."""
 
     def record(self, name: str, version: StoredVersion) -> PushRecord | None: ...
 

@@ -92,7 +92,7 @@ class RemoteVersions:
             self._mirror.disk.use(url)
         return {version: self._mirror.disk.link(url) for version, url in urls.items()}
 
-    def look_up(self, name: str, prefix: str) -> Deferred[bool]:
+    def look_up(self, name: str, prefix: str) -> Deferred[None]:
         listing = self._lookups.submit(partial(self.versions, name), name)
         try:
             stored = yield from wait(listing, store.CALL_SECONDS)
@@ -102,7 +102,6 @@ class RemoteVersions:
         if len(found) == 1:
             url = self._version_url(name, *found.values())
             yield from self._mirror.fetch(url, seconds=REQUEST_SECONDS)
-        return bool(found)
 
     def record(self, name: str, version: StoredVersion) -> PushRecord | None:
         data = store.read(url := f"{self._version_url(name, version)}.json")
