@@ -14,8 +14,9 @@ from starlette.types import Message, Receive, Scope, Send
 from multigraft.cluster.wire import RelayedRequest
 from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.server.errors import envelope, error_response
-from multigraft.server.openai.generate import JsonLinesResponse
-from multigraft.server.openai.response import GenerationResponse, disconnect
+from multigraft.server.generation.framing import FRAMINGS, Framing
+from multigraft.server.generation.response import disconnect
+from multigraft.server.http.middleware import routed_path
 from multigraft.server.rollouts.access import changes_versions
 
 logger = logging.getLogger("multigraft")
@@ -102,8 +103,6 @@ class Relay:
     async def _send_error(self, error: MultigraftError, receive: Receive, send: Send) -> None:
         if self._start is None:
             return await error_response(error)(self._scope, receive, send)
-        is_lines = (b"content-type", JsonLinesResponse.stream_type) in self._start["headers"]
-        kind = JsonLinesResponse if is_lines else GenerationResponse
         self._scope["failure"], body = envelope(error)
-        last = kind.events([body]) + kind.stream_end
+        last = FRAMINGS.get(routed_path(self._scope), Framing()).last([body])
         return await send({"type": "http.response.body", "body": last})

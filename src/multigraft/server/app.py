@@ -18,11 +18,11 @@ from multigraft.errors import MultigraftError
 from multigraft.lora.events import log_event
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
+from multigraft.server.generation.response import GenerationResponse
 from multigraft.server.http.body_limits import forget_body
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
 from multigraft.server.openai import bodies
-from multigraft.server.openai.generate import GenerateBody, GenerateBuilder, JsonLinesResponse
-from multigraft.server.openai.response import GenerationResponse
+from multigraft.server.openai.generate import GenerateBody, GenerateBuilder
 from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
@@ -98,7 +98,7 @@ def _generation_routes(service: GenerationService) -> APIRouter:
         @router.post("/generate")
         async def generate(body: GenerateBody, request: Request) -> Response:
             accept(body, request)
-            return JsonLinesResponse(
+            return GenerationResponse(
                 service, GenerateBuilder(body, body.model or service.models.base_names[0])
             )
 

@@ -20,12 +20,12 @@ from multigraft.server.capacity.footprint import Footprint, tokenizing_bytes
 from multigraft.server.capacity.queue import MemoryBound, SampleBound
 from multigraft.server.capacity.turns import Lines, Pacer, Turns
 from multigraft.server.client import Client
+from multigraft.server.generation.builder import ResponseBuilder
 from multigraft.server.http.body_limits import Body
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
 from multigraft.server.openai.chat import ChatCompletionBuilder
 from multigraft.server.openai.completions import CompletionBuilder
-from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.asked import read_asked
 from multigraft.server.telemetry.metrics.report import Metrics

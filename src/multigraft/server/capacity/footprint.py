@@ -5,8 +5,8 @@ from array import array
 from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import Chat, ProcessedRequest
+from multigraft.server.generation.builder import ResponseBuilder
 from multigraft.server.http.body_limits import Body
-from multigraft.server.openai.serving import ResponseBuilder
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
 
 _REQUEST_BYTES = 48 << 10  # its connection, tasks and handle, and the outputs that it has not read

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from multigraft.server.capacity.queue import MemoryBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
+from multigraft.server.generation.framing import FRAMINGS
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import Body, BodyReader
 from multigraft.server.rollouts.access import PUSH_PATH, ROLLOUT_PATHS, require_access
@@ -17,7 +18,7 @@ from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
 from multigraft.utils.tenant_threads import work_for
 
-QUEUED_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
+QUEUED_PATHS = (*FRAMINGS,)
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")

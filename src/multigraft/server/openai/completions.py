@@ -12,17 +12,18 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, ProcessedRequest
 from multigraft.errors import InvalidRequestError
+from multigraft.server.generation.builder import Object
+from multigraft.server.generation.pieces import lazy_list
 from multigraft.server.openai.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
+from multigraft.server.openai.choices import ChoicesBuilder, finite
 from multigraft.server.openai.offsets import Offsets, PlacedToken
-from multigraft.server.openai.pieces import lazy_list
-from multigraft.server.openai.serving import Object, ResponseBuilder, finite
 from multigraft.text.detokenizer import decoded_offsets
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.vocabulary import Vocabulary
 
 
-class CompletionBuilder(ResponseBuilder):
-    id_prefix = "cmpl"
+class CompletionBuilder(ChoicesBuilder):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from multigraft.api.outputs import CompletionOutput, RequestOutput
+from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.errors import InvalidRequestError
+from multigraft.server.generation.builder import Object, ResponseBuilder
 from multigraft.server.openai.bodies import GenerationBody
-from multigraft.server.openai.response import GenerationResponse
-from multigraft.server.openai.serving import Object, ResponseBuilder
 from multigraft.text.vocabulary import Vocabulary
 
 MAX_ECHOED_CHARS = 2**23
@@ -19,7 +18,7 @@ class GenerateBody(GenerationBody):
 
 
 class GenerateBuilder(ResponseBuilder):
-    id_prefix = "gen"
+    id_prefix = "gen-"
     body: GenerateBody
 
     def __init__(self, body: GenerateBody, model: str) -> None:
@@ -34,17 +33,10 @@ class GenerateBuilder(ResponseBuilder):
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams:
         return self.body.params({}, max_tokens=self.body.max_tokens, prompt_logprobs=None)
 
-    def choices(
-        self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
-    ) -> Iterator[Object]:
-        yield {"index": index, "text": sample.text}
-
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
+        """Each line has all of the texts so far."""
         self.collect(prompt, delta)
         yield self.whole()
-
-    def last_chunks(self) -> Iterator[Object]:
-        return iter(())
 
     def collect(self, prompt: int, delta: RequestOutput) -> None:
         for sample in delta.outputs:
@@ -52,10 +44,3 @@ class GenerateBuilder(ResponseBuilder):
 
     def whole(self) -> Object:
         return {"text": (self.body.prompt + text for text in self._texts)}
-
-
-class JsonLinesResponse(GenerationResponse):
-    """A stream is lines of JSON, each with all of the texts so far."""
-
-    stream_type, stream_end = b"application/x-ndjson", b""
-    event_start, event_end = "", "\n"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from multigraft.text.tool_calls.cursor import Cursor, Read
+from multigraft.text.tool_calls.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from multigraft.text.tool_calls.formats import CallFormat, OutputFormats, ReasoningFormat
 
 NAME_CHARACTER = r"[\w./:-]"
@@ -46,6 +47,14 @@ class OutputParser:
         for each in (self._reasoning, self._content, self._calls):
             each.clear()
         return parts
+
+    def events(self, text: str, is_last: bool) -> list[Event]:
+        reasoning, content, calls = self.push(text, is_last)
+        events: list[Event] = [Reasoning(reasoning)] if reasoning else []
+        events += [Text(content)] if content else []
+        for name, arguments in calls:
+            events += CallStart(name), Arguments(arguments), CallEnd()
+        return events
 
     def _read(self, formats: OutputFormats, is_reasoning: bool) -> Read[None]:
         if formats.reasoning:

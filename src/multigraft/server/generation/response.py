@@ -1,7 +1,7 @@
 """Sends a completion or a chat, whole or as a stream, and aborts it if the client leaves."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, suppress
 
 from starlette.datastructures import Headers
@@ -10,8 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from multigraft.server.client import Client
 from multigraft.server.errors import envelope, error_response
-from multigraft.server.openai.pieces import json_pieces, take
-from multigraft.server.openai.serving import Object, ResponseBuilder
+from multigraft.server.generation.builder import ResponseBuilder
+from multigraft.server.generation.framing import FRAMINGS
+from multigraft.server.generation.pieces import json_pieces, take
+from multigraft.server.http.middleware import routed_path
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
 
@@ -21,15 +23,13 @@ _UNCHUNKED_BYTES = 1 << 16  # A whole response up to this size has a Content-Len
 
 
 class GenerationResponse(Response):
-    stream_type, stream_end = b"text/event-stream; charset=utf-8", b"data: [DONE]\n\n"
-    event_start, event_end = "data: ", "\n\n"
-
     def __init__(self, service: GenerationService, builder: ResponseBuilder) -> None:
         super().__init__()
         self._service, self._builder = service, builder
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._framing = FRAMINGS[routed_path(scope)]
         scope["builder"] = self._builder
         scope["bill"] = self._builder.bill  # for the log
         async with asyncio.TaskGroup() as group:
@@ -37,17 +37,6 @@ class GenerationResponse(Response):
             leaving = group.create_task(disconnect(receive))
             work.add_done_callback(lambda _: leaving.cancel())
             leaving.add_done_callback(lambda _: work.cancel())
-
-    @classmethod
-    def events(cls, chunks: Iterable[Object]) -> bytes:
-        return "".join(cls._event_pieces(chunks)).encode()
-
-    @classmethod
-    def _event_pieces(cls, chunks: Iterable[Object]) -> Iterator[str]:
-        for chunk in chunks:
-            yield cls.event_start
-            yield from json_pieces(chunk)
-            yield cls.event_end
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         builder, client = self._builder, scope["caller"]
@@ -60,12 +49,13 @@ class GenerationResponse(Response):
             ) as outputs:
                 async for prompt, delta in outputs:
                     if builder.body.stream:
-                        pieces = self._event_pieces(builder.chunks(prompt, delta))
+                        pieces = self._framing.pieces(builder.chunks(prompt, delta))
                         await self._send(await self._write(pieces, client, send), send)
                     else:
                         builder.collect(prompt, delta)
             if builder.body.stream:
-                last = self.events(builder.last_chunks()) + self.stream_end
+                pieces = self._framing.pieces(builder.last_chunks())
+                last = await self._write(pieces, client, send) + self._framing.end
             else:
                 last = await self._write(json_pieces(builder.whole()), client, send)
         except Exception as error:
@@ -79,7 +69,7 @@ class GenerationResponse(Response):
             if not builder.body.stream:  # Only a broken connection can tell the client now.
                 raise
             scope["failure"], body = envelope(shown)
-            last = self.events([body]) + self.stream_end
+            last = self._framing.last([body])
         return await self._send(last, send, is_last=True)
 
     async def _write(self, pieces: Iterator[str], client: Client, send: Send) -> bytes:
@@ -99,7 +89,10 @@ class GenerationResponse(Response):
         if not self._has_started:
             self._has_started = True
             if self._builder.body.stream:
-                headers = [(b"content-type", self.stream_type), (b"cache-control", b"no-cache")]
+                headers = [
+                    (b"content-type", self._framing.content_type),
+                    (b"cache-control", b"no-cache"),
+                ]
             else:
                 headers = [(b"content-length", b"%d" % len(data))] if is_last else []
                 headers.append((b"content-type", b"application/json"))

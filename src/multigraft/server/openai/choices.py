@@ -1,65 +1,33 @@
-"""The base class that turns the engine's outputs into a route's JSON."""
+"""What the responses of completions and of chats share: choices, and usage."""
 
-import re
-import time
-import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from multigraft.api.logprobs import PackedLogprobs, packed
 from multigraft.api.outputs import CompletionOutput, RequestOutput
-from multigraft.api.sampling_params import SamplingParams
-from multigraft.engine.inputs import ProcessedRequest, Prompt
-from multigraft.errors import MultigraftError
-from multigraft.server.billing import Bill
+from multigraft.engine.inputs import Prompt
+from multigraft.server.generation.builder import Object, ResponseBuilder
 from multigraft.server.openai.bodies import GenerationBody
 from multigraft.text.tokenizer import Tokenizer
-from multigraft.text.vocabulary import Vocabulary
-
-Object = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_CONSTRAINT = re.compile(r"^structured_outputs(\.(json_object|json|regex|choice|grammar))?(?= )")
 
 
-class ResponseBuilder(ABC):
-    """One request: what it asks of the engine, and how outputs become its response.
-
-    Logprobs can run to millions, so a response holds iterators, which `json_pieces` writes out.
-    """
-
-    id_prefix: ClassVar[str]
+class ChoicesBuilder(ResponseBuilder):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, body: GenerationBody, model: str, prompts: Sequence[Prompt]) -> None:
-        self.body, self.model, self.prompts = body, model, prompts
-        self.arrival_time = time.time()  # which the response moves back to that of the headers
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.bill = Bill(self.id, model[:255])
-        self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
-        self.params: SamplingParams  # set from `checked_params`, off the event loop
-        self.tokenizers: Mapping[int, Tokenizer] = {}  # by prompt, once they are checked
-        self._created = int(time.time())
-        self._digest: str | None = None
-        self._begun_prompts: set[int] = set()
+        super().__init__(body, model, prompts)
         self._begun_choices: set[int] = set()
         self._collected: dict[int, RequestOutput] = {}  # by prompt, with the samples set apart
         self._samples: dict[int, dict[int, CompletionOutput]] = {}
 
-    @property
-    def markers(self) -> frozenset[str]:
-        """The markers that the output is parsed for, which stay in its text even if special."""
-        return frozenset()
-
-    def prepare(self, processed: ProcessedRequest) -> None:  # noqa: B027
-        """Do a prompt's slow work for the response. This runs on a worker thread."""
-
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
         options = self.body.stream_options
-        fields = self.top_fields(delta) if self._begin(prompt, delta) else {}
+        fields = self.top_fields(delta) if self.begin(prompt, delta) else {}
         for sample in map(self.counted, delta.outputs):
             self.num_output_tokens += len(sample.token_ids)
             for choice in self._choices(prompt, delta, sample):
@@ -76,7 +44,7 @@ class ResponseBuilder(ABC):
     def collect(self, prompt: int, delta: RequestOutput) -> None:
         """Keep a delta for `whole`. Its arrays join those of the deltas before it."""
         deltas, delta.outputs = delta.outputs, []
-        if self._begin(prompt, delta):
+        if self.begin(prompt, delta):
             self._collected[prompt], self._samples[prompt] = delta, {}
         for new in map(self.counted, deltas):
             self.num_output_tokens += len(new.token_ids)
@@ -97,9 +65,6 @@ class ResponseBuilder(ABC):
         )
         frame = self._frame(self.whole_object, choices)
         return frame | self.top_fields(self._collected[0]) | {"usage": self._usage()}
-
-    @abstractmethod
-    def checked_params(self, vocabulary: Vocabulary) -> SamplingParams: ...
 
     @abstractmethod
     def choices(
@@ -130,27 +95,6 @@ class ResponseBuilder(ABC):
         """The part of a sample that the client gets."""
         return sample
 
-    def constraint_field(self) -> str:
-        """The field of the body from which the output's constraint comes."""
-        return next(iter(self.body.constraints()), "structured_outputs")
-
-    def reword(self, error: Exception) -> None:
-        """Name the field that the client sent, where the engine says `structured_outputs`."""
-        if isinstance(error, MultigraftError) and _CONSTRAINT.match(str(error)):
-            field = self.constraint_field()
-            if field != "structured_outputs":
-                error.args = (_CONSTRAINT.sub(field, str(error)),)
-
-    def _begin(self, prompt: int, output: RequestOutput) -> bool:
-        """Count a prompt at its first output, and return whether this is that one."""
-        if prompt in self._begun_prompts:
-            return False
-        self._begun_prompts.add(prompt)
-        self._digest = output.adapter_digest
-        self.num_prompt_tokens += len(output.prompt_token_ids)
-        self.num_cached_tokens += output.num_cached_tokens
-        return True
-
     def _choices(
         self, prompt: int, output: RequestOutput, sample: CompletionOutput
     ) -> Iterator[Object]:
@@ -163,9 +107,9 @@ class ResponseBuilder(ABC):
         return {
             "id": self.id,
             "object": kind,
-            "created": self._created,
+            "created": self.created,
             "model": self.model,
-            "system_fingerprint": self._digest,
+            "system_fingerprint": self.digest,
             "choices": choices,
         }
 
