@@ -26,7 +26,8 @@ from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
-from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
+from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.routing import routed_path
 from multigraft.server.rollouts.access import PUSH_PATH
 from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.settings import ServerSettings

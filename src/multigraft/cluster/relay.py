@@ -16,7 +16,7 @@ from multigraft.errors import EngineClosedError, MultigraftError
 from multigraft.server.errors import envelope, error_response
 from multigraft.server.generation.framing import FRAMINGS, Framing
 from multigraft.server.generation.response import disconnect
-from multigraft.server.http.middleware import routed_path
+from multigraft.server.http.routing import routed_path
 from multigraft.server.rollouts.access import changes_versions
 
 logger = logging.getLogger("multigraft")
@@ -103,6 +103,6 @@ class Relay:
     async def _send_error(self, error: MultigraftError, receive: Receive, send: Send) -> None:
         if self._start is None:
             return await error_response(error)(self._scope, receive, send)
-        self._scope["failure"], body = envelope(error)
-        last = FRAMINGS.get(routed_path(self._scope), Framing()).last([body])
+        framing = FRAMINGS.get(routed_path(self._scope), Framing())
+        last = framing.last([framing.error_event(envelope(error, self._scope))])
         return await send({"type": "http.response.body", "body": last})

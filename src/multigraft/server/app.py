@@ -20,7 +20,8 @@ from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.generation.response import GenerationResponse
 from multigraft.server.http.body_limits import forget_body
-from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware, routed_path
+from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.routing import routed_path
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder
 from multigraft.server.rollouts.routes import Rollouts

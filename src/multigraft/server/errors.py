@@ -1,4 +1,4 @@
-"""Errors in OpenAI's envelope."""
+"""Errors, in the envelope of their route's protocol: Anthropic's, or else OpenAI's."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from multigraft.core.adapter import UnknownAdapterError
@@ -20,6 +20,7 @@ from multigraft.errors import (
     MultigraftError,
     OverloadedError,
 )
+from multigraft.server.http.routing import routed_path
 from multigraft.server.telemetry.record import Failure
 from multigraft.utils.redaction import redact
 
@@ -28,6 +29,17 @@ logger = logging.getLogger("multigraft")
 _MAX_PROBLEMS = 4
 _MAX_LOGGED_CHARS = 1000
 _BEFORE_FIELD = re.compile(r"^(body\.?)?([A-Z]\w+\.?)?")  # The second group is a body's class.
+_ANTHROPIC_PATH = re.compile("/v1/messages(/|$)")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class Json(JSONResponse):
@@ -37,20 +49,43 @@ class Json(JSONResponse):
         return to_json(content)
 
 
-class _ErrorResponse(Json):
-    failure: Failure
+class _ErrorResponse(Response):
+    """It takes its shape when it is sent, so whoever makes it need not know the route."""
+
+    def __init__(self, error: Exception) -> None:
+        self._described = _describe(error)
+        status = self._described[0].status
+        self._extra = {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None)
+        super().__init__(status_code=status)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["failure"] = self.failure
-        await super().__call__(scope, receive, send)
+        body = _recorded(scope, *self._described)
+        await Json(body, self.status_code, self._extra)(scope, receive, send)
 
 
 def to_json(content: Any) -> bytes:
     return json.dumps(content, separators=(",", ":")).encode()
 
 
-def envelope(error: Exception) -> tuple[Failure, dict[str, Any]]:
-    """Return an error for the request's record, and as a response's body."""
+def error_response(error: Exception) -> Response:
+    return _ErrorResponse(error)
+
+
+def envelope(error: Exception, scope: Scope) -> dict[str, Any]:
+    """Note an error in the request's record, and return it as its route's protocol writes it."""
+    return _recorded(scope, *_describe(error))
+
+
+def _recorded(scope: Scope, failure: Failure, message: str, param: str | None) -> dict[str, Any]:
+    scope["failure"], status = failure, failure.status
+    if _ANTHROPIC_PATH.match(routed_path(scope)):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"error": {"message": message, "type": failure.type, "param": param, "code": status}}
+
+
+def _describe(error: Exception) -> tuple[Failure, str, str | None]:
+    """Return an error for the request's record, its whole message, and the field at fault."""
     param, message, reason = None, str(error), None
     match error:
         case RequestValidationError() | ValidationError():
@@ -80,15 +115,7 @@ def envelope(error: Exception) -> tuple[Failure, dict[str, Any]]:
             reason = message
     kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
     failure = Failure(status, kind, reason or redact(message), message[:_MAX_LOGGED_CHARS])
-    return failure, {"error": {"message": message, "type": kind, "param": param, "code": status}}
-
-
-def error_response(error: Exception) -> Json:
-    failure, body = envelope(error)
-    headers = {"Retry-After": "1"} if failure.status == 503 else getattr(error, "headers", None)
-    response = _ErrorResponse(body, failure.status, headers)
-    response.failure = failure
-    return response
+    return failure, message, param
 
 
 def _problem(problem: Mapping[str, Any]) -> tuple[str, str]:

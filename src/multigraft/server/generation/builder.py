@@ -51,6 +51,10 @@ class ResponseBuilder(ABC):
     def last_chunks(self) -> Iterator[Object]:
         return iter(())
 
+    def error_chunks(self, event: Object) -> Iterator[Object]:
+        """The events that end a stream which has failed, given its protocol's error event."""
+        yield event
+
     @abstractmethod
     def collect(self, prompt: int, delta: RequestOutput) -> None:
         """Keep an output for `whole`."""

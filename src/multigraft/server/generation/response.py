@@ -13,7 +13,7 @@ from multigraft.server.errors import envelope, error_response
 from multigraft.server.generation.builder import ResponseBuilder
 from multigraft.server.generation.framing import FRAMINGS
 from multigraft.server.generation.pieces import json_pieces, take
-from multigraft.server.http.middleware import routed_path
+from multigraft.server.http.routing import routed_path
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
 
@@ -68,8 +68,8 @@ class GenerationResponse(Response):
                 return await error_response(shown)(scope, receive, send)
             if not builder.body.stream:  # Only a broken connection can tell the client now.
                 raise
-            scope["failure"], body = envelope(shown)
-            last = self._framing.last([body])
+            event = self._framing.error_event(envelope(shown, scope))
+            last = self._framing.last(builder.error_chunks(event))
         return await self._send(last, send, is_last=True)
 
     async def _write(self, pieces: Iterator[str], client: Client, send: Send) -> bytes:

@@ -17,18 +17,21 @@ _BEARER = re.compile(r"bearer +(.*)", re.IGNORECASE)
 _PORT = re.compile(r":\d*$")
 
 
-def sent_key(headers: Mapping[str, str]) -> str:
-    given = _BEARER.fullmatch(headers.get("authorization", ""))
-    return given[1] if given else ""
+def sent_keys(headers: Mapping[str, str]) -> list[str]:
+    """The first that is known counts. A client may send one key, and a placeholder beside it."""
+    bearer = _BEARER.fullmatch(headers.get("authorization", ""))
+    return [key for key in (bearer and bearer[1], headers.get("x-api-key")) if key]
 
 
 def find_client(headers: Mapping[str, str], key_digests: Sequence[str]) -> Client | None:
     """Return None if a key is needed, and the request's is missing or wrong."""
     if not key_digests:
         return Client()
-    digest = key_digest(sent_key(headers).encode("latin-1"))
-    is_known = sum(hmac.compare_digest(digest, each) for each in key_digests)
-    return Client(key_digest=digest) if is_known else None
+    for key in sent_keys(headers):
+        digest = key_digest(key.encode("latin-1"))
+        if sum(hmac.compare_digest(digest, each) for each in key_digests):
+            return Client(key_digest=digest)
+    return None
 
 
 def listening_on(settings: ServerSettings, host: str) -> ServerSettings:

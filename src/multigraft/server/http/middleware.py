@@ -13,6 +13,7 @@ from multigraft.server.errors import error_response
 from multigraft.server.generation.framing import FRAMINGS
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import Body, BodyReader
+from multigraft.server.http.routing import routed_path
 from multigraft.server.rollouts.access import PUSH_PATH, ROLLOUT_PATHS, require_access
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
@@ -22,11 +23,6 @@ QUEUED_PATHS = (*FRAMINGS,)
 _OPEN_PATHS = ("/", "/health", "/metrics")
 _OPEN_FOLDER = "/page/"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
-
-
-def routed_path(scope: Scope) -> str:
-    """A route's pattern also matches its path with a newline at the end."""
-    return str(scope["path"]).removesuffix("\n")
 
 
 class AdmissionMiddleware:

@@ -12,7 +12,7 @@ POLLED_ROUTES = ("/health", "/metrics")
 @dataclass(frozen=True)
 class Failure:
     status: int
-    type: str  # as in the response, such as BadRequestError
+    type: str  # as in OpenAI's envelope, such as BadRequestError
     reason: str  # with none of the request's text
     message: str = field(repr=False)  # as the client got it, which may quote a prompt
 

@@ -9,7 +9,8 @@ from urllib.parse import parse_qs
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from multigraft.server.http.middleware import QUEUED_PATHS, routed_path
+from multigraft.server.http.middleware import QUEUED_PATHS
+from multigraft.server.http.routing import routed_path
 from multigraft.server.rollouts.access import ROLLOUT_PATHS
 from multigraft.server.telemetry.record import (
     CLIENT_LEFT,

@@ -9,7 +9,7 @@ from pathlib import Path
 from starlette.exceptions import HTTPException
 
 from multigraft.server.client import Client, key_digest
-from multigraft.server.http.auth import sent_key
+from multigraft.server.http.auth import sent_keys
 from multigraft.server.tenants.file import TenantsFile
 
 
@@ -29,13 +29,14 @@ class TenantAccess:
             task.cancel()
 
     async def find_client(self, headers: Mapping[str, str]) -> Client | None:
-        if not (key := sent_key(headers)):
+        if not (digests := [key_digest(key.encode("latin-1")) for key in sent_keys(headers)]):
             return None
-        return (await self._file.current()).clients.get(key_digest(key.encode("latin-1")))
+        clients = (await self._file.current()).clients
+        return next((clients[digest] for digest in digests if digest in clients), None)
 
     def hint(self, headers: Mapping[str, str]) -> str | None:
         """Say why a key that is written in the file was refused."""
-        if sent_key(headers).lower() not in self._file.table.bare_digests:
+        if not any(key.lower() in self._file.table.bare_digests for key in sent_keys(headers)):
             return None
         return (
             "--tenants reads 64 hex digits as the SHA-256 of a key; send that key, or, "
