@@ -13,6 +13,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import MultigraftError
 from multigraft.jobs import index
 from multigraft.jobs.identity import Identity
+from multigraft.server.flags import read_settings
 from multigraft.server.settings import ServerSettings
 from tests.jobs.rig import essence, read, request, write
 from tests.text.tokenizer_files.test_tekken import save as save_tekken
@@ -249,6 +250,27 @@ def test_a_changed_model_is_refused(bench, tiny_model, tmp_path, change, named):
     settings = ServerSettings(chat_template=options.pop("chat_template", None))
     bench.identity = Identity(EngineConfig(model=copy, **options), settings)
     bench.refuses(named)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"default_chat_template_kwargs": '{"mood": ["calm"]}'},
+        {"chat_template_content_format": "openai"},
+        {"exclude_tools_when_tool_choice_none": True},
+        {"response_role": "model"},
+        {"return_tokens_as_token_ids": True},
+    ],
+    ids=str,
+)
+def test_a_changed_chat_option_is_refused(bench, tiny_model, option):
+    usual, config = bench.identity, EngineConfig(model=tiny_model)
+    bench.identity = Identity(config, read_settings(**option))
+    bench.run()
+    bench.identity = Identity(config, read_settings(**option, trust_request_chat_template=True))
+    assert bench.run() == []
+    bench.identity = usual
+    bench.refuses(f"the {next(iter(option))} has changed")
 
 
 def test_a_changed_tekken_is_refused(bench, tiny_model, tmp_path):

@@ -52,7 +52,7 @@ BAD = [
     {"best_of": 2},
     {"suffix": "end"},
     {"use_beam_search": True},
-    {"truncation_side": "right"},
+    {"truncation_side": "middle"},
     {"lora_weights": {"a": 1}, "model": "b"},
     {"lora_weights": {"a": math.nan}},
 ]

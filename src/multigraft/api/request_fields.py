@@ -42,15 +42,16 @@ FIELDS: dict[str, Accepted | Refused] = {
     **_all(
         Accepted.HONOURED,
         """add_generation_prompt add_special_tokens allowed_token_ids bad_words best_of cache_salt
-        chat_template_kwargs continue_final_message do_sample documents echo frequency_penalty
-        guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern ignore_eos
-        include_reasoning include_stop_str_in_output logit_bias logprobs lora_weights
+        chat_template chat_template_kwargs continue_final_message do_sample documents echo
+        frequency_penalty guided_choice guided_grammar guided_json guided_regex
+        guided_whitespace_pattern ignore_eos include_reasoning include_stop_str_in_output
+        logit_bias logprobs lora_weights
         max_completion_tokens max_tokens messages min_p min_tokens model n parallel_tool_calls
         presence_penalty priority prompt prompt_logprobs reasoning_effort repetition_penalty
         response_format return_token_ids return_token_strs return_tokens_as_token_ids seed
         skip_special_tokens stop stop_token_ids stream stream_options structured_outputs
         suppress_tokens temperature thinking_token_budget tokens tool_choice tools top_k
-        top_logprobs top_p truncate_prompt_tokens""",
+        top_logprobs top_p truncate_prompt_tokens truncation_side""",
     ),
     # Labels, and hints on speed, caching, routing or style.
     **_all(
@@ -111,8 +112,6 @@ FIELDS: dict[str, Accepted | Refused] = {
         return_prompt_token_ids""",
     ),
     # What is not served.
-    "chat_template": Refused("a template is a program, so start the server with --chat-template"),
-    "truncation_side": Refused("a prompt is cut on the left", ("left",)),
     **_all(Refused(_BEAMS), "early_stopping use_beam_search"),
     **_all(Refused(_BEAMS, (1,)), "beam_width length_penalty"),
     "typical_p": Refused("use top_p or min_p", (1,)),

@@ -90,7 +90,7 @@ class InputProcessor:
         )
         text, given, salt = self._read_prompt(raw.prompt, vocabulary)
         to_encode, limit = text if text and given is None else "", self._max_model_len
-        is_long = len(to_encode) > limit and not raw.tokenize.keep_last
+        is_long = len(to_encode) > limit and not raw.tokenize.truncate_to
         if is_long and len(to_encode) > limit * vocabulary.tokenizer.max_token_chars:
             raise self._too_long(f"{len(to_encode):,} characters")
         tokens = yield from self._tokenizers.run(
@@ -221,13 +221,14 @@ class InputProcessor:
     def _tokens(
         self, raw: RawRequest, text: str | None, given: object, vocabulary: Vocabulary
     ) -> Sequence[int]:
-        limit, (special, keep_last, _) = self._max_model_len, raw.tokenize
+        limit, (special, truncate_to, _, keeps_start) = self._max_model_len, raw.tokenize
         name = "prompt" if given is None else "prompt_token_ids"
         if given is None and text is not None:
             given = vocabulary.tokenizer.encode(text, _adds_special_tokens(raw.prompt, special))
         tokens = given if raw.is_compact and isinstance(given, array) else checks.items(name, given)
-        if keep_last:
-            tokens = tokens[-(limit - 1 if keep_last < 0 else keep_last) :]
+        if truncate_to:
+            count = limit - 1 if truncate_to < 0 else truncate_to
+            tokens = tokens[:count] if keeps_start else tokens[-count:]
         if len(tokens) >= limit:
             raise self._too_long(f"{len(tokens):,} tokens")
         if isinstance(tokens, array) and _are_below(tokens, vocabulary.size):
@@ -235,9 +236,11 @@ class InputProcessor:
         return array("i", checks.token_ids(name, tokens, vocabulary.size))
 
     def _too_long(self, size: str) -> InvalidRequestError:
+        """Clients such as LiteLLM know this error by its first words, which are OpenAI's."""
         return InvalidRequestError(
-            f"the prompt has {size}, and the maximum context length (max_model_len) is "
-            f"{self._max_model_len:,} tokens, with at least one for the output; shorten it"
+            f"This model's maximum context length is {self._max_model_len:,} tokens "
+            f"(max_model_len), with at least one for the output, and the prompt has {size}; "
+            "shorten it"
         )
 
 

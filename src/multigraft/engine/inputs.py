@@ -41,8 +41,9 @@ class TokenizeOptions(NamedTuple):
     """How a prompt becomes tokens."""
 
     add_special_tokens: bool | None = None  # by default to a text, and not to a chat
-    keep_last: int | None = None  # -1 for as many as fit
+    truncate_to: int | None = None  # -1 for as many tokens as fit
     cache_salt: str | None = None
+    keeps_start: bool = False  # of a truncated prompt, in place of its end
 
 
 @dataclass(frozen=True)

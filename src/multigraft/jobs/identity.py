@@ -68,6 +68,7 @@ class Identity:
             "hf_config_path": file and _files_digest(file.parent, [file.name]),
             "quantization": config.integer_format,
             "quantization_config": self._recipe,
+            **self._settings.chat.changing_answers(),
         }
         for name in _OPTIONS:
             if (value := getattr(config, name)) != getattr(EngineConfig, name):

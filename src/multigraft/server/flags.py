@@ -16,6 +16,7 @@ from typer import BadParameter, Option
 from multigraft.errors import InvalidRequestError
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.server.client import key_digest
+from multigraft.server.openai.flags import CHAT_FLAGS, read_chat_options
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.traces.flags import read_otlp
 from multigraft.text.chat.template_file import read_template
@@ -27,6 +28,7 @@ HTTP_ONLY_FLAGS = (
     *("log_format", "enable_log_requests", "max_log_len", "otlp_traces_endpoint"),
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
     *("generate_route", "max_num_queued_reqs", "max_upload_bytes", "max_adapter_versions"),
+    "enable_force_include_usage",
 )
 
 
@@ -105,6 +107,7 @@ def read_settings(
     otlp_traces_endpoint: Annotated[
         str | None, Option(metavar="URL", help="Send a span for each request to this collector.")
     ] = None,
+    **others: Any,
 ) -> ServerSettings:
     """Check the flags' values, which a config file may give with any type."""
     if chat_template is not None:
@@ -122,6 +125,7 @@ def read_settings(
         tenants_file=None if tenants is None else _tenants_file(tenants),
         allowed_hosts=[*map(_host, checks.texts("--allowed-hosts", allowed_hosts or []))],
         chat_template=chat_template,
+        chat=read_chat_options(**others),
         formats=_formats(is_auto, tool_call_parser, reasoning_parser),
         adapters=_modules(lora_modules or []),
         adapter_dir=_adapter_dir(str(adapter_dir)) if adapter_dir else None,
@@ -137,7 +141,8 @@ def read_settings(
     )
 
 
-SERVER_FLAGS = inspect.signature(read_settings).parameters
+_OWN_FLAGS = {k: v for k, v in inspect.signature(read_settings).parameters.items() if k != "others"}
+SERVER_FLAGS = {**_OWN_FLAGS, **CHAT_FLAGS}
 
 
 def read_keys(given: object) -> list[str]:

@@ -102,7 +102,7 @@ class GenerationService:
     def response_builder(self, body: CompletionBody | ChatBody) -> ResponseBuilder:
         model = body.model or self.models.base_names[0]
         if isinstance(body, CompletionBody):
-            return CompletionBuilder(body, model, self.engine)
+            return CompletionBuilder(body, model, self.engine, self.settings.chat)
         return ChatCompletionBuilder(body, model, self.engine, self.settings)
 
     @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -23,6 +23,7 @@ from multigraft.text.chat.messages import (
     with_short_ids,
 )
 from multigraft.text.chat.omissions import render_whole
+from multigraft.text.chat.parts import needs_parts, render_parts
 from multigraft.text.chat.renderer import Renderer, Template, template_failure
 from multigraft.text.chat.turn_markers import QuotingPrompt, TurnMarkers, find_markers
 from multigraft.text.encoder import SPECIAL_TOKENS, Encoder
@@ -58,6 +59,7 @@ class TemplateFacts:
     """What is worked out once for each chat template of a tokenizer."""
 
     template: Template
+    needs_parts: bool | None = None
     markers: TurnMarkers | None = None
     end_tokens: set[int] | None = None
 
@@ -193,12 +195,14 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         needs_short_ids: bool = False,
+        content_format: str = "auto",
     ) -> str:
         """A chat's prompt, which holds its special tokens: encode it without adding any.
 
         Without `requires_tools`, the template may leave `tools` out of the prompt.
         """
-        conversation = with_short_ids(messages) if needs_short_ids else template_messages(messages)
+        read = with_short_ids if needs_short_ids else template_messages
+        conversation = read(messages, content_format == "openai")
         if chat_template is None and not self.has_chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Pass a Jinja template as `chat_template`, "
@@ -211,15 +215,21 @@ class Tokenizer:
             # Some templates announce tools whenever the list is not None.
             schemas = [_schema(tool) for tool in tools] if tools else None
             template = _choose_template(self.chat_template, chat_template, schemas)
+            # Only a base's own template runs in this process.
+            is_base = chat_template is None and self.chat_template == self._base_template
+            facts = self.template_facts(template)
+            plain: Callable[..., str] = partial(self._render, facts.template, is_base)
+            if content_format == "auto" and facts.needs_parts is None:
+                facts.needs_parts = needs_parts(template, plain)
+            if content_format == "auto" and facts.needs_parts:
+                conversation, content_format = read(messages, True), "openai"
+            if content_format == "openai":
+                plain = partial(render_parts, plain)
             conversation = with_known_roles(conversation, template)
             reasoning = self.token_bytes.separate_reasoning
             if reasoning and reasoning.opening in template:
                 conversation = [with_reasoning_apart(each, reasoning) for each in conversation]
             inputs = ChatInputs(conversation, schemas, variables.pop("documents", None))
-            # Only a base's own template runs in this process.
-            is_base = chat_template is None and self.chat_template == self._base_template
-            facts = self.template_facts(template)
-            plain = partial(self._render, facts.template, is_base)
             render: Render = partial(
                 plain,
                 add_generation_prompt=add_generation_prompt,

@@ -149,7 +149,8 @@ def test_include_reasoning(api):
     body |= {"include_reasoning": False}
     message = api.http.post(CHAT, json=body).json()["choices"][0]["message"]
     assert answer
-    assert message == {"role": "assistant", "content": answer, "refusal": None}
+    assert {key for key, value in message.items() if value} == {"role", "content"}
+    assert message["content"] == answer
     chunks = events(api.http.post(CHAT, json=body | {"stream": True}))
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert "".join(delta["content"] for delta in deltas) == answer

@@ -89,7 +89,7 @@ def test_a_request_has_a_line_and_a_span(seen, collector):
         (body("b@abc"), "b", ""),
         (body("b", temperature=-1), "b", "temperature...; expected a finite number"),
         (body("b", prompt=["a"] * 9000), "b", "prompt holds ..."),
-        (body("b", prompt=[3] * 9000), "b", "the prompt has 9,000 tokens, and the maximum"),
+        (body("b", prompt=[3] * 9000), "b", "This model's maximum context length is 1,024 tokens"),
         (
             body("b", structured_outputs={"json": {"type": "array", "uniqueItems": True}}),
             "b",

@@ -9,8 +9,10 @@ from pydantic_core import PydanticCustomError
 from multigraft.api.request_fields import STREAM_OPTIONS
 from multigraft.api.sampling_params import SMALLEST_TOP_P, SamplingParams
 from multigraft.engine.inputs import Chat, TokenizeOptions
+from multigraft.errors import InvalidRequestError
 from multigraft.server.openai.constraints import ConstraintFields
 from multigraft.server.openai.fields import CheckedFields
+from multigraft.server.openai.flags import ChatOptions
 from multigraft.server.settings import ServerSettings
 from multigraft.utils import checks
 
@@ -18,6 +20,7 @@ MAX_PROMPTS = 2048
 MAX_CHOICES = 4096  # prompts times n
 MAX_LOGPROBS = 256
 MAX_DETOKENIZED = 2**20
+MAX_TEMPLATE_CHARS = 2**17  # A tokenizer keeps the latest templates, after their requests end.
 # Qwen 3's template reads the first, and those of Granite and DeepSeek V3.1 the second.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -71,6 +74,7 @@ class GenerationBody(ConstraintFields):
     return_tokens_as_token_ids: bool | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
     cache_salt: str | None = None
     priority: Any = None  # The engine checks it, and only under scheduling_policy="priority".
 
@@ -100,8 +104,9 @@ class GenerationBody(ConstraintFields):
     skip_special_tokens: bool | None = None
 
     def tokenize_options(self) -> TokenizeOptions:
+        keeps_start = self.truncation_side == "right"
         return TokenizeOptions(
-            self.add_special_tokens, self.truncate_prompt_tokens, self.cache_salt
+            self.add_special_tokens, self.truncate_prompt_tokens, self.cache_salt, keeps_start
         )
 
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
@@ -137,39 +142,59 @@ class CompletionBody(GenerationBody):
 class ChatFields(CheckedFields):
     messages: Objects
     tools: Objects | None = None
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | dict[str, Any] | None,
+        _one_of("none, auto, required or an object"),
+    ] = None
     documents: Objects | None = None
     reasoning_effort: str | None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def chat(self, settings: ServerSettings) -> Chat:
-        if "chat_template" in (self.chat_template_kwargs or {}):
-            # A template is a program, and could keep the server busy for ever.
-            raise checks.refuse("chat_template", "set", "null; start the server with the flag")
+        served, own = settings.chat, dict(self.chat_template_kwargs or {})
+        template = _checked_template(own.pop("chat_template", None) or self.chat_template, served)
+        defaults = served.default_chat_template_kwargs
+        own = {key: value for key, value in own.items() if value is not None or key not in defaults}
         given = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
         variables = {name: value for name, value in given.items() if value is not None}
         switches = _THINKING_SWITCHES if self.reasoning_effort else ()
         thinking = dict.fromkeys(switches, self.reasoning_effort != "none")
         calls = settings.formats.calls
+        hides_tools = served.exclude_tools_when_tool_choice_none and self.tool_choice == "none"
         options = {
-            "tools": self.tools,
-            "chat_template_kwargs": thinking | (self.chat_template_kwargs or {}) | variables,
+            "tools": None if hides_tools else self.tools,
+            "chat_template": template,
+            "chat_template_kwargs": {**defaults, **thinking, **own, **variables},
+            "content_format": served.chat_template_content_format,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "needs_short_ids": bool(calls and calls.needs_short_ids),
         }
-        return Chat(self.messages, options, settings.chat_template, requires_tools=False)
+        base_template = None if template else settings.chat_template
+        return Chat(self.messages, options, base_template, requires_tools=False)
+
+
+def _checked_template(template: object, served: ChatOptions) -> str | None:
+    if not template:
+        return None
+    if not served.trust_request_chat_template:
+        raise InvalidRequestError(
+            "chat_template: a template is a program, so start the server with --chat-template, "
+            "or with --trust-request-chat-template"
+        )
+    if not isinstance(template, str) or len(template) > MAX_TEMPLATE_CHARS:
+        expected = f"a Jinja template of at most {MAX_TEMPLATE_CHARS:,} characters"
+        raise checks.refuse("chat_template", template, expected)
+    return template
 
 
 class ChatBody(GenerationBody, ChatFields):
     max_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
-    tool_choice: Annotated[
-        Literal["none", "auto", "required"] | dict[str, Any] | None,
-        _one_of("none, auto, required or an object"),
-    ] = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
 

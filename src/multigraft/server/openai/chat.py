@@ -15,6 +15,8 @@ from multigraft.server.openai.message import AssistantMessage
 from multigraft.server.settings import ServerSettings
 from multigraft.text.vocabulary import Vocabulary
 
+_CHOICE_FIELDS = ("logprobs", "finish_reason", "stop_reason", "token_ids")
+
 
 class ChatCompletionBuilder(ChoicesBuilder):
     id_prefix = "chatcmpl-"
@@ -25,7 +27,8 @@ class ChatCompletionBuilder(ChoicesBuilder):
         self, body: ChatBody, model: str, engine: Engine, settings: ServerSettings
     ) -> None:
         self._turn = ChatTurn(body, engine, settings)
-        super().__init__(body, model, [self._turn.chat])
+        super().__init__(body, model, [self._turn.chat], settings.chat)
+        self._role = settings.chat.response_role
         self._messages: dict[int, AssistantMessage] = {}
 
     def checked_params(self, vocabulary: Vocabulary) -> SamplingParams:
@@ -52,24 +55,27 @@ class ChatCompletionBuilder(ChoicesBuilder):
             del self._messages[index]
         if not self.body.stream:
             part = {"message": (whole := message.whole(text))}
+            whole["role"] = self._role
+            for key in ("reasoning", "reasoning_content"):
+                whole.setdefault(key, None)
             if echo := self._echo():
                 whole["content"] = echo + (whole["content"] or "")
         else:
             part = {"delta": message.delta(text, sample.finish_reason is not None)}
             if is_first:
-                opening = {"role": "assistant", "content": self._echo()}
-                yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
-        choice = {
+                opening = {"role": self._role, "content": self._echo()}
+                yield {"index": index, "delta": opening} | dict.fromkeys(_CHOICE_FIELDS)
+        yield {
             "index": index,
             **part,
             "logprobs": None if sample.logprobs is None else self._logprobs(sample),
             "finish_reason": message.finish_reason(sample.finish_reason),
             "stop_reason": sample.stop_reason,
+            "token_ids": sample.token_ids if self.body.return_token_ids else None,
         }
-        yield choice | {"token_ids": sample.token_ids} if self.body.return_token_ids else choice
 
     def _echo(self) -> str:
-        is_echoed = self.body.echo and self.body.messages[-1]["role"] == "assistant"
+        is_echoed = self.body.echo and self.body.messages[-1]["role"] in ("assistant", self._role)
         return self._turn.last_content() if is_echoed else ""
 
     def _logprobs(self, sample: CompletionOutput) -> Object:

@@ -10,35 +10,45 @@ from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.engine.inputs import Prompt
 from multigraft.server.generation.builder import Object, ResponseBuilder
 from multigraft.server.openai.bodies import GenerationBody
+from multigraft.server.openai.flags import ChatOptions
 from multigraft.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+# vLLM sends null for a field with no value, and OpenAI's client has no attribute for a missing one.
+NO_PROMPT_FIELDS: Object = {"prompt_token_ids": None, "prompt_logprobs": None}
+_UNUSED: Object = {"kv_transfer_params": None}
 
 
 class ChoicesBuilder(ResponseBuilder):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: GenerationBody, model: str, prompts: Sequence[Prompt]) -> None:
+    def __init__(
+        self, body: GenerationBody, model: str, prompts: Sequence[Prompt], served: ChatOptions
+    ) -> None:
         super().__init__(body, model, prompts)
+        stream, is_forced = body.stream_options, served.enable_force_include_usage
+        self._has_usage = is_forced or bool(stream and stream.include_usage)
+        self._has_running_usage = is_forced or bool(stream and stream.continuous_usage_stats)
+        as_ids = body.return_tokens_as_token_ids
+        self._spells_ids = served.return_tokens_as_token_ids if as_ids is None else as_ids
         self._begun_choices: set[int] = set()
         self._collected: dict[int, RequestOutput] = {}  # by prompt, with the samples set apart
         self._samples: dict[int, dict[int, CompletionOutput]] = {}
 
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
-        options = self.body.stream_options
         fields = self.top_fields(delta) if self.begin(prompt, delta) else {}
         for sample in map(self.counted, delta.outputs):
             self.num_output_tokens += len(sample.token_ids)
             for choice in self._choices(prompt, delta, sample):
                 chunk = self._frame(self.chunk_object, [choice]) | fields
-                if options and options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                if self._has_usage:
+                    chunk["usage"] = self._usage() if self._has_running_usage else None
                 yield chunk
                 fields = {}
 
     def last_chunks(self) -> Iterator[Object]:
-        if self.body.stream_options and self.body.stream_options.include_usage:
+        if self._has_usage:
             yield self._frame(self.chunk_object, []) | {"usage": self._usage()}
 
     def collect(self, prompt: int, delta: RequestOutput) -> None:
@@ -64,7 +74,7 @@ class ChoicesBuilder(ResponseBuilder):
             for choice in self._choices(prompt, output, self._samples[prompt].pop(index))
         )
         frame = self._frame(self.whole_object, choices)
-        return frame | self.top_fields(self._collected[0]) | {"usage": self._usage()}
+        return frame | self.top_fields(self._collected[0]) | {"usage": self._usage()} | _UNUSED
 
     @abstractmethod
     def choices(
@@ -74,7 +84,7 @@ class ChoicesBuilder(ResponseBuilder):
 
     def prompt_fields(self, prompt: int, output: RequestOutput) -> Object:
         """What vLLM adds about a prompt, if the request asks for it."""
-        fields: Object = {}
+        fields = dict(NO_PROMPT_FIELDS)
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if self.body.prompt_logprobs is not None and output.prompt_logprobs:
@@ -87,7 +97,7 @@ class ChoicesBuilder(ResponseBuilder):
         return {}
 
     def token_name(self, tokenizer: Tokenizer, token: int) -> str:
-        if self.body.return_tokens_as_token_ids:
+        if self._spells_ids:
             return f"token_id:{token}"
         return tokenizer.token_text(token)
 

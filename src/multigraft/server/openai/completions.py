@@ -15,7 +15,8 @@ from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.builder import Object
 from multigraft.server.generation.pieces import lazy_list
 from multigraft.server.openai.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
-from multigraft.server.openai.choices import ChoicesBuilder, finite
+from multigraft.server.openai.choices import NO_PROMPT_FIELDS, ChoicesBuilder, finite
+from multigraft.server.openai.flags import ChatOptions
 from multigraft.server.openai.offsets import Offsets, PlacedToken
 from multigraft.text.detokenizer import decoded_offsets
 from multigraft.text.tokenizer import Tokenizer
@@ -27,7 +28,9 @@ class CompletionBuilder(ChoicesBuilder):
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, model: str, engine: Engine) -> None:
+    def __init__(
+        self, body: CompletionBody, model: str, engine: Engine, served: ChatOptions
+    ) -> None:
         given: Any = body.prompt
         prompts = (
             given if given and isinstance(given, list) and not _is_token(given[0]) else [given]
@@ -37,7 +40,7 @@ class CompletionBuilder(ChoicesBuilder):
                 f"prompt holds {len(prompts):,} prompts with n={body.n or 1}; a request may have "
                 f"{MAX_PROMPTS:,} prompts and {MAX_CHOICES:,} choices"
             )
-        super().__init__(body, model, [*map(_compact, prompts)])
+        super().__init__(body, model, [*map(_compact, prompts)], served)
         body.prompt = ""  # Its lists take ten times the memory of the arrays.
         self._engine = engine
         self._wants_no_tokens = body.max_tokens == 0 and not body.max_completion_tokens
@@ -100,10 +103,9 @@ class CompletionBuilder(ChoicesBuilder):
             "logprobs": logprobs,
             "finish_reason": sample.finish_reason,
             "stop_reason": sample.stop_reason,
+            "token_ids": sample.token_ids if self.body.return_token_ids else None,
         }
-        if self.body.return_token_ids:
-            choice["token_ids"] = sample.token_ids
-        yield choice | self.prompt_fields(prompt, output) if is_first else choice
+        yield choice | (self.prompt_fields(prompt, output) if is_first else NO_PROMPT_FIELDS)
 
     def _first(self, output: RequestOutput) -> RequestOutput:
         if output.request_id not in self._firsts:

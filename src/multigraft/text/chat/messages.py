@@ -7,15 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from multigraft.errors import InvalidRequestError
+from multigraft.text.chat.parts import PART_BREAK, joined
 from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
 from multigraft.text.tool_calls.parser import OutputParser
 from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+# The key of each kind of part's text. Clients of the Responses API send its kinds here too.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _DEVELOPER = re.compile(r"""['"]developer['"]""")
 
 
-def template_messages(messages: object) -> list[dict[str, Any]]:
+def template_messages(messages: object, keeps_parts: bool = False) -> list[dict[str, Any]]:
     """Copies of the messages, with content as one string and tool arguments as objects.
 
     A message with no `content` key, no calls and no reasoning is left without `content`, because
@@ -24,7 +27,10 @@ def template_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise _refusal("messages", messages, "a list of at least one message")
     shape = JsonShape()
-    return [_message(each, f"messages[{index}]", shape) for index, each in enumerate(messages)]
+    return [
+        _message(each, f"messages[{index}]", shape, keeps_parts)
+        for index, each in enumerate(messages)
+    ]
 
 
 def with_known_roles(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
@@ -40,13 +46,15 @@ def with_reasoning_apart(message: dict[str, Any], reasoning: ReasoningFormat) ->
         return message
     parser = OutputParser(OutputFormats(reasoning=reasoning), ())
     thought, content, _ = parser.push(message["content"], is_last=True)
-    thought, message = message.get("reasoning") or thought, message | {"content": content}
+    thought, message = message.get("reasoning") or joined(thought), message | {"content": content}
     return {reasoning.key: thought} | message if thought else message
 
 
-def with_short_ids(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def with_short_ids(
+    messages: Sequence[Mapping[str, Any]], keeps_parts: bool = False
+) -> list[dict[str, Any]]:
     """The messages, with each call's id as the nine characters that Mistral requires."""
-    result = template_messages(messages)
+    result = template_messages(messages, keeps_parts)
     for message in result:
         places = [(message, "tool_call_id"), *((c, "id") for c in message.get("tool_calls", ()))]
         for owner, key in places:
@@ -55,7 +63,7 @@ def with_short_ids(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]
     return result
 
 
-def _message(message: object, field: str, shape: JsonShape) -> dict[str, Any]:
+def _message(message: object, field: str, shape: JsonShape, keeps_parts: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise _refusal(field, message, "an object with a role and content")
     role = message.get("role")
@@ -63,7 +71,8 @@ def _message(message: object, field: str, shape: JsonShape) -> dict[str, Any]:
         raise _refusal(f"{field}.role", role, "a name such as 'system', 'user' or 'assistant'")
     # Templates test whether a key is present, and clients send unused keys as null.
     result = {key: value for key, value in message.items() if value is not None}
-    result["content"] = _content(message.get("content"), f"{field}.content")
+    separator = PART_BREAK if keeps_parts and role != "tool" else "\n"
+    result["content"] = separator.join(_texts(message.get("content"), f"{field}.content"))
     if not result["content"] and isinstance(result.get("refusal"), str):
         result["content"] = result.pop("refusal")
     call = result.pop("function_call", None)  # OpenAI's older form, which may be sent blank
@@ -84,12 +93,12 @@ def _message(message: object, field: str, shape: JsonShape) -> dict[str, Any]:
     return result
 
 
-def _content(content: object, field: str) -> str:
+def _texts(content: object, field: str) -> list[str]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     if not isinstance(content, list | tuple):
         raise _refusal(field, content, "a string, null or a list of text parts")
-    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
+    return [_part_text(part, f"{field}[{index}]") for index, part in enumerate(content)]
 
 
 def _part_text(part: object, field: str) -> str:
@@ -97,10 +106,10 @@ def _part_text(part: object, field: str) -> str:
         return part
     if not isinstance(part, Mapping):
         raise _refusal(field, part, "an object with a type and text")
-    if (kind := part.get("type")) not in ("text", "refusal"):
+    if not isinstance(kind := part.get("type"), str) or kind not in _TEXT_KEYS:
         raise _refusal(f"{field}.type", kind, "'text' or 'refusal', the only kinds supported")
-    if not isinstance(text := part.get(kind), str):
-        raise _refusal(f"{field}.{kind}", text, "a string")
+    if not isinstance(text := part.get(key := _TEXT_KEYS[kind]), str):
+        raise _refusal(f"{field}.{key}", text, "a string")
     return text
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from multigraft.errors import InvalidRequestError
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
+from multigraft.text.chat.parts import joined, map_parts
 from multigraft.text.chat.repairs import FALLBACKS, REPAIRS
 
 # These keys only label a message, so a template may drop them.
@@ -104,9 +105,11 @@ class _Tags:
             place = Omission("messages", index, str(key))
             if key == "tool_calls":
                 tagged[key] = [self.in_tool(place, call) for call in value]
+            elif key == "content":
+                tagged[key] = map_parts(value, partial(self.in_data, place))
             elif _CONTENT_KEYS.fullmatch(place.key) or (content is None and key not in _LABELS):
                 # Some clients keep a copy of the content, as Vercel's AI SDK does in `parts`.
-                is_copy = key != "content" and content and content in _strings(value)
+                is_copy = content and joined(content) in _strings(value)
                 tagged[key] = value if is_copy else self.in_data(place, value)
         return tagged
 

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
+from multigraft.text.chat.parts import joined
 from multigraft.text.tool_calls.formats import CALL_FORMATS, CallFormat
 
 _MAX_CHARS_BEFORE_NAME = 32  # from the start of a call, as in `[TOOL_CALLS][{"name": "`
@@ -50,7 +51,7 @@ def words_before_calls(
     start = f"{re.escape(opening)}.{{0,{_MAX_CHARS_BEFORE_NAME}}}?"
     return re.sub(
         rf"({start})?{nonce}(\d{{8}})",
-        lambda call: messages[int(call[2])]["content"] + call[1] if call[1] else "",
+        lambda call: joined(messages[int(call[2])]["content"]) + call[1] if call[1] else "",
         render(inputs._replace(messages=messages)),
         flags=re.DOTALL,
     )

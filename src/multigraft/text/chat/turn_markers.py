@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from multigraft.errors import InvalidRequestError
 from multigraft.text.added_tokens import without_post_processor
 from multigraft.text.chat.inputs import ChatInputs, Render, map_strings, new_nonce
+from multigraft.text.chat.parts import PART_BREAK, map_parts
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
 
 if TYPE_CHECKING:
@@ -74,10 +75,15 @@ class TurnMarkers:
             def break_markers(text: str) -> str:
                 nonlocal num_quoted
                 text, count = markers.subn(lambda found: found[0][0] + nonce + found[0][1:], text)
-                num_quoted += count
-                return text
+                num_quoted += count + (has_parts := PART_BREAK in text)
+                return map_parts(text, break_after) if has_parts else text
 
             return map_strings(value, break_markers)
+
+        def break_after(part: str) -> str:
+            """A template that trims parts and joins them could put a marker together."""
+            end = len(part.rstrip())
+            return part[:end] + nonce + part[end:] if end else part
 
         messages = [
             quote(message, self._in_results if message["role"] == "tool" else self._in_others)
