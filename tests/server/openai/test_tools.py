@@ -68,8 +68,8 @@ def script(*parts):
 def summary(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-    reasoning = getattr(message, "reasoning", "")
-    assert reasoning == getattr(message, "reasoning_content", "")
+    reasoning = getattr(message, "reasoning", None) or ""
+    assert reasoning == (getattr(message, "reasoning_content", None) or "")
     return reasoning, message.content or "", calls, choice.finish_reason
 
 

@@ -1,5 +1,7 @@
 """What programs written for vLLM's server read from a response."""
 
+from itertools import accumulate
+
 import openai
 import pytest
 
@@ -49,3 +51,23 @@ def test_each_kind_of_text_part_is_content(api):
     assert tokens([{"type": "refusal", "refusal": "No"}]) == tokens("No")
     for kind in ("text", "input_text", "output_text"):
         assert tokens([{"type": kind, "text": "No"}]) == tokens("No")
+
+
+def test_each_chunk_of_a_chat_counts_the_tokens_so_far(api_client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"stream_options": options, "return_token_ids": True, "ignore_eos": True}
+    stream = api_client.chat.completions.create(
+        messages=HI, stream=True, extra_body=fields, **USUAL
+    )
+    *chunks, _ = stream
+    counts = accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*counts]
+    assert chunks[0].usage.completion_tokens == 0
+
+
+def test_a_positions_own_token_is_first_in_its_top_logprobs(api_client):
+    fields = {"echo": True, "logprobs": 2, "return_tokens_as_token_ids": True}
+    [choice] = api_client.completions.create(prompt="Once upon", extra_body=fields, **USUAL).choices
+    assert [next(iter(top)) for top in choice.logprobs.top_logprobs[1:]] == choice.logprobs.tokens[
+        1:
+    ]

@@ -1,7 +1,5 @@
 """`/v1/chat/completions`"""
 
-from collections.abc import Iterator
-
 from multigraft.api.logprobs import PackedLogprobs, packed
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
@@ -14,8 +12,6 @@ from multigraft.server.openai.choices import ChoicesBuilder, finite
 from multigraft.server.openai.message import AssistantMessage
 from multigraft.server.settings import ServerSettings
 from multigraft.text.vocabulary import Vocabulary
-
-_CHOICE_FIELDS = ("logprobs", "finish_reason", "stop_reason", "token_ids")
 
 
 class ChatCompletionBuilder(ChoicesBuilder):
@@ -44,9 +40,17 @@ class ChatCompletionBuilder(ChoicesBuilder):
     def top_fields(self, output: RequestOutput) -> Object:
         return self.prompt_fields(0, output)
 
-    def choices(
+    def opening(self, index: int) -> Object:
+        return {
+            "index": index,
+            "delta": {"role": self._role, "content": self._echo()},
+            **dict.fromkeys(("logprobs", "finish_reason", "stop_reason")),
+            "token_ids": [] if self.body.return_token_ids else None,
+        }
+
+    def choice(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
-    ) -> Iterator[Object]:
+    ) -> Object:
         if is_first:
             reader = self._turn.reader(output.prompt or "")
             self._messages[index] = AssistantMessage(reader, self._turn.tools.choice == "named")
@@ -62,10 +66,7 @@ class ChatCompletionBuilder(ChoicesBuilder):
                 whole["content"] = echo + (whole["content"] or "")
         else:
             part = {"delta": message.delta(text, sample.finish_reason is not None)}
-            if is_first:
-                opening = {"role": self._role, "content": self._echo()}
-                yield {"index": index, "delta": opening} | dict.fromkeys(_CHOICE_FIELDS)
-        yield {
+        return {
             "index": index,
             **part,
             "logprobs": None if sample.logprobs is None else self._logprobs(sample),

@@ -39,13 +39,15 @@ class ChoicesBuilder(ResponseBuilder):
     def chunks(self, prompt: int, delta: RequestOutput) -> Iterator[Object]:
         fields = self.top_fields(delta) if self.begin(prompt, delta) else {}
         for sample in map(self.counted, delta.outputs):
-            self.num_output_tokens += len(sample.token_ids)
-            for choice in self._choices(prompt, delta, sample):
-                chunk = self._frame(self.chunk_object, [choice]) | fields
-                if self._has_usage:
-                    chunk["usage"] = self._usage() if self._has_running_usage else None
-                yield chunk
+            index = prompt * self.params.n + sample.index
+            is_first = index not in self._begun_choices
+            self._begun_choices.add(index)
+            if is_first and (opening := self.opening(index)):
+                yield self._chunk(opening) | fields
                 fields = {}
+            self.num_output_tokens += len(sample.token_ids)
+            yield self._chunk(self.choice(index, delta, sample, is_first)) | fields
+            fields = {}
 
     def last_chunks(self) -> Iterator[Object]:
         if self._has_usage:
@@ -68,19 +70,24 @@ class ChoicesBuilder(ResponseBuilder):
 
     def whole(self) -> Object:
         choices = (
-            choice
+            self.choice(
+                prompt * self.params.n + each, output, self._samples[prompt].pop(each), True
+            )
             for prompt, output in sorted(self._collected.items())
-            for index in sorted(self._samples[prompt])
-            for choice in self._choices(prompt, output, self._samples[prompt].pop(index))
+            for each in sorted(self._samples[prompt])
         )
         frame = self._frame(self.whole_object, choices)
         return frame | self.top_fields(self._collected[0]) | {"usage": self._usage()} | _UNUSED
 
     @abstractmethod
-    def choices(
+    def choice(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
-    ) -> Iterator[Object]:
-        """Yield a whole choice, or its deltas in a stream."""
+    ) -> Object:
+        """A whole choice, or its next delta in a stream."""
+
+    def opening(self, index: int) -> Object | None:
+        """What a stream has for a choice before its first token."""
+        return None
 
     def prompt_fields(self, prompt: int, output: RequestOutput) -> Object:
         """What vLLM adds about a prompt, if the request asks for it."""
@@ -105,13 +112,11 @@ class ChoicesBuilder(ResponseBuilder):
         """The part of a sample that the client gets."""
         return sample
 
-    def _choices(
-        self, prompt: int, output: RequestOutput, sample: CompletionOutput
-    ) -> Iterator[Object]:
-        index = prompt * self.params.n + sample.index
-        is_first = index not in self._begun_choices
-        self._begun_choices.add(index)
-        return self.choices(index, output, sample, is_first)
+    def _chunk(self, choice: Object) -> Object:
+        chunk = self._frame(self.chunk_object, [choice])
+        if self._has_usage:
+            chunk["usage"] = self._usage() if self._has_running_usage else None
+        return chunk
 
     def _frame(self, kind: str, choices: Iterable[Object]) -> Object:
         return {

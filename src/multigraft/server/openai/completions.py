@@ -1,5 +1,6 @@
 """`/v1/completions`"""
 
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -82,9 +83,9 @@ class CompletionBuilder(ChoicesBuilder):
         nothing: list[Logprobs] | None = None if sample.logprobs is None else []
         return CompletionOutput(sample.index, logprobs=nothing, finish_reason="length")
 
-    def choices(
+    def choice(
         self, index: int, output: RequestOutput, sample: CompletionOutput, is_first: bool
-    ) -> Iterator[Object]:
+    ) -> Object:
         output = self._first(output)
         prompt = index // self.params.n
         tokenizer, echoes = self.tokenizers[prompt], is_first and self.body.echo
@@ -105,7 +106,7 @@ class CompletionBuilder(ChoicesBuilder):
             "stop_reason": sample.stop_reason,
             "token_ids": sample.token_ids if self.body.return_token_ids else None,
         }
-        yield choice | (self.prompt_fields(prompt, output) if is_first else NO_PROMPT_FIELDS)
+        return choice | (self.prompt_fields(prompt, output) if is_first else NO_PROMPT_FIELDS)
 
     def _first(self, output: RequestOutput) -> RequestOutput:
         if output.request_id not in self._firsts:
@@ -155,10 +156,14 @@ class CompletionBuilder(ChoicesBuilder):
         }
 
     def _top(self, tokenizer: Tokenizer, position: PackedLogprobs) -> dict[str, float]:
-        """Of tokens with the same text, keep the likeliest, which harnesses compare with."""
+        """The position's own token comes first, as in vLLM.
+
+        Of tokens with the same text, keep the likeliest, which harnesses compare with.
+        """
         top: dict[str, float] = {}
-        for token, (value, _) in sorted(position.scores().items(), key=lambda item: -item[1][0]):
-            top.setdefault(self.token_name(tokenizer, token), finite(value))
+        for token, (value, _) in position.scores().items():
+            name = self.token_name(tokenizer, token)
+            top[name] = max(finite(value), top.get(name, -math.inf))
         return top
 
 
