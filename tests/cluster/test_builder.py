@@ -42,3 +42,10 @@ def test_a_config_is_refused_if_its_key_may_have_been_lost(monkeypatch):
             build({"api_key": unset})
         with pytest.raises(InvalidRequestError, match="is empty"):
             build({"tenants": unset})
+
+
+def test_a_config_takes_the_flags_that_need_no_listener():
+    args = {"api_key": "mine", "allowed_origins": ["https://a.example"]}
+    assert settings_of(args).http.allowed_origins == ["https://a.example"]
+    with pytest.raises(InvalidRequestError, match=r"ssl_certfile .* http_options"):
+        build(args | {"ssl_certfile": "cert.pem"})

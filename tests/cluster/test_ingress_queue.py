@@ -49,7 +49,7 @@ def test_a_rollback_is_not_sent_twice(tmp_path):
     assert replicas.calls.qsize() == 1
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/completions%0A"])
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/completions%0A", "/invocations"])
 def test_each_spelling_of_a_route_takes_a_place(path):
     async def second_status():
         replicas = SilentReplicas()
@@ -61,6 +61,7 @@ def test_each_spelling_of_a_route_takes_a_place(path):
             first = asyncio.create_task(http.post(path, json={}))
             await replicas.calls.get()
             second = await http.post(path, json={})
+            assert (await http.get("/load")).json() == {"server_load": 1}
             first.cancel()
             return second.status_code
 

@@ -27,6 +27,7 @@ from tests.cluster.rig import (
 )
 
 ROOM = 4
+ORIGIN = "https://app.example.com"
 HITS = "multigraft:adapter_cache_hits_total"
 STOP_AN_ENGINE = """
 import ray
@@ -62,6 +63,7 @@ def cluster(tiny_model, tenants):
         *("--tenants", file, "--hf-token", "hf_mine"),
         *("--served-model-name", "base", "--shutdown-timeout", 1, "--dtype", "float16"),
         *("--allow-adapter-updates", "--generate-route"),
+        *("--root-path", "/llm", "--allowed-origins", ORIGIN, "--enable-request-id-headers"),
     ]
     command = [*MULTIGRAFT, "serve", tiny_model, *flags]
     with namespace() as space, started(space, *command, RAY_AUTH_TOKEN=TOKEN) as running:
@@ -87,6 +89,23 @@ def test_answers_equal_one_engines(cluster, alone):
     chunks = cluster.openai.completions.create(model="t3", prompt=PROMPT, stream=True, **options)
     assert "".join(chunk.choices[0].text for chunk in chunks) == alone("t3", 200)
     until(lambda: "model='t3' prompt_tokens=4 completion_tokens=200" in cluster.log.read_text())
+
+
+def test_the_ingress_serves_proxies_and_browsers(cluster, alone):
+    fields = {"prompt": PROMPT, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+    headers = {"Origin": ORIGIN, "X-Amzn-SageMaker-Adapter-Identifier": "t3"}
+    response = cluster.http.post(
+        "/llm/invocations", json=fields | {"request_id": "mine"}, headers=headers
+    )
+    assert response.json()["choices"][0]["text"] == alone("t3", 200)
+    assert response.json()["id"] == "cmpl-mine"
+    assert response.headers.get_list("access-control-allow-origin") == [ORIGIN]
+    assert len(response.headers.get_list("x-request-id")) == 1
+    until(lambda: "request_id='mine' model='t3'" in cluster.log.read_text())
+    assert cluster.http.get("/llm/llm/v1/models").status_code == 404
+    assert cluster.openai.models.retrieve("t3").parent == "base"
+    assert cluster.http.post("/ping", headers={"Authorization": ""}).status_code == 200
+    until(lambda: cluster.http.get("/load").json() == {"server_load": 0})
 
 
 def test_routes_and_errors_are_the_servers(cluster):

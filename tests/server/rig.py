@@ -99,13 +99,16 @@ class Rig:
 
 
 @contextmanager
-def rigged(model, *flags, **env):
+def rigged(model, *flags, client=None, **env):
     flags = (model, "--num-threads", 1, "--served-model-name", "base", *flags)
     with (
         TemporaryDirectory() as levers,
         ThreadPoolExecutor(16) as pool,
         serving(
-            *flags, command=LEVERS, env={"LEVERS": levers, "HF_HUB_OFFLINE": "1"} | env
+            *flags,
+            command=LEVERS,
+            env={"LEVERS": levers, "HF_HUB_OFFLINE": "1"} | env,
+            **client or {},
         ) as server,
     ):
         yield Rig(server, Path(levers), pool)

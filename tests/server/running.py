@@ -38,7 +38,7 @@ class Running:
 
 
 @contextmanager
-def serving(*arguments, command=SERVE, env=None):
+def serving(*arguments, command=SERVE, env=None, **client):
     with TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as file:
@@ -49,10 +49,11 @@ def serving(*arguments, command=SERVE, env=None):
                 env=os.environ | WITHOUT_TORCH | (env or {}),
             )
         try:
-            while not (found := re.search(r'at (http://[^\s"]+)["\n]', log.read_text())):
+            while not (found := re.search(r'at ((https?|unix):/[^\s"]+)["\n]', log.read_text())):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.05)
-            with httpx.Client(base_url=found[1], timeout=120, trust_env=False) as http:
+            usual = {"base_url": found[1], "timeout": 120, "trust_env": False}
+            with httpx.Client(**usual | client) as http:
                 http.get("/health").raise_for_status()
                 yield Running(process, found[1], log, http)
         finally:

@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,6 +20,7 @@ from multigraft.lora.source.finder import Finder
 from multigraft.model.hub import Hub
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import listening_on
+from multigraft.server.http.flags import HTTP_FLAGS, LISTENER_FLAGS, read_http, read_listener
 from multigraft.server.settings import ServerSettings
 
 logger = logging.getLogger("multigraft")
@@ -25,6 +28,8 @@ logger = logging.getLogger("multigraft")
 
 @with_engine_flags
 @with_flags("server_flags", SERVER_FLAGS.values())
+@with_flags("http_flags", HTTP_FLAGS.values())
+@with_flags("listener_flags", LISTENER_FLAGS.values())
 def serve(
     *,
     model_tag: Annotated[
@@ -33,6 +38,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     server_flags: Options,
+    listener_flags: Options,
+    http_flags: Options,
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds that requests get to finish after SIGTERM.")
     ] = 20,
@@ -44,27 +51,49 @@ def serve(
     gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # This import is here, so that the other commands do not wait for FastAPI.
     from multigraft.server.http import stderr
-    from multigraft.server.http.run import Server, listen
+    from multigraft.server.http.edge import check_origins
+    from multigraft.server.http.listener import listen, listen_at
+    from multigraft.server.http.run import Server
+    from multigraft.server.http.tls import Certificates
     from multigraft.server.telemetry.logs.format import as_json_lines, configure_log
     from multigraft.server.tenants.file import read_tenants
 
     server_flags["api_key"] = read_keys(server_flags.get("api_key"))
-    settings = listening_on(read_settings(**server_flags), host)
+    settings = replace(read_settings(**server_flags), http=read_http(**http_flags))
+    listening = read_listener(**listener_flags)
+    if not (uds := listening.uds):  # No browser reaches a Unix socket, so its Host needs no check.
+        settings = listening_on(settings, host)
     if settings.log_format == "json":
         stderr.unblock(as_json_lines)
     configure_log(settings, sys.stderr)
+    check_origins(settings)
+    certificates = Certificates(listening.tls) if listening.tls else None
     if settings.tenants_file:
         read_tenants(settings.tenants_file)  # A mistake shows before the model has loaded.
     if model_tag is not None and options.setdefault("model", model_tag) != model_tag:
         raise InvalidRequestError("MODEL and --model name different models; give one of them")
     with (
-        listen(host, port) as listener,
+        listen_at(uds) if uds else listen(host, port) as listener,
         chosen_model(options, example_adapters(settings, options)) as options,
-        open_app(options, settings, replicas, ray_address, str(listener.getsockname())) as served,
+        open_app(
+            options,
+            settings,
+            replicas,
+            ray_address,
+            str(Path(uds).absolute() if uds else listener.getsockname()),
+        ) as served,
     ):
-        server = Server(served.app, served.drain, shutdown_timeout, served.exit_seconds)
+        server = Server(
+            served.app,
+            served.drain,
+            shutdown_timeout,
+            served.exit_seconds,
+            listening.max_head_bytes,
+            certificates,
+        )
         address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}"
+        scheme = "https" if certificates else "http"
+        url = f"unix:{uds}" if uds else f"{scheme}://{address}:{listener.getsockname()[1]}"
         logger.info("Serving %s at %s", options["model"], url)
         server.run_until_signal(listener)
 

@@ -18,6 +18,8 @@ from multigraft.cluster.shared_state import SharedState
 from multigraft.errors import InvalidRequestError
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import is_loopback, listening_on
+from multigraft.server.http.edge import check_origins
+from multigraft.server.http.flags import HTTP_FLAGS, LISTENER_FLAGS, read_http
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.logs.format import configure_log
 
@@ -25,13 +27,20 @@ from multigraft.server.telemetry.logs.format import configure_log
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the flags of `multigraft serve`, with underscores."""
     flags = {name: value for name, value in args.items() if name in SERVER_FLAGS}
-    config = EngineConfig.from_options({k: v for k, v in args.items() if k not in SERVER_FLAGS})
+    http = {name: value for name, value in args.items() if name in HTTP_FLAGS}
+    if listener_flags := sorted(args.keys() & LISTENER_FLAGS.keys()):
+        raise InvalidRequestError(
+            f"{listener_flags[0]} cannot go in args, since Ray Serve's proxy is what listens; "
+            "set that up in the config's http_options"
+        )
+    config = EngineConfig.from_options({k: v for k, v in args.items() if k not in flags | http})
     is_open = args.get("api_key") is False
     given = (args["api_key"] or "") if "api_key" in args else None  # Null is a secret left unset.
     flags["api_key"] = [] if is_open else read_keys(given)
     if "tenants" in args:  # Null is a template's value left unset, and must not open the server.
         flags["tenants"] = args["tenants"] or ""
-    settings = read_settings(**flags)
+    settings = replace(read_settings(**flags), http=read_http(**http))
+    check_origins(settings)
     ingress: serve.Deployment = serve.deployment(
         serve.ingress()(_IngressDeployment),
         name="Ingress",

@@ -1,4 +1,4 @@
-"""The app in front of the replicas. It answers /health and /metrics, and relays the rest."""
+"""The app in front of the replicas. It answers probes and /metrics, and relays the rest."""
 
 import asyncio
 import json
@@ -26,8 +26,11 @@ from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
+from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.probes import probe_routes
 from multigraft.server.http.routing import routed_path
+from multigraft.server.openai.invocations import adapter_in_header
 from multigraft.server.rollouts.access import PUSH_PATH
 from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.settings import ServerSettings
@@ -73,13 +76,14 @@ class Ingress:
         app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
         for kind in (MultigraftError, HTTPException, Exception):
             app.add_exception_handler(kind, handle)
-        app.get("/health")(self._health)
+        app.include_router(probe_routes(self._check_health, lambda: self._queue.num_requests))
         app.get("/metrics")(self._metrics)
         app.router.default = self._relay
-        return Recorder(
+        recorder = Recorder(
             AdmissionMiddleware(app, self._settings, self._check_room),
             [self._responses.add, *open_sinks(self._settings)],
         )
+        return with_edge(recorder, self._settings)
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""
@@ -104,7 +108,7 @@ class Ingress:
 
     async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         handle = self._replicas.options(
-            method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(body)
+            method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(scope, body)
         )
         is_queued = routed_path(scope) in QUEUED_PATHS
         with self._queue.hold(scope["caller"]) if is_queued else nullcontext():
@@ -119,8 +123,10 @@ class Ingress:
         async for _ in self._ask_all("abort", request_id):
             pass
 
-    def _adapter_id(self, body: bytes) -> str:
+    def _adapter_id(self, scope: Scope, body: bytes) -> str:
         """Return the id to route by, or "" for the base and for a body that will be refused."""
+        if name := adapter_in_header(scope):
+            return "" if name in self._base_names else model_id(split_pin(name)[0])
         with suppress(ValueError):
             match json.loads(body):
                 case {"lora_weights": dict(blend)} if blend:
@@ -129,11 +135,10 @@ class Ingress:
                     return model_id(split_pin(name)[0])
         return ""
 
-    async def _health(self) -> Response:
+    async def _check_health(self) -> None:
         self._check_open()
         if not await self._has_healthy():
             raise OverloadedError("no replica is healthy")
-        return Response()
 
     async def _metrics(self, request: Request) -> Response:
         client = request.scope["caller"]

@@ -10,20 +10,24 @@ from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from multigraft.errors import MultigraftError
-from multigraft.lora.events import log_event
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.generation.response import GenerationResponse
 from multigraft.server.http.body_limits import forget_body
+from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.probes import probe_routes
+from multigraft.server.http.request_id import sent_id
 from multigraft.server.http.routing import routed_path
+from multigraft.server.model_routes import model_routes, update_routes
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder
+from multigraft.server.openai.invocations import INVOCATIONS_PATH, Invocation, adapter_in_header
 from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
@@ -33,7 +37,6 @@ from multigraft.server.telemetry.recorder import Recorder
 from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
-from multigraft.utils.tenant_threads import to_thread
 
 _MODEL_PATHS = (*QUEUED_PATHS, "/tokenize", "/detokenize")
 _PAGE = Path(__file__).with_name("page")
@@ -47,8 +50,15 @@ def build_app(service: GenerationService) -> ASGIApp:
         yield
         watchdog.cancel()
 
-    # FastAPI's own pages load their scripts from elsewhere.
-    app = FastAPI(title="multigraft", docs_url=None, redoc_url=None, lifespan=lifespan)
+    http = service.settings.http
+    app = FastAPI(
+        title="multigraft",
+        openapi_url="/openapi.json" if http.has_schema else None,
+        servers=[{"url": http.root_path}] if http.root_path else None,
+        docs_url=None,  # FastAPI's own pages load their scripts from elsewhere.
+        redoc_url=None,
+        lifespan=lifespan,
+    )
 
     async def handle(request: Request, error: Exception) -> Response:
         fields = error.body if isinstance(error, RequestValidationError) else None
@@ -62,19 +72,20 @@ def build_app(service: GenerationService) -> ASGIApp:
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
     responses = ResponseMetrics(service.models.base_names[0])
-    for routes in (_generation_routes, _text_routes):
+    for routes in (_generation_routes, _text_routes, model_routes):
         app.include_router(routes(service))
     app.include_router(_operation_routes(service, responses))
     if service.settings.allows_updates:
-        app.include_router(_update_routes(service))
+        app.include_router(update_routes(service))
     if adapter_dir := service.models.adapter_dir:
         app.include_router(Rollouts(service, adapter_dir).router())
     app.mount("/page", StaticFiles(directory=_PAGE))
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
-    return Recorder(
+    recorder = Recorder(
         AdmissionMiddleware(app, service.settings, service.check_room, service.memory),
         [responses.add, *open_sinks(service.settings)],
     )
+    return with_edge(recorder, service.settings)
 
 
 def _generation_routes(service: GenerationService) -> APIRouter:
@@ -84,15 +95,27 @@ def _generation_routes(service: GenerationService) -> APIRouter:
         request.scope["asked"] = service.asked(vars(body))
         forget_body(request)
 
+    def respond(body: bodies.CompletionBody | bodies.ChatBody, request: Request) -> Response:
+        accept(body, request)
+        builder = service.response_builder(body)
+        if label := sent_id(request.scope, getattr(body, "request_id", None)):
+            request.scope["request_id"] = label
+            # The engine and the log go by the bill's id, which stays unique.
+            builder.id = builder.id_prefix + label
+        return GenerationResponse(service, builder)
+
     @router.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
-        accept(body, request)
-        return GenerationResponse(service, service.response_builder(body))
+        return respond(body, request)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: bodies.ChatBody, request: Request) -> Response:
-        accept(body, request)
-        return GenerationResponse(service, service.response_builder(body))
+        return respond(body, request)
+
+    @router.post(INVOCATIONS_PATH)
+    async def invocations(body: Invocation, request: Request) -> Response:
+        body.model = adapter_in_header(request.scope) or body.model
+        return respond(body, request)
 
     if service.settings.has_generate_route:
 
@@ -102,11 +125,6 @@ def _generation_routes(service: GenerationService) -> APIRouter:
             return GenerationResponse(
                 service, GenerateBuilder(body, body.model or service.models.base_names[0])
             )
-
-    @router.get("/v1/models")
-    async def models(request: Request) -> Response:
-        cards = await arun(service.models.cards(request.scope["caller"]))
-        return await to_thread(Json, {"object": "list", "data": cards})
 
     return router
 
@@ -152,12 +170,10 @@ def _text_routes(service: GenerationService) -> APIRouter:
 
 
 def _operation_routes(service: GenerationService, responses: ResponseMetrics) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/health")
-    async def health() -> Response:
+    async def check_health() -> None:
         service.check_health()
-        return Response()
+
+    router = probe_routes(check_health, lambda: service.num_requests)
 
     @router.get("/version")
     def package_version() -> Response:
@@ -171,32 +187,5 @@ def _operation_routes(service: GenerationService, responses: ResponseMetrics) ->
     @router.get("/", include_in_schema=False)
     async def page() -> Response:
         return FileResponse(_PAGE / "index.html", headers=_PAGE_HEADERS)
-
-    return router
-
-
-def _update_routes(service: GenerationService) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/v1/load_lora_adapter")
-    async def load_lora_adapter(body: bodies.LoadBody, request: Request) -> Response:
-        try:
-            await arun(service.models.load(body.lora_name, body.lora_path, body.load_inplace))
-        except MultigraftError as error:
-            log_event("failure", body.lora_name[:255], reason=f"it was not loaded: {error}"[:1000])
-            shown = await to_thread(
-                service.models.public, error, request.scope["caller"], (), body.lora_path
-            )
-            return error_response(shown)
-        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
-
-    @router.post("/v1/unload_lora_adapter")
-    async def unload_lora_adapter(body: bodies.UnloadBody) -> Response:
-        if await arun(service.models.unload(body.lora_name)):
-            return PlainTextResponse(
-                f"Success: LoRA adapter {body.lora_name!r} has left memory. --adapter-dir still "
-                "serves that name, until its folder is deleted."
-            )
-        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} removed successfully.")
 
     return router

@@ -92,6 +92,15 @@ class Models:
                 cards.append(self._card(name, name, self.base_names[0]) | state)
         return cards
 
+    def card(self, client: Client, model: str) -> Deferred[dict[str, Any]]:
+        cards = {card["id"]: card for card in (yield from self.cards(client))}
+        if model in cards:
+            return cards[model]
+        # A pinned version is served and is not listed. Any other name fails as a request's would.
+        yield from self._engine.resolve_adapters((yield from self._served(client, model)))
+        state = {"digest": None, "in_memory": None, "error": None}
+        return self._card(model, split_pin(model)[0], self.base_names[0]) | state
+
     def catch_up(self) -> int:
         """Apply other replicas' loads and unloads, and return how many there have been."""
         return 0

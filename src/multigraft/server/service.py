@@ -71,6 +71,10 @@ class GenerationService:
     def check_room(self, client: Client) -> None:
         self._samples.check(client)
 
+    @property
+    def num_requests(self) -> int:
+        return self._samples.num_requests
+
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and give the others this long."""
         self._deadline = time.monotonic() + seconds
@@ -185,7 +189,7 @@ class GenerationService:
         shared = builder.params, adapter, options, builder.markers, resolved
         origin = client.tenant, body.priority or 0, builder.arrival_time
         requests = [
-            RawRequest(f"{builder.id}-{index}", prompt, *shared, *origin, is_compact=True)
+            RawRequest(f"{builder.bill.id}-{index}", prompt, *shared, *origin, is_compact=True)
             for index, prompt in enumerate(builder.prompts)
         ]
         caller = self if self.settings.is_batch_job else None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from multigraft.server.http.settings import HttpSettings
 from multigraft.server.openai.flags import ChatOptions
 from multigraft.text.tool_calls.formats import OutputFormats
 
@@ -14,6 +15,7 @@ class ServerSettings:
     key_digests: Sequence[str] = field(default=(), repr=False)  # of the API keys
     tenants_file: Path | None = None
     allowed_hosts: Sequence[str] = ()  # patterns; without any, the Host header is not checked
+    http: HttpSettings = field(default_factory=HttpSettings)
     chat_template: str | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     formats: OutputFormats = field(

@@ -21,13 +21,14 @@ tenants:
 """
 ACME, RIVAL, STAFF, SMALL = "key-one", "key-two", "key-staff", "key-small"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
-OPEN = {"/health", "/metrics"}
-NAMELESS = {"/version", "/v1/models"}
+OPEN = {"/health", "/ping", "/metrics"}
+NAMELESS = {"/version", "/v1/models", "/v1/models/{model}", "/load"}
 ADMIN = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
 ROLLOUTS = {"/v1/push_lora_adapter", "/v1/lora_adapter_versions", "/v1/rollback_lora_adapter"}
 WITH_MODEL = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 1},
+    "/invocations": CHAT | {"max_tokens": 1},
     "/generate": {"prompt": "Hi", "max_tokens": 1},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5]},
@@ -160,6 +161,21 @@ def test_anothers_adapter_looks_like_one_that_does_not_exist(rig, path):
     assert all(status in (400, 404) for status, _, _ in missing)
     for name in ("rival-a", "rival-loaded", "rival-broken", "rival-missing"):
         assert answers(name) == missing
+
+
+def test_anothers_card_looks_like_one_that_does_not_exist(rig):
+    def card(key, name):
+        response = rig.http.get(f"/v1/models/{name}", headers=bearer(key))
+        return response.status_code, response.text.replace(name, "NAME")
+
+    assert tokens(ask(rig, RIVAL, "rival-a"))
+    pin = rig.http.get("/v1/models/rival-a", headers=bearer(RIVAL)).json()["digest"][:12]
+    assert (missing := card(ACME, "acme-missing"))[0] == 404
+    for name in ("rival-a", "rival/run-1", "rival-loaded", "rival-broken", f"rival-a@{pin}"):
+        assert card(RIVAL, name)[0] == 200
+        assert card(ACME, name) == missing
+    header = {"X-Amzn-SageMaker-Adapter-Identifier": "rival-a"}
+    refusal(rig.http.post("/invocations", json=CHAT, headers=bearer(ACME) | header), 404)
 
 
 def test_no_other_spelling_reaches_anothers_adapter(rig, folder):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from multigraft.api.lora_request import LoRARequest
+from multigraft.entrypoints.rollouts.endpoint import Endpoint
 from multigraft.entrypoints.rollouts.files import Contents, folder_contents, live_contents
 from multigraft.errors import AdapterError, InvalidRequestError, OverloadedError, ServerError
 from multigraft.lora.history.history import VersionInfo, require_pushable
@@ -51,9 +52,7 @@ def push(
 
 class Client:
     def __init__(self, server: str, api_key: str | None) -> None:
-        if not isinstance(server, str) or not server.lower().startswith(("http://", "https://")):
-            raise checks.refuse("server", server, "a URL such as http://localhost:8000")
-        self._url = server.rstrip("/").removesuffix("/v1")
+        self._endpoint = Endpoint(server)
         key = os.environ.get("VLLM_API_KEY", "") if api_key is None else api_key
         if not isinstance(key, str) or not (key := key.strip()).isprintable():
             raise InvalidRequestError("the API key is not one line of text")
@@ -108,19 +107,19 @@ class Client:
         import httpx2
 
         try:
-            response = httpx2.request(
-                *(method, f"{self._url}/v1/{route}"),
-                headers=self._headers | (headers or {}),
-                timeout=httpx2.Timeout(_SILENT_SECONDS, connect=_CONNECT_SECONDS),
-                verify=self._url.lower().startswith("https"),  # Loading certificates is slow.
-                **options,
-            )
+            with self._endpoint.open() as http:
+                response = http.request(
+                    *(method, f"{self._endpoint.url}/v1/{route}"),
+                    headers=self._headers | (headers or {}),
+                    timeout=httpx2.Timeout(_SILENT_SECONDS, connect=_CONNECT_SECONDS),
+                    **options,
+                )
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise InvalidRequestError(f"the server's URL or the name is bad: {error}") from None
         except httpx2.HTTPError as error:
             is_unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
             advice = (
-                "check the URL, and that it runs"
+                self._endpoint.advice()
                 if is_unsent or method == "GET"
                 else "multigraft versions shows whether it made the change"
             )

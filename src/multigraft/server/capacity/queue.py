@@ -22,7 +22,7 @@ class SampleBound:
     def __init__(self, limit: int, unit: str = "samples") -> None:
         self._limit, self._unit = limit, unit
         self._held: Counter[str] = Counter()  # by tenant
-        self._total = 0
+        self._total = self.num_requests = 0
 
     def check(self, client: Client, count: int = 1) -> None:
         own, limit = self._held[client.tenant.name], self._limit
@@ -39,11 +39,13 @@ class SampleBound:
         name = client.tenant.name
         self._held[name] += count
         self._total += count
+        self.num_requests += 1
         try:
             yield
         finally:
             self._held[name] -= count
             self._total -= count
+            self.num_requests -= 1
             if not self._held[name]:
                 del self._held[name]
 

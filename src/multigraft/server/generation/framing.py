@@ -37,6 +37,7 @@ _CHUNKS, _NAMED_EVENTS = Framing(end=b"data: [DONE]\n\n"), Framing(names_events=
 FRAMINGS = {
     "/v1/completions": _CHUNKS,
     "/v1/chat/completions": _CHUNKS,
+    "/invocations": _CHUNKS,
     "/v1/responses": _NAMED_EVENTS,
     "/v1/messages": _NAMED_EVENTS,
     "/generate": Framing(b"application/x-ndjson", "", "\n"),

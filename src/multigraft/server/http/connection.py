@@ -1,8 +1,10 @@
 """Drops a client that does not read, since its unsent response holds memory and queue room."""
 
 import asyncio
+from typing import Any
 
 from multigraft.server.http.header_limits import HeaderLimits
+from multigraft.server.http.tls import Certificates, TlsTransport
 
 MAX_LAG_SECONDS = 60.0
 
@@ -38,3 +40,15 @@ class Connection(HeaderLimits):
     def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
+
+
+class TlsConnection(Connection):
+    certificates: Certificates
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._tls: Any = TlsTransport(transport, self.certificates.context)
+        super().connection_made(self._tls)
+
+    def data_received(self, data: bytes) -> None:
+        if plain := self._tls.decrypt(data):
+            super().data_received(plain)

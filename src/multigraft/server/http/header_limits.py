@@ -6,9 +6,9 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import ClassVar
 
+from multigraft.server.http.settings import MAX_HEAD_BYTES
 from multigraft.server.http.upgrade import DecliningUpgrades
 
-MAX_HEAD_BYTES = 64 << 10
 MAX_ARRIVAL_SECONDS = 180.0  # longer than a body may take, so that a slow upload gets its 408
 MAX_ARRIVING = 8192
 _WANTED_FILES = 1 << 16
@@ -25,6 +25,7 @@ class HeaderLimits(DecliningUpgrades):
     """A connection is arriving whenever the server owes it no response to a whole request."""
 
     _arriving: ClassVar[OrderedDict["HeaderLimits", asyncio.TimerHandle]] = OrderedDict()
+    max_head_bytes = MAX_HEAD_BYTES
     _head_bytes = 0  # since the last head or piece of a body, so that trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -38,8 +39,8 @@ class HeaderLimits(DecliningUpgrades):
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"the headers are over the limit of {MAX_HEAD_BYTES:,} bytes")
+        if self._head_bytes > (limit := self.max_head_bytes) and not self.transport.is_closing():
+            self.send_400_response(f"the headers are over the limit of {limit:,} bytes")
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

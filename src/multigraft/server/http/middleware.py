@@ -20,7 +20,8 @@ from multigraft.server.tenants.access import TenantAccess
 from multigraft.utils.tenant_threads import work_for
 
 QUEUED_PATHS = (*FRAMINGS,)
-_OPEN_PATHS = ("/", "/health", "/metrics")
+_PROBE_PATHS = ("/health", "/ping")
+_OPEN_PATHS = ("/", *_PROBE_PATHS, "/metrics")
 _OPEN_FOLDER = "/page/"
 _ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
@@ -78,8 +79,11 @@ class AdmissionMiddleware:
     ) -> Body | None:
         """Return None for an upload, which its route reads."""
         path = routed_path(request.scope)
+        limit = self._settings.http.max_header_count
+        if limit and len(request.scope["headers"]) > limit:
+            raise HTTPException(400, f"the request has over {limit:,} headers; send fewer")
         host = request.headers.get("host", "")
-        if path != "/health" and not is_allowed_host(host, self._settings.allowed_hosts):
+        if path not in _PROBE_PATHS and not is_allowed_host(host, self._settings.allowed_hosts):
             raise HTTPException(
                 403,
                 f"the Host header is {host[:255]!r}, which does not name this server; "
@@ -100,7 +104,7 @@ class AdmissionMiddleware:
             if (request.method, path) == ("PUT", PUSH_PATH):
                 work_for(client.tenant.name, 0)
                 return None
-        if client and self._tenants and request.method == "POST":
+        if client and self._tenants and request.method == "POST" and path not in _PROBE_PATHS:
             place.enter_context(self._tenants.place(client))
         if client and path in QUEUED_PATHS:
             self._check_room(client)  # Parsing a flood would take time from admitted requests.

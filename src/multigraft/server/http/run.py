@@ -13,49 +13,47 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 from starlette.types import ASGIApp
 
-from multigraft.errors import InvalidRequestError
 from multigraft.server.http import stderr
-from multigraft.server.http.connection import Connection
+from multigraft.server.http.connection import Connection, TlsConnection
 from multigraft.server.http.header_limits import allow_many_files
+from multigraft.server.http.listener import BACKLOG
+from multigraft.server.http.tls import Certificates
 
 logger = logging.getLogger("multigraft")
 
 # Worker threads mostly wait, for a tokenizer or the disk, so there are more of them than cores.
 NUM_WORKERS = 64
 _GRACE_SECONDS = 2  # after the drain, for the errors of ended requests to reach their clients
-_BACKLOG = 4096
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise InvalidRequestError(
-            f"cannot listen on {host} port {port} ({error.strerror}); change --host or --port"
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-    return listener
 
 
 class Server(uvicorn.Server):
     """A uvicorn server that drains, and ends the process if it still runs `exit_seconds` later."""
 
     def __init__(
-        self, app: ASGIApp, drain: Callable[[float], None], drain_seconds: int, exit_seconds: int
+        self,
+        app: ASGIApp,
+        drain: Callable[[float], None],
+        drain_seconds: int,
+        exit_seconds: int,
+        max_head_bytes: int,
+        certificates: Certificates | None,
     ) -> None:
+        # uvicorn takes a class, and gives its instances no arguments of ours.
+        attributes = {"max_head_bytes": max_head_bytes, "certificates": certificates}
+        protocol = type("Protocol", (TlsConnection if certificates else Connection,), attributes)
         config = uvicorn.Config(
             app,
             log_config=None,
             access_log=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             # uvloop accepts one connection a pass, so a newcomer would wait behind a whole flood.
             loop="asyncio",
-            http=Connection,
+            http=protocol,
             ws="none",
             timeout_graceful_shutdown=drain_seconds + _GRACE_SECONDS,
         )
         super().__init__(config)
+        self._certificates = certificates
         self._drain, self._drain_seconds, self._exit_seconds = drain, drain_seconds, exit_seconds
 
     def run_until_signal(self, listener: socket.socket) -> None:
@@ -69,6 +67,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NUM_WORKERS))
+        if self._certificates and self._certificates.settings.refreshes:
+            self._watcher = asyncio.create_task(self._certificates.watch())
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from multigraft.server.billing import Bill
 
 CLIENT_LEFT = 499  # as nginx logs it
-POLLED_ROUTES = ("/health", "/metrics")
+POLLED_ROUTES = ("/health", "/ping", "/load", "/metrics")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class RequestRecord:
     route: str  # the pattern that the path matched, or else an empty string
     status: int  # A stream that fails midway has the status of its failure.
     tenant: str = ""
+    request_id: str = ""  # the client's text, or the id that its response's header has
     asked: Asked | None = None  # None if the body was not read, or the route takes no model
     bill: Bill | None = None  # None if it did not get as far as generation
     failure: Failure | None = None

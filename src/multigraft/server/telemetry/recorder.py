@@ -10,6 +10,7 @@ from urllib.parse import parse_qs
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from multigraft.server.http.middleware import QUEUED_PATHS
+from multigraft.server.http.request_id import sent_id
 from multigraft.server.http.routing import routed_path
 from multigraft.server.rollouts.access import ROLLOUT_PATHS
 from multigraft.server.telemetry.record import (
@@ -64,7 +65,7 @@ class Recorder:
 
 def notes(scope: Scope) -> dict[str, Any]:
     """What the app has learned of a request. A replica sends this to the ingress's scope."""
-    found = {key: scope[key] for key in ("asked", "bill", "failure") if key in scope}
+    found = {key: scope[key] for key in ("asked", "bill", "failure", "request_id") if key in scope}
     return found | {"route_pattern": _route(scope)}
 
 
@@ -79,6 +80,7 @@ def _record(scope: Scope, status: int | None, seconds: float) -> RequestRecord:
         route=_route(scope),
         status=failure.status if failure else status or CLIENT_LEFT,
         tenant=client.tenant.name if client else "",
+        request_id=scope.get("request_id") or sent_id(scope),
         asked=scope.get("asked") or _rollout(scope),
         bill=scope.get("bill"),
         failure=failure,

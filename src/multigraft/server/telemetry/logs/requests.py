@@ -30,6 +30,7 @@ class RequestLog:
         fields: dict[str, object] = {
             "tenant": record.tenant or None,
             "id": bill and bill.id,
+            "request_id": record.request_id or None,
             "model": bill.model if bill else asked and asked.model,
         }
         if bill:
