@@ -129,7 +129,11 @@ def test_the_tool_parser_may_change_until_a_line_with_tools_is_answered():
     write(Path("in"), [*lines, line("tools", **CHAT, max_tokens=1, tools=tools)])
     assert under("hermes") == under("hermes") == 0
     assert "tool_call_parser has changed from hermes to mistral" in under("mistral")
-    assert "tool_call_parser has changed from hermes to none" in under(None)
+    assert "tool_call_parser has changed from hermes to auto" in under(None)
+    Path("out").unlink()
+    template += '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    assert under(None) == under(None) == 0
+    assert "tool_call_parser has changed from auto to mistral" in under("mistral")
 
 
 @pytest.mark.parametrize("choice", [{"model": "run/last"}, {"lora_weights": {"run/last": 1}}])

@@ -27,6 +27,8 @@ from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
 from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.formats import CALL_FORMATS
 
+BY_TEMPLATE = "auto"  # the name of the tool parser where no flag gives one
+
 _OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode")
 _GENERATION = "generation_config.json"
 
@@ -50,7 +52,7 @@ class Identity:
             for name, call_format in CALL_FORMATS.items()
             if call_format == settings.formats.calls
         )
-        self.tool_call_parser = next(names, None)
+        self.tool_call_parser = next(names, BY_TEMPLATE)
         self._locate, self._digest = cache(self._finder.folder), cache(_read_digest)
         self.migrated = cache(self._migrated)
 

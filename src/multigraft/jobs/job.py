@@ -10,7 +10,7 @@ from pathlib import Path
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.jobs import lines, records
 from multigraft.jobs.cutoff import cut_at
-from multigraft.jobs.identity import Identity
+from multigraft.jobs.identity import BY_TEMPLATE, Identity
 from multigraft.jobs.index import IndexEntry, LineIndex
 from multigraft.jobs.input import InputFile
 from multigraft.jobs.lines import Line
@@ -69,7 +69,7 @@ class BatchJob:
             "models": models,
             "max_model_len": self._context,
             # Other lines do not depend on it, so it can be added for the lines that needed it.
-            "tool_call_parser": self.identity.tool_call_parser if line.body.get("tools") else None,
+            "tool_call_parser": self._tool_call_parser(line) if line.body.get("tools") else None,
         }
         self._write(line, records.success(line, body, metadata), failed=False)
 
@@ -133,6 +133,14 @@ class BatchJob:
             f"and {problem}; delete that answer, or name another output"
         )
 
+    def _tool_call_parser(self, line: Line) -> str | None:
+        """A call that is forced, or not allowed, owes nothing to the template's parser."""
+        parser, choice = self.identity.tool_call_parser, line.body.get("tool_choice")
+        is_auto = choice in (None, "auto") or (
+            isinstance(choice, dict) and "allowed_tools" in choice
+        )
+        return parser if is_auto or parser != BY_TEMPLATE else None
+
     def _check_setup(self, record: Record) -> None:
         setup, parser = self.identity.setup, self.identity.tool_call_parser
         # An output of the first release has no digest of a vocabulary such as tekken.json.
@@ -142,8 +150,7 @@ class BatchJob:
                 raise self._changed(f"the {name} has changed from {before} to {now}")
         if record.tool_call_parser not in (None, parser):
             raise self._changed(
-                f"the tool_call_parser has changed from {record.tool_call_parser} to "
-                f"{parser or 'none'}"
+                f"the tool_call_parser has changed from {record.tool_call_parser} to {parser}"
             )
         if record.max_model_len and not self.identity.computes_as_at(record.max_model_len):
             raise self._changed(

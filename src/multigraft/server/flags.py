@@ -58,10 +58,10 @@ def read_settings(
     chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
     enable_auto_tool_choice: Annotated[
         bool,
-        Option("--enable-auto-tool-choice", help="Let the model choose whether to call a tool."),
+        Option("--enable-auto-tool-choice", help="Always on; taken for vLLM's sake."),
     ] = False,
     tool_call_parser: Annotated[
-        str | None, Option(help=f"How the model writes calls: {', '.join(CALL_FORMATS)}.")
+        str | None, Option(help=f"Overrides the chat template's: {', '.join(CALL_FORMATS)}.")
     ] = None,
     reasoning_parser: Annotated[
         str | None, Option(help=f"How the model marks reasoning: {', '.join(REASONING_FORMATS)}.")
@@ -117,7 +117,7 @@ def read_settings(
             "--tenants holds every key, so it cannot go with --api-key or VLLM_API_KEY; "
             "move that key into the file"
         )
-    is_auto = checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
+    checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
     max_log_len = checks.integer("--max-log-len", max_log_len, 0)
     return ServerSettings(
         names=checks.texts("--served-model-name", served_model_name or []),
@@ -126,7 +126,7 @@ def read_settings(
         allowed_hosts=[*map(_host, checks.texts("--allowed-hosts", allowed_hosts or []))],
         chat_template=chat_template,
         chat=read_chat_options(**others),
-        formats=_formats(is_auto, tool_call_parser, reasoning_parser),
+        formats=_formats(tool_call_parser, reasoning_parser),
         adapters=_modules(lora_modules or []),
         adapter_dir=_adapter_dir(str(adapter_dir)) if adapter_dir else None,
         allows_updates=checks.flag("--allow-adapter-updates", allow_adapter_updates),
@@ -192,15 +192,11 @@ def _modules(modules: Sequence[str]) -> dict[str, str]:
     return sources
 
 
-def _formats(is_auto: bool, call_parser: str | None, reasoning_parser: str | None) -> OutputFormats:
+def _formats(call_parser: str | None, reasoning_parser: str | None) -> OutputFormats:
     calls = reasoning = None
     if call_parser:
         calls = CALL_FORMATS[checks.choice("--tool-call-parser", call_parser, CALL_FORMATS)]
-    elif is_auto:
-        raise InvalidRequestError(
-            f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(CALL_FORMATS)}"
-        )
     if reasoning_parser:
         name = checks.choice("--reasoning-parser", reasoning_parser, REASONING_FORMATS)
         reasoning = REASONING_FORMATS[name]
-    return OutputFormats(calls if is_auto else None, reasoning)
+    return OutputFormats(calls, reasoning)

@@ -18,9 +18,7 @@ class ServerSettings:
     http: HttpSettings = field(default_factory=HttpSettings)
     chat_template: str | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
-    formats: OutputFormats = field(
-        default_factory=OutputFormats
-    )  # `calls` allows tool_choice="auto"
+    formats: OutputFormats = field(default_factory=OutputFormats)  # that override the template's
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders, hub ids or URLs
     adapter_dir: Path | str | None = None  # Text is an object store's URL.
     allows_updates: bool = False

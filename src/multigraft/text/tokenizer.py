@@ -33,6 +33,7 @@ from multigraft.text.tokenizer_files.gguf.load import load_gguf_tokenizer
 from multigraft.text.tokenizer_files.gguf.original import has_same_vocabulary, share_model
 from multigraft.text.tokenizer_files.load import load_tokenizer
 from multigraft.text.tokenizer_files.source import configured_tokenizer
+from multigraft.text.tool_calls.templates import calls_of
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -184,6 +185,13 @@ class Tokenizer:
             return [0] * num_before + starts + [len(text)] * (num_added - num_before)
         return starts
 
+    def template_source(self, given: str | None, tools: Sequence[Any] | None) -> str:
+        """The template that `render_chat` takes for these arguments, or nothing."""
+        if given is None and not self.has_chat_template:
+            return ""
+        with _template_failures():
+            return _choose_template(self.chat_template, given, tools or None)
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -194,13 +202,17 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        needs_short_ids: bool = False,
+        needs_short_ids: bool | None = False,
         content_format: str = "auto",
     ) -> str:
         """A chat's prompt, which holds its special tokens: encode it without adding any.
 
-        Without `requires_tools`, the template may leave `tools` out of the prompt.
+        Without `requires_tools`, the template may leave `tools` out of the prompt. If
+        `needs_short_ids` is None, the template's tool parser decides it.
         """
+        if needs_short_ids is None:
+            calls = calls_of(self.template_source(chat_template, tools))
+            needs_short_ids = bool(calls and calls.needs_short_ids)
         read = with_short_ids if needs_short_ids else template_messages
         conversation = read(messages, content_format == "openai")
         if chat_template is None and not self.has_chat_template:

@@ -121,7 +121,7 @@ def test_variables_reach_the_template(api, chat, twin):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": TOOLS}, "tool_choice.*--enable-auto-tool-choice"),
+        ({"tools": TOOLS}, "leaves out tools\\[0\\]"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"functions": [TOOLS[0]["function"]]}, "functions"),
         ({"structural_tag": "{}"}, "structural_tag"),

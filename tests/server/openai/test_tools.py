@@ -24,7 +24,7 @@ RENAMED = {
 TEMPLATE = """{% for tool in tools or () %}{{ tool.function.name }} {% endfor -%}
 {% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{{ m.tool_call_id }}
 {%- for call in m.tool_calls %}{{ call.function.arguments.a }} {{ call.id }} {% endfor %}
-{%- endfor %}{{ ending | default(":") }}"""
+{%- endfor %}{{ ending | default(":") }}{# picks the parser: [TOOL_CALLS] #}"""
 
 
 def tool(name, values):
@@ -48,8 +48,7 @@ def rig(tiny_model, tmp_path_factory):
             text = text.replace(old, new)
         path.write_text(text)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    flags = ("--tool-call-parser", "mistral", "--reasoning-parser", "mistral")
-    with rigged(folder, "--enable-auto-tool-choice", *flags) as rig:
+    with rigged(folder, "--reasoning-parser", "mistral") as rig:
         yield rig
         assert "Traceback" not in rig.server.log.read_text()
 

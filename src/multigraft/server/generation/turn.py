@@ -20,6 +20,7 @@ from multigraft.text.tool_calls.events import (
 )
 from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
 from multigraft.text.tool_calls.parser import OutputParser
+from multigraft.text.tool_calls.templates import calls_of, reasoning_of
 from multigraft.text.tool_calls.tools import ToolChoice, check_tools
 from multigraft.text.vocabulary import Vocabulary
 from multigraft.utils import checks
@@ -71,21 +72,27 @@ class ChatTurn:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise checks.refuse("logprobs", body.logprobs, "true, because top_logprobs is set")
-        if self.tools.choice == "auto" and not self._served.calls:
+        tokenizer, flagged = vocabulary.tokenizer, self._served
+        template = tokenizer.template_source(self.chat.template(vocabulary), body.tools)
+        calls = flagged.calls or calls_of(template)
+        if self.tools.choice == "auto" and not calls:
+            self.chat.render(vocabulary)  # A template that leaves out the tools is the cause.
             raise InvalidRequestError(
-                "tool_choice is auto, which needs a server started with --enable-auto-tool-choice "
-                "and --tool-call-parser; none, required and a named function work without them"
+                "tool_choice is auto, but the chat template matches no tool parser; start the "
+                "server with --tool-call-parser, or send none, required or a named function"
             )
-        reasoning = self._served.reasoning or vocabulary.tokenizer.token_bytes.separate_reasoning
+        picked = reasoning_of(template, tokenizer.token_bytes.added)
+        reasoning = flagged.reasoning or tokenizer.token_bytes.separate_reasoning
         if body.include_reasoning is False:
-            reasoning = reasoning or ReasoningFormat()
-        self._served = replace(self._served, reasoning=reasoning)
+            reasoning = reasoning or picked
+        self._served = OutputFormats(calls, reasoning)
         constraint = self._constraint(vocabulary)
+        # This comes after the grammar, so that it changes no token. A grammar that knows of no
+        # reasoning leaves no room for it, unless it is free text in which each call has a marker.
         is_free = not (self.tools.is_forced or body.constraints())
-        if (
-            self._splits_reasoning and not reasoning and is_free
-        ):  # after the grammar, to change none
-            self._served = replace(self._served, reasoning=ReasoningFormat())
+        is_free &= not (constraint and calls and calls.may_be_bare)
+        if self._splits_reasoning and is_free:
+            self._served = OutputFormats(calls, reasoning or picked)
         # Some templates have no switch that turns reasoning off.
         budget = 0 if body.forbids_reasoning and not constraint else body.thinking_token_budget
         return body.params(

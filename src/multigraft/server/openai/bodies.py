@@ -171,7 +171,7 @@ class ChatFields(CheckedFields):
             "content_format": served.chat_template_content_format,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
-            "needs_short_ids": bool(calls and calls.needs_short_ids),
+            "needs_short_ids": calls.needs_short_ids if calls else None,
         }
         base_template = None if template else settings.chat_template
         return Chat(self.messages, options, base_template, requires_tools=False)
