@@ -1,7 +1,7 @@
 """Drops a client that does not read, since its unsent response holds memory and queue room."""
 
 import asyncio
-from typing import Any
+from typing import cast
 
 from multigraft.server.http.header_limits import HeaderLimits
 from multigraft.server.http.tls import Certificates, TlsTransport
@@ -46,8 +46,8 @@ class TlsConnection(Connection):
     certificates: Certificates
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._tls: Any = TlsTransport(transport, self.certificates.context)
-        super().connection_made(self._tls)
+        self._tls = TlsTransport(transport, self.certificates.context)
+        super().connection_made(cast(asyncio.Transport, self._tls))
 
     def data_received(self, data: bytes) -> None:
         if plain := self._tls.decrypt(data):
