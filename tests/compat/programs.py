@@ -12,6 +12,14 @@ from tests.without_torch import WITHOUT_TORCH
 
 RUN = (sys.executable, "-m", "multigraft", "run")
 CASES = Path(__file__).with_name("cases")
+# For tools that would report their use, or look for a data set on the hub.
+OFFLINE = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "WANDB_MODE": "disabled",
+}
 
 cpu_llm = partial(LLM, device="cpu")
 

@@ -80,6 +80,7 @@ def test_a_program_dies_of_its_own_signal():
     [
         ([], "SCRIPT.py"),
         (["missing.py"], "missing.py"),
+        (["-m", "vllm.entrypoints.grpc_server"], "multigraft serve"),
         (["-m", "vllm.entrypoints.openai.run_batch"], "--input-file"),
         (["-m", "vllm.entrypoints.api_server", "-pp", "2"], "set tensor_parallel_size"),
         (["-m", "vllm.entrypoints.api_server", "--kv-cache-dtype=fp8"], "cache follows dtype"),

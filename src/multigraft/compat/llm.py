@@ -9,6 +9,7 @@ from multigraft.api.outputs import RequestOutput
 from multigraft.compat.arguments import check_keywords, with_tokens
 from multigraft.compat.guided import with_guide
 from multigraft.compat.llm_engine import LLMEngine
+from multigraft.compat.missing.patches import refuse_patches
 from multigraft.compat.refusals import Refusing
 from multigraft.entrypoints import llm
 from multigraft.entrypoints.async_llm import AsyncEngineArgs
@@ -54,6 +55,7 @@ class LLM(llm.LLM, Refusing):
         on_error: str = "raise",
         **keywords: Any,
     ) -> list[RequestOutput]:
+        refuse_patches()
         check_keywords(
             keywords, ("prompts", "sampling_params", "use_tqdm", "lora_request", "priority")
         )
@@ -81,6 +83,7 @@ class LLM(llm.LLM, Refusing):
         priority: llm.Priorities = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
+        refuse_patches()
         own = {name: keywords.pop(name) for name in _CHAT_KEYWORDS if name in keywords}
         check_keywords(keywords, _CHAT_KEYWORDS)
         own["chat_template"] = own.get("chat_template") or self._chat_template

@@ -60,6 +60,7 @@ PATHS: dict[str, Mapping[str, object]] = {
         "AsyncEngineDeadError": EngineClosedError,
     },
     "vllm.engine.llm_engine": _named(LLMEngine),
+    "vllm.entrypoints.chat_utils": {"resolve_hf_chat_template": small_parts.resolve_chat_template},
     "vllm.entrypoints.llm": _named(LLM),
     "vllm.inputs": _PROMPTS,
     "vllm.inputs.data": _PROMPTS,
@@ -72,6 +73,7 @@ PATHS: dict[str, Mapping[str, object]] = {
     ),
     "vllm.model_executor.parallel_utils.parallel_state": _TEARDOWN,
     "vllm.outputs": _OUTPUTS,
+    "vllm.renderers.hf": _named(small_parts.resolve_chat_template),
     "vllm.sampling_params": _named(
         SamplingParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams
     ),

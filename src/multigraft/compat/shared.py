@@ -9,6 +9,7 @@ from typing import Any
 
 from multigraft.api.lora_request import LoRARequest
 from multigraft.compat.arguments import check_keywords, with_tokens
+from multigraft.compat.missing.patches import refuse_patches
 from multigraft.compat.refusals import Refusing
 from multigraft.core.adapter import UnknownAdapterError
 from multigraft.engine.engine import Engine
@@ -78,6 +79,7 @@ def read_request(
 
     The fourth argument has been token ids, a time and an adapter.
     """
+    refuse_patches()
     rest = dict(keywords)
     tokens = rest.pop("prompt_token_ids", fourth if isinstance(fourth, list) else None)
     adapter = rest.pop("lora_request", None if isinstance(fourth, list | int | float) else fourth)

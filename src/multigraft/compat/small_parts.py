@@ -39,10 +39,23 @@ def get_tokenizer(
     download_dir: str | None = None,
     tokenizer_mode: object = None,
     trust_remote_code: object = None,
+    add_bos_token: bool | None = None,
 ) -> Any:
     hub = Hub(download_dir, None)
     path = find_tokenizer(os.fspath(tokenizer_name), hub, revision or tokenizer_revision)
-    return Tokenizer(path).hf
+    tokenizer: Any = Tokenizer(path).hf
+    if add_bos_token is not None:
+        tokenizer.add_bos_token = add_bos_token
+    return tokenizer
+
+
+def resolve_chat_template(
+    tokenizer: Any, chat_template: str | None, tools: Any, *, model_config: object = None
+) -> Any:
+    """The text of the given or named template, or of the tokenizer's own. None if there is none."""
+    if chat_template is None and not tokenizer.chat_template:
+        return None
+    return tokenizer.get_chat_template(chat_template, tools=tools)
 
 
 def collect_engines(shutdown_ray: bool = False) -> None:
