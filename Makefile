@@ -13,7 +13,8 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 	$(VENV)/bin/pytest -n 2 --dist loadfile
 # These tests need a large third-party tool, or minutes. `make test` runs all the others.
 ECOSYSTEM := \
-	tests/test_reinforce_example.py \
+	tests/compat/test_trl.py \
+	tests/compat/test_lm_eval.py \
 	tests/cluster \
 	tests/lora/history/test_remote.py \
 	tests/writers \
