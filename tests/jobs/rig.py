@@ -42,4 +42,9 @@ def essence(path):
             del response["request_id"]
             response["body"] |= {"id": None, "created": None}
             response["body"].get("usage", {}).pop("prompt_tokens_details", None)
+            if response["body"].get("object") == "response":
+                response["body"] |= {"created_at": None, "completed_at": None}
+                response["body"]["usage"].pop("input_tokens_details")
+                for item in response["body"]["output"]:
+                    del item["id"]
     return lines

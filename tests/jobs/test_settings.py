@@ -17,9 +17,10 @@ END = {"logit_bias": {"256": 3.5}, "temperature": 5, "seed": 0, "ignore_eos": Fa
 
 def line(custom_id, **given):
     body = {"prompt": "0123456789", "ignore_eos": True, "temperature": 0} | given
-    if "messages" in body:
+    if "messages" in body or "input" in body:
         del body["prompt"]
     url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    url = "/v1/responses" if "input" in body else url
     return {"custom_id": custom_id, "url": url, "body": body}
 
 
@@ -33,6 +34,8 @@ CUT = [
     line("one of two prompts", prompt=["x", "x" * 25], max_tokens=10),
     line("some samples", max_tokens=40, n=6, **END),
     line("the prompt", prompt="0123456789" * 5, truncate_prompt_tokens=-1, max_tokens=1),
+    line("a response", input="Hi", max_output_tokens=40),
+    line("a response's turns", input=CHAT["messages"] * 20, truncation="auto", max_output_tokens=1),
 ]
 WHOLE = [
     line("stopped", logit_bias={"256": 100}, ignore_eos=False, max_tokens=None),
@@ -42,6 +45,7 @@ WHOLE = [
     line("two prompts", prompt=["x" * 20] * 2, max_tokens=10),
     line("some samples at their limit", max_tokens=22, n=6, **END),
     line("an echo", prompt="x" * 31, echo=True, max_tokens=0),
+    line("a response at its limit", input="Hi", max_output_tokens=5),
     line("a short prompt", truncate_prompt_tokens=-1, max_tokens=1),
 ]
 
@@ -79,6 +83,16 @@ def test_a_longer_context_redoes_the_answers_that_the_old_one_cut(short):
     assert answer(output="unbroken") == 0
     found, wanted = (essence(Path(name)) for name in ("out", "unbroken"))
     assert [each["response"] for each in found] == [each["response"] for each in wanted]
+
+
+def test_a_line_cannot_continue_another_response():
+    write_base(Path("base"))
+    first = line("first", input="Hi", max_output_tokens=1)
+    write(Path("in"), [first, line("next", input="Hi", previous_response_id="resp_1")])
+    answer()
+    answered, refused = read(Path("out"))
+    assert answered["response"]["body"]["store"] is False
+    assert "the lines of a batch file run in any order" in refused["error"]["message"]
 
 
 def test_a_job_goes_on_under_another_kind_of_speculation():

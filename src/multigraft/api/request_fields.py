@@ -165,6 +165,37 @@ JSON_SCHEMA = {
     **_all(Accepted.HARMLESS, "description name strict"),
 }
 
+# `/v1/responses`. A table is read only for the fields that a body does not declare, so what a chat
+# honours is refused here unless that body has it too.
+_HISTORY = "use previous_response_id, or send the whole conversation in input"
+RESPONSES_FIELDS = {
+    **{
+        name: Refused("use /v1/chat/completions") if kind is Accepted.HONOURED else kind
+        for name, kind in FIELDS.items()
+    },
+    # `max_tool_calls` counts only the calls of hosted tools.
+    **_all(Accepted.HARMLESS, "access_programs image max_tool_calls personality storage_routing"),
+    **_all(Refused("use input"), "messages input_ids inputs prompt_token_ids"),
+    "prompt": Refused("no prompt is stored here; use instructions and input"),
+    **_all(Refused("use max_output_tokens", ()), "max_new_tokens max_tokens"),
+    "logprobs": Refused("put message.output_text.logprobs in include"),
+    "reasoning_effort": Refused("use reasoning.effort"),
+    **_all(Refused("wait for the response, or stream it"), "background background_options"),
+    **_all(Refused(_HISTORY), "conversation previous_input_messages previous_response"),
+    "context_management": Refused("set truncation to auto"),
+    "enable_response_messages": Refused("use return_token_ids"),
+}
+RESPONSES_REASONING = {
+    **_all(Accepted.HARMLESS, "generate_summary summary"),
+    "context": Refused("the chat template decides which reasoning is kept", ("auto",)),
+    "mode": Refused("use effort", ("standard",)),
+    "enabled": Refused("use effort", ()),
+    "exclude": Refused("use include_reasoning"),
+    "max_tokens": Refused("use thinking_token_budget", ()),
+    "experimental": Refused(_OMIT),
+}
+RESPONSES_TEXT = _all(Accepted.HARMLESS, "verbosity")
+
 
 class NearMisses:
     """Finds the name that a field differs from by case, separators, a plural or one letter."""

@@ -76,12 +76,14 @@ class _IngressDeployment:
         if not is_open:
             require_key(settings, host)
         settings = listening_on(settings, host)
-        self._inner = Ingress(replicas, config, settings).build_app()
+        self._ingress = Ingress(replicas, config, settings)
+        self._inner = self._ingress.build_app()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if prefix := scope.get("root_path"):  # the application's `route_prefix`
                 scope = {**scope, "path": scope["path"].removeprefix(prefix), "root_path": ""}
+            self._ingress.store.has_peers = serve.get_replica_context().world_size != 1
             await self._inner(scope, receive, send)
 
         return app

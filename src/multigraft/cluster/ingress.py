@@ -9,6 +9,7 @@ from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from prometheus_client import Metric
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -31,6 +32,8 @@ from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
 from multigraft.server.http.probes import probe_routes
 from multigraft.server.http.routing import routed_path
 from multigraft.server.openai.invocations import adapter_in_header
+from multigraft.server.openai.responses.store import ResponseStore
+from multigraft.server.openai.responses.stored_routes import relaying, stored_routes
 from multigraft.server.rollouts.access import PUSH_PATH
 from multigraft.server.rollouts.uploads import Uploads
 from multigraft.server.settings import ServerSettings
@@ -57,6 +60,7 @@ class Ingress:
         self._deadline = math.inf  # for requests to finish, once the server is closing
         self._relays: set[Relay] = set()
         self._queue = SampleBound(settings.max_num_queued_reqs, "requests")
+        self.store = ResponseStore(settings)
         self._uploads: Uploads | None = None
         if settings.adapter_dir:
             storage = open_adapter_dir(settings.adapter_dir, config).storage
@@ -74,10 +78,11 @@ class Ingress:
             return error_response(error)
 
         app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
-        for kind in (MultigraftError, HTTPException, Exception):
+        for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
             app.add_exception_handler(kind, handle)
         app.include_router(probe_routes(self._check_health, lambda: self._queue.num_requests))
         app.get("/metrics")(self._metrics)
+        app.include_router(stored_routes(self.store))
         app.router.default = self._relay
         recorder = Recorder(
             AdmissionMiddleware(app, self._settings, self._check_room),
@@ -107,9 +112,12 @@ class Ingress:
             return await self._forward(scope, b"", receive, send)
 
     async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        fields = _fields(body)
         handle = self._replicas.options(
-            method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(scope, body)
+            method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(scope, fields)
         )
+        send = relaying(self.store, scope, fields, send)
+        del fields  # It takes several times the body's bytes.
         is_queued = routed_path(scope) in QUEUED_PATHS
         with self._queue.hold(scope["caller"]) if is_queued else nullcontext():
             self._relays.add(relay := Relay(handle, scope, body))
@@ -123,16 +131,15 @@ class Ingress:
         async for _ in self._ask_all("abort", request_id):
             pass
 
-    def _adapter_id(self, scope: Scope, body: bytes) -> str:
+    def _adapter_id(self, scope: Scope, fields: dict[str, object]) -> str:
         """Return the id to route by, or "" for the base and for a body that will be refused."""
         if name := adapter_in_header(scope):
             return "" if name in self._base_names else model_id(split_pin(name)[0])
-        with suppress(ValueError):
-            match json.loads(body):
-                case {"lora_weights": dict(blend)} if blend:
-                    return model_id(split_pin(min(blend))[0])
-                case {"model": str(name)} if name and name not in self._base_names:
-                    return model_id(split_pin(name)[0])
+        match fields:
+            case {"lora_weights": dict(blend)} if blend:
+                return model_id(split_pin(min(blend))[0])
+            case {"model": str(name)} if name and name not in self._base_names:
+                return model_id(split_pin(name)[0])
         return ""
 
     async def _check_health(self) -> None:
@@ -189,6 +196,14 @@ class Ingress:
     def _fail_all(self, reason: str) -> None:
         for relay in self._relays:
             relay.fail(OverloadedError(reason))
+
+
+def _fields(body: bytes) -> dict[str, object]:
+    """A replica refuses a body that is not a JSON object."""
+    with suppress(ValueError):
+        if isinstance(fields := json.loads(body), dict):
+            return fields
+    return {}
 
 
 def _merged(reports: Iterable[tuple[int, list[Metric]]]) -> Iterable[Metric]:

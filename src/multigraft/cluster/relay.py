@@ -26,7 +26,7 @@ _RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has become unh
 _ABORT_SECONDS = 2.0  # for which the log waits for the tokens of a request whose client has left
 _SCOPE_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "query_string", "server"),
-    *("caller", "arrival_time", "upload_id"),
+    *("caller", "arrival_time", "upload_id", "recalled"),
 )
 
 
@@ -38,6 +38,7 @@ class Relay:
             plain | {"headers": [*scope["headers"]]}, body, uuid.uuid4().hex
         )
         self._start: Message | None = None  # once it is sent
+        self._num_events = 0  # that have been sent, of a stream
         self._failure: asyncio.Future[MultigraftError] = asyncio.Future()
 
     def fail(self, error: MultigraftError) -> None:
@@ -91,6 +92,7 @@ class Relay:
                 if chunk.start:
                     self._start = chunk.start
                     await send(chunk.start)
+                self._num_events += chunk.body.count(b"\n\n")
                 more = not chunk.is_last
                 await send({"type": "http.response.body", "body": chunk.body, "more_body": more})
                 if chunk.is_last:
@@ -104,5 +106,5 @@ class Relay:
         if self._start is None:
             return await error_response(error)(self._scope, receive, send)
         framing = FRAMINGS.get(routed_path(self._scope), Framing())
-        last = framing.last([framing.error_event(envelope(error, self._scope))])
+        last = framing.last([framing.error_event(envelope(error, self._scope), self._num_events)])
         return await send({"type": "http.response.body", "body": last})

@@ -21,6 +21,14 @@ def cut_at(line: Line, record: Record) -> int | None:
             "usage": {"prompt_tokens": int(num_in), "completion_tokens": int(num_out)},
         }:
             pass
+        case {"object": "response", "truncation": "auto"}:  # Its usage shows no dropped turn.
+            return record.max_model_len
+        case {
+            "object": "response",
+            "status": status,
+            "usage": {"input_tokens": int(num_in), "output_tokens": int(num_out)},
+        }:
+            choices = [{"finish_reason": "length" if status == "incomplete" else "stop"}]
         case _:
             return None
     # Where no context is recorded, it was at least as long as the mean sequence.
@@ -39,7 +47,8 @@ def cut_at(line: Line, record: Record) -> int | None:
 
 def _limit(line: Line) -> int | None:
     default = _DEFAULT_LIMIT if line.url == COMPLETIONS_URL else None
-    return _integer(line.body.get("max_completion_tokens") or line.body.get("max_tokens", default))
+    newer = line.body.get("max_completion_tokens") or line.body.get("max_output_tokens")
+    return _integer(newer or line.body.get("max_tokens", default))
 
 
 def _integer(value: Any) -> int | None:

@@ -18,8 +18,10 @@ CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 CustomId = str | int
 
 # Azure's paths have no version, and Zhipu's have another.
-_URL = re.compile(r"/?(?:openai/)?(?:v\d+/)?(chat/completions|completions|messages)/?", re.I)
-_MESSAGES_URL = "/v1/messages"
+_URL = re.compile(
+    r"/?(?:openai/)?(?:v\d+/)?(chat/completions|completions|messages|responses)/?", re.I
+)
+_MESSAGES_URL, _RESPONSES_URL = "/v1/messages", "/v1/responses"
 # OpenAI's names come first, and then those of Anthropic, Bedrock and Google.
 _BODY_KEYS = ("body", "params", "modelInput", "request")
 _ID_KEYS = ("custom_id", "recordId", "key")
@@ -113,6 +115,8 @@ def _request(fields: dict[str, Any], key: str) -> tuple[str, dict[str, Any], str
             raise InvalidRequestError(f"{name} has no effect beside {key}; move it inside")
     for name in ("stream", "stream_options"):  # A file takes whole answers.
         given.pop(name, None)
+    if key == "body" and url == _RESPONSES_URL:
+        return url, given, _digest([url, given])
     if key != "body" or url == _MESSAGES_URL or (not url and "system" in given):
         url, body = None, translate(given)
     else:
@@ -125,7 +129,8 @@ def _url(value: Any) -> str | None:
     if value is None or value in (CHAT_URL, COMPLETIONS_URL):
         return cast("str | None", value)
     if not (match := isinstance(value, str) and _URL.fullmatch(value)):
-        raise checks.refuse("url", value, f"{CHAT_URL}, {COMPLETIONS_URL} or {_MESSAGES_URL}")
+        urls = f"{CHAT_URL}, {COMPLETIONS_URL}, {_RESPONSES_URL} or {_MESSAGES_URL}"
+        raise checks.refuse("url", value, urls)
     return f"/v1/{match[1].lower()}"
 
 

@@ -28,6 +28,8 @@ from multigraft.server.model_routes import model_routes, update_routes
 from multigraft.server.openai import bodies
 from multigraft.server.openai.generate import GenerateBody, GenerateBuilder
 from multigraft.server.openai.invocations import INVOCATIONS_PATH, Invocation, adapter_in_header
+from multigraft.server.openai.responses.routes import responses_routes
+from multigraft.server.openai.responses.stored_routes import COUNT_PATH
 from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
@@ -38,7 +40,7 @@ from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
 
-_MODEL_PATHS = (*QUEUED_PATHS, "/tokenize", "/detokenize")
+_MODEL_PATHS = (*QUEUED_PATHS, COUNT_PATH, "/tokenize", "/detokenize")
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 
@@ -72,7 +74,7 @@ def build_app(service: GenerationService) -> ASGIApp:
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
     responses = ResponseMetrics(service.models.base_names[0])
-    for routes in (_generation_routes, _text_routes, model_routes):
+    for routes in (_generation_routes, responses_routes, _text_routes, model_routes):
         app.include_router(routes(service))
     app.include_router(_operation_routes(service, responses))
     if service.settings.allows_updates:

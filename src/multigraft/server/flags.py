@@ -27,6 +27,7 @@ from multigraft.utils import checks
 HTTP_ONLY_FLAGS = (
     *("log_format", "enable_log_requests", "max_log_len", "otlp_traces_endpoint"),
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
+    *("response_store_bytes", "response_store_seconds"),
     *("generate_route", "max_num_queued_reqs", "max_upload_bytes", "max_adapter_versions"),
     "enable_force_include_usage",
 )
@@ -97,6 +98,13 @@ def read_settings(
     max_num_queued_reqs: Annotated[
         int, Option(min=1, help="The most samples that wait or run.")
     ] = ServerSettings.max_num_queued_reqs,
+    response_store_bytes: Annotated[
+        int | None,
+        Option(min=0, help="Memory for previous_response_id: by default up to 64 MiB; 0 for none."),
+    ] = None,
+    response_store_seconds: Annotated[
+        int, Option(min=1, help="How long a stored response is kept after its last use.")
+    ] = ServerSettings.response_store_seconds,
     log_format: Annotated[str, Option(help="text, or json for an object on each line.")] = "text",
     enable_log_requests: Annotated[
         bool, Option(help="Log prompts, and errors' messages that may quote them.")
@@ -119,7 +127,12 @@ def read_settings(
         )
     checks.flag("--enable-auto-tool-choice", enable_auto_tool_choice)
     max_log_len = checks.integer("--max-log-len", max_log_len, 0)
+    if response_store_bytes is not None:
+        response_store_bytes = checks.integer("--response-store-bytes", response_store_bytes, 0)
+    store_seconds = checks.integer("--response-store-seconds", response_store_seconds, 1)
     return ServerSettings(
+        response_store_bytes=response_store_bytes,
+        response_store_seconds=store_seconds,
         names=checks.texts("--served-model-name", served_model_name or []),
         key_digests=[key_digest(key.encode(errors="surrogateescape")) for key in api_key or []],
         tenants_file=None if tenants is None else _tenants_file(tenants),

@@ -32,6 +32,8 @@ class ServerSettings:
     logs_prompts: bool = False
     max_log_len: int = 1000  # characters of a prompt
     max_num_queued_reqs: int = 8192  # so that the largest request leaves room for others
+    response_store_bytes: int | None = None  # `ResponseStore` chooses by the requests' memory
+    response_store_seconds: int = 3600
 
     @property
     def needs_key(self) -> bool:

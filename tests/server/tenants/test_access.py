@@ -23,6 +23,7 @@ ACME, RIVAL, STAFF, SMALL = "key-one", "key-two", "key-staff", "key-small"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 OPEN = {"/health", "/ping", "/metrics"}
 NAMELESS = {"/version", "/v1/models", "/v1/models/{model}", "/load"}
+STORED = {"/v1/responses/resp_{key}", "/v1/responses/resp_{key}/input_items"}
 ADMIN = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
 ROLLOUTS = {"/v1/push_lora_adapter", "/v1/lora_adapter_versions", "/v1/rollback_lora_adapter"}
 WITH_MODEL = {
@@ -30,6 +31,8 @@ WITH_MODEL = {
     "/v1/chat/completions": CHAT | {"max_tokens": 1},
     "/invocations": CHAT | {"max_tokens": 1},
     "/generate": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/responses/input_tokens": {"input": "Hi"},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5]},
 }
@@ -108,7 +111,7 @@ def opened(rig, key, fields, num_missing=0):
 def test_every_route_is_covered_here(rig):
     assert {
         path for _, path in routes(rig)
-    } == OPEN | NAMELESS | ADMIN | ROLLOUTS | WITH_MODEL.keys()
+    } == OPEN | NAMELESS | ADMIN | ROLLOUTS | STORED | WITH_MODEL.keys()
 
 
 @pytest.mark.parametrize("key", [None, "", "key-on", "KEY-ONE", key_digest(b"key-two"), "acme"])
@@ -147,7 +150,7 @@ def test_anothers_adapter_looks_like_one_that_does_not_exist(rig, path):
                 {"lora_weights": {"acme-a": 1}},
             )
         ]
-        if "max_tokens" in usual:
+        if usual.keys() & {"max_tokens", "max_output_tokens"}:
             requests += [
                 {"lora_weights": blend}
                 for other in ({"acme-a": 1}, {"acme-broken": 1}, {"acme-x": 1}, {"acme-a": 1e39})

@@ -86,6 +86,11 @@ class MemoryBound:
         else:
             self._held.pop(client.tenant.name, None)
 
+    def add_unowned(self, num_bytes: int) -> None:
+        """Count bytes that belong to no request, and so to no tenant's limit."""
+        self.total += num_bytes
+        self.num_freed += max(-num_bytes, 0)
+
     def _own(self, client: Client) -> int:
         return self._held.get(client.tenant.name, (0, 0))[0]
 

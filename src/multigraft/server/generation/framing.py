@@ -22,12 +22,17 @@ class Framing(NamedTuple):
             yield from json_pieces(chunk)
             yield self.after
 
-    def error_event(self, envelope: Object) -> Object:
+    def error_event(self, envelope: Object, num_sent: int = 0) -> Object:
         if not self.names_events or "type" in envelope:
             return envelope
         # The Responses API has an error's fields at the top. OpenAI's client raises on `error`.
         error = envelope["error"]
-        return {**error, "type": "error", "code": error["type"]} | envelope
+        return {
+            **error,
+            "type": "error",
+            "code": error["type"],
+            "sequence_number": num_sent,
+        } | envelope
 
     def last(self, chunks: Iterable[Object]) -> bytes:
         return "".join(self.pieces(chunks)).encode() + self.end

@@ -100,9 +100,9 @@ class BodyReader:
             data = b"".join(chunks)
             chunks.clear()
             if size > _LONG_BYTES:  # The tenant's own threads may be busy, and all wait for this.
-                shape = await asyncio.to_thread(_check_shape, data)
+                shape = await asyncio.to_thread(check_shape, data)
             else:
-                shape = _check_shape(data)
+                shape = check_shape(data)
             # Starlette copies the bytes, and the parser decodes them before it starts.
             memory.resize(body=(2 + shape.char_bytes) * size + shape.parsed_bytes())
             if size > _SHORT_BYTES:
@@ -142,7 +142,7 @@ def _check_size(num_bytes: int) -> None:
         raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
 
 
-def _check_shape(text: bytes) -> Shape:
+def check_shape(text: bytes) -> Shape:
     """Bound a body's JSON without parsing it, as parsing holds the GIL and pauses every stream."""
     if not text:
         return Shape()

@@ -65,7 +65,8 @@ class Recorder:
 
 def notes(scope: Scope) -> dict[str, Any]:
     """What the app has learned of a request. A replica sends this to the ingress's scope."""
-    found = {key: scope[key] for key in ("asked", "bill", "failure", "request_id") if key in scope}
+    keys = ("asked", "bill", "failure", "request_id", "to_store")
+    found = {key: scope[key] for key in keys if key in scope}
     return found | {"route_pattern": _route(scope)}
 
 

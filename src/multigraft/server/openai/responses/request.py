@@ -1,0 +1,89 @@
+"""One request, with the stored items that it continues or refers to, as a chat."""
+
+import json
+import uuid
+from collections.abc import Iterator
+
+from multigraft.errors import InvalidRequestError
+from multigraft.server.generation.builder import Object
+from multigraft.server.http.body_limits import MAX_BODY_BYTES, Body, Shape, check_shape
+from multigraft.server.openai.responses.body import ResponsesBody
+from multigraft.server.openai.responses.items import Messages, checked_item, item_id, referred_id
+from multigraft.server.openai.responses.store import Recalled, too_long
+from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
+from multigraft.utils.tenant_threads import to_thread, work_for
+
+_SHORT_BYTES = 16 << 10  # Translating less is faster than handing it to a thread.
+_CHECKING_COPIES = 6
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def compact_json(value: Object) -> bytes:
+    """A lone surrogate gets JSON's escape."""
+    return _encode(value).encode(errors="backslashreplace")
+
+
+class ResponsesRequest:
+    def __init__(self, body: ResponsesBody, recalled: Recalled) -> None:
+        self.body, self.id = body, f"resp_{uuid.uuid4().hex}"
+        self.is_stored = recalled.can_store and body.store is not False
+        self.inputs: dict[str, bytes] = {}  # by id, for the store
+        self.conversation = Messages()
+        if body.instructions:
+            system = checked_item({"role": "system", "content": body.instructions}, "instructions")
+            self.conversation.add(system, "instructions")
+        for data in recalled.history:
+            self.conversation.add(json.loads(data), "previous_response_id")
+        for number, (item, field) in enumerate(_inputs(body, recalled)):
+            self.conversation.add(item, field)
+            if self.is_stored:
+                own_id = item_id(self.id, item["type"], number)
+                self.inputs[own_id] = compact_json(item | {"id": own_id, "status": "completed"})
+        if not self.conversation.messages:
+            raise InvalidRequestError("input is missing or empty; send a string or a list of items")
+
+
+async def read_request(body: ResponsesBody, recalled: Recalled, held: Body) -> ResponsesRequest:
+    """Stored items count towards the body's limits and its memory, as if they had been sent."""
+    if recalled.size:
+        if (size := held.shape.text_bytes + recalled.size) > MAX_BODY_BYTES:
+            raise too_long(size)
+        work_for(held.memory.client.tenant.name, size)
+        held.memory.resize(conversation=_CHECKING_COPIES * recalled.size)
+        held.shape = await to_thread(_joined_shape, held.shape, body, recalled)
+    held.memory.resize(conversation=(size := held.shape.parsed_bytes()))
+    if size > _SHORT_BYTES:
+        request = await to_thread(ResponsesRequest, body, recalled)
+    else:
+        request = ResponsesRequest(body, recalled)
+    held.memory.resize(conversation=size + sum(map(len, request.inputs.values())))
+    return request
+
+
+def _inputs(body: ResponsesBody, recalled: Recalled) -> Iterator[tuple[Object, str]]:
+    if isinstance(body.input, str):
+        yield checked_item({"role": "user", "content": body.input}, "input"), "input"
+        return
+    for index, item in enumerate(body.input or ()):
+        stored, field = recalled.referred.get(referred_id(item) or ""), f"input[{index}]"
+        given = json.loads(stored) if stored else item
+        # A stream's broken call has no valid arguments, and its text follows it as a message.
+        if (given.get("type"), given.get("status")) != ("function_call", "incomplete"):
+            yield checked_item(given, field), field
+
+
+def _joined_shape(own: Shape, body: ResponsesBody, recalled: Recalled) -> Shape:
+    ids = map(referred_id, body.input if isinstance(body.input, list) else ())
+    data = b",".join([*recalled.history, *(recalled.referred[each] for each in ids if each is not None)])
+    counts = JsonShape()
+    counts.num_values, counts.num_parts = own.num_values, own.num_parts
+    try:
+        counts.add(data)
+    except JsonTooLargeError as error:
+        raise InvalidRequestError(
+            f"input, with the stored items that it continues or refers to, {error}; "
+            "start a shorter conversation"
+        ) from None
+    added = check_shape(data)
+    char_bytes = max(own.char_bytes, added.char_bytes)
+    return Shape(own.text_bytes + added.text_bytes, char_bytes, counts.num_values, counts.num_parts)
