@@ -259,7 +259,8 @@ def unknown_name(name: str) -> UnknownAdapterError:
 
 
 def name_taken(name: str) -> AdapterError:
-    return AdapterError(f"{name!r} already names an adapter; set load_inplace to replace it")
+    """Programs written for vLLM know this error by the words "already been loaded"."""
+    return AdapterError(f"{name!r} has already been loaded; set load_inplace to replace it")
 
 
 def _is_gone(path: Path) -> bool:

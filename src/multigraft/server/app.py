@@ -168,6 +168,13 @@ def _text_routes(service: GenerationService) -> APIRouter:
         async with service.tokenizing(request.scope["body"], len(body.tokens)):
             return await arun(decode(body, request.scope["caller"]))
 
+    if service.settings.chat.enable_tokenizer_info_endpoint:
+
+        @router.get("/tokenizer_info")
+        def tokenizer_info() -> Response:
+            config, template = engine.tokenizer.config(), service.settings.chat_template
+            return Json(config | {"chat_template": template} if template else config)
+
     return router
 
 

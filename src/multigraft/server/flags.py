@@ -16,7 +16,7 @@ from typer import BadParameter, Option
 from multigraft.errors import InvalidRequestError
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.server.client import key_digest
-from multigraft.server.openai.flags import CHAT_FLAGS, read_chat_options
+from multigraft.server.openai.flags import CHAT_FLAGS, CHAT_HTTP_FLAGS, read_chat_options
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.traces.flags import read_otlp
 from multigraft.text.chat.template_file import read_template
@@ -29,7 +29,7 @@ HTTP_ONLY_FLAGS = (
     *("api_key", "tenants", "allowed_hosts", "allow_adapter_updates"),
     *("response_store_bytes", "response_store_seconds"),
     *("generate_route", "max_num_queued_reqs", "max_upload_bytes", "max_adapter_versions"),
-    "enable_force_include_usage",
+    *CHAT_HTTP_FLAGS,
 )
 
 

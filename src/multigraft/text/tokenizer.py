@@ -132,6 +132,11 @@ class Tokenizer:
                     oldest._copy = None
         return hf
 
+    def config(self) -> dict[str, Any]:
+        """The main keys of a tokenizer_config.json, none of which holds a path."""
+        kind = type(self._encoder.hf).__name__
+        return {"tokenizer_class": kind, **self._settings, "chat_template": self.chat_template}
+
     @property
     def fingerprint(self) -> str:
         return self._encoder.fingerprint

@@ -103,7 +103,7 @@ def test_eviction_counts_bytes(rig, folder, version, wanted):
 
 
 def test_a_subfolders_name_is_taken_and_stays_served(rig, version, wanted):
-    assert "load_inplace" in refusal(load(rig, "a1", version(2)), 400)
+    assert "already been loaded; set load_inplace" in refusal(load(rig, "a1", version(2)), 400)
     assert tokens(rig.ask("a1")) == wanted(1)
     assert load(rig, "a1", version(2), load_inplace=True).status_code == 200
     assert tokens(rig.ask("a1")) == wanted(2)

@@ -80,6 +80,19 @@ def test_a_request_brings_a_template_only_if_trusted(serve):
     assert prompt(http) == ";;;Hi"
 
 
+def test_tokenizer_info_is_served_only_by_flag(serve, twin, api_model):
+    assert serve().get("/tokenizer_info").status_code == 404
+    response, hf = (
+        serve(enable_tokenizer_info_endpoint=True).get("/tokenizer_info"),
+        twin.get_tokenizer(),
+    )
+    for key in ("chat_template", "eos_token", "bos_token", "model_max_length"):
+        assert response.json()[key] == getattr(hf, key)
+    assert str(api_model) not in response.text
+    http = serve(enable_tokenizer_info_endpoint=True, chat_template=TEMPLATE)
+    assert http.get("/tokenizer_info").json()["chat_template"] == TEMPLATE
+
+
 def test_the_response_role(serve):
     http = serve(response_role="model")
     assert http.post(CHAT, json=BODY).json()["choices"][0]["message"]["role"] == "model"

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from typer import Option
@@ -11,6 +11,7 @@ from typer import Option
 from multigraft.text.chat.parts import CONTENT_FORMATS
 from multigraft.utils import checks
 
+CHAT_HTTP_FLAGS = ("enable_force_include_usage", "enable_tokenizer_info_endpoint")
 _KWARGS = "--default-chat-template-kwargs"
 # These are arguments of the rendering itself, so with one of them every chat would fail.
 _NOT_VARIABLES = (
@@ -30,16 +31,12 @@ class ChatOptions:
     response_role: str = "assistant"
     return_tokens_as_token_ids: bool = False
     enable_force_include_usage: bool = False
+    enable_tokenizer_info_endpoint: bool = False
 
     def changing_answers(self) -> dict[str, Any]:
         """The options, away from their defaults, that change a successful response's body."""
-        others, usual = ("trust_request_chat_template", "enable_force_include_usage"), ChatOptions()
-        names = (each.name for each in fields(self) if each.name not in others)
-        return {
-            name: getattr(self, name)
-            for name in names
-            if getattr(self, name) != getattr(usual, name)
-        }
+        usual, others = vars(ChatOptions()), ("trust_request_chat_template", *CHAT_HTTP_FLAGS)
+        return {k: v for k, v in vars(self).items() if k not in others and v != usual[k]}
 
 
 def read_chat_options(
@@ -64,6 +61,9 @@ def read_chat_options(
     enable_force_include_usage: Annotated[
         bool, Option(help="Put usage in every chunk of every stream.")
     ] = False,
+    enable_tokenizer_info_endpoint: Annotated[
+        bool, Option(help="Serve /tokenizer_info, which shows the base's chat template.")
+    ] = False,
 ) -> ChatOptions:
     if not isinstance(response_role, str) or not response_role:
         raise checks.refuse("--response-role", response_role, "a name such as assistant")
@@ -84,6 +84,9 @@ def read_chat_options(
         ),
         enable_force_include_usage=checks.flag(
             "--enable-force-include-usage", enable_force_include_usage
+        ),
+        enable_tokenizer_info_endpoint=checks.flag(
+            "--enable-tokenizer-info-endpoint", enable_tokenizer_info_endpoint
         ),
     )
 
