@@ -36,7 +36,6 @@ CHATS = [
     {"custom_id": "typed", "url": "v1/Chat/Completions/", "body": OPENAI},
     {"custom_id": "mistral, together and fireworks", "body": OPENAI},
     {"custom_id": "anthropic", "params": ANTHROPIC},
-    {"custom_id": "by its url", "url": "/v1/messages", "body": ANTHROPIC | {"system": "Be brief."}},
     {"custom_id": "by its system", "body": ANTHROPIC},
     {"custom_id": "vertex", "request": ANTHROPIC | {"anthropic_version": "vertex-2023-10-16"}},
     {"recordId": "bedrock", "modelInput": ANTHROPIC | {"anthropic_version": "bedrock-2023-05-31"}},
@@ -322,3 +321,23 @@ def test_they_are_answered_alike_and_a_second_run_keeps_them(tmp_path, monkeypat
     ids = [line["custom_id"] for line in lines[len(CHATS) - 3 : len(CHATS) + 2]]
     assert ids == ["nova", "gemini", f"line-{len(CHATS)}", "prompt", 0]
     assert (batch("-i", "in", "-o", "out", "--model", "base"), read(Path("out"))) == (0, lines)
+
+
+def test_a_line_for_the_messages_route_gets_a_message(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_base(Path("base"), max_position_embeddings=1024)
+    line = {"custom_id": "a", "url": "/v1/messages", "body": ANTHROPIC | {"model": "base"}}
+    twin = {"custom_id": "b", "params": line["body"]}
+    assert parsed(line).digest == parsed(twin).digest  # So an answer stored as a chat's is kept.
+    long = line | {"custom_id": "c", "body": ANTHROPIC | {"max_tokens": 200, "ignore_eos": True}}
+    write(Path("in"), [line, twin, long])
+    flags = "-i", "in", "-o", "out", "--model", "base"
+    assert batch(*flags, "--max-model-len", 128) == 0
+    message, chat, cut = (each["response"]["body"] for each in read(Path("out")))
+    assert message["content"] == [
+        {"type": "text", "text": chat["choices"][0]["message"]["content"]}
+    ]
+    assert cut["stop_reason"] == "model_context_window_exceeded"
+    assert batch(*flags) == 0
+    kept, _, redone = (each["response"]["body"] for each in read(Path("out")))
+    assert (kept, redone["stop_reason"]) == (message, "max_tokens")

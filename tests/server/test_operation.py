@@ -170,8 +170,14 @@ def test_health_is_red_while_a_step_is_stalled_and_once_the_engine_is_dead(tiny_
         with rig.pulled("slow"):
             victim = rig.start(max_tokens=LONG)
             rig.until_load(1)
-            with rig.pulled("die"):
+            chat = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
+            with (
+                rig.http.stream("POST", "/v1/messages", json=chat | {"stream": True}) as stream,
+                rig.pulled("die"),
+            ):
                 assert "the device fell out" in refusal(victim.result(), 503)
+                *_, name, data = filter(None, stream.iter_lines())
+            assert (name, '"type":"overloaded_error"' in data) == ("event: error", True)
         for response in (rig.http.get("/health"), rig.ask()):
             assert "the engine has stopped" in refusal(response, 503)
         assert rig.load() == (0, 0)

@@ -18,7 +18,7 @@ def schema(api):
 
 @pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize(
-    "path", ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"]
+    "path", ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/tokenize", "/detokenize"]
 )
 def test_no_body_gets_a_500(api, schema, path, mode):
     statuses = Counter()

@@ -8,6 +8,7 @@ from multigraft.jobs.records import Record
 from multigraft.server.openai.bodies import CompletionBody
 
 _DEFAULT_LIMIT = CompletionBody.model_fields["max_tokens"].default
+_AT_CONTEXT = "model_context_window_exceeded"  # in an answer of /v1/messages
 
 
 def cut_at(line: Line, record: Record) -> int | None:
@@ -29,6 +30,16 @@ def cut_at(line: Line, record: Record) -> int | None:
             "usage": {"input_tokens": int(num_in), "output_tokens": int(num_out)},
         }:
             choices = [{"finish_reason": "length" if status == "incomplete" else "stop"}]
+        case {
+            "stop_reason": str(reason),
+            "usage": {
+                "input_tokens": int(num_in),
+                "cache_read_input_tokens": int(num_cached),
+                "output_tokens": int(num_out),
+            },
+        }:
+            num_in += num_cached
+            choices = [{"finish_reason": "length" if reason == _AT_CONTEXT else "stop"}]
         case _:
             return None
     # Where no context is recorded, it was at least as long as the mean sequence.

@@ -117,7 +117,10 @@ def _request(fields: dict[str, Any], key: str) -> tuple[str, dict[str, Any], str
         given.pop(name, None)
     if key == "body" and url == _RESPONSES_URL:
         return url, given, _digest([url, given])
-    if key != "body" or url == _MESSAGES_URL or (not url and "system" in given):
+    if key == "body" and url == _MESSAGES_URL:
+        # Outputs are stored with the digest that this line had when it was sent as a chat.
+        return url, given, _digest([CHAT_URL, given])
+    if key != "body" or (not url and "system" in given):
         url, body = None, translate(given)
     else:
         body = from_mistral(given)

@@ -15,6 +15,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from multigraft.errors import MultigraftError
+from multigraft.server.anthropic.routes import COUNT_TOKENS_PATH, messages_routes
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.generation.response import GenerationResponse
@@ -40,7 +41,7 @@ from multigraft.server.telemetry.sinks import open_sinks
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
 
-_MODEL_PATHS = (*QUEUED_PATHS, COUNT_PATH, "/tokenize", "/detokenize")
+_MODEL_PATHS = (*QUEUED_PATHS, COUNT_PATH, COUNT_TOKENS_PATH, "/tokenize", "/detokenize")
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 
@@ -74,7 +75,13 @@ def build_app(service: GenerationService) -> ASGIApp:
     for kind in (MultigraftError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
     responses = ResponseMetrics(service.models.base_names[0])
-    for routes in (_generation_routes, responses_routes, _text_routes, model_routes):
+    for routes in (
+        _generation_routes,
+        responses_routes,
+        messages_routes,
+        _text_routes,
+        model_routes,
+    ):
         app.include_router(routes(service))
     app.include_router(_operation_routes(service, responses))
     if service.settings.allows_updates:

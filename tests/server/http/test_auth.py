@@ -2,8 +2,9 @@
 
 import pytest
 
+from multigraft.server.client import key_digest
 from multigraft.server.flags import read_settings
-from multigraft.server.http.auth import is_allowed_host, listening_on
+from multigraft.server.http.auth import find_client, is_allowed_host, listening_on
 from tests.server.rig import refusal
 
 
@@ -51,3 +52,10 @@ def test_another_sites_name_reaches_only_health(api, host):
 def test_which_servers_take_a_proxys_name(listener, flags, is_allowed):
     settings = listening_on(read_settings(**flags), listener)
     assert is_allowed_host("llm.example.com:443", settings.allowed_hosts) == is_allowed
+
+
+def test_either_header_may_hold_the_key():
+    digests = [key_digest(b"right")]
+    for bearer, other in (("right", "wrong"), ("wrong", "right"), ("", "right"), ("wrong", "")):
+        client = find_client({"authorization": f"Bearer {bearer}", "x-api-key": other}, digests)
+        assert bool(client) == ("right" in (bearer, other))

@@ -30,6 +30,8 @@ WITH_MODEL = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
     "/v1/chat/completions": CHAT | {"max_tokens": 1},
     "/invocations": CHAT | {"max_tokens": 1},
+    "/v1/messages": CHAT | {"max_tokens": 1},
+    "/v1/messages/count_tokens": CHAT,
     "/generate": {"prompt": "Hi", "max_tokens": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
     "/v1/responses/input_tokens": {"input": "Hi"},
@@ -121,6 +123,18 @@ def test_every_route_needs_a_key(rig, key):
         assert response.status_code == (200 if path in OPEN else 401), path
     for path in ("/", "/page/main.js"):
         assert rig.http.get(path, headers=bearer(key)).status_code == 200
+
+
+def test_a_key_may_come_in_either_header(rig):
+    def adapter(**headers):
+        response = rig.http.get("/v1/models", headers=headers)
+        return response.json()["data"][1]["id"] if response.is_success else 401
+
+    other = {"x-api-key": ACME}
+    assert adapter(**other) == adapter(**other, **bearer("placeholder")) == "acme-a"
+    assert adapter(**other, **bearer(RIVAL)) == "rival-a"
+    assert adapter(**{"x-api-key": "key-on"}) == 401
+    assert post(rig, None, "/v1/messages").json()["error"]["type"] == "authentication_error"
 
 
 def test_a_key_that_reads_as_a_digest_is_told_so(rig):

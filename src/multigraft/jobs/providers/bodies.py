@@ -10,6 +10,8 @@ from multigraft.api.request_fields import FIELDS
 from multigraft.errors import InvalidRequestError
 from multigraft.jobs.providers import messages, tools
 from multigraft.jobs.providers.names import Object, snake_case
+from multigraft.server.anthropic.blocks import prefill_fields
+from multigraft.server.anthropic.options import format_fields, thinking_fields
 from multigraft.utils import checks
 
 _GROUPS = frozenset(  # objects whose fields OpenAI has at the top level
@@ -35,7 +37,6 @@ _HARMLESS = frozenset(
     {"anthropic_beta", "anthropic_version", "cache_control", "include_thoughts", "inference_geo"}
     | {"labels", "request_metadata", "safety_settings", "schema_version"}
 )
-_PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def from_mistral(body: Object) -> Object:
@@ -46,8 +47,8 @@ def from_mistral(body: Object) -> Object:
     if (seed := body.pop("random_seed", None)) is not None:
         body["seed"] = seed
     match body.get("messages"):
-        case [*_, {"role": "assistant", "prefix": True}]:
-            body |= _PREFILL | {"echo": True}  # Mistral's answer starts with the prefix.
+        case [*_, {"role": "assistant", "prefix": True}]:  # Mistral's answer starts with it.
+            body |= {"continue_final_message": True, "add_generation_prompt": False, "echo": True}
     return body | ({"tool_choice": "required"} if body.get("tool_choice") == "any" else {})
 
 
@@ -57,8 +58,7 @@ def translate(given: Object) -> Object:
     if "messages" in body:
         system = [messages.system_message(text)] if (text := body.pop("system", None)) else []
         body["messages"] = turns = [*system, *messages.chat_messages(body["messages"])]
-        if turns and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
-            body |= _PREFILL
+        body |= prefill_fields(turns)
     elif isinstance(prompt := body.get("prompt"), str):
         body.setdefault("max_tokens", None)  # The default of 16 is OpenAI's alone.
         if prompt.lstrip().startswith(("<|begin_of_text|>", "<s>")):
@@ -99,32 +99,28 @@ def _format(body: Object) -> Object:
     if "response_schema" in body:
         schema = tools.json_schema(body.pop("response_schema"))
     if "output_format" in body:
-        schema = snake_case("format", body.pop("output_format")).get("schema")
-        if schema is None:
-            raise checks.refuse("format.schema", None, "a JSON Schema")
+        return format_fields("format", snake_case("format", body.pop("output_format")))
     if kind == "text/x.enum":
         choices = snake_case("response_schema", schema).get("enum", [])
         return {"structured_outputs": {"choice": choices}}
     if schema is not None:
-        named = {"name": "response", "schema": schema}
-        return {"response_format": {"type": "json_schema", "json_schema": named}}
+        return format_fields("format", {"schema": schema})
     return {"response_format": {"type": "json_object"}} if kind == "application/json" else {}
 
 
 def _thinking(body: Object) -> Object:
     if "thinking_level" in body:
         return {"reasoning_effort": str(body.pop("thinking_level")).lower()}
-    thinking, switch = body.pop("thinking", None), {"enable_thinking": True}
-    match thinking, body.pop("thinking_budget", None):
+    match body.pop("thinking", None), body.pop("thinking_budget", None):
         case None, None:
             return {}
-        case ({"type": "disabled"}, None) | (None, 0):
-            return {"reasoning_effort": "none"}
-        case ({"type": "adaptive"}, None) | (None, -1):
-            return {"chat_template_kwargs": switch}
-        case ({"type": "enabled", "budget_tokens": budget}, None) | (None, budget):
-            return {"thinking_token_budget": budget, "chat_template_kwargs": switch}
-    raise checks.refuse("thinking", thinking, "enabled with a budget, adaptive or disabled")
+        case None, (0 | -1) as budget:
+            return thinking_fields({"type": "adaptive" if budget else "disabled"})
+        case None, budget:
+            return thinking_fields({"type": "enabled", "budget_tokens": budget})
+        case thinking, None:
+            return thinking_fields(thinking)
+    raise InvalidRequestError("thinking and thinking_budget each set the reasoning; send one")
 
 
 def _logprobs(body: Object) -> Object:

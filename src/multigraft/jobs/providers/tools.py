@@ -4,23 +4,26 @@ import re
 from collections.abc import Iterator
 
 from multigraft.jobs.providers.names import Object, listed, snake_case
+from multigraft.server.anthropic.options import function_tool, tool_choice_fields
 from multigraft.utils import checks
 
 
 def functions(tools: object) -> Iterator[Object]:
-    for tool in listed(tools):
+    for index, tool in enumerate(listed(tools)):
+        field = f"tools[{index}]"
         match fields := snake_case("a tool", tool):
             case {"type": "function"}:
                 yield tool
-            case {"name": _, "input_schema": schema}:
-                yield _function(fields, schema)
+            case {"name": _, "input_schema": _}:
+                yield function_tool(field, fields)
             case {"tool_spec": {"inputSchema": {"json": schema}} as spec}:
-                yield _function(spec, schema)
+                yield function_tool(field, spec | {"input_schema": schema})
             case {"function_declarations": declarations} if len(fields) == 1:
                 for declaration in listed(declarations):
                     each = snake_case("a function declaration", declaration)
                     given = json_schema(each.get("parameters", {"type": "object"}))
-                    yield _function(each, each.get("parameters_json_schema", given))
+                    schema = each.get("parameters_json_schema", given)
+                    yield function_tool(field, each | {"input_schema": schema})
             case {"cache_point": _}:
                 pass
             case _:
@@ -29,20 +32,16 @@ def functions(tools: object) -> Iterator[Object]:
 
 def tool_choice(choice: object) -> Object:
     """The fields that stand for Anthropic's or Bedrock's tool_choice."""
-    chosen: object
     match choice:
-        case "any" | {"type": "any"} | {"any": _}:
-            chosen = "required"
-        case {"type": "auto"} | {"auto": _}:
-            chosen = "auto"
-        case {"type": "none"}:
-            chosen = "none"
-        case {"type": "tool", "name": name} | {"tool": {"name": name}}:
-            chosen = {"type": "function", "function": {"name": name}}
-        case _:
-            chosen = choice
-    is_single = isinstance(choice, dict) and choice.get("disable_parallel_tool_use")
-    return {"tool_choice": chosen} | ({"parallel_tool_calls": False} if is_single else {})
+        case dict({"type": "any" | "auto" | "none" | "tool"}) as fields:
+            return tool_choice_fields(fields)
+        case "any" | {"any": _}:
+            return tool_choice_fields({"type": "any"})
+        case {"auto": _}:
+            return tool_choice_fields({"type": "auto"})
+        case {"tool": {"name": name}}:
+            return tool_choice_fields({"type": "tool", "name": name})
+    return {"tool_choice": choice}
 
 
 def function_calling(config: object, tools: list[Object]) -> Object:
@@ -78,11 +77,6 @@ def json_schema(schema: object) -> Object:
     if "properties" in result:  # A request's author expects these and no others.
         result.setdefault("additionalProperties", False)
     return {"anyOf": [result, {"type": "null"}]} if is_nullable else result
-
-
-def _function(fields: Object, schema: object) -> Object:
-    kept = {name: fields[name] for name in ("name", "description", "strict") if name in fields}
-    return {"type": "function", "function": kept | {"parameters": schema}}
 
 
 def _name(tool: Object) -> object:

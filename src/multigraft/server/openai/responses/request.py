@@ -74,7 +74,9 @@ def _inputs(body: ResponsesBody, recalled: Recalled) -> Iterator[tuple[Object, s
 
 def _joined_shape(own: Shape, body: ResponsesBody, recalled: Recalled) -> Shape:
     ids = map(referred_id, body.input if isinstance(body.input, list) else ())
-    data = b",".join([*recalled.history, *(recalled.referred[each] for each in ids if each is not None)])
+    data = b",".join(
+        [*recalled.history, *(recalled.referred[each] for each in ids if each is not None)]
+    )
     counts = JsonShape()
     counts.num_values, counts.num_parts = own.num_values, own.num_parts
     try:
