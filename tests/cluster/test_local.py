@@ -9,6 +9,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import anthropic
+import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -27,6 +29,7 @@ from tests.cluster.rig import (
 )
 
 ROOM = 4
+CHAT = [{"role": "user", "content": PROMPT}]
 ORIGIN = "https://app.example.com"
 HITS = "multigraft:adapter_cache_hits_total"
 STOP_AN_ENGINE = """
@@ -302,6 +305,27 @@ def test_a_push_and_a_rollback_reach_every_replica(cluster, tenants, alone):
     until(lambda: not [*tenants.glob(".versions/.uploads/*")])
 
 
+def test_anthropics_client_gets_a_chats_answer_and_its_own_errors(cluster):
+    transport = httpx2.HTTPTransport(uds=str(cluster.space.folder / "8000"))
+    client = anthropic.Anthropic(
+        base_url="http://localhost",
+        api_key="other",
+        http_client=httpx2.Client(transport=transport),
+        max_retries=0,
+    )
+    fields = {"model": "t3", "messages": CHAT, "max_tokens": 8, "extra_body": {"seed": 0}}
+    chat = cluster.openai.chat.completions.create(**fields)
+    with client.messages.stream(**fields) as stream:
+        assert stream.get_final_text() == chat.choices[0].message.content
+    count = client.messages.count_tokens(model="t3", messages=CHAT)
+    assert count.input_tokens == chat.usage.prompt_tokens
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        client.messages.create(**fields | {"model": "t4"})  # another tenant's
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        client.with_options(api_key="wrong").messages.create(**fields)
+    until(lambda: re.search("/v1/messages .*404.*NotFoundError", cluster.log.read_text()))
+
+
 def test_an_unhealthy_replica_is_passed_over_and_replaced(cluster, alone):
     before = cluster.replicas()
     status, _ = finished(cluster.space, sys.executable, "-c", STOP_AN_ENGINE, **MEMBER)
@@ -321,9 +345,15 @@ def test_ray_keeps_to_loopback(cluster):
 
 
 def test_sigterm_ends_requests_and_leaves_nothing(cluster):
-    with cluster.stream("/generate", n=64) as stream:
+    with (
+        cluster.stream("/generate", n=64) as stream,
+        cluster.stream("/generate", n=64),  # so that neither replica is fast
+        cluster.stream("/v1/messages", messages=CHAT, n=1) as message,
+    ):
         cluster.process.terminate()
         *_, last = stream.iter_lines()
+        *_, name, data = filter(None, message.iter_lines())
+    assert (name, '"type":"overloaded_error"' in data) == ("event: error", True)
     assert "closed before" in json.loads(last)["error"]["message"]
     assert cluster.process.wait(60) == 0
     until(lambda: not cluster.space.processes(), 30)

@@ -6,6 +6,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from multigraft.errors import MultigraftError
 from multigraft.lora.events import log_event
+from multigraft.server.anthropic.models import model_info
 from multigraft.server.errors import Json, error_response
 from multigraft.server.openai import bodies
 from multigraft.server.service import GenerationService
@@ -14,19 +15,21 @@ from multigraft.utils.tenant_threads import to_thread
 
 
 def model_routes(service: GenerationService) -> APIRouter:
-    router = APIRouter()
+    router, context = APIRouter(), service.engine.max_model_len
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
         cards = await arun(service.models.cards(request.scope["caller"]))
-        return await to_thread(Json, {"object": "list", "data": cards})
+        shown = (model_info(card, request.headers, context) for card in cards)
+        return await to_thread(lambda: Json({"object": "list", "data": [*shown]}))
 
     @router.get("/v1/models/{model:path}")
     async def retrieve_model(model: str, request: Request) -> Response:
         if not model:
             return await models(request)
         request.scope["models"] = [model]  # for an error's message
-        return Json(await arun(service.models.card(request.scope["caller"], model)))
+        card = await arun(service.models.card(request.scope["caller"], model))
+        return Json(model_info(card, request.headers, context))
 
     return router
 

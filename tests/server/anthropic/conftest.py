@@ -25,7 +25,7 @@ def shared(tiny_model, make_adapter, tmp_path_factory):
     (model / "chat_template.jinja").write_text(TEMPLATE)
     make_adapter(model, seed=1, path=folder / "adapters" / "a")
     flags = ["--adapter-dir", folder / "adapters", "--reasoning-parser", "qwen3"]
-    with rigged(model, *flags, "--enable-auto-tool-choice", "--tool-call-parser", "hermes") as rig:
+    with rigged(model, *flags, "--tool-call-parser", "hermes") as rig:
         yield rig
         assert "Traceback" not in rig.server.log.read_text()
 

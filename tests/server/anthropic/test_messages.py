@@ -228,6 +228,7 @@ def test_adapters_pins_and_their_records(shared, client):
         assert ask(client, max_tokens=7, **fields).token_ids == tuned.token_ids
     cards = [(card.id, card.type, card.max_input_tokens) for card in client.models.list()]
     assert cards == [("base", "model", 1024), ("a", "model", 1024)]
+    assert client.models.retrieve("a").display_name == "a"
     line = re.compile(f"/v1/messages.*{tuned.id}.*completion_tokens=7")
     until(lambda: line.search(shared.server.log.read_text()))
 

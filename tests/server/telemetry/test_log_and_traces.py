@@ -138,6 +138,7 @@ def test_no_part_of_a_bad_request_is_in_the_log_or_a_span(seen, collector):
     names = {*schema["ChatBody"]["properties"], *schema["CompletionBody"]["properties"]}
     changes = [
         *({name: value} for name in names - {"model"} for value in (MARK, [MARK], {MARK: [MARK]})),
+        *({name: {"type": MARK, MARK: MARK}} for name in ("system", "thinking", "output_format")),
         {"chat_template_kwargs": {"fails": True}},
         {"messages": [{"role": MARK, "content": [{"type": MARK, MARK: MARK}]}]},
         {"messages": [{"role": "assistant", "tool_calls": [call]}]},
@@ -148,6 +149,7 @@ def test_no_part_of_a_bad_request_is_in_the_log_or_a_span(seen, collector):
         {"logit_bias": {MARK: 1}},
     ]
     responses = [seen.http.post("/v1/chat/completions", json=chat | each) for each in changes]
+    responses += [seen.http.post("/v1/messages", json=chat | each) for each in changes]
     responses += [seen.ask(prompt=each) for each in (MARK * 2000, [MARK, 1], [77123456])]
     responses.append(seen.http.post("/tokenize", json=chat | changes[-8]))
     seen.http.post(f"/v1/completions?{MARK}", content="{" + MARK)

@@ -1,12 +1,9 @@
 """The routes of Anthropic's Messages API."""
 
-from datetime import UTC, datetime
-
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from multigraft.server.anthropic.blocks import Object
 from multigraft.server.anthropic.bodies import CountBody, MessagesBody
 from multigraft.server.anthropic.message import MessageBuilder
 from multigraft.server.anthropic.request import MessagesRequest
@@ -62,11 +59,3 @@ def messages_routes(service: GenerationService) -> APIRouter:
             raise
 
     return router
-
-
-def model_info(card: Object, max_model_len: int) -> Object:
-    """A card of /v1/models, with the fields that Anthropic's clients read."""
-    created = datetime.fromtimestamp(card["created"], UTC).isoformat()
-    limits = {"max_input_tokens": max_model_len, "max_tokens": max_model_len}
-    names = {"type": "model", "display_name": card["id"], "lifecycle": "active"}
-    return card | names | {"created_at": created} | limits
