@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
+from multigraft.api.flag_values import NOTHING, json_object, parse_size
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
-from multigraft.api.speculation import NOTHING, SHORTHANDS, SpeculativeConfig, to_json
-from multigraft.api.vllm_options import IGNORED_OPTIONS, UNSUPPORTED_OPTIONS, refuse_unsupported
+from multigraft.api.speculation import SHORTHANDS, SpeculativeConfig, to_json
+from multigraft.api.vllm_options import FLAGS, check_options
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
@@ -17,6 +18,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _LOAD_FORMATS = ("auto", "safetensors", "hf", "bitsandbytes", "gguf")
+# vLLM's other ways to read the weights that a model also has in transformers' format.
+_OTHER_LOADERS = ("fastsafetensors", "instanttensor", "mistral", "npcache", "pt", "runai_streamer")
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 Check = Callable[[str, Any], Any]
@@ -25,6 +28,15 @@ _text = checks.text
 
 def _option(default: Any, check: Check, help: str) -> Any:
     return field(default=default, metadata={"check": check, "help": help})
+
+
+def _size_option(default: int | None, check: Check, help: str) -> Any:
+    """An option that also takes text such as 4k."""
+
+    def checked(name: str, value: object) -> Any:
+        return check(name, parse_size(value) if isinstance(value, str) else value)
+
+    return field(default=default, metadata={"check": checked, "help": help, "parse": parse_size})
 
 
 def _text_or_none(name: str, value: object) -> str | None:
@@ -43,6 +55,20 @@ def _dtype(name: str, value: object) -> str:
 
 def _recipe(name: str, value: object) -> str:
     return Recipe.parse(name, value).to_json()
+
+
+def _load_format(name: str, value: object) -> str:
+    choice = checks.choice(name, value, (*_LOAD_FORMATS, *_OTHER_LOADERS))
+    return "auto" if choice in _OTHER_LOADERS else choice
+
+
+def _json(name: str, value: object) -> str | None:
+    """One spelling for equal values, since a batch job compares them."""
+    return json.dumps(given, sort_keys=True) if (given := json_object(name, value)) else None
+
+
+def _generation_source(name: str, value: object) -> str:
+    return source.lower() if (source := _text(name, value)).lower() in ("auto", "vllm") else source
 
 
 def _length(name: str, value: object) -> int | None:
@@ -81,38 +107,46 @@ class EngineConfig:
         None, _recipe, "BitsAndBytesConfig's fields as JSON, in place of QLoRA's recipe."
     )
     load_format: str = _option(
-        "auto", _one_of(*_LOAD_FORMATS), "bitsandbytes and gguf mean the same as in quantization."
+        "auto", _load_format, "bitsandbytes and gguf mean the same as in quantization."
     )
     hf_config_path: str | None = _option(
         None, _text, "A hub id, folder or file whose config.json replaces the model's."
     )
+    hf_overrides: str | None = _option(None, _json, "Keys that replace config.json's, as JSON.")
+    rope_scaling: str | None = _option(None, _json, "An older way to give that one key.")
+    rope_theta: float | None = _option(None, checks.positive, "An older way to give that one key.")
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
     )
     generation_config: str = _option(
-        "auto", _one_of("auto", "vllm"), "auto takes the model's sampling defaults; vllm does not."
+        "auto",
+        _generation_source,
+        "auto takes the model's sampling defaults, vllm none, and a folder or hub id its own.",
     )
-    max_model_len: int | None = _option(
+    override_generation_config: str | None = _option(
+        None, _json, "Sampling defaults that replace those, as JSON. max_new_tokens is a limit."
+    )
+    max_model_len: int | None = _size_option(
         None, _length, "The most tokens in a prompt and its output."
     )
     max_num_seqs: int = _option(256, _count(), "The most sequences in one step.")
-    max_num_batched_tokens: int | None = _option(
+    max_num_batched_tokens: int | None = _size_option(
         None, _count(1, 2**20), "The most tokens in one step."
     )
-    long_prefill_token_threshold: int = _option(
+    long_prefill_token_threshold: int = _size_option(
         0, _count(0), "The most tokens of one prompt in one step; 0 for no limit."
     )
     scheduling_policy: str = _option(
         "fcfs", _one_of("fcfs", "priority"), "With priority, a request's priority counts."
     )
     block_size: int = _option(16, _count(1, 2**16), "Tokens in a block of the cache.")
-    kv_cache_memory_bytes: int | None = _option(None, _count(), "The size of the cache.")
-    adapter_memory_bytes: int | None = _option(None, _count(), "Memory for loaded adapters.")
+    kv_cache_memory_bytes: int | None = _size_option(None, _count(), "The size of the cache.")
+    adapter_memory_bytes: int | None = _size_option(None, _count(), "Memory for loaded adapters.")
     adapter_cache_dir: str | None = _option(
         None, _text, "Where adapters from object stores are kept."
     )
-    adapter_cache_bytes: int = _option(10 * 2**30, _count(), "The most bytes that are kept there.")
-    request_memory_bytes: int | None = _option(
+    adapter_cache_bytes: int = _size_option(10 * 2**30, _count(), "The most bytes that are kept there.")
+    request_memory_bytes: int | None = _size_option(
         None, _count(), "The memory for a server's requests: bodies, prompts and outputs."
     )
     num_threads: int | None = _option(None, _count(1, 1024), "Threads that compute on the CPU.")
@@ -170,6 +204,22 @@ class EngineConfig:
         shorthands = {name: getattr(self, name) for name in SHORTHANDS}
         return SpeculativeConfig.parse(self.speculative_config, shorthands)
 
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        scaling = self.rope_scaling and json.loads(self.rope_scaling)
+        older = {"rope_scaling": scaling, "rope_theta": self.rope_theta}
+        given = {key: value for key, value in older.items() if value}
+        return given | json_object("hf_overrides", self.hf_overrides or {})
+
+    @property
+    def generation_folder(self) -> str | None:
+        return None if self.generation_config in ("auto", "vllm") else self.generation_config
+
+    @property
+    def generation_overrides(self) -> dict[str, Any]:
+        given = json_object("override_generation_config", self.override_generation_config or {})
+        return {"max_new_tokens" if key == "max_tokens" else key: given[key] for key in given}
+
     def with_speculation(self, **keys: object) -> Self:
         """These options, with other values for some keys of `speculative_config`."""
         given = json.loads(self.speculative_config or "{}") | keys
@@ -179,9 +229,9 @@ class EngineConfig:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         known = {option.name for option in fields(cls)}
-        refuse_unsupported(options, UNSUPPORTED_OPTIONS)
-        unused = {*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS, "served_model_name"}
-        for name in sorted(options.keys() - known - unused):
-            [nearest] = difflib.get_close_matches(name, known | IGNORED_OPTIONS, n=1, cutoff=0)
+        for name in sorted(options.keys() - known - FLAGS.keys()):
+            names = known | {name for name, flag in FLAGS.items() if flag.is_of_engine}
+            [nearest] = difflib.get_close_matches(name, names, n=1, cutoff=0)
             raise InvalidRequestError(f"{name!r} is not an option; the nearest is {nearest!r}")
+        check_options({name: value for name, value in options.items() if name not in known})
         return cls(**{name: value for name, value in options.items() if name in known})

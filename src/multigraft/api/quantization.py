@@ -11,6 +11,11 @@ from multigraft.utils import checks
 INTEGER_FORMATS = "int8", "int4"  # which the CPU back end makes from floats
 _METHOD = "bitsandbytes"
 _AWQ, _GPTQ = ("awq", "auto-round"), ("gptq", "auto-round")
+# vLLM makes these from a 16-bit model as it loads. Here such a model stays as it is.
+ONLINE_METHODS = (
+    *("fp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel", "mxfp8", "experts_int8"),
+    "int8_per_channel_weight_only",
+)
 # vLLM's names, each with the `quant_method`s of the checkpoints that it takes.
 METHODS: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq", "cpu_awq"), _AWQ),
@@ -20,7 +25,8 @@ METHODS: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), ("compressed-tensors",)),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
     **dict.fromkeys(("modelopt", "modelopt_fp4"), ("modelopt",)),
-    **{name: (name,) for name in ("bitsandbytes", "fbgemm_fp8", "fp8", "gguf")},
+    **dict.fromkeys(ONLINE_METHODS, ("fp8",)),
+    **{name: (name,) for name in ("bitsandbytes", "fbgemm_fp8", "gguf")},
 }
 # BitsAndBytesConfig also has these, which do not change a weight's values.
 _IGNORED_KEYS = (

@@ -4,18 +4,16 @@ import difflib
 import json
 import os
 import re
-from collections import deque
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from multigraft.api.flag_values import json_object
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
 NAME = "speculative_config"
-NOTHING = ("", "None")  # how vLLM's flags leave an option unset
 # Options that each stand for one key.
 SHORTHANDS = {
     "spec_method": "method",
@@ -56,7 +54,6 @@ _LEAST = {  # of each integer
     **dict.fromkeys(_MATCH_KEYS, 1),
     "max_model_len": 2,
 }
-_FLAG = re.compile(r"(?:--speculative[-_]config|-sc)(?:\.([\w-]+)[\w.+-]*)?(?:=(.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,7 @@ class SpeculativeConfig:
 def to_json(name: str, value: object) -> str:
     """Check a dict, or that dict as JSON, and leave out the keys that mean nothing here."""
     kept: dict[str, object] = {}
-    for written, each in _as_mapping(name, value).items():
+    for written, each in json_object(name, value).items():
         key = str(written).replace("-", "_")
         if key not in (known := (*_TEXT_KEYS, *_LEAST, _OTHER_TOKENIZER, *_IGNORED_KEYS)):
             [nearest] = difflib.get_close_matches(key, known, n=1, cutoff=0)
@@ -139,28 +136,6 @@ def lacked_method(settings: Mapping[str, Any]) -> str | None:
     return next((method for key, method in _TELLING_KEYS.items() if key in settings), None)
 
 
-def join_dotted_flags(arguments: Iterable[str]) -> list[str]:
-    """Turn flags such as `--speculative-config.method ngram` and `-sc JSON` into one."""
-    words, others, given = deque(arguments), list[str](), dict[str, object]()
-    place = None
-    while words and words[0] != "--":
-        if not (found := _FLAG.fullmatch(word := words.popleft())):
-            others.append(word)
-            continue
-        key, value = found.groups()
-        if value is None and (not words or words[0].startswith("-")):
-            raise InvalidRequestError(f"{word} needs a value")
-        value = words.popleft() if value is None else value
-        if key and key not in _TEXT_KEYS:
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
-        given |= {key: value} if key else _as_mapping(NAME, value)
-        place = len(others) if place is None else place
-    if place is not None:  # In this place it still ends the values of the flag before it.
-        others.insert(place, f"--speculative-config={json.dumps(given)}")
-    return [*others, *words]
-
-
 def _method(method: str | None, model: str | None, quantization: str | None) -> str:
     method = method and method.lower()
     if method in (None, "draft_model"):
@@ -175,13 +150,3 @@ def _method(method: str | None, model: str | None, quantization: str | None) -> 
     raise checks.refuse(
         f"{NAME}'s method", method, "none, ngram, suffix, draft_model or another of vLLM's methods"
     )
-
-
-def _as_mapping(name: str, value: object) -> Mapping[str, object]:
-    parsed = value
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            parsed = {} if value in NOTHING else json.loads(value)
-    if not isinstance(parsed, Mapping):
-        raise checks.refuse(name, value, 'a dict or a JSON object, such as {"method": "none"}')
-    return parsed

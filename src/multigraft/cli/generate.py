@@ -1,9 +1,11 @@
 """`multigraft generate` and `multigraft chat`."""
 
+import json
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import product
 from typing import Annotated
 
 import typer
@@ -18,6 +20,7 @@ from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.utils.deferred import run
 from multigraft.utils.escaping import escape
 
+System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. By default the model's own, else 0.")
@@ -34,34 +37,47 @@ def generate(
         list[str] | None, typer.Option(help="A folder, a hub id or a URL. Repeat it for more.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    system: System = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each answer as an object on one line.")
+    ] = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
 ) -> None:
     """Answer each prompt with each adapter, in one batch."""
     SamplingParams.from_optional(max_tokens=max_tokens, temperature=temperature)  # fails early
-    prompts = prompts or ([] if sys.stdin.isatty() else list(read_lines()))
-    if not prompts:
+    if raw and system:
+        raise InvalidRequestError("--system needs the chat template, so it cannot go with --raw")
+    lines = prompts or ([] if sys.stdin.isatty() else list(read_lines(keeps_blank=True)))
+    asked = [text for text in lines if text or prompts]
+    if not asked:
         raise InvalidRequestError(
             "there is no prompt; give one as an argument or on standard input"
         )
     adapters: list[str | None] = [*adapter] if adapter else [None]
-    pairs = [(prompt, name) for prompt in prompts for name in adapters]
+    pairs = [(prompt, name) for prompt in asked for name in adapters]
+    opening = [{"role": "system", "content": system}] if system else []
     with open_llm(options, adapter or []) as llm:
         if not raw:
             for name in adapters:
                 _require_template(llm, name)
         outputs = llm.generate(
-            [text if raw else Chat([{"role": "user", "content": text}]) for text, _ in pairs],
+            [x if raw else Chat([*opening, {"role": "user", "content": x}]) for x, _ in pairs],
             _params(llm, max_tokens, temperature),
             lora_request=[name for _, name in pairs],
             use_tqdm=sys.stderr.isatty() and len(pairs) > 1,
         )
-    for (prompt, name), output in zip(pairs, outputs, strict=True):
-        if len(pairs) > 1:
-            print(f"== [{escape(name or 'base')}] {printable(prompt)}")
-        sample = output.outputs[0]
-        print(printable(sample.text), flush=True)
-        if sample.finish_reason == "length":
+    samples = (output.outputs[0] for output in outputs)
+    for (number, prompt), name in product(enumerate(lines, 1), adapters):
+        sample = next(samples) if prompt else None
+        if as_json:  # A blank line has an object too, so that the output lines up with the input.
+            answer = {key: getattr(sample, key, None) for key in ("text", "finish_reason")}
+            print(json.dumps({"line": number, "prompt": prompt, "adapter": name} | answer))
+        elif sample:
+            if len(pairs) > 1:
+                print(f"== [{escape(name or 'base')}] {printable(prompt)}")
+            print(printable(sample.text), flush=True)
+        if sample and sample.finish_reason == "length":
             _tell_cut(len(sample.token_ids), max_tokens)
 
 
@@ -69,7 +85,7 @@ def generate(
 def chat(
     options: Options,
     adapter: Annotated[str | None, typer.Option(help="A folder or a hub id.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
 ) -> None:

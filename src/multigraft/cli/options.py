@@ -44,7 +44,8 @@ def with_flags(name: str, flags: Collection[inspect.Parameter]) -> Callable[[Com
 
 def _engine_flag(option: Field[Any]) -> inspect.Parameter:
     kind = (get_args(option.type) or [option.type])[0]
-    flag = typer.Option(help=option.metadata["help"], rich_help_panel="Engine")
+    parse = option.metadata.get("parse")
+    flag = typer.Option(help=option.metadata["help"], parser=parse, metavar=parse and "SIZE")
     annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -22,8 +22,8 @@ def error_line(error: Exception) -> str:
     return one_line(f"error: {error}")
 
 
-def read_lines() -> Iterator[str]:
-    """Yield the lines of standard input that are not blank, with a prompt at a terminal."""
+def read_lines(keeps_blank: bool = False) -> Iterator[str]:
+    """Yield the lines of standard input, with a prompt at a terminal."""
     stdin = cast(TextIOWrapper, sys.stdin)
     stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     for number in itertools.count(1):
@@ -36,5 +36,5 @@ def read_lines() -> Iterator[str]:
                 f"line {number} of standard input has the byte {ord(odd[0]) % 256:#04x}; "
                 "expected plain text in UTF-8"
             )
-        if text := line.rstrip():
+        if (text := line.rstrip()) or keeps_blank:
             yield text

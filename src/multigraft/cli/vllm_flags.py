@@ -1,94 +1,199 @@
 """Turn a command line as vLLM takes it into one that typer does."""
 
+import difflib
+import json
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from multigraft.api.speculation import join_dotted_flags
-from multigraft.api.vllm_options import (
-    IGNORED_OPTIONS,
-    SWITCHES,
-    UNSUPPORTED_OPTIONS,
-    refuse_unsupported,
-)
+from multigraft.api.engine_config import EngineConfig
+from multigraft.api.flag_values import join_dotted_flags, json_object
+from multigraft.api.vllm_flags import REFUSED
+from multigraft.api.vllm_options import FLAGS, VARIABLES, Arity, judge, option_name
+from multigraft.cli.config_file import Value, read_config_file
 from multigraft.errors import InvalidRequestError
 from multigraft.model.gguf.source import looks_like_gguf
 from multigraft.model.hub import is_hub_id
 
-_ALIASES = {
-    "-tp": "--tensor-parallel-size",
-    "-q": "--quantization",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-}
-_LONG_FLAG = re.compile(r"--[A-Za-z][\w.-]*(=|$)")
-_LISTS = ("--allowed-hosts", "--api-key", "--lora-modules", "--served-model-name")
-_IGNORED = IGNORED_OPTIONS | {
-    "disable_frontend_multiprocessing",
-    "disable_uvicorn_access_log",
-    "enable_prompt_tokens_details",
-    "uvicorn_log_level",
-}
-_PROMPT_LOG = {"enable_log_requests", "max_log_len"}  # Only `serve` acts on these.
-# `LLM` has no such option, but the commands that speak OpenAI's API have the flag.
-_UNSUPPORTED = {k: v for k, v in UNSUPPORTED_OPTIONS.items() if k != "reasoning_parser"}
+_VLLM = {flag.spelling: flag.arity for flag in FLAGS.values()}
+_VLLM |= {f"--no-{flag[2:]}": arity for flag, arity in _VLLM.items() if arity is Arity.SWITCH}
+_ALIASES = {flag.alias: flag.spelling for flag in FLAGS.values() if flag.alias}
+_ALIASES |= {"-i": "--input-file", "-o": "--output-file", "-h": "--help"}
+_LONG_FLAG = re.compile(r"--[A-Za-z][\w.+-]*(=|$)")
+_LEVEL = re.compile(r"-O([0-3])")
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
-def normalize(arguments: Sequence[str], value_flags: Collection[str]) -> list[str]:
-    """Repeat a flag for each of its values, and drop flags that cannot change an output.
+class Line(NamedTuple):
+    words: list[str]
+    warnings: list[str]
 
-    `arguments` follow the command's name, and `value_flags` are its flags that take a value.
-    """
-    words, result = deque(join_dotted_flags(arguments)), list[str]()
-    has_model, doubts = False, list[InvalidRequestError]()
-    ignored = _IGNORED - _PROMPT_LOG if "--max-log-len" in value_flags else _IGNORED
-    while words and words[0] != "--":
-        if not _is_flag(word := words.popleft(), value_flags):
-            result.append(word)
-            has_model = True
-            continue
+
+class _Given(NamedTuple):
+    flag: str  # in full, without `no-`; empty for an argument
+    value: Value
+
+
+def normalize(arguments: Sequence[str], own: Mapping[str, Arity]) -> Line:
+    """`arguments` follow the command's name, and `own` are that command's flags."""
+    reader = _Reader(own)
+    given, rest = reader.read(arguments)
+    has_model = len(rest) > 1 or any(flag in ("", "--model") for flag, _ in given)
+    in_file: list[_Given] = []
+    for flag, path in given:
+        if flag == "--config":
+            in_file = reader.read_file(str(path))
+    # The command line replaces the file's values, and never adds to a list of them.
+    replaced = {flag for flag, _ in given}
+    if has_model and "--port" in own:  # The arguments of the other commands are not models.
+        replaced.add("--model")
+    in_file = [each for each in in_file if each.flag not in replaced]
+    if not has_model and all(flag != "--model" for flag, _ in in_file) and reader.doubts:
+        raise _ambiguous(reader.doubts[0])
+    line = Line([], [])
+    for flag, value in (*in_file, *given):
+        _translate(flag, value, own, line)
+    line.words.extend(rest)
+    return line
+
+
+def refuse_variables() -> None:
+    """Stop for one of vLLM's environment variables that would change answers or safety."""
+    for name, variable in VARIABLES.items():
+        if variable.verdict is REFUSED:
+            judge(name, os.environ.get(name), name)
+
+
+class _Reader:
+    """Splits words into flags and their values, as argparse does."""
+
+    def __init__(self, own: Mapping[str, Arity]) -> None:
+        self._own, self._arities = own, {**own, **_VLLM}
+        self.doubts = list[str]()  # flags whose last value may be the model
+
+    def read(self, arguments: Sequence[str]) -> tuple[list[_Given], list[str]]:
+        """The second part starts with `--`."""
+        words = deque(join_dotted_flags(arguments, self._full_name))
+        given = list[_Given]()
+        while words and words[0] != "--":
+            word = words.popleft()
+            if word.startswith("--help="):  # vLLM searches its help so.
+                word = "--help"
+            if level := _LEVEL.fullmatch(word):
+                word = f"-O={level[1]}"
+            given.append(self._flag(word, words) if self._is_flag(word) else _Given("", word))
+        return given, [*words]
+
+    def read_file(self, path: str) -> list[_Given]:
+        words = list[str]()
+        for flag, value in read_config_file(path).items():
+            arity = self._arities.get(self._full_name(flag) or "")
+            if arity is Arity.LIST and isinstance(value, list):
+                words += (f"{flag}={each}" for each in value)
+            elif isinstance(value, list):
+                words.append(f"{flag}={value[0] if len(value) == 1 else json.dumps(value)}")
+            elif arity in (Arity.SWITCH, None) or not isinstance(value, bool):
+                words.append(f"{flag}={value}")
+            elif value and flag != "--hf-token":  # For that flag, true means the saved token.
+                raise InvalidRequestError(f"--config {path}: {flag} needs a value")
+        try:
+            given, _ = self.read(words)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"--config {path}: {error}") from None
+        if any(flag in ("", "--config") for flag, _ in given):
+            raise InvalidRequestError(f"--config {path} has a key that is no flag, or is `config`")
+        return given
+
+    def _flag(self, word: str, words: deque[str]) -> _Given:
         name, equals, value = word.partition("=")
-        flag = _ALIASES.get(name, name).replace("_", "-")
-        option = flag.removeprefix("--no-").removeprefix("--").replace("-", "_")
-        has_model |= flag == "--model"
-        if option in ignored or option in _UNSUPPORTED:
-            if not equals and not option.startswith(SWITCHES):
-                value = _take_value(flag, words, value_flags)
-                while flag == "--cudagraph-capture-sizes" and words and words[0].isdecimal():
-                    words.popleft()
-            is_on = option.startswith(SWITCHES) and not flag.startswith("--no-")
-            refuse_unsupported({option: value or is_on}, _UNSUPPORTED)
-        elif equals or flag not in value_flags:
-            result.append(flag + equals + value)
-        else:
-            values = [_take_value(flag, words, value_flags)]
-            while flag in _LISTS and words and not words[0].startswith("-"):
-                values.append(words.popleft())
-            result += (each for value in values for each in (flag, value))
-            if _may_hold_model(flag, values):
-                doubts.append(_ambiguous(flag))
-    if doubts and not has_model and len(words) < 2:
-        raise doubts[0]
-    return [*result, *words]
+        if not (flag := self._full_name(name)):
+            raise self._unknown(name)
+        if (arity := self._arities[flag]) is Arity.SWITCH:
+            if (is_on := _TRUTH.get(value.lower()) if equals else True) is None:
+                raise InvalidRequestError(f"{flag} takes no value but true or false")
+            is_negative = flag.startswith("--no-")
+            return _Given(f"--{flag[5:]}" if is_negative else flag, is_on != is_negative)
+        if equals:
+            return _Given(flag, value)
+        # Typer would take the next flag as the value, as when a shell variable is not set.
+        if not words or words[0] == "--" or self._is_flag(words[0]):
+            raise InvalidRequestError(
+                f"{flag} needs a value; write {flag}=VALUE for one that starts with a dash"
+            )
+        values = [words.popleft()]
+        while arity is Arity.LIST and words and _is_item(flag, words[0]):
+            values.append(words.popleft())
+        if arity is Arity.LIST and _may_hold_model(flag, values):
+            self.doubts.append(flag)
+        return _Given(flag, values if arity is Arity.LIST else values[0])
 
+    def _is_flag(self, word: str) -> bool:
+        is_short = word.partition("=")[0] in _ALIASES or _LEVEL.fullmatch(word)
+        return bool(is_short or _LONG_FLAG.match(word))
 
-def _is_flag(word: str, value_flags: Collection[str]) -> bool:
-    return bool(_LONG_FLAG.match(word)) or word.partition("=")[0] in (*_ALIASES, *value_flags)
+    def _full_name(self, name: str) -> str | None:
+        if (name := _ALIASES.get(name, name).replace("_", "-")) in self._arities:
+            return name
+        found = self._completions(name)
+        return found[0] if len(found) == 1 else None
 
-
-def _take_value(flag: str, words: deque[str], value_flags: Collection[str]) -> str:
-    """Typer would take the next flag as the value, as when a shell variable is not set."""
-    if not words or words[0] == "--" or _is_flag(words[0], value_flags):
-        raise InvalidRequestError(
-            f"{flag} needs a value; write {flag}=VALUE for one that starts with a dash"
+    def _completions(self, start: str) -> list[str]:
+        """vLLM's flags come first, so that none of ours makes its abbreviations ambiguous."""
+        groups = (
+            [flag for flag in flags if flag.startswith(start)] for flags in (_VLLM, self._own)
         )
-    return words.popleft()
+        return next(filter(None, groups), []) if start.startswith("--") else []
+
+    def _unknown(self, name: str) -> InvalidRequestError:
+        if found := self._completions(spelled := name.replace("_", "-")):
+            return InvalidRequestError(f"{name} may be any of {', '.join(sorted(found))}")
+        [nearest] = difflib.get_close_matches(spelled, self._arities, n=1, cutoff=0)
+        return InvalidRequestError(f"{name} is not a flag; the nearest is {nearest}")
+
+
+def _translate(flag: str, value: Value, own: Mapping[str, Arity], line: Line) -> None:
+    """Add typer's words for one flag to the line, or the warning for a flag that has none."""
+    name = option_name(flag)
+    if flag == "--structured-outputs-config":
+        keys = json_object(flag, value)
+        if parser := keys.pop("reasoning_parser", None):
+            _translate("--reasoning-parser", str(parser), own, line)
+        value = json.dumps(keys)
+    if not flag:
+        line.words.append(str(value))
+    elif flag == "--data-parallel-size" and "--replicas" in own and value not in ("1", "None"):
+        line.words.append(f"--replicas={value}")
+    elif flag == "--config" or (value == "None" and getattr(EngineConfig, name, 0) is None):
+        return
+    elif flag not in own:
+        line.warnings.extend(filter(None, [judge(name, value, flag)]))
+    elif not isinstance(value, bool):
+        line.words.extend(f"{flag}={each}" for each in _values(flag, value))
+    elif value or f"--no-{flag[2:]}" in own:
+        line.words.append(flag if value else f"--no-{flag[2:]}")
+    else:  # This flag is off unless it is given, and the last word on it counts.
+        line.words[:] = (word for word in line.words if word != flag)
+
+
+def _values(flag: str, value: str | list[str]) -> Iterator[str]:
+    for each in [value] if isinstance(value, str) else value:
+        modules = [each]
+        if flag == "--lora-modules" and each.startswith("["):
+            with suppress(ValueError, RecursionError):
+                modules = [*map(json.dumps, json.loads(each))]
+        yield from modules
+
+
+def _is_item(flag: str, word: str) -> bool:
+    return word.isdecimal() if flag.endswith(("-sizes", "-nodes")) else not word.startswith("-")
 
 
 def _may_hold_model(flag: str, values: Sequence[str]) -> bool:
     # A model is not NAME=PATH, so it is refused as a module.
-    if flag not in _LISTS or flag == "--lora-modules":
+    if flag == "--lora-modules" or not _is_item(flag, "model"):
         return False
     first, *others = values  # `--api-key $KEY MODEL` leaves one value if KEY is not set.
     is_known = (is_hub_id(first) and "/" in first) or _is_model_folder(first)

@@ -56,7 +56,7 @@ def with_absolute_paths(
     def absolute(source: str) -> str:
         return str(Path(source).absolute()) if os.path.lexists(split_tag(source)[0]) else source
 
-    cache = config.adapter_cache_dir
+    cache, folder = config.adapter_cache_dir, config.generation_folder
     adapters = {name: absolute(source) for name, source in settings.adapters.items()}
     settings = replace(settings, names=settings.names or [config.model], adapters=adapters)
     if draft := config.speculation.model:
@@ -66,6 +66,7 @@ def with_absolute_paths(
         model=absolute(config.model),
         tokenizer=config.tokenizer and absolute(config.tokenizer),
         hf_config_path=config.hf_config_path and absolute(config.hf_config_path),
+        generation_config=absolute(folder) if folder else config.generation_config,
         adapter_cache_dir=cache and str(Path(cache).expanduser().absolute()),
         download_dir=config.download_dir and str(Path(config.download_dir).absolute()),
     ), settings

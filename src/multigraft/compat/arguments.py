@@ -11,15 +11,9 @@ from typing import Any, Self, get_args
 
 from multigraft.api import sampling_params
 from multigraft.api.engine_config import EngineConfig
+from multigraft.api.flag_values import join_dotted_flags
 from multigraft.api.request_fields import FIELDS, Refused
-from multigraft.api.speculation import join_dotted_flags
-from multigraft.api.vllm_options import (
-    IGNORED_OPTIONS,
-    SWITCHES,
-    UNSUPPORTED_OPTIONS,
-    Unsupported,
-    refuse_unsupported,
-)
+from multigraft.api.vllm_options import FLAGS, Arity, Unsupported, refuse_unsupported
 from multigraft.compat.refusals import Refusing
 from multigraft.entrypoints.async_llm import AsyncEngineArgs
 from multigraft.errors import InvalidRequestError
@@ -44,7 +38,7 @@ _OTHER_PARAMS = {
 _REFUSED_PARAMS = {name: kind for name, kind in _OTHER_PARAMS.items() if isinstance(kind, Refused)}
 _UNSUPPORTED_KEYWORDS = {
     "chat_template_content_format": Unsupported("parts become one string", ("auto", "string")),
-    "data_parallel_rank": UNSUPPORTED_OPTIONS["data_parallel_size"]._replace(harmless=()),
+    "data_parallel_rank": Unsupported("start one engine for each replica"),
     "mm_processor_kwargs": _NO_MEDIA,
     "multi_modal_data": _NO_MEDIA,
     "prompt_adapter_request": Unsupported("use a LoRA adapter, as lora_request"),
@@ -53,11 +47,14 @@ _UNSUPPORTED_KEYWORDS = {
 _IGNORED_KEYWORDS = ("prompt_text", "session_id", "trace_headers")
 # A program's own flags may have these names, since vLLM's do not.
 _NOT_FLAGS = ("adapter_memory_bytes", "num_threads", "request_memory_bytes")
-_OTHER_FLAGS = sorted({*IGNORED_OPTIONS, *UNSUPPORTED_OPTIONS})
+_OTHER_FLAGS = {
+    name: flag.arity
+    for name, flag in FLAGS.items()
+    if flag.is_of_engine and name not in EngineConfig.__annotations__
+}
 _SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
-    "quantization": ["-q"],
-    "speculative_config": ["-sc"],
+    name: [FLAGS[name].alias or ""]
+    for name in ("tensor_parallel_size", "quantization", "speculative_config")
 }
 
 
@@ -89,18 +86,17 @@ class EngineArgs(AsyncEngineArgs, Refusing):
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         for option in fields(EngineConfig):
             if option.name not in _NOT_FLAGS:
-                kind = (get_args(option.type) or [option.type])[0]
+                kind = option.metadata.get("parse") or (get_args(option.type) or [option.type])[0]
                 text = option.metadata["help"]
                 _add_flag(parser, option.name, kind, default=option.default, help=text)
-        for name in _OTHER_FLAGS:
-            kind = bool if name.startswith(SWITCHES) else str
-            _add_flag(parser, name, kind, help=argparse.SUPPRESS)
-        _add_flag(parser, "served_model_name", str, nargs="+", help=argparse.SUPPRESS)
+        for name, arity in _OTHER_FLAGS.items():
+            kind, count = bool if arity is Arity.SWITCH else str, {Arity.LIST: {"nargs": "+"}}
+            _add_flag(parser, name, kind, help=argparse.SUPPRESS, **count.get(arity, {}))
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        names = {*EngineConfig.__annotations__, *_OTHER_FLAGS, "served_model_name"} - {*_NOT_FLAGS}
+        names = {*EngineConfig.__annotations__, *_OTHER_FLAGS} - {*_NOT_FLAGS}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 
@@ -114,11 +110,12 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = sys.argv[1:] if args is None else args
-        # A program may have a `-sc` of its own.
-        is_ours = (
-            getattr(self._option_string_actions.get("-sc"), "dest", "") == "speculative_config"
-        )
-        return super().parse_known_args(join_dotted_flags(words) if is_ours else words, namespace)
+        return super().parse_known_args(join_dotted_flags(words, self._full_name), namespace)
+
+    def _full_name(self, name: str) -> str | None:
+        """Only vLLM's flags take dotted keys, since a program's own may have dots or a `-sc`."""
+        flag = FLAGS.get(getattr(self._option_string_actions.get(name), "dest", ""))
+        return flag.spelling if flag and flag.spelling in self._option_string_actions else None
 
 
 def check_keywords(keywords: Mapping[str, Any], own: Sequence[str]) -> None:

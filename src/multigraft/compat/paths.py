@@ -92,6 +92,8 @@ PATHS: dict[str, Mapping[str, object]] = {
 # With the flags that each adds to `multigraft serve`.
 COMMANDS = {
     "vllm.entrypoints.api_server": ["serve", "--generate-route"],
+    "vllm.entrypoints.cli.main": ["vllm"],
+    "vllm.entrypoints.launchers.api_server.entry": ["serve"],
     "vllm.entrypoints.openai.api_server": ["serve"],
     "vllm.entrypoints.openai.run_batch": ["batch"],
 }

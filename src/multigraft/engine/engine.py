@@ -59,7 +59,7 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         hub = Hub(config.download_dir, config.hf_token)
         model = open_configured(config, hub)
-        defaults = {} if config.generation_config == "vllm" else dict(model.generation_defaults)
+        defaults = dict(model.generation_defaults)
         self.config, self.model = config, replace(model, generation_defaults=defaults)
         self.tokenizer = open_tokenizer(config, hub)  # the base's
         self._vocabularies = Vocabularies(model, self.tokenizer)

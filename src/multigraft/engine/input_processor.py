@@ -71,6 +71,9 @@ class InputProcessor:
     ) -> None:
         self.config, self._vocabularies, self._registry = config, vocabularies, registry
         self._defaults, self._max_model_len = generation_defaults, max_model_len
+        # As in vLLM, this default is also a limit on every request.
+        is_limited = config.generation_overrides.get("max_new_tokens") is not None
+        self._max_tokens = generation_defaults["max_tokens"] if is_limited else max_model_len
         self._max_adapter_values = max_adapter_values
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._grammars, self._tokenizers = GrammarCompiler(), TokenizerPool()
@@ -173,7 +176,7 @@ class InputProcessor:
         if not tokens:
             raise InvalidRequestError("the prompt is empty; it needs at least one token")
         room = self._max_model_len - len(tokens)
-        max_tokens = min(params.max_tokens or room, room)
+        max_tokens = min(params.max_tokens or room, room, self._max_tokens)
         num_entries = len(tokens) * (rules.num_prompt_logprobs + 1)
         num_entries += params.n * max_tokens * (rules.num_logprobs + 1)
         if num_entries > MAX_LOGPROB_ENTRIES:

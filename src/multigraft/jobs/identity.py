@@ -1,6 +1,7 @@
 """What decides an answer besides its request, found from the files and with no engine."""
 
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property
@@ -18,7 +19,7 @@ from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Version, inspect_folder, present_version
 from multigraft.lora.source.text_files import text_names
-from multigraft.model.configured import config_file, open_configured, outline_configured
+from multigraft.model.configured import config_file, generation_file, open_configured, outline_configured
 from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub
 from multigraft.server.settings import ServerSettings
@@ -68,6 +69,8 @@ class Identity:
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
             "hf_config_path": file and _files_digest(file.parent, [file.name]),
+            "hf_overrides": _canonical(config.config_overrides),
+            "override_generation_config": _canonical(config.generation_overrides),
             "quantization": config.integer_format,
             "quantization_config": self._recipe,
             **self._settings.chat.changing_answers(),
@@ -75,6 +78,8 @@ class Identity:
         for name in _OPTIONS:
             if (value := getattr(config, name)) != getattr(EngineConfig, name):
                 parts[name] = value
+        if file := generation_file(config, self._hub):
+            parts["generation_config"] = _files_digest(file.parent, [file.name])
         return {name: value for name, value in parts.items() if value is not None}
 
     def adapter(self, name: str, reader: AdapterReader | None = None) -> str | None:
@@ -125,6 +130,10 @@ class Identity:
     def _has_same_layers(self, context: int) -> bool:
         model = outline_configured(replace(self._config, max_model_len=context), self._hub)
         return model.spec.layers == self._layers
+
+
+def _canonical(overrides: dict[str, object]) -> str | None:
+    return json.dumps(overrides, sort_keys=True) if overrides else None
 
 
 def _read_digest(reader: AdapterReader, folder: Path, _: Version) -> str:

@@ -124,8 +124,11 @@ def _quantization(outline: Model, config: EngineConfig) -> str | None:
         return outline.scheme
     if scheme := find_scheme(outline.settings, Path(outline.name, CONFIG)):
         return scheme[0]
-    is_at_load = config.quantization_config or config.load_format == "bitsandbytes"
-    return "bitsandbytes" if is_at_load else config.quantization
+    is_at_load = config.quantization_config or "bitsandbytes" in (
+        config.quantization,
+        config.load_format,
+    )
+    return "bitsandbytes" if is_at_load else config.integer_format
 
 
 def _text_features(own: Vocabulary, base: Vocabulary) -> list[str]:

@@ -62,7 +62,7 @@ def read_config(path: Path, max_model_len: int | None) -> tuple[Spec, object]:
 
 
 def parse_config(
-    settings: Mapping[str, Any], path: Path, max_model_len: int | None
+    settings: Mapping[str, Any], path: Path | str, max_model_len: int | None
 ) -> tuple[Spec, object]:
     """The model's spec, and its `eos_token_id` as written."""
     try:

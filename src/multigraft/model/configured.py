@@ -1,22 +1,26 @@
 """Open the model that an engine's options describe."""
 
 import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.quantization import METHODS, QLORA, Recipe
+from multigraft.api.quantization import METHODS, ONLINE_METHODS, QLORA, Recipe
 from multigraft.errors import ModelError
-from multigraft.model.files import CONFIG
+from multigraft.model.files import CONFIG, GENERATION
+from multigraft.model.generation import generation_defaults, with_overrides
 from multigraft.model.hub import Hub, expand_home
-from multigraft.model.load import Model, open_model, outline_model
+from multigraft.model.json_file import read_json
+from multigraft.model.load import Model, open_model, outline_model, token_ids
 from multigraft.model.quantized.bitsandbytes_at_load import quantized_at_load
 
 logger = logging.getLogger("multigraft")
 
 
 def open_configured(config: EngineConfig, hub: Hub) -> Model:
-    file = config_file(config, hub)
-    model = open_model(config.model, hub, config.revision, config.max_model_len, file)
+    model = _with_generation(_opened(open_model, config, hub), config, hub)
     _check_scheme(config, model)
     # A merged model often keeps the quantization_config of its base, over weights that are floats.
     if not model.quantized and (recipe := _recipe(config)):
@@ -27,8 +31,7 @@ def open_configured(config: EngineConfig, hub: Hub) -> Model:
 
 
 def outline_configured(config: EngineConfig, hub: Hub) -> Model:
-    file = config_file(config, hub)
-    return outline_model(config.model, hub, config.revision, config.max_model_len, file)
+    return _opened(outline_model, config, hub)
 
 
 def config_file(config: EngineConfig, hub: Hub) -> Path | None:
@@ -40,6 +43,44 @@ def config_file(config: EngineConfig, hub: Hub) -> Path | None:
     return (
         hub.folder(source, config.revision if source == config.model else None, [CONFIG]) / CONFIG
     )
+
+
+def generation_file(config: EngineConfig, hub: Hub) -> Path | None:
+    """The file that a folder or a hub id in `generation_config` stands for."""
+    if not (source := config.generation_folder):
+        return None
+    if source.lower().endswith(".json"):
+        return Path(expand_home(source))
+    try:
+        return hub.folder(source, None, [GENERATION]) / GENERATION
+    except ModelError as error:
+        raise ModelError(f"generation_config is neither auto nor vllm, and {error}") from error
+
+
+def _opened(open_with: Callable[..., Model], config: EngineConfig, hub: Hub) -> Model:
+    length, overrides = config.max_model_len, config.config_overrides
+    arguments = config.model, hub, config.revision, length, config_file(config, hub)
+    model = open_with(*arguments, overrides)
+    may_exceed = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
+    if not (may_exceed and length and length > model.spec.max_positions):
+        return model
+    logger.warning("The model was trained on only %d positions.", model.spec.max_positions)
+    return open_with(*arguments, overrides | {"max_position_embeddings": length})
+
+
+def _with_generation(model: Model, config: EngineConfig, hub: Hub) -> Model:
+    defaults, ends = model.generation_defaults, model.eos_token_ids
+    if file := generation_file(config, hub):
+        generation = read_json(file, ModelError)
+        defaults = generation_defaults(generation, file)
+        ends |= token_ids(generation.get("eos_token_id"), file)
+    elif config.generation_config == "vllm":
+        defaults = generation_defaults({}, Path())
+    if overrides := config.generation_overrides:
+        defaults = with_overrides(defaults, overrides)
+        ends |= token_ids(overrides.get("eos_token_id"), Path("override_generation_config"))
+    ends = frozenset(token for token in ends if 0 <= token < model.spec.vocab_size)
+    return replace(model, generation_defaults=defaults, eos_token_ids=ends)
 
 
 def _recipe(config: EngineConfig) -> Recipe | None:
@@ -55,6 +96,13 @@ def _check_scheme(config: EngineConfig, model: Model) -> None:
     for option, name in asked.items():
         methods = METHODS.get(name or "")
         if not methods or (model.scheme or "bitsandbytes") in methods:
+            continue
+        if name in ONLINE_METHODS and not model.scheme:
+            logger.warning(
+                "quantization %s is not used: the weights stay as they are, which is more precise "
+                "and takes more memory. On a CPU, int8 halves them.",
+                name,
+            )
             continue
         if model.scheme:
             raise ModelError(

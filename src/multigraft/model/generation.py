@@ -1,9 +1,10 @@
 """A model's sampling defaults, from its generation_config.json."""
 
+import difflib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from multigraft.api.sampling_params import SMALLEST_TOP_P, SamplingParams
 from multigraft.errors import InvalidRequestError, ModelError
@@ -49,6 +50,7 @@ _REFUSED: dict[str, tuple[object, ...]] = {
 }
 _REFUSED_IF_SAMPLING = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (), "typical_p": (1,)}
 _REFUSED_IF_GREEDY = {"penalty_alpha": (0,)}
+_OTHER_KEYS = "bos_token_id", "do_sample", "eos_token_id", "pad_token_id"
 
 
 def generation_defaults(generation: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
@@ -56,11 +58,26 @@ def generation_defaults(generation: Mapping[str, Any], path: Path) -> Mapping[st
     return _Defaults(generation, path)
 
 
+def with_overrides(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What `generation_defaults` gave, with other values for some of the file's keys."""
+    known = {*_APPLIED, *_REFUSED, *_REFUSED_IF_SAMPLING, *_REFUSED_IF_GREEDY, *_OTHER_KEYS}
+    try:
+        for key in sorted(overrides.keys() - known):
+            [nearest] = difflib.get_close_matches(key, [*_APPLIED, *_OTHER_KEYS], n=1, cutoff=0)
+            raise checks.refuse("a key", key, f"one of generation_config.json, such as {nearest!r}")
+        _read(overrides)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"override_generation_config: {error}") from None
+    file = cast(_Defaults, defaults)
+    samples = {"do_sample": True} if overrides.get("temperature") else {}
+    return _Defaults({**file.generation, **samples, **overrides}, file.path)
+
+
 class _Defaults(Mapping[str, Any]):
     """The keys are checked on first use, so a bad one stops only a caller that needs them."""
 
     def __init__(self, generation: Mapping[str, Any], path: Path) -> None:
-        self._generation, self._path = generation, path
+        self.generation, self.path = generation, path
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -74,15 +91,16 @@ class _Defaults(Mapping[str, Any]):
     @cached_property
     def _values(self) -> dict[str, Any]:
         try:
-            return _read({k: value for k, value in self._generation.items() if value is not None})
+            return _read(self.generation)
         except InvalidRequestError as error:
             raise ModelError(
-                f"{self._path}: {error}. Edit a copy of the model, or set "
+                f"{self.path}: {error}. Edit a copy of the model, or set "
                 "generation_config to vllm to leave the file's sampling defaults unused"
             ) from None
 
 
-def _read(given: Mapping[str, Any]) -> dict[str, Any]:
+def _read(generation: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in generation.items() if value is not None}
     samples = checks.flag("do_sample", given.get("do_sample", True))
     refused = _REFUSED | (_REFUSED_IF_SAMPLING if samples else {})
     if not given.get("do_sample"):  # transformers is greedy unless told otherwise.

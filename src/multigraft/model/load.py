@@ -32,6 +32,7 @@ from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
+from multigraft.model.overrides import Settings, overridden
 from multigraft.model.program import build_program, check_sizes, weights
 from multigraft.model.quantized.schemes import (
     OWN_FILES,
@@ -79,15 +80,16 @@ def open_model(
     revision: str | None,
     max_model_len: int | None,
     config_file: Path | None = None,
+    overrides: Settings | None = None,
 ) -> Model:
     """Check the config, then fetch the weights and check their headers.
 
-    `config_file` is read in place of the model's own config.
+    `config_file` is read in place of the model's own config, and `overrides` replace its keys.
     """
     if path := find_gguf(source, hub, revision):
-        return _open_gguf(source, path, max_model_len, config_file)
+        return _open_gguf(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
-    folder, model = _outline(source, fetch, max_model_len, config_file)
+    folder, model = _outline(source, fetch, max_model_len, config_file, overrides or {})
     named = find_scheme(model.settings, config_file or folder / CONFIG)
 
     def scheme_of(names: Mapping[str, object]) -> Found | None:
@@ -113,26 +115,26 @@ def outline_model(
     revision: str | None,
     max_model_len: int | None,
     config_file: Path | None = None,
+    overrides: Settings | None = None,
 ) -> Model:
     """Open a model from its config alone. No weights are fetched, and none can be read.
 
     A GGUF file is the exception, since its config and its weights are one download.
     """
     if path := find_gguf(source, hub, revision):
-        return _open_gguf(source, path, max_model_len, config_file)
+        return _open_gguf(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=holds_any([CONFIG]))
-    return _outline(source, fetch, max_model_len, config_file)[1]
+    return _outline(source, fetch, max_model_len, config_file, overrides or {})[1]
 
 
 def _open_gguf(
-    source: str, path: Path, max_model_len: int | None, config_file: Path | None
+    source: str, path: Path, max_model_len: int | None, config_file: Path | None, overrides: Settings
 ) -> Model:
     file = open_gguf(path)
     if other := describe_non_model(file.metadata):
         raise ModelError(f"{file.path} {other}")
-    found = read_model(
-        file, max_model_len, read_json(config_file, ModelError) if config_file else None
-    )
+    config = read_json(config_file, ModelError) if config_file else None
+    found = read_model(file, max_model_len, config, overrides)
     checkpoint = Checkpoint(file.path, found.tensors, found.spec, found.program)
     mixed = (
         n for n, each in found.tensors.items() if isinstance(each, Gathered) and each.is_rounded
@@ -168,7 +170,7 @@ def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -
 
 
 def _outline(
-    source: str, fetch: Fetch, max_model_len: int | None, config_file: Path | None = None
+    source: str, fetch: Fetch, max_model_len: int | None, config_file: Path | None, overrides: Settings
 ) -> tuple[Path, Model]:
     def read(weight: Weight) -> NDArray[Any]:
         raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")
@@ -176,7 +178,9 @@ def _outline(
     folder = fetch([CONFIG, GENERATION, ADAPTER_CONFIG])
     refuse_adapter(folder, fetch)
     settings = read_json(config_file := config_file or folder / CONFIG, ModelError)
-    spec, eos = parse_config(settings, config_file, max_model_len)
+    settings = overridden(settings, overrides)
+    label = f"{config_file} with hf_overrides" if overrides else config_file
+    spec, eos = parse_config(settings, label, max_model_len)
     find_scheme(settings, config_file)
     generation, path = _read_generation(folder)
     ends = token_ids(eos, folder / CONFIG) | token_ids(generation.get("eos_token_id"), path)

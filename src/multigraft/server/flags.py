@@ -75,13 +75,14 @@ def read_settings(
         Option(
             metavar="DIR",
             callback=_existing,
+            envvar="VLLM_LORA_RESOLVER_CACHE_DIR",
             help="A folder or URL. Each adapter in it is a model.",
         ),
     ] = None,
     allow_adapter_updates: Annotated[
         bool,
         Option(
-            "--allow-adapter-updates",
+            "--allow-adapter-updates/--no-allow-adapter-updates",
             envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
             help="Let clients load any folder, hub id or URL, unload, push and roll back.",
         ),

@@ -15,6 +15,7 @@ from multigraft.model.gguf.settings import SETTINGS
 from multigraft.model.gguf.tensors import compare_head, undo_conversion
 from multigraft.model.gguf.views import Tensor
 from multigraft.model.ops import Program
+from multigraft.model.overrides import ROPE_KEYS, Settings, overridden
 from multigraft.model.program import build_program, check_sizes
 from multigraft.model.spec import Spec
 
@@ -30,16 +31,16 @@ class GgufModel:
 
 
 def read_model(
-    file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None = None
+    file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None = None, overrides: Settings | None = None
 ) -> GgufModel:
     """Refuse a key or a tensor that would be ignored. `config` replaces the file's settings."""
     try:
-        return _read(file, max_model_len, config)
+        return _read(file, max_model_len, config, overrides or {})
     except ModelError as error:
         raise ModelError(f"{file.path}: {str(error).removeprefix(f'{file.path}: ')}") from error
 
 
-def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None) -> GgufModel:
+def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None, overrides: Settings) -> GgufModel:
     architecture = file.metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in SETTINGS:
         raise ModelError(
@@ -52,12 +53,19 @@ def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | No
     is_tied, is_copy = compare_head(tensors.get("token_embd.weight"), tensors.get("output.weight"))
     if is_tied and not is_copy:
         tensors.pop("output.weight", None)
-    settings = (settings if config is None else config) | {"tie_word_embeddings": is_tied}
+    settings = overridden(settings if config is None else config, overrides)
+    settings["tie_word_embeddings"] = is_tied
     spec, _ = parse_config(settings, file.path, max_model_len)
     if not is_of(architecture, spec):
         raise ModelError(f"its architecture is {architecture}, and not {spec.model_type}")
     if config is None:
-        spec = with_divisors(spec, keys, in_windows=architecture not in ("gemma4", "lfm3"))
+        divided = with_divisors(spec, keys, in_windows=architecture not in ("gemma4", "lfm3"))
+        if divided != spec and overrides.keys() & ROPE_KEYS:
+            raise ModelError(
+                "its rope scaling is a tensor, which hf_overrides cannot change; also give the "
+                "original model as hf_config_path"
+            )
+        spec = divided
     spec = replace(spec, tied_head=is_tied, has_head_copy=is_copy)
     check_sizes(program := build_program(spec), "its metadata")
     places = gguf_places(architecture, spec, program)

@@ -1,0 +1,60 @@
+"""vLLM's `--config`: a YAML file whose keys are flags."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from multigraft.errors import InvalidRequestError
+
+_MAX_BYTES = 2**20
+_SECRETS = ("--api-key", "--tenants")
+
+Value = bool | str | list[str]
+
+
+def read_config_file(path: str) -> dict[str, Value]:
+    """The values by flag, as a command line would spell them. No error quotes the file's text."""
+    import yaml  # Few commands have such a file.
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        given = yaml.safe_load(data) if len(data) <= _MAX_BYTES else data
+    except OSError as error:
+        raise _error(path, f"cannot be read: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", at line {mark.line + 1}" if mark else ""
+        raise _error(path, f"is not valid YAML in UTF-8{where}") from None
+    if len(data) > _MAX_BYTES:
+        raise _error(path, f"has over {_MAX_BYTES:,} bytes")
+    if not isinstance(given := {} if given is None else given, dict):
+        raise _error(path, "does not map flags to values, as in `port: 8000`")
+    flags = dict[str, Value]()
+    for key, value in given.items():
+        name, dot, rest = str(key).lstrip("-").partition(".")
+        flag = f"--{name.replace('_', '-')}{dot}{rest}"
+        if flag in _SECRETS and not _is_secret(value):
+            # A template whose secret was not set must not open the server.
+            raise _error(path, f"has no value for {key}; give it one, or remove the line")
+        if isinstance(value, bool) and not dot:
+            flags[flag] = value
+        elif isinstance(value, list) and not dot:
+            flags[flag] = [*map(_text, value)]
+        elif value is not None:
+            flags[flag] = _text(value)
+    return flags
+
+
+def _is_secret(value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return bool(values) and all(type(each) in (str, int) for each in values)
+
+
+def _text(value: Any) -> str:
+    is_json = value is None or isinstance(value, dict | list | bool)
+    return json.dumps(value, default=str) if is_json else str(value)
+
+
+def _error(path: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"--config {path} {problem}")
