@@ -7,12 +7,15 @@ import pytest
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.speculation import SpeculativeConfig, lacked_method
+from multigraft.cli.main import build_app, own_flags
 from multigraft.cli.vllm_flags import normalize
 from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser
 from multigraft.errors import InvalidRequestError
 
 LOOKUP, NONE = SpeculativeConfig(), SpeculativeConfig("none")
 DRAFT = SpeculativeConfig("draft_model", 3, model="org/small")
+
+OWN = own_flags(build_app(), "serve")
 
 
 def parsed(**options):
@@ -91,7 +94,7 @@ def test_a_mistake_is_named(options, message):
 )
 def test_each_form_of_the_flags_reaches_both_parsers(line):
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    for words in (line.split(), normalize(line.split(), ())):
+    for words in (line.split(), normalize(line.split(), OWN).words):
         engine_args = EngineArgs.from_cli_args(parser.parse_args(words))
         assert parsed(**asdict(engine_args)) == DRAFT
 
@@ -104,7 +107,7 @@ def test_a_flag_may_ask_for_nothing(value):
 
 def test_a_dotted_flag_needs_a_value():
     with pytest.raises(InvalidRequestError, match=r"-sc\.method needs a value"):
-        normalize(["-sc.method", "--port", "80"], ["--port"])
+        normalize(["-sc.method", "--port", "80"], OWN)
 
 
 @pytest.mark.parametrize(

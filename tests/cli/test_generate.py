@@ -106,6 +106,16 @@ def test_each_line_of_standard_input_is_a_prompt(command, tiny, saved):
     assert command("generate", stdin=saved.encode()) == wanted
 
 
+def test_json_lines_up_with_the_input(command, tiny):
+    out = command("generate", "--json", "--system", "Be brief.", stdin=b"One\r\n \r\nTwo\r\n")
+    assert [*map(json.loads, out.splitlines())] == [
+        {"line": number, "prompt": text, "adapter": None}
+        | {"text": reply(tiny, text, system="Be brief.") if text else None}
+        | {"finish_reason": "length" if text else None}
+        for number, text in enumerate(["One", "", "Two"], 1)
+    ]
+
+
 def test_chat_keeps_the_conversation(command, tiny, tiny_model, make_adapter):
     options = {"adapter": make_adapter(tiny_model), "system": "Be brief."}
     first = reply(tiny, "One", **options)
@@ -134,6 +144,8 @@ def test_chat_at_a_terminal_outlives_a_bad_turn(tiny, tiny_model):
         (["generate"], b"\n \n", "no prompt"),
         (["generate"], "One\nCafé".encode("cp1252"), "line 2 of standard input has the byte 0xe9"),
         (["generate"], "One".encode("utf-16-le"), "0x00; expected plain text in UTF-8"),
+        (["generate", "Hi", "--raw", "--system", "A"], b"", "cannot go with --raw"),
+        (["generate", "Hi", "--api-key", "A"], b"", "`multigraft serve` has it"),
         (["generate", "--raw", ""], b"", "prompt is empty"),
         (["generate", "Hi", "--max-model-len", "8"], b"", "max_model_len"),
         (["generate", "Hi", "--max-tokens", "0"], b"", "max_tokens is 0"),

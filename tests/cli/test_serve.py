@@ -12,7 +12,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from multigraft.cli.main import main
-from multigraft.cli.vllm_flags import normalize
 from multigraft.server.client import key_digest
 from multigraft.server.flags import read_keys
 from multigraft.server.http.run import Server
@@ -21,8 +20,6 @@ from tests.server.rig import LEVERS
 from tests.server.running import serving
 
 TEMPLATE = "{% for message in messages %}\né {{ message.content }}\n{% endfor %}"
-
-VALUE_FLAGS = {"--api-key", "--lora-modules", "--max-model-len", "--model", "--port"}
 
 
 @pytest.fixture(scope="module")
@@ -200,27 +197,6 @@ def test_a_template_may_be_its_own_text():
 def test_a_port_in_use_stops_start_up(failure):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "change --host or --port" in failure("--port", taken.getsockname()[1])
-
-
-@pytest.mark.parametrize(
-    ("given", "wanted"),
-    [
-        ("--api-key=a model", "--api-key=a model"),
-        ("--api-key a b --port 1 model", "--api-key a --api-key b --port 1 model"),
-        ("--enforce-eager model --api-key a b", "--enforce-eager model --api-key a --api-key b"),
-        ("--api-key a b --model model", "--api-key a --api-key b --model model"),
-        ("--api-key a b -- model", "--api-key a --api-key b -- model"),
-        ("--api-key a --api-key -b_", "--api-key a --api-key -b_"),
-        ("model --api-key a -O3", "model --api-key a -O3"),
-        ("--lora-modules a=b c=d", "--lora-modules a=b --lora-modules c=d"),
-        ("--cudagraph-capture-sizes 1 2 model", "model"),
-        ("--trust-remote-code model --swap_space=4", "model"),
-        ("--swap-space 4 model --no-enable-lora", "model"),
-        ("--max_model_len 9 -- --enable-lora", "--max-model-len 9 -- --enable-lora"),
-    ],
-)
-def test_vllms_spelling_of_flags(given, wanted):
-    assert normalize(given.split(), VALUE_FLAGS) == wanted.split()
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_the_version_is_one_of_vllm(vllm):
         ("llm.llm_engine.model_executor", AttributeError, "load_adapter"),
         ("vllm.LLM('m', pipeline_parallel_size=2)", ValueError, "tensor_parallel_size"),
         ("vllm.LLM('m', load_format='dummy')", ValueError, "load_format is 'dummy'.*auto"),
-        ("vllm.EngineArgs('m', hf_overrides={'a': 1})", ValueError, "config.json"),
+        ("vllm.EngineArgs('m', hf_overrides=print)", ValueError, "hf_overrides .*a dict"),
         ("vllm.LLM('m', chat_template='gone.jinja')", ValueError, "chat_template 'gone.jinja'"),
         ("vllm.SamplingParams(use_beam_search=True)", ValueError, "cumulative_logprob"),
         ("vllm.SamplingParams(guided_decoding=object())", ValueError, "guided_decoding is <"),

@@ -86,13 +86,20 @@ def test_naming_a_checkpoints_own_scheme_changes_nothing(nf4, caplog):
 
 @pytest.mark.parametrize(
     ("option", "name"),
-    [("quantization", "awq_marlin"), ("quantization", "fp8"), ("load_format", "gguf")],
+    [("quantization", "awq_marlin"), ("load_format", "gguf")],
 )
 def test_another_scheme_is_refused(base, nf4, option, name):
     with pytest.raises(ModelError, match=f"{option} asks for {name}.* is not quantized.*int8"):
         opened(base, **{option: name})
     with pytest.raises(ModelError, match=f"{option} asks for {name}.* quantized with bitsandbytes"):
         opened(nf4, **{option: name})
+
+
+def test_a_model_that_vllm_would_round_to_fp8_stays_as_it_is(base, nf4, caplog):
+    assert setup(base, quantization="fp8", load_format="fastsafetensors") == setup(base)
+    assert "quantization fp8 is not used" in caplog.text
+    with pytest.raises(ModelError, match="quantized with bitsandbytes"):
+        opened(nf4, quantization="fp8")
 
 
 def test_each_of_vllms_names_is_of_a_scheme_that_is_read(tmp_path):

@@ -145,7 +145,9 @@ class EngineConfig:
     adapter_cache_dir: str | None = _option(
         None, _text, "Where adapters from object stores are kept."
     )
-    adapter_cache_bytes: int = _size_option(10 * 2**30, _count(), "The most bytes that are kept there.")
+    adapter_cache_bytes: int = _size_option(
+        10 * 2**30, _count(), "The most bytes that are kept there."
+    )
     request_memory_bytes: int | None = _size_option(
         None, _count(), "The memory for a server's requests: bodies, prompts and outputs."
     )

@@ -12,6 +12,7 @@ import typer
 from tqdm import tqdm
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.cli.named_adapters import Adapters, choose_models
 from multigraft.cli.options import Options, chosen_model, with_engine_flags, with_flags
 from multigraft.cli.serve import example_adapters
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
@@ -40,6 +41,7 @@ def batch(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Redo the lines that have failed.")
     ] = False,
+    adapter: Adapters = None,
     server_flags: Options,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
@@ -52,6 +54,7 @@ def batch(
     from multigraft.jobs.job import open_job
 
     settings = replace(read_settings(**server_flags), is_batch_job=True)
+    settings, options = choose_models(settings, options, None, adapter or [])
     with chosen_model(options, example_adapters(settings, options)) as options:
         identity = Identity(config := EngineConfig(**options), settings)
     with open_job(input_file, output_file, identity, retry_failed) as job:

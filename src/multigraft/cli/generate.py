@@ -69,7 +69,7 @@ def generate(
         )
     samples = (output.outputs[0] for output in outputs)
     for (number, prompt), name in product(enumerate(lines, 1), adapters):
-        sample = next(samples) if prompt else None
+        sample = next(samples) if prompt or prompts else None
         if as_json:  # A blank line has an object too, so that the output lines up with the input.
             answer = {key: getattr(sample, key, None) for key in ("text", "finish_reason")}
             print(json.dumps({"line": number, "prompt": prompt, "adapter": name} | answer))

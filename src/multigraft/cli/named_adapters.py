@@ -17,7 +17,9 @@ from multigraft.server.settings import ServerSettings
 
 Adapters = Annotated[
     list[str] | None,
-    typer.Option(help="A folder, a hub id or a URL, served under its own name. Repeat it for more."),
+    typer.Option(
+        help="A folder, a hub id or a URL, served under its own name. Repeat it for more."
+    ),
 ]
 
 
@@ -26,7 +28,9 @@ def choose_models(
 ) -> tuple[ServerSettings, Options]:
     """MODEL and `--adapter-dir` may each be one adapter's folder."""
     named = [(_name(source), source) for source in adapters]
-    models = [*dict.fromkeys(each for each in (model_tag, options.get("model")) if each is not None)]
+    models = [
+        *dict.fromkeys(each for each in (model_tag, options.get("model")) if each is not None)
+    ]
     for source in [*filter(_is_adapter, models)]:
         models.remove(source)
         # The names are for what the line serves, and the base must not answer to them.

@@ -12,9 +12,10 @@ from typing import Annotated
 import typer
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.cli.named_adapters import Adapters, choose_models
 from multigraft.cli.options import Options, chosen_model, with_engine_flags, with_flags
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
-from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.errors import AdapterError
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
 from multigraft.model.hub import Hub
@@ -32,10 +33,17 @@ logger = logging.getLogger("multigraft")
 @with_flags("listener_flags", LISTENER_FLAGS.values())
 def serve(
     *,
+    context: typer.Context,
     model_tag: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a folder or a GGUF file.")
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]", help="A hub id, a folder or a GGUF file; or an adapter's folder."
+        ),
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    adapter: Adapters = None,
+    host: Annotated[
+        str, typer.Option(envvar="MULTIGRAFT_HOST", help="The address to listen on.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     server_flags: Options,
     listener_flags: Options,
@@ -68,10 +76,11 @@ def serve(
     configure_log(settings, sys.stderr)
     check_origins(settings)
     certificates = Certificates(listening.tls) if listening.tls else None
+    for warning in context.obj:
+        logger.warning("%s", warning)
     if settings.tenants_file:
         read_tenants(settings.tenants_file)  # A mistake shows before the model has loaded.
-    if model_tag is not None and options.setdefault("model", model_tag) != model_tag:
-        raise InvalidRequestError("MODEL and --model name different models; give one of them")
+    settings, options = choose_models(settings, options, model_tag, adapter or [])
     with (
         listen_at(uds) if uds else listen(host, port) as listener,
         chosen_model(options, example_adapters(settings, options)) as options,

@@ -19,7 +19,12 @@ from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Version, inspect_folder, present_version
 from multigraft.lora.source.text_files import text_names
-from multigraft.model.configured import config_file, generation_file, open_configured, outline_configured
+from multigraft.model.configured import (
+    config_file,
+    generation_file,
+    open_configured,
+    outline_configured,
+)
 from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub
 from multigraft.server.settings import ServerSettings

@@ -128,7 +128,11 @@ def outline_model(
 
 
 def _open_gguf(
-    source: str, path: Path, max_model_len: int | None, config_file: Path | None, overrides: Settings
+    source: str,
+    path: Path,
+    max_model_len: int | None,
+    config_file: Path | None,
+    overrides: Settings,
 ) -> Model:
     file = open_gguf(path)
     if other := describe_non_model(file.metadata):
@@ -170,7 +174,11 @@ def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -
 
 
 def _outline(
-    source: str, fetch: Fetch, max_model_len: int | None, config_file: Path | None, overrides: Settings
+    source: str,
+    fetch: Fetch,
+    max_model_len: int | None,
+    config_file: Path | None,
+    overrides: Settings,
 ) -> tuple[Path, Model]:
     def read(weight: Weight) -> NDArray[Any]:
         raise ModelError(f"{weight.name} is not at hand: {source} was opened without its weights")

@@ -25,7 +25,9 @@ def overridden(settings: Settings, overrides: Settings) -> dict[str, Any]:
     return {**settings, **own, "text_config": text}
 
 
-def _changed(settings: Settings, overrides: Settings, combine: Callable[[Any, Any], Any]) -> dict[str, Any]:
+def _changed(
+    settings: Settings, overrides: Settings, combine: Callable[[Any, Any], Any]
+) -> dict[str, Any]:
     """The rope has several spellings, and an override wins over the file's in any of them."""
     result = {**settings} | {k: combine(settings.get(k), each) for k, each in overrides.items()}
     old = settings.get("rope_scaling") or settings.get("rope_parameters") or {}

@@ -31,7 +31,10 @@ class GgufModel:
 
 
 def read_model(
-    file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None = None, overrides: Settings | None = None
+    file: GgufFile,
+    max_model_len: int | None,
+    config: dict[str, Any] | None = None,
+    overrides: Settings | None = None,
 ) -> GgufModel:
     """Refuse a key or a tensor that would be ignored. `config` replaces the file's settings."""
     try:
@@ -40,7 +43,9 @@ def read_model(
         raise ModelError(f"{file.path}: {str(error).removeprefix(f'{file.path}: ')}") from error
 
 
-def _read(file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None, overrides: Settings) -> GgufModel:
+def _read(
+    file: GgufFile, max_model_len: int | None, config: dict[str, Any] | None, overrides: Settings
+) -> GgufModel:
     architecture = file.metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in SETTINGS:
         raise ModelError(

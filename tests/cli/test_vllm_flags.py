@@ -1,0 +1,234 @@
+"""vLLM's command lines: the table of flags, their spellings, and `--config`."""
+
+import re
+import shlex
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from multigraft.api.engine_config import EngineConfig
+from multigraft.api.vllm_flags import HONOURED, TABLE
+from multigraft.api.vllm_options import FLAGS, flags_in
+from multigraft.cli import serve
+from multigraft.cli.main import build_app, main, own_flags
+from multigraft.cli.vllm_flags import normalize
+from multigraft.errors import InvalidRequestError
+
+OWN = own_flags(build_app(), "serve")
+DOCS = Path(__file__).parents[2] / "docs/flags.md"
+
+
+def words(line):
+    return normalize(shlex.split(line), OWN).words
+
+
+@pytest.fixture
+def command(monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["multigraft", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code
+
+    return run
+
+
+@pytest.fixture
+def opened(monkeypatch, command):
+    """Gives the options and settings with which `serve` would start its engine."""
+
+    def run(*arguments):
+        monkeypatch.setattr(serve, "open_app", lambda *given: sys.exit([*given]))
+        ending = command("serve", *arguments, "--port", 0)
+        assert isinstance(ending, list), ending
+        return EngineConfig(**ending[0]), ending[1]
+
+    return run
+
+
+def test_the_table_has_each_flag_once_and_honours_those_that_serve_has():
+    entries = [flag.spelling for row in TABLE for flag in flags_in(row)]
+    assert len(entries) == len({*entries}) == sum(len(" ".join(row[2:]).split()) for row in TABLE)
+    translated = {"--config", "--data-parallel-size"}
+    for flag in FLAGS.values():
+        assert (flag.verdict is HONOURED) == (flag.spelling in {*OWN, *translated}), flag.spelling
+    for name in FLAGS.keys() & {option.name for option in fields(EngineConfig)}:
+        assert FLAGS[name].is_of_engine
+
+
+def test_the_docs_have_the_table():
+    written, heading = [], None
+    for line in DOCS.read_text().splitlines():
+        if line.startswith("## "):
+            heading = line[3:].lower()
+        elif line.startswith("| `") and heading in {row.verdict.value for row in TABLE}:
+            names, note = line.strip("| ").split(" | ")
+            written.append((heading, note.replace("`", ""), re.findall(r"`(.+?)`", names)))
+    assert written == [
+        (row.verdict.value, row.note, [*map(documented, flags_in(row))]) for row in TABLE
+    ]
+
+
+def documented(flag):
+    neutral = ",".join(flag.neutral) if flag.verdict is not HONOURED else ""
+    return flag.spelling + (neutral and f"={neutral}")
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ("--api-key=a model", "--api-key=a model"),
+        ("--api-key a b --port 1 model", "--api-key=a --api-key=b --port=1 model"),
+        ("--enforce-eager model --api-key a b", "--enforce-eager model --api-key=a --api-key=b"),
+        ("--api-key a b --model model", "--api-key=a --api-key=b --model=model"),
+        ("--api-key a b -- model", "--api-key=a --api-key=b -- model"),
+        ("--api-key a --api-key -b_", "--api-key=a --api-key=-b_"),
+        ("model --api-key a -O3 -O 2 -O=1 -O.level=3", "model --api-key=a"),
+        ("--lora-modules a=b c=d", "--lora-modules=a=b --lora-modules=c=d"),
+        ("""--lora-modules '[{"name":"a"}]'""", """'--lora-modules={"name": "a"}'"""),
+        ("--cudagraph-capture-sizes 1 2 model", "model"),
+        ("--model X --cudagraph-capture-sizes 1 2", "--model=X"),
+        ("model --ignore-patterns a b -ep -asc 1 --enable-reasoning", "model"),
+        ("--trust-remote-code model --swap_space=4", "model"),
+        ("--swap-space 4 model --no-enable-lora --no-headless", "model"),
+        ("--max_model_len -1 -- --enable-lora", "--max-model-len=-1 -- --enable-lora"),
+        ("--max-num-seq 4 --tensor-parallel 2", "--max-num-seqs=4 --tensor-parallel-size=2"),
+        ("--adapter-d a --no-enable-prefix", "--adapter-dir=a --no-enable-prefix-caching"),
+        ("--enable-auto-tool-choice --no-enable-auto-tool-choice", ""),
+        ("--enforce-eager=false --quantization None", "--no-enforce-eager"),
+        ("--device-memory-utilization 0.5", "--gpu-memory-utilization=0.5"),
+        ("-dp 1 -pp 1 -n 1 -r 0 --runner generate --tool-server ''", ""),
+        ("-dp 4", "--replicas=4"),
+        ("-cc.mode 3 model -cc.custom_ops+ +a,b --limit-mm-per-prompt.image=0", "model"),
+        (
+            """--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c 4k --hf-overrides.d+ x,y""",
+            """'--hf-overrides={"a": {"b": 1, "c": 4000}, "d": ["x", "y"]}'""",
+        ),
+        ("-sc.revision 1234", """'--speculative-config={"revision": "1234"}'"""),
+        (
+            "--structured-outputs-config.backend x --structured-outputs-config.reasoning_parser y "
+            "--structured-outputs-config.enable_in_reasoning=False",
+            "--reasoning-parser=y",
+        ),
+        ("""--reasoning-config '{"reasoning_end_str": "</think>"}'""", ""),
+    ],
+)
+def test_vllms_spelling_of_flags(given, wanted):
+    assert words(given) == shlex.split(wanted)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--max-modle-len=secret", "not a flag; the nearest is --max-model-len$"),
+        ("--max-num 4", "may be any of .*--max-num-seqs"),
+        ("--max-modle-len.a 4", "nearest is --max-model-len"),
+        ("-pp 2", "--pipeline-parallel-size is '2'; expected 1, .*tensor_parallel_size"),
+        ("--middleware a.b", "in a proxy"),
+        ("--disable-sliding-window", "max_model_len"),
+        ("--enforce-eager=maybe", "true or false"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is"),
+        ("--structured-outputs-config [", "a JSON object"),
+        ("--reasoning-config.reasoning_end_str 'Done.</think>'", "expected </think>"),
+        ("--allowed-media-domains a.com owner/name", "may be the model"),
+    ],
+)
+def test_a_flag_that_cannot_be_served_is_refused(line, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        words(line)
+
+
+def test_a_replaced_flag_has_a_line_in_the_log(opened, tiny_model, caplog):
+    opened(tiny_model, "--kv-cache-dtype", "fp8", "--tokenizer-mode", "auto")
+    EngineConfig.from_options({"num_gpu_blocks_override": 7, "kv_cache_dtype": "auto"})
+    assert [record.getMessage().split()[0] for record in caplog.records] == [
+        "--kv-cache-dtype",
+        "num_gpu_blocks_override",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("4k", 4000), ("1.5K", 1536), ("1.001k", 1001), ("200M", 200 << 20), ("auto", None)],
+)
+def test_sizes(opened, text, size):
+    assert opened("model", "--max-model-len", text)[0].max_model_len == size
+    assert EngineConfig(max_model_len=text).max_model_len == size
+
+
+def test_the_command_line_replaces_a_files_values(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "model: café\nport: 1\napi_key: [a, b]\nserved-model-name:\n  - x\n  - y\nseed:\n"
+        "enforce-eager: true\nenable-prefix-caching: false\ntrust-remote-code: true\n"
+        "hf-overrides:\n  a: {b: null}\ncudagraph-capture-sizes: [1, 2]\n"
+        "lora-modules:\n  - {name: n, path: p}\n",
+        "utf-8-sig",
+        newline="\r\n",
+    )
+    rest = [
+        *("--served-model-name=x", "--served-model-name=y", "--enforce-eager"),
+        *("--no-enable-prefix-caching", '--hf-overrides={"a": {"b": null}}'),
+        '--lora-modules={"name": "n", "path": "p"}',
+    ]
+    first = ["--model=café", "--port=1", "--api-key=a", "--api-key=b"]
+    assert words(f"--config {file}") == [*first, *rest]
+    found = words(f"other --api-key c --config={file} --port 2")
+    assert found == [*rest, "other", "--api-key=c", "--port=2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"api-key:\n", "no value for api-key"),
+        (b"api_key: []\n", "no value for api_key"),
+        (b"api-key: false\n", "no value for api-key"),
+        (b"port: 1\napi-key: 'secret\n", "not valid YAML.*line 3"),
+        (b"api-key: caf\xe9 secret", "UTF-8"),
+        (b"- secret", "does not map"),
+        (b"prot: 1", "--prot is not a flag; the nearest is --port"),
+        (b"port: true", "needs a value"),
+        (b"config: other.yaml", "`config`"),
+        (b"#" * 2**21, "over 1,048,576 bytes"),
+        (None, "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused(tmp_path, content, reason):
+    if content:
+        (tmp_path / "a.yaml").write_bytes(content)
+    with pytest.raises(InvalidRequestError, match=f"a.yaml.*{reason}") as caught:
+        words(f"model --config {tmp_path}/a.yaml")
+    assert "secret" not in str(caught.value)
+
+
+def test_vllms_variables(opened, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_PORT", "tcp://127.0.0.1:8000")  # as Kubernetes sets for a service
+    monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "0")
+    monkeypatch.setenv("VLLM_LORA_RESOLVER_CACHE_DIR", str(tmp_path))
+    assert opened("model")[1].adapter_dir == tmp_path
+    monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "8")
+    assert "VLLM_MAX_N_SEQUENCES is '8'" in command("serve", "model")
+
+
+def test_an_adapters_folder_is_served_on_its_base(
+    opened, command, tiny_model, make_adapter, tmp_path
+):
+    folder = make_adapter(tiny_model, path=tmp_path / "sql")
+    for line in [f"{folder}/"], ["--adapter", folder], ["--adapter-dir", folder]:
+        config, settings = opened(*line)
+        assert (config.model, [*settings.adapters]) == (str(tiny_model), ["sql"])
+    config, settings = opened(folder, "--served-model-name", "mine", "--model", "other")
+    assert (config.model, settings.adapters, settings.names) == ("other", {"mine": str(folder)}, ())
+    assert "named 'sql'" in command("serve", folder, "--adapter", "/elsewhere/sql")
+
+
+def test_help_cuts_no_name(command, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert command("serve", "-h") == 0
+    text = capsys.readouterr().out
+    assert {*re.findall(r"--?[\w-]+", text)} >= OWN.keys()
+    assert max(map(len, text.splitlines())) <= 80
+    assert (command("--version"), capsys.readouterr().out) == (0, f"{version('multigraft')}\n")
