@@ -16,7 +16,7 @@ from multigraft.utils import checks
 
 logger = logging.getLogger("multigraft")
 
-_ENTRY = re.compile(r"(?:([\w-]+),)?([\w-]+(?:\.\w+)?)(?:(\.\.\.)|=(.*))?")
+_ENTRY = re.compile(r"(?:([\w-]+),)?([\w-]+(?:\.\w+)?)(?:(\.\.\.)|=(\S*))?")
 # A flag's value is text.
 _NOTHING = ("", "none", "null", "false", "{}", "[]")
 # Where there is no server, these change nothing.
