@@ -15,6 +15,7 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 ECOSYSTEM := \
 	tests/compat/test_trl.py \
 	tests/compat/test_lm_eval.py \
+	tests/cli/test_vllm_command.py \
 	tests/cluster \
 	tests/lora/history/test_remote.py \
 	tests/writers \

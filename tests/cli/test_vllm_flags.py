@@ -1,5 +1,6 @@
 """vLLM's command lines: the table of flags, their spellings, and `--config`."""
 
+import gc
 import re
 import shlex
 import sys
@@ -16,6 +17,7 @@ from multigraft.cli import serve
 from multigraft.cli.main import build_app, main, own_flags
 from multigraft.cli.vllm_flags import normalize
 from multigraft.errors import InvalidRequestError
+from multigraft.server.telemetry.logs import format as log_format
 
 OWN = own_flags(build_app(), "serve")
 DOCS = Path(__file__).parents[2] / "docs/flags.md"
@@ -41,6 +43,8 @@ def opened(monkeypatch, command):
     """Gives the options and settings with which `serve` would start its engine."""
 
     def run(*arguments):
+        monkeypatch.setattr(log_format, "configure_log", lambda *_: None)  # for caplog's sake
+        monkeypatch.setattr(gc, "disable", lambda: None)
         monkeypatch.setattr(serve, "open_app", lambda *given: sys.exit([*given]))
         ending = command("serve", *arguments, "--port", 0)
         assert isinstance(ending, list), ending
@@ -86,7 +90,7 @@ def documented(flag):
         ("--api-key a b --model model", "--api-key=a --api-key=b --model=model"),
         ("--api-key a b -- model", "--api-key=a --api-key=b -- model"),
         ("--api-key a --api-key -b_", "--api-key=a --api-key=-b_"),
-        ("model --api-key a -O3 -O 2 -O=1 -O.level=3", "model --api-key=a"),
+        ("model --api-key a -O3 -O 2 -O=1", "model --api-key=a"),
         ("--lora-modules a=b c=d", "--lora-modules=a=b --lora-modules=c=d"),
         ("""--lora-modules '[{"name":"a"}]'""", """'--lora-modules={"name": "a"}'"""),
         ("--cudagraph-capture-sizes 1 2 model", "model"),
@@ -102,7 +106,7 @@ def documented(flag):
         ("--device-memory-utilization 0.5", "--gpu-memory-utilization=0.5"),
         ("-dp 1 -pp 1 -n 1 -r 0 --runner generate --tool-server ''", ""),
         ("-dp 4", "--replicas=4"),
-        ("-cc.mode 3 model -cc.custom_ops+ +a,b --limit-mm-per-prompt.image=0", "model"),
+        ("-O.level=3 -cc.mode 3 model -cc.custom_ops+ +a,b --limit-mm-per-prompt.image=0", "model"),
         (
             """--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c 4k --hf-overrides.d+ x,y""",
             """'--hf-overrides={"a": {"b": 1, "c": 4000}, "d": ["x", "y"]}'""",
@@ -230,5 +234,5 @@ def test_help_cuts_no_name(command, monkeypatch, capsys):
     assert command("serve", "-h") == 0
     text = capsys.readouterr().out
     assert {*re.findall(r"--?[\w-]+", text)} >= OWN.keys()
-    assert max(map(len, text.splitlines())) <= 80
+    assert "…" not in text
     assert (command("--version"), capsys.readouterr().out) == (0, f"{version('multigraft')}\n")

@@ -37,7 +37,7 @@ def serve(
     model_tag: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODEL]", help="A hub id, a folder or a GGUF file; or an adapter's folder."
+            metavar="MODEL", help="A hub id, a folder or a GGUF file; or an adapter's folder."
         ),
     ] = None,
     adapter: Adapters = None,
