@@ -32,7 +32,7 @@ def _changed(
     result = {**settings} | {k: combine(settings.get(k), each) for k, each in overrides.items()}
     old = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     given = [overrides[key] for key in _SCALING_KEYS if key in overrides]
-    new = next(filter(None, given), {})
+    new: Any = next(filter(None, given), {})
     if not (overrides.keys() & ROPE_KEYS and isinstance(old, dict) and isinstance(new, dict)):
         return result
     theta = {key: overrides[key] for key in ["rope_theta"] if key in overrides}
