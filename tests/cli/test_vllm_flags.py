@@ -117,7 +117,6 @@ def documented(flag):
             "--structured-outputs-config.enable_in_reasoning=False",
             "--reasoning-parser=y",
         ),
-        ("""--reasoning-config '{"reasoning_end_str": "</think>"}'""", ""),
     ],
 )
 def test_vllms_spelling_of_flags(given, wanted):
@@ -136,7 +135,6 @@ def test_vllms_spelling_of_flags(given, wanted):
         ("--enforce-eager=maybe", "true or false"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is"),
         ("--structured-outputs-config [", "a JSON object"),
-        ("--reasoning-config.reasoning_end_str 'Done.</think>'", "expected </think>"),
         ("--allowed-media-domains a.com owner/name", "may be the model"),
     ],
 )

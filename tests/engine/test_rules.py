@@ -75,6 +75,17 @@ def test_thinking_token_budget(rig, encode):
             SamplingParams(thinking_token_budget=bad)
 
 
+def test_reasoning_config_puts_words_before_a_forced_closing(rig, tiny_model, encode):
+    free, end = rig.answer("Hi <think>", greedy(3)), "Time is up.</think>"
+    markers = {"reasoning_start_str": "<think>", "reasoning_end_str": end}
+    with Rig(tiny_model, reasoning_config=markers, num_threads=1) as other:
+        for budget, start in (3, free + encode(end)), (0, encode("</think>")):
+            params = greedy(len(start), thinking_token_budget=budget)
+            assert other.answer("Hi <think>", params) == start
+    with pytest.raises(InvalidRequestError, match="known pair of markers"):
+        Rig(tiny_model, reasoning_config=markers | {"reasoning_start_str": "[THINK]"})
+
+
 def test_preemption_and_retried_steps_change_nothing(rig, encode):
     prompts = [f"{number} <think>" for number in range(6)]
     values = {"temperature": 9, "seed": 1, "allowed_token_ids": encode("a b c")}

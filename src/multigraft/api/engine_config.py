@@ -126,6 +126,9 @@ class EngineConfig:
     override_generation_config: str | None = _option(
         None, _json, "Sampling defaults that replace those, as JSON. max_new_tokens is a limit."
     )
+    reasoning_config: str | None = _option(
+        None, _json, "As JSON, the reasoning_end_str that a spent thinking_token_budget forces."
+    )
     max_model_len: int | None = _size_option(
         None, _length, "The most tokens in a prompt and its output."
     )

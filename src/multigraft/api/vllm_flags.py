@@ -42,7 +42,7 @@ TABLE = (
         VLLM_ALLOW_LONG_MAX_MODEL_LEN="""),
     Row(HONOURED, "sampling", """
         --seed= --generation-config= --override-generation-config= --logprobs-mode=
-        --max-logprobs="""),
+        --max-logprobs= --reasoning-config="""),
     Row(HONOURED, "steps and memory", """
         --max-num-seqs= --max-num-batched-tokens= --long-prefill-token-threshold=
         --scheduling-policy= --block-size= --kv-cache-memory-bytes= --enable-prefix-caching
@@ -58,7 +58,7 @@ TABLE = (
         --chat-template= --chat-template-content-format= --default-chat-template-kwargs=
         --trust-request-chat-template --response-role= --return-tokens-as-token-ids
         --enable-force-include-usage --enable-auto-tool-choice --tool-call-parser=
-        --exclude-tools-when-tool-choice-none"""),
+        --exclude-tools-when-tool-choice-none --enable-tokenizer-info-endpoint"""),
     Row(HONOURED, "HTTP", server="""
         --config= --host= --port= --uds= --api-key... --root-path= --ssl-keyfile= --ssl-certfile=
         --ssl-ca-certs= --ssl-cert-reqs= --ssl-ciphers= --enable-ssl-refresh --allowed-origins=
@@ -188,9 +188,7 @@ TABLE = (
     Row(REFUSED, "give the options in each request's structured_outputs", """
         --structured-outputs-config= --guided-decoding-disable-any-whitespace
         --guided-decoding-disable-additional-properties"""),
-    Row(REFUSED, "give reasoning_effort or thinking_token_budget in each request", """
-        --reasoning-config= --reasoning-config.reasoning_start_str=<think>
-        --reasoning-config.reasoning_end_str=</think>""", """
+    Row(REFUSED, "give reasoning_effort or thinking_token_budget in each request", server="""
         --reasoning-effort-budgets= --reasoning-effort-map=
         --anthropic-disabled-thinking-effort=auto|none"""),
     Row(REFUSED, "mark each tool as strict", server="--tool-strict-level=auto"),
@@ -211,7 +209,7 @@ TABLE = (
         --fingerprint-mode=full|hash --fingerprint-value="""),
     Row(REFUSED, "put that in a proxy", server="--middleware="),
     Row(REFUSED, "use the routes in docs/http.md", "--checkpoint-prepare-on-startup", """
-        --grpc --grpc-port= --tokens-only --enable-scale-out --enable-tokenizer-info-endpoint"""),
+        --grpc --grpc-port= --tokens-only --enable-scale-out"""),
     Row(REFUSED, "--max-num-queued-reqs and --request-memory-bytes bound requests", """
         --max-num-queued-tokens=""", """
         VLLM_MAX_N_SEQUENCES=16384 VLLM_MAX_COMPLETION_PROMPTS=1024 VLLM_MAX_STOP_STRINGS=4

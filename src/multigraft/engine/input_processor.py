@@ -1,6 +1,7 @@
 """Turns a `RawRequest` into a `ProcessedRequest`, on the caller's side of the engine loop."""
 
 import hashlib
+import json
 import random
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,6 +23,7 @@ from multigraft.lora.registry import AdapterRegistry
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.grammar.compiler import GrammarCompiler
 from multigraft.text.grammar.matcher import GrammarConstraint
+from multigraft.text.thinking import closing_phrase
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 from multigraft.utils import checks
@@ -74,6 +76,7 @@ class InputProcessor:
         # As in vLLM, this default is also a limit on every request.
         is_limited = config.generation_overrides.get("max_new_tokens") is not None
         self._max_tokens = generation_defaults["max_tokens"] if is_limited else max_model_len
+        self._closing_phrase = closing_phrase(json.loads(config.reasoning_config or "{}"))
         self._max_adapter_values = max_adapter_values
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._grammars, self._tokenizers = GrammarCompiler(), TokenizerPool()
@@ -151,7 +154,7 @@ class InputProcessor:
         params = raw.params.checked_copy() if raw.params else self.default_params()
         if params.detokenize:
             vocabulary.require_text()
-        rules = compile_rules(params, vocabulary, self.config.max_logprobs)
+        rules = compile_rules(params, vocabulary, self.config.max_logprobs, self._closing_phrase)
         if params.constraint:
             grammar = yield from self._grammars.compile(params.constraint, vocabulary)
             rules = replace(rules, constraint=GrammarConstraint(grammar, rules))

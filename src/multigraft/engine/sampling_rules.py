@@ -18,7 +18,7 @@ _BYTES_A_BIAS, _BYTES_AN_ID, _BYTES_A_TEXT = 400, 150, 80
 
 
 def compile_rules(
-    params: SamplingParams, vocabulary: Vocabulary, max_logprobs: int
+    params: SamplingParams, vocabulary: Vocabulary, max_logprobs: int, closing_phrase: str = ""
 ) -> SamplingRules:
     tokenizer, vocab_size, ends = vocabulary.tokenizer, vocabulary.size, vocabulary.end_tokens
     stops = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size))
@@ -46,6 +46,9 @@ def compile_rules(
     num_bytes = _BYTES_A_BIAS * len(biases) + _BYTES_AN_ID * num_ids
     num_bytes += sum(_BYTES_A_TEXT + 4 * len(each) for each in texts)
     num_bytes += (bad_words.num_bytes if bad_words else 0) + 3 * vocab_size // 8 * bool(num_ids)
+    thinking = None
+    if budget is not None:
+        thinking = ThinkingBudget(budget, tokenizer, vocab_size, closing_phrase)
     # Each end token that would complete a bad word is listed.
     num_bans = len(ending_tokens) if bad_words else 0
     return SamplingRules(
@@ -57,7 +60,7 @@ def compile_rules(
         early_banned=ending_tokens,
         banned=tuple(token for token in {*(params.suppress_tokens or ())} if token < vocab_size),
         bad_words=bad_words,
-        thinking_budget=None if budget is None else ThinkingBudget(budget, tokenizer, vocab_size),
+        thinking_budget=thinking,
         allowed=b"" if allowed is None else _mask(_flags(allowed, vocab_size)),
         num_logprobs=count("logprobs", params.logprobs),
         num_prompt_logprobs=count("prompt_logprobs", params.prompt_logprobs),

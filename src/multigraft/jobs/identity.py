@@ -35,7 +35,7 @@ from multigraft.text.tool_calls.formats import CALL_FORMATS
 
 BY_TEMPLATE = "auto"  # the name of the tool parser where no flag gives one
 
-_OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode")
+_OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode", "reasoning_config")
 _GENERATION = "generation_config.json"
 
 

@@ -1,6 +1,6 @@
 """Ends a sample's reasoning once it has used `thinking_token_budget`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from multigraft.text.bad_words import control_token_ids
@@ -24,6 +24,21 @@ _OPENING_TOKENS = frozenset(
 )
 
 
+def closing_phrase(config: Mapping[str, object]) -> str:
+    """What vLLM's `reasoning_config` puts before the closing marker, once a budget is spent."""
+    start_key, end_key = "reasoning_start_str", "reasoning_end_str"
+    for key in sorted(config.keys() - {start_key, end_key}):
+        raise checks.refuse("a key of reasoning_config", key, f"{start_key} or {end_key}")
+    start, end = config.get(start_key), config.get(end_key)
+    for each in REASONING_FORMATS.values():
+        text = end or each.closing
+        if (start or each.opening) == each.opening and str(text).endswith(each.closing):
+            return str(text).removesuffix(each.closing)
+    markers = ", ".join({f"{x.opening} and {x.closing}": None for x in REASONING_FORMATS.values()})
+    expected = f"a known pair of markers, perhaps with words before the second: {markers}"
+    raise checks.refuse("reasoning_config", (start, end), expected)
+
+
 class State(NamedTuple):
     closing: bytes = b""  # the marker that ends the reasoning; empty until the reasoning starts
     tail: bytes = b""  # the end of the output, in which a marker may have begun
@@ -36,13 +51,15 @@ class ThinkingBudget:
     The state None means that the reasoning is over, or that the output has none.
     """
 
-    def __init__(self, budget: int, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, budget: int, tokenizer: Tokenizer, vocab_size: int, phrase: str = ""
+    ) -> None:
         self._budget, self._token_bytes = budget, tokenizer.token_bytes
         self._control_ids = control_token_ids(tokenizer.token_bytes)
         self._closing_tokens = {
             closing: checks.token_ids(
                 "thinking_token_budget's marker",
-                tokenizer.encode(each.end, add_special_tokens=False),
+                tokenizer.encode((phrase if budget else "") + each.end, add_special_tokens=False),
                 vocab_size,
             )
             for closing, each in _FORMATS.items()
