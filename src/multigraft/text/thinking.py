@@ -12,7 +12,7 @@ from multigraft.utils import checks
 _FORMATS = {
     token.encode(): each
     for each in REASONING_FORMATS.values()
-    for token in each.tokens
+    for token in each.tokens or [each.closing]
     if each.closing.startswith(token)
 }
 _CLOSINGS = {each.opening.encode(): closing for closing, each in _FORMATS.items()}

@@ -16,10 +16,12 @@ from multigraft.server.app import build_app
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
+from multigraft.text.tool_calls.open_call import is_json
 from multigraft.text.tool_calls.parser import OutputParser
 from tests.fuzzing import fuzz
 from tests.server.rig import events
 from tests.server.small_vocabularies import MARKERS, write_model
+from tests.text.tool_calls.test_parser import parts as event_parts
 
 PARSERS = [
     OutputFormats(),
@@ -171,17 +173,21 @@ def test_chats(served, data):
     choice, pieces = both_ways(client, "/v1/chat/completions", body)
 
     def parts(messages):
-        calls = [call["function"] for each in messages for call in each.get("tool_calls", ())]
+        calls = []
+        for function in (c["function"] for each in messages for c in each.get("tool_calls", ())):
+            name, begun = (function["name"], "") if "name" in function else calls.pop()
+            calls.append((name, begun + function["arguments"]))
         texts = (
             "".join(each.get(key) or "" for each in messages) for key in ("reasoning", "content")
         )
-        return (*texts, calls)
+        return (*texts, [call for call in calls if is_json(call[1])])
 
     assert parts([each["delta"] for each in pieces]) == parts([choice["message"]])
 
     def parsed(text):
-        reasoning, content, calls = OutputParser(formats, ["f"], is_reasoning).push(text, True)
-        return reasoning, "é" * body["echo"] + content, [call._asdict() for call in calls]
+        events = OutputParser(formats, {"f": {}}, is_reasoning).push(text, True)
+        reasoning, content, calls = event_parts(events)
+        return reasoning, "é" * body["echo"] + content, calls
 
     hidden = skipped(vocabulary, body, formats.markers)
     texts = expected_text(vocabulary, body, choice, hidden)

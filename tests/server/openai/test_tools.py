@@ -10,6 +10,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from multigraft.text.tool_calls.open_call import is_json
 from tests.server.rig import rigged
 
 QUESTION = [{"role": "user", "content": "Hi <think> [THINK]"}]
@@ -37,6 +38,11 @@ def tool(name, values):
 TOOLS = [tool("one", [1, 2]), tool("two", ["x", 'é"']), {"function": {"name": "now"}}]
 NAMED = {"type": "function", "function": {"name": "two"}}
 TWO_CALLS = ("Well.", OTHER, CALLS, "one", ARGS, '{"a": 1}', CALLS, "now", ARGS, "{}")
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +73,7 @@ def script(*parts):
 def summary(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    calls = [call for call in calls if is_json(call[1])]  # A stream cannot take a bad one back.
     reasoning = getattr(message, "reasoning", None) or ""
     assert reasoning == (getattr(message, "reasoning_content", None) or "")
     return reasoning, message.content or "", calls, choice.finish_reason
@@ -84,6 +91,8 @@ def ask(client, messages=QUESTION, **fields):
     assert [*map(summary, joined)] == [*map(summary, whole.choices)]
     assert [each.logprobs.content for each in joined] == [c.logprobs.content for c in whole.choices]
     assert sum(len(each.logprobs.content) for each in joined) == whole.usage.completion_tokens
+    calls = [call for each in whole.choices for call in each.message.tool_calls or ()]
+    assert all(is_json(call.function.arguments) for call in calls)
     ids = [call.id for each in joined + whole.choices for call in each.message.tool_calls or ()]
     assert len({each for each in ids if re.fullmatch("[A-Za-z0-9]{9}", each)}) == len(ids)
     return whole
@@ -127,6 +136,11 @@ def test_a_call_that_is_cut_off_is_content(client):
     ("fields", "names", "reason"),
     [
         ({"tool_choice": NAMED, "response_format": {"type": "json_object"}}, {"two"}, "stop"),
+        (
+            {"tool_choice": allowed("required", "now"), "parallel_tool_calls": False},
+            {"now"},
+            "tool_calls",
+        ),
         ({"tool_choice": "required"}, {"one", "two", "now"}, "tool_calls"),
         (
             {"tool_choice": "required", "parallel_tool_calls": False},
@@ -197,7 +211,10 @@ def having(**function):
     ("fields", "named"),
     [
         ({"tools": []}, "there are no tools"),
-        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
+        ({"tool_choice": allowed("any", "one")}, "allowed_tools.mode"),
+        ({"tool_choice": allowed("auto", "three")}, r"allowed_tools.tools\[0\]"),
+        ({"tool_choice": allowed("required")}, "at least one tool"),
         ({"tool_choice": NAMED, "tools": TOOLS[:1]}, "tool_choice.function.name"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\].type"),
         ({"tools": [{}]}, r"tools\[0\].function"),
@@ -230,6 +247,30 @@ def test_strict_tools_keep_to_their_schemas_under_auto(client, fields):
         assert reason == "tool_calls" and "[TOOL_CALLS]" not in content
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
+
+
+def test_only_an_allowed_tool_is_called_under_auto(client):
+    pull = {"logit_bias": {CALLS: 100, 2: 99, THINK: -100}, "frequency_penalty": 2, "n": 4}
+    pull |= {"allowed_token_ids": [*range(111)], "max_tokens": 40}
+    request = {"model": "base", "messages": QUESTION, "tools": TOOLS, "seed": 0, "extra_body": pull}
+    chunks = client.chat.completions.create(
+        tool_choice=allowed("auto", "two"), stream=True, **request
+    )
+    calls = [call for each in chunks for call in each.choices[0].delta.tool_calls or ()]
+    assert [call.function.name for call in calls if call.id][:4] == ["two"] * 4
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", NAMED])
+def test_arguments_come_in_pieces(rig, client, choice):
+    call = script(CALLS, "two", ARGS, '{"a": "x"}') if choice == "auto" else None
+    fields = {"structured_outputs": call, "logit_bias": {THINK: -100}, "parallel_tool_calls": False}
+    request = {"model": "base", "messages": QUESTION, "tools": TOOLS[1:2], "extra_body": fields}
+    with rig.pulled("slow"):
+        chunks = [*client.chat.completions.create(tool_choice=choice, stream=True, **request)]
+    first, *rest = (call for each in chunks for call in each.choices[0].delta.tool_calls or ())
+    assert first.function.name == "two" and len(rest) > 1
+    assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+    assert json.loads("".join(c.function.arguments for c in (first, *rest)))["a"] in ("x", 'é"')
 
 
 def test_a_json_answer_that_quotes_a_call_is_content(client):

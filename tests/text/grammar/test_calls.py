@@ -12,6 +12,7 @@ from multigraft.text.tool_calls.formats import CALL_FORMATS, OutputFormats, Reas
 from multigraft.text.tool_calls.parser import OutputParser
 from multigraft.text.tool_calls.tools import MAX_TOOLS, check_tools
 from tests.text.grammar.walker import Walker, added
+from tests.text.tool_calls.test_parser import parts as parsed
 
 SCHEMA = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": [1, 2]}}}
 SCHEMA |= {"type": "object", "required": ["a"], "additionalProperties": False}
@@ -30,12 +31,21 @@ CALLS = {
         ('{"name": "NAME", "parameters": ARGS}',),
         ("<|python_tag|>", '{"type": "function", "name": "NAME", "parameters": ARGS}'),
     ],
+    "granite": [
+        ("<|tool_call|>", '[{"name": "NAME", "arguments": ARGS}]'),
+        ("<tool_call>", '[{"name": "NAME", "arguments": ARGS}]'),
+    ],
+    "phi4_mini_json": [("functools[", '{"name": "NAME", "arguments": ARGS}]')],
     "mistral": [
         ("[TOOL_CALLS]", ' [{"name": "NAME", "arguments": ARGS}]'),
         ("[TOOL_CALLS]", "NAME", "[ARGS]", "ARGS"),
         ("[TOOL_CALLS]", "NAME", "[CALL_ID]", "a1b2c3d4e", "[ARGS]", "ARGS"),
     ],
 }
+
+
+def read(formats, text):
+    return parsed(OutputParser(formats, {"f": SCHEMA, "f.free": SCHEMA}).push(text, True))
 
 
 def filled(parts, name, arguments):
@@ -53,7 +63,7 @@ def case(request):
     pieces += [each for parts in CALLS[name] for each in filled(parts, "f", '{"a": 1}')]
     pieces += ['{"parameters": {}, "name": "f"}', r'{"name": "\u0066"}', '{"name": "f"}']
     pieces += [*sorted(formats.markers)]
-    specials = sorted(formats.markers - {";"}) if is_special else []
+    specials = sorted(formats.markers) if is_special else []
 
     def walker(form=None):
         form = check_tools(TOOLS, "auto", True).constraint(form, formats, added(pieces, specials))
@@ -84,10 +94,10 @@ def test_every_call_that_is_parsed_validates(case):
     make, formats, _ = case
     num_calls = 0
     for text in make().walks(150, length=12):
-        for call in OutputParser(formats, ["f", "f.free"]).push(text, True).calls:
-            if call.name == "f":
+        for name, arguments in read(formats, text)[2]:
+            if name == "f":
                 num_calls += 1
-                jsonschema.validate(json.loads(call.arguments), SCHEMA)
+                jsonschema.validate(json.loads(arguments), SCHEMA)
     assert num_calls
 
 
@@ -129,12 +139,12 @@ def test_a_json_answer_is_never_read_as_a_call(case, schema, text):
     form = StructuredOutputsParams(json=schema)
     walker, formats = make(form), check_tools(TOOLS, "auto", True).formats(form, formats)
     assert walker.accepts(text)
-    assert OutputParser(formats, ["f"]).push(text, True) == ("", text, [])
+    assert read(formats, text) == ("", text, [])
     for parts in spellings:
         if formats.calls.may_be_bare or parts[0] == formats.calls.opening:
             good = filled(parts, "f", '{"a": 1}') * 2
             assert walker.accepts(*good)
-            assert len(OutputParser(formats, ["f"]).push("".join(good), True).calls) == 2
+            assert len(read(formats, "".join(good))[2]) == 2
 
 
 def test_whitespace_within_a_marked_call_is_bounded(case):
@@ -145,7 +155,8 @@ def test_whitespace_within_a_marked_call_is_bounded(case):
         call = body.replace("_", gap).replace("REST", '"name": "f", "arguments": {"a": 1}')
         return walker.accepts(form.opening, call, form.closing)
 
-    for body in ("_{REST}", "{_REST}", "[_{REST}]", "[{REST},_{REST}]"):
+    lists = "_{REST}]", "{REST},_{REST}]"
+    for body in lists if form.opens_list else ("_{REST}", "{_REST}", *("[" + b for b in lists)):
         assert passes(body, "\n ") and not passes(body, " " * 40)
 
 

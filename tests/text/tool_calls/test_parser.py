@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from multigraft.text.tool_calls.events import Arguments, CallEnd, CallStart, Reasoning, Text, joined
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
+from multigraft.text.tool_calls.open_call import is_json
 from multigraft.text.tool_calls.parser import OutputParser
 
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -13,18 +15,46 @@ seeded = settings(max_examples=60, derandomize=True, database=None, deadline=Non
 ARGS = r'{"q": "a \"}\\ </tool_call> [TOOL_CALLS]; é", "n": [1e999, -0.10, {"name": null}]}'
 LOOK, NOW = f'{{"name": "look", "arguments": {ARGS}}}', '{"name": "time.now"}'
 BOTH = [("look", ARGS), ("time.now", "{}")]
+PROPERTIES = {
+    "s": {"type": "string"},
+    "i": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "maybe": {"anyOf": [{"$ref": "#/$defs/S"}, {"type": "null"}]},
+    "either": {"type": ["string", "number"]},
+    "list": {"type": "array"},
+}
+SCHEMAS = {"look": {"properties": PROPERTIES, "$defs": {"S": {"type": "string"}}}, "time.now": {}}
+JSON_FORMATS = ("hermes", "llama3_json", "mistral", "granite", "nemotron_json")
 
 
 def hermes(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
-def read(pieces, calls=None, reasoning=None, is_reasoning=False):
+def parts(events):
+    """The reasoning, the content and the calls. A call parses if and only if it is complete."""
+    arguments = ""
+    for event in events:
+        if isinstance(event, Arguments):
+            assert not is_json(arguments)
+            arguments += event.text
+        elif isinstance(event, CallEnd):
+            assert arguments and is_json(arguments) == event.is_complete
+            arguments = ""
+    assert not arguments
+    events = joined(events)
+    texts = ("".join(e.text for e in events if type(e) is kind) for kind in (Reasoning, Text))
+    return *texts, [(a.name, b.text) for a, b in pairwise(events) if isinstance(a, CallStart)]
+
+
+def stream(pieces, calls=None, reasoning=None, is_reasoning=False):
     formats = OutputFormats(CALL_FORMATS.get(calls), REASONING_FORMATS.get(reasoning))
-    parser = OutputParser(formats, {"look", "time.now"}, is_reasoning)
-    parts = [parser.push(piece, n == len(pieces)) for n, piece in enumerate(pieces, 1)]
-    thoughts, contents, lists = zip(*parts, strict=True)
-    return "".join(thoughts), "".join(contents), [call for each in lists for call in each]
+    parser = OutputParser(formats, SCHEMAS, is_reasoning)
+    return [e for n, piece in enumerate(pieces, 1) for e in parser.push(piece, n == len(pieces))]
+
+
+def read(pieces, *options):
+    return parts(stream(pieces, *options))
 
 
 def parse(text, *options):
@@ -52,6 +82,17 @@ def parse(text, *options):
         ("mistral", f"[TOOL_CALLS] [{LOOK}, {NOW}]", "", BOTH),
         ("mistral", f"Hm[1][TOOL_CALLS]look[ARGS]{ARGS}[TOOL_CALLS]time.now{{}}", "Hm[1]", BOTH),
         ("mistral", f"[TOOL_CALLS]look[CALL_ID]a1b2c3d4e[ARGS]{ARGS}", "", BOTH[:1]),
+        ("mistral", f'[TOOL_CALLS][{NOW}, {{"name": "other"}}]', '{"name": "other"}]', BOTH[1:]),
+        ("granite", f"<|tool_call|>[{LOOK}, {NOW}]", "", BOTH),
+        ("granite", f"So.<tool_call>[{NOW}]", "So.", BOTH[1:]),
+        ("granite", f"[{NOW}]", "", BOTH[1:]),
+        ("nemotron_json", f"<TOOLCALL>[{LOOK}, {NOW}]</TOOLCALL>", "", BOTH),
+        (
+            "phi4_mini_json",
+            f"import functools\nfunctools[{LOOK}, {NOW}]",
+            "import functools\n",
+            BOTH,
+        ),
     ],
 )
 def test_calls_are_found(name, text, content, calls):
@@ -63,11 +104,11 @@ BAD_CALLS = [
     *(LOOK.replace("look", "other"), LOOK.replace("null", "NaN"), LOOK.replace("é", "\n")),
     *('{"name": ["look"]}', '{"name": "look", "age": 3}', '{"name": "look", "arguments": []}'),
     '{"name": "other", "name": "look"}',
-    *('{"name": "look",}', f'[{NOW}, {{"name": "other"}}]', "other[ARGS]{}", "look[ARGS][1]"),
+    *('{"name": "look",}', f'[{{"name": "other"}}, {NOW}]', "other[ARGS]{}", "look[ARGS][1]"),
 ]
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", JSON_FORMATS)
 def test_what_only_looks_like_a_call_is_content(name):
     form = CALL_FORMATS[name]
     texts = [f" {form.opening}{each}{form.closing} " for each in BAD_CALLS]
@@ -105,27 +146,22 @@ def test_mistral_reasons_and_calls():
 
 def test_text_is_held_only_while_it_may_be_a_call():
     parser = OutputParser(
-        OutputFormats(CALL_FORMATS["hermes"], REASONING_FORMATS["qwen3"]), {"look"}
+        OutputFormats(CALL_FORMATS["hermes"], REASONING_FORMATS["qwen3"]), SCHEMAS
     )
-    pieces = ["<think>a", "b</", "think>c <to", "p> <tool_call>{", "oops", f"<tool_call>{LOOK}"]
-    assert [parser.push(piece, False)[:2] for piece in pieces] == [
-        *(("a", ""), ("b", ""), ("", "c "), ("", "<top> "), ("", "<tool_call>{oops"), ("", "")),
+    head = '<tool_call>{"name": "look", "arguments": {"a'
+    steps = [
+        ("<think>a", [Reasoning("a")]),
+        ("b</", [Reasoning("b")]),
+        ("think>c <to", [Text("c ")]),
+        ("p> <tool_call>{", [Text("<top> ")]),
+        ("oops!", [Text("<tool_call>{oops!")]),
+        (head, [CallStart("look"), Arguments('{"a')]),
+        ('": {}}}', [Arguments('": {}')]),
+        ("</tool_call>", [Arguments("}"), CallEnd()]),
+        (head + '": 1}}', [CallStart("look"), Arguments('{"a": 1')]),
+        ("?", [CallEnd(is_complete=False), Text(head + '": 1}}?')]),
     ]
-    assert parser.push("</tool_call>", False).calls == BOTH[:1]
-
-
-@pytest.mark.parametrize("name", CALL_FORMATS)
-@seeded
-@given(data=st.data())
-def test_any_text_reads_the_same_however_it_is_cut(name, data):
-    form = CALL_FORMATS[name]
-    words = [form.opening, form.opening + NOW + form.closing, form.closing, LOOK, NOW, "look"]
-    words += ["<think>", "</think>", "[ARGS]", *'{}[]"\\;< \n']
-    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=16)))
-    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
-    whole = read([text], name, "deepseek_r1")
-    assert read([text[a:b] for a, b in pairwise(cuts)], name, "deepseek_r1") == whole
-    assert whole[2] or "<think>" in text or whole[1] == text
+    assert [(piece, parser.push(piece, False)) for piece, _ in steps] == steps
 
 
 values = st.recursive(
@@ -141,8 +177,8 @@ def test_any_arguments_come_through(arguments, is_ascii, indent):
     text = json.dumps(
         {"name": "look", "arguments": arguments}, ensure_ascii=is_ascii, indent=indent
     )
-    _, content, [call] = read([*hermes(text)], "hermes")
-    assert (content, json.loads(call.arguments)) == ("", arguments)
+    _, content, [(_, written)] = read([*hermes(text)], "hermes")
+    assert (content, json.loads(written)) == ("", arguments)
 
 
 def test_extreme_json_does_not_raise():

@@ -36,7 +36,7 @@ class AnswerReader:
 
     def push(self, text: str, is_last: bool) -> list[Event]:
         events = []
-        for event in self._parser.events(text, is_last):
+        for event in self._parser.push(text, is_last):
             if isinstance(event, self._hidden):
                 continue
             events.append(event)
@@ -61,9 +61,13 @@ class ChatTurn:
     ) -> None:
         """`splits_reasoning` parses reasoning even with no --reasoning-parser."""
         # A call to the only tool, or to a named one, is forced whatever the model has seen.
-        is_choosing = body.tool_choice in (None, "auto") or (
-            body.tool_choice == "required" and len(body.tools or ()) > 1
-        )
+        match body.tool_choice:
+            case None | "auto" | {"allowed_tools": {"mode": "auto"}}:
+                is_choosing = True
+            case {"allowed_tools": {"tools": list(allowed)}}:
+                is_choosing = len(allowed) > 1
+            case choice:
+                is_choosing = choice == "required" and len(body.tools or ()) > 1
         self.chat = replace(body.chat(settings), requires_tools=is_choosing)
         self.body, self._splits_reasoning = body, splits_reasoning
         self._engine, self._served = engine, settings.formats
@@ -81,8 +85,8 @@ class ChatTurn:
                 "tool_choice is auto, but the chat template matches no tool parser; start the "
                 "server with --tool-call-parser, or send none, required or a named function"
             )
-        picked = reasoning_of(template, tokenizer.token_bytes.added)
-        reasoning = flagged.reasoning or tokenizer.token_bytes.separate_reasoning
+        picked = reasoning_of(template, tokenizer.token_bytes.added, flagged.reasoning)
+        reasoning = picked if flagged.reasoning else tokenizer.token_bytes.separate_reasoning
         if body.include_reasoning is False:
             reasoning = reasoning or picked
         self._served = OutputFormats(calls, reasoning)
@@ -114,7 +118,7 @@ class ChatTurn:
     def reader(self, prompt: str) -> AnswerReader:
         formats = self._formats
         is_reasoning = self._is_reasoning(prompt, formats.reasoning)
-        parser = OutputParser(formats, self.tools.schemas, is_reasoning)
+        parser = OutputParser(formats, self.tools.schemas, is_reasoning, self.tools.strict)
         return AnswerReader(
             parser, self.tools.is_parallel, self.body.include_reasoning is not False
         )
@@ -138,6 +142,9 @@ class ChatTurn:
         if self.tools.needs_grammar(constraint):
             added = vocabulary.tokenizer.token_bytes.added
             constraint = self.tools.constraint(constraint, self._served, added)
+            calls = None if self.tools.is_forced else self._served.calls
+            if reasoning and calls and calls.syntax == "harmony":  # Its grammar has the headers.
+                reasoning = replace(reasoning, before_answer="")
         if not constraint or not reasoning or constraint.reasoning_end is not None:
             return constraint
         prompt = self.chat.render(vocabulary)

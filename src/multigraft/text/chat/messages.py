@@ -8,6 +8,7 @@ from typing import Any
 
 from multigraft.errors import InvalidRequestError
 from multigraft.text.chat.parts import PART_BREAK, joined
+from multigraft.text.tool_calls.events import Reasoning, Text
 from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
 from multigraft.text.tool_calls.parser import OutputParser
 from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
@@ -44,8 +45,9 @@ def with_reasoning_apart(message: dict[str, Any], reasoning: ReasoningFormat) ->
     """An answer with its reasoning under the template's key, even if it came back as one text."""
     if message["role"] != "assistant" or "content" not in message:
         return message
-    parser = OutputParser(OutputFormats(reasoning=reasoning), ())
-    thought, content, _ = parser.push(message["content"], is_last=True)
+    events = OutputParser(OutputFormats(reasoning=reasoning), {}).push(message["content"], True)
+    thought = "".join(each.text for each in events if isinstance(each, Reasoning))
+    content = "".join(each.text for each in events if isinstance(each, Text))
     thought, message = message.get("reasoning") or joined(thought), message | {"content": content}
     return {reasoning.key: thought} | message if thought else message
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from multigraft.errors import InvalidRequestError
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
 from multigraft.text.chat.parts import joined, map_parts
-from multigraft.text.chat.repairs import FALLBACKS, REPAIRS
+from multigraft.text.chat.repairs import FALLBACKS, REPAIRS, with_tools_in_system
 
 # These keys only label a message, so a template may drop them.
 _LABELS = {"role", "name", "id", "tool_call_id"}
@@ -31,6 +31,8 @@ def render_whole(
     render: Render, inputs: ChatInputs, template: str, requires_tools: bool
 ) -> tuple[Render, str]:
     """A way to render that writes these inputs out whole, and their prompt."""
+    if "<|/tool|>" in template:
+        render = partial(_render_changed, render, with_tools_in_system)
     render, prompt = _render_or_fall_back(render, inputs)
     omitted = _omissions(render, inputs, requires_tools)
     ignored = _nameless_calls(render, inputs, omitted)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Collection
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from multigraft.text.chat.inputs import ChatInputs, Render, new_nonce
 from multigraft.text.chat.parts import joined
 from multigraft.text.tool_calls.formats import CALL_FORMATS, CallFormat
+from multigraft.text.tool_calls.templates import calls_of
 
 _MAX_CHARS_BEFORE_NAME = 32  # from the start of a call, as in `[TOOL_CALLS][{"name": "`
 
@@ -65,11 +67,7 @@ def calls_in_content(
     for index in positions:
         messages[index] = message = dict(messages[index])
         lines = [message["content"]] if message.get("content") else []
-        for call in message.pop("tool_calls", ()):
-            written = {key: call["function"].get(key) for key in ("name", "arguments")}
-            lines.append(
-                call_format.opening + json.dumps(written, ensure_ascii=False) + call_format.closing
-            )
+        lines += _written([call["function"] for call in message.pop("tool_calls", ())], call_format)
         message["content"] = "\n".join(lines)
     return render(inputs._replace(messages=messages))
 
@@ -100,6 +98,18 @@ def instructions_joined(render: Render, _: Collection[int], __: str, inputs: Cha
     return render(inputs._replace(messages=messages))
 
 
+def with_tools_in_system(inputs: ChatInputs) -> ChatInputs:
+    """Phi-4-mini's template reads the tools as JSON in a system message."""
+    if not inputs.tools:
+        return inputs
+    first, *rest = inputs.messages
+    if first["role"] != "system":
+        first, rest = {"role": "system", "content": ""}, inputs.messages
+    functions = [each.get("function", each) for each in inputs.tools]
+    tools = json.dumps(functions, ensure_ascii=False)
+    return inputs._replace(messages=[{"tools": tools} | first, *rest])
+
+
 def _words_apart(inputs: ChatInputs) -> ChatInputs:
     messages = []
     for message in inputs.messages:
@@ -121,10 +131,24 @@ def _described_tools(inputs: ChatInputs) -> ChatInputs:
 
 
 def _call_format(template: str) -> CallFormat:
-    return next(
-        (call_format for call_format in CALL_FORMATS.values() if call_format.opening in template),
-        CallFormat(),
-    )
+    formats = CALL_FORMATS.values()
+    named = (each for each in formats if each.opening and each.opening in template)
+    return calls_of(template) or next(named, CallFormat())
+
+
+def _written(functions: list[dict[str, Any]], call_format: CallFormat) -> list[str]:
+    """Calls in the model's own syntax. Templates of the other syntaxes write calls themselves."""
+    dumps = partial(json.dumps, ensure_ascii=False)
+    calls = []
+    for function in functions:
+        name, arguments = function.get("name"), function.get("arguments")
+        if call_format.syntax == "python" and isinstance(arguments, dict):
+            calls.append(f"{name}({', '.join(f'{k}={dumps(v)}' for k, v in arguments.items())})")
+        else:
+            calls.append(dumps({"name": name, "arguments": arguments}))
+    if call_format.is_list and calls:
+        calls = [f"[{', '.join(calls)}]"]
+    return [call_format.opening.removesuffix("[") + each + call_format.closing for each in calls]
 
 
 # A later repair changes the messages first, so those that move messages come last.

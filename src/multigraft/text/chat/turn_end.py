@@ -12,7 +12,7 @@ _SYSTEM = {"role": "system", "content": "a"}
 _TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _ANSWER}]
 # Tokenizers also add words and runs of white space, which an answer may hold.
 _MARKUP = re.compile(r"\W.*\w.*\W")
-# gpt-oss and Gemma 4 leave the turn open after a tool call, and would go on to make up its result.
+# gpt-oss, Gemma 4 and FunctionGemma leave the turn open after a call, and would make up its result.
 _CALL_ENDS = "<|call|>", "<|tool_response>"
 
 
@@ -22,7 +22,7 @@ def turn_end(tokenizer: Tokenizer, ends: Set[int], template: str | None = None) 
     Where another token follows a tool call, that is included.
     """
     table = tokenizer.token_bytes
-    names = _CALL_ENDS if table.separate_reasoning else ()
+    names = ("<start_function_response>", *(_CALL_ENDS if table.separate_reasoning else ()))
     call_ends = {table.added[name][0] for name in names if name in table.added}
     for chat in (_TURNS, [_SYSTEM, *_TURNS]):  # Some templates need a system message.
         with suppress(InvalidRequestError):

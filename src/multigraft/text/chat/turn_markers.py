@@ -10,7 +10,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.text.added_tokens import without_post_processor
 from multigraft.text.chat.inputs import ChatInputs, Render, map_strings, new_nonce
 from multigraft.text.chat.parts import PART_BREAK, map_parts
-from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
+from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS
 
 if TYPE_CHECKING:
     import tokenizers
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _TURNS = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 # These markers stand within a turn, and clients write them in their messages on purpose.
 _WITHIN_TURNS = frozenset().union(
-    *(OutputFormats(calls=each).markers for each in CALL_FORMATS.values()),
+    *(CALL_FORMATS[name].markers for name in ("hermes", "llama3_json", "mistral")),
     *(each.tokens for each in REASONING_FORMATS.values() if not each.key),
 )
 # Tokenizers also add words and runs of spaces, which have no other spelling.

@@ -1,14 +1,16 @@
 """Lets a parser read a stream as if it were whole: a read yields until its result is certain."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
 Read = Generator[None, None, T]
+Write = Callable[[str], None]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _WITHIN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
+_SCALAR = re.compile(r"[0-9+.Eaeflnrstu-]*")
 _BETWEEN_STRINGS = re.compile(r"[ \t\r\n,:0-9+.Eaeflnrstu-]*")  # with true, false and null
 
 
@@ -18,6 +20,7 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._position, self._has_ended = "", 0, False
         self._taken: list[str] = []
+        self._copy: Write | None = None
 
     def feed(self, text: str, is_last: bool) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
@@ -42,6 +45,13 @@ class Cursor:
         self._advance(len(wanted))
         return True
 
+    def one_of(self, choices: Iterable[str]) -> Read[str]:
+        """Read the first of them that comes next, if any does."""
+        for choice in choices:
+            if (yield from self.literal(choice)):
+                return choice
+        return ""
+
     def run(self, characters: re.Pattern[str] = _SPACE) -> Read[str]:
         """Read all that match `characters`, which is one class of characters with a star."""
         first = len(self._taken)
@@ -52,24 +62,36 @@ class Cursor:
                 break
         return "".join(self._taken[first:])
 
-    def copy_until(self, marker: str, write: Callable[[str], None]) -> Read[None]:
-        """Write what was taken, and all up to the marker or the end. The marker stays unread."""
-        write(self.taken())
-        while True:
-            end = self._text.find(marker, self._position) if marker else -1
-            is_done = end >= 0 or self._has_ended
-            if end < 0:
-                end = len(self._text) if is_done else self._partial_start(marker)
-            write(self._text[self._position : end])
-            self._position = end
-            if is_done:
-                return
-            yield
+    def copying(self, read: Read[T], write: Write) -> Read[T]:
+        """Run `read`, and write what it reads as it goes."""
+        self._copy = write
+        result = yield from read
+        self._copy = None
+        return result
 
-    def brackets(self) -> Read[str]:
-        """An object or array up to its last bracket, or nothing once it cannot be JSON."""
+    def until(self, markers: tuple[str, ...]) -> Read[None]:
+        """Read up to the first marker or the end. The marker stays unread."""
+        any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        while not (found := any_marker.search(self._text, self._position)) and not self._has_ended:
+            end = min(map(self._partial_start, markers), default=len(self._text))
+            self._advance(end - self._position)
+            yield
+        self._advance((found.start() if found else len(self._text)) - self._position)
+
+    def copy_until(self, markers: tuple[str, ...], write: Write) -> Read[None]:
+        """Write what was taken, and all that `until` reads."""
+        write(self.taken())
+        for _ in self.until(markers):
+            write(self.taken())
+            yield
+        write(self.taken())
+
+    def json_value(self) -> Read[str]:
+        """A value up to its last character, or nothing once it cannot be JSON."""
+        if (yield from self.peek()) not in '{["':
+            return (yield from self.run(_SCALAR))
         first, depth = len(self._taken), 0
-        while (found := (yield from self.peek())) and found in ('{[]}"' if depth else "{["):
+        while (found := (yield from self.peek())) and found in '{[]}"':
             self._advance(1)
             if found == '"' and not (yield from self._rest_of_string()):
                 break
@@ -88,6 +110,8 @@ class Cursor:
     def _advance(self, count: int) -> None:
         self._taken.append(self._text[self._position : self._position + count])
         self._position += count
+        if self._copy:
+            self._copy(self._taken[-1])
 
     def _partial_start(self, marker: str) -> int:
         end = len(self._text)

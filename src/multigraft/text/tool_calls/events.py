@@ -56,8 +56,13 @@ def joined(events: Iterable[Event]) -> list[Event]:
         kept.append(event)
         if isinstance(event, CallEnd) and not event.is_complete:
             del kept[start:]
+    return merged(kept)
+
+
+def merged(events: Iterable[Event]) -> list[Event]:
+    """The events without empty pieces, and with neighbours of one kind as one."""
     result = list[Event]()
-    for _, group in groupby(kept, type):
+    for _, group in groupby((e for e in events if getattr(e, "text", True)), type):
         run = [*group]
         pieces = [each for each in run if isinstance(each, Text | Reasoning | Arguments)]
         result += [type(pieces[0])("".join(each.text for each in pieces))] if pieces else run

@@ -9,15 +9,15 @@ from typing import Any
 from multigraft.api.structured_outputs import StructuredOutputsParams
 from multigraft.errors import InvalidRequestError
 from multigraft.text.grammar.calls import (
-    Added,
     Schemas,
     forced_calls,
     is_unlike_a_bare_call,
     json_or_calls,
     text_and_calls,
 )
+from multigraft.text.grammar.lark_text import Added
 from multigraft.text.tool_calls.formats import CallFormat, OutputFormats
-from multigraft.text.tool_calls.parser import NAME_CHARACTER
+from multigraft.text.tool_calls.syntaxes.lists import NAME_CHARACTER
 from multigraft.utils import checks
 from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
 
@@ -34,9 +34,8 @@ class ToolChoice:
     schemas: Schemas  # of the tools that the model may call
     choice: str  # none, auto, required or named
     is_parallel: bool
-    strict: frozenset[str] = (
-        frozenset()
-    )  # the tools that are held to their schema even under `auto`
+    strict: frozenset[str] = frozenset()  # which are held to their schemas even under `auto`
+    is_subset: bool = False  # The model sees other tools, which it may not call.
 
     @property
     def is_forced(self) -> bool:
@@ -50,11 +49,11 @@ class ToolChoice:
         """Whether `constraint` has to take the place of the `requested` constraint."""
         if self.choice != "auto":
             return self.is_forced
-        return bool(self.strict) or (requested is not None and requested.kind in _JSON_KINDS)
+        return bool(self.strict) or (requested.kind in _JSON_KINDS if requested else self.is_subset)
 
     def constraint_field(self, other: str | None) -> str | None:
         """The field that a grammar error names. `other` is the one that asks for a constraint."""
-        if self.is_forced or (self.strict and not other):
+        if self.is_forced or not other:
             return "tools"
         return f"{other} or tools" if self.strict else other
 
@@ -102,17 +101,38 @@ def check_tools(
         return ToolChoice({}, "none", is_parallel)
     if not schemas:
         raise checks.refuse("tool_choice", choice, "none or auto, because there are no tools")
+    functions = (tool["function"] for tool in tools)
+    strict = frozenset(each["name"] for each in functions if each.get("strict"))
     match choice:
         case None | "auto" | "required":
-            functions = (tool["function"] for tool in tools)
-            strict = frozenset(each["name"] for each in functions if each.get("strict"))
             return ToolChoice(schemas, str(choice or "auto"), is_parallel, strict)
         case {"type": "function", "function": {"name": str(name)}}:
             if name not in schemas:
                 raise checks.refuse("tool_choice.function.name", name, "the name of one of tools")
             return ToolChoice({name: schemas[name]}, "named", is_parallel)
+        case {"type": "allowed_tools"}:
+            mode, allowed = _allowed(choice.get("allowed_tools"), schemas)
+            is_subset = len(allowed) < len(schemas)
+            return ToolChoice(allowed, mode, is_parallel, strict.intersection(allowed), is_subset)
     named = '{"type": "function", "function": {"name": ...}}'
-    raise checks.refuse("tool_choice", choice, f"none, auto, required or {named}")
+    raise checks.refuse("tool_choice", choice, f"none, auto, required, allowed_tools or {named}")
+
+
+def _allowed(given: object, schemas: Schemas) -> tuple[str, Schemas]:
+    field, names = "tool_choice.allowed_tools", set[str]()
+    if not isinstance(given, Mapping) or not isinstance(listed := given.get("tools"), list):
+        raise checks.refuse(field, given, "an object with a mode and a list of tools")
+    if (mode := given.get("mode")) not in ("auto", "required"):
+        raise checks.refuse(f"{field}.mode", mode, "auto or required")
+    for index, tool in enumerate(listed):
+        match tool:
+            case {"function": {"name": str(name)}} if name in schemas:
+                names.add(name)
+            case _:
+                raise checks.refuse(f"{field}.tools[{index}]", tool, "a function among tools")
+    if not names and mode == "required":
+        raise checks.refuse(f"{field}.tools", listed, "at least one tool, as a call is required")
+    return mode if names else "none", {k: v for k, v in schemas.items() if k in names}
 
 
 def _schemas(tools: Sequence[Mapping[str, Any]]) -> Schemas:
@@ -153,7 +173,7 @@ def _function(tool: Mapping[str, Any], field: str) -> tuple[str, dict[str, Any]]
 
 def _beside(answer: object, calls: CallFormat) -> CallFormat:
     """Where an answer of this schema could pass for a bare call, a call needs its marker."""
-    may_be_bare = calls.may_be_bare and is_unlike_a_bare_call(answer)
+    may_be_bare = calls.may_be_bare and (calls.syntax != "json" or is_unlike_a_bare_call(answer))
     return replace(calls, may_be_bare=may_be_bare, is_beside_json=True)
 
 
