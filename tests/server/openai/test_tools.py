@@ -249,17 +249,6 @@ def test_strict_tools_keep_to_their_schemas_under_auto(client, fields):
             jsonschema.validate(json.loads(arguments), schemas[name])
 
 
-def test_only_an_allowed_tool_is_called_under_auto(client):
-    pull = {"logit_bias": {CALLS: 100, 2: 99, THINK: -100}, "frequency_penalty": 2, "n": 4}
-    pull |= {"allowed_token_ids": [*range(111)], "max_tokens": 40}
-    request = {"model": "base", "messages": QUESTION, "tools": TOOLS, "seed": 0, "extra_body": pull}
-    chunks = client.chat.completions.create(
-        tool_choice=allowed("auto", "two"), stream=True, **request
-    )
-    calls = [call for each in chunks for call in each.choices[0].delta.tool_calls or ()]
-    assert [call.function.name for call in calls if call.id][:4] == ["two"] * 4
-
-
 @pytest.mark.parametrize("choice", ["auto", "required", NAMED])
 def test_arguments_come_in_pieces(rig, client, choice):
     call = script(CALLS, "two", ARGS, '{"a": "x"}') if choice == "auto" else None

@@ -160,6 +160,15 @@ def test_whitespace_within_a_marked_call_is_bounded(case):
         assert passes(body, "\n ") and not passes(body, " " * 40)
 
 
+def test_only_an_allowed_tool_is_called_under_auto():
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "f.free"}}]}
+    tools = check_tools(TOOLS, {"type": "allowed_tools", "allowed_tools": allowed}, True)
+    assert tools.needs_grammar(None) and not tools.strict
+    walker = Walker(tools.constraint(None, OutputFormats(CALL_FORMATS["hermes"]), {}))
+    assert walker.accepts("Hi") and walker.accepts(*filled(CALLS["hermes"][0], "f.free", "{}"))
+    assert not walker.accepts(*filled(CALLS["hermes"][0], "f", '{"a": 1}'))
+
+
 def test_a_strict_tool_is_refused_beside_a_form_that_is_not_json():
     tools, form = check_tools(TOOLS, "auto", True), StructuredOutputsParams(regex=".*")
     with pytest.raises(InvalidRequestError, match=r"strict .* regex"):

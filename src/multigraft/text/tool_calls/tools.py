@@ -110,8 +110,8 @@ def check_tools(
             if name not in schemas:
                 raise checks.refuse("tool_choice.function.name", name, "the name of one of tools")
             return ToolChoice({name: schemas[name]}, "named", is_parallel)
-        case {"type": "allowed_tools"}:
-            mode, allowed = _allowed(choice.get("allowed_tools"), schemas)
+        case {"type": "allowed_tools", **rest}:
+            mode, allowed = _allowed(rest.get("allowed_tools"), schemas)
             is_subset = len(allowed) < len(schemas)
             return ToolChoice(allowed, mode, is_parallel, strict.intersection(allowed), is_subset)
     named = '{"type": "function", "function": {"name": ...}}'
