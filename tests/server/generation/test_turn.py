@@ -6,12 +6,12 @@ import pytest
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.engine.engine import Engine
-from multigraft.text.vocabulary import Vocabulary
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.turn import ChatTurn
 from multigraft.server.openai.bodies import ChatBody
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tool_calls.formats import CALL_FORMATS, OutputFormats
+from multigraft.text.vocabulary import Vocabulary
 from tests.text.tool_calls.test_parser import parts
 
 PLAIN = "{{ tools }}{{ messages[0].content }}"

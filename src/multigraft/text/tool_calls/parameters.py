@@ -1,6 +1,7 @@
 """What a tool's schema says of one parameter, for syntaxes that are not JSON."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -9,6 +10,7 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment
 _NOTES |= {"$defs", "definitions", "x-guidance"}
 _TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 _NULL = {"type": "null"}
+_MAX_PARTS = 64  # that are read for a value's type, since this runs on the event loop
 _MAX_STEPS = 16  # through references, which may form a loop
 
 
@@ -18,17 +20,17 @@ def type_of(value: object) -> str:
 
 def types_of(schema: object, root: Schema) -> set[str]:
     """The types that the schema or any of its alternatives names. An integer is a number."""
-    found, seen, parts = set[str](), set[int](), [schema]
-    while parts:
-        if not isinstance(part := parts.pop(), dict) or id(part) in seen:
+    found, parts = set[str](), [schema]
+    for part in islice(parts, _MAX_PARTS):  # The list grows on the way.
+        if not isinstance(part, dict):
             continue
-        seen.add(id(part))
-        names = _listed(part.get("type")) or [part.get("type")]
+        names = _listed(part.get("type"))[:_MAX_PARTS] or [part.get("type")]
         found |= {"number" if n == "integer" else n for n in names if isinstance(n, str)}
         values = [part["const"]] if "const" in part else _listed(part.get("enum"))
-        found |= {*map(type_of, values)}
-        parts += [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(part.get(key))]
-        parts.append(_target(part.get("$ref"), root))
+        found |= {*map(type_of, values[:_MAX_PARTS])}
+        for key in ("anyOf", "oneOf", "allOf"):
+            parts += _listed(part.get(key))[:_MAX_PARTS]
+        parts += filter(None, [_target(part.get("$ref"), root)])
     return found
 
 
