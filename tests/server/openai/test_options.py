@@ -45,6 +45,19 @@ def test_a_request_overrides_the_default_variables(serve):
     assert prompt(http, reasoning_effort="low") == "calm;True;;Hi"
 
 
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/responses", {"input": "Hi"}), ("/v1/messages", {"messages": HI})]
+)
+def test_the_other_protocols_get_the_same_prompt(serve, path, body):
+    template = "{{ mood }};{{ messages[0].content[0].text }};{{ messages[0].content is string }}"
+    options = {"chat_template": template, "chat_template_content_format": "openai"}
+    http = serve(default_chat_template_kwargs={"mood": "calm"}, **options)
+    limit = {"max_output_tokens" if "input" in body else "max_tokens": 1}
+    answer = http.post(path, json=body | limit | {"return_token_ids": True}).json()
+    text = http.post("/detokenize", json={"tokens": answer["prompt_token_ids"]}).json()["prompt"]
+    assert text == "calm;Hi;False"
+
+
 def test_tools_leave_the_prompt_only_by_flag_and_choice(serve):
     usual = serve(chat_template=TEMPLATE)
     assert prompt(usual, tools=TOOLS, tool_choice="none") == ";;find;Hi"
