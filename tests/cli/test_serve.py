@@ -170,7 +170,7 @@ def test_an_adapter_with_the_bases_name_stops_start_up(failure, tiny_model, make
         (["--api-key", " "], "--api-key"),
         (["--allowed-hosts", "https://example.com"], "no scheme or port"),
         (["--tool-call-parser", "jamba"], "one of hermes, "),
-        (["--reasoning_parser=granite"], "one of deepseek_r1, qwen3, mistral"),
+        (["--reasoning_parser=step3"], "one of deepseek_r1, qwen3, "),
         (["--chat-template", "/missing/${NAME}.jinja"], "No such file"),
         (["--chat-template", ""], "cannot be read"),
         (["--chat-template", "ok\n{% for %}"], "not valid Jinja, at line 2"),
