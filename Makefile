@@ -24,6 +24,7 @@ ECOSYSTEM := \
 	tests/compat/test_threads.py \
 	tests/server/rollouts/test_endurance.py \
 	tests/lora/remote/test_commands.py \
+	tests/server/sdks \
 	tests/server/test_page.py \
 	tests/server/test_schema.py
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')

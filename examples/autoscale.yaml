@@ -12,7 +12,7 @@ applications:
       num_threads: 4 # A replica asks Ray for as many CPUs. For GPUs, set `device: cuda`.
     deployments:
       - name: Ingress
-        num_replicas: 2
+        num_replicas: 2 # previous_response_id needs 1, since ingresses share no store.
       - name: Replica
         graceful_shutdown_timeout_s: 600 # for its streams to end, when it is scaled away
         autoscaling_config:

@@ -4,10 +4,12 @@ import asyncio
 
 import httpx
 import pytest
+from openai.types.responses import ResponseErrorEvent
 from ray.exceptions import RayError
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.cluster.ingress import Ingress
+from multigraft.cluster.wire import ResponseChunk
 from multigraft.server.settings import ServerSettings
 
 
@@ -35,6 +37,25 @@ class SilentReplicas:
 class DyingReplicas(SilentReplicas):
     async def __anext__(self):
         raise RayError
+
+
+class ReplicasThatDieMidStream(SilentReplicas):
+    async def __aiter__(self):
+        start = {"type": "http.response.start", "status": 200, "headers": []}
+        yield ResponseChunk(start, b"event: a\ndata: {}\n\n" * 3, False, {})
+        raise RayError
+
+
+def test_the_ingress_numbers_its_error_in_a_stream_of_the_responses_api():
+    async def ask():
+        ingress = Ingress(ReplicasThatDieMidStream(), EngineConfig(), ServerSettings())
+        transport = httpx.ASGITransport(ingress.build_app())
+        async with httpx.AsyncClient(transport=transport, base_url="http://host") as http:
+            return await http.post("/v1/responses", json={"input": "Hi", "stream": True})
+
+    name, data = asyncio.run(ask()).text.splitlines()[-3:-1]
+    event = ResponseErrorEvent.model_validate_json(data.removeprefix("data: "))
+    assert (name, event.sequence_number) == ("event: error", 3)
 
 
 def test_a_rollback_is_not_sent_twice(tmp_path):

@@ -77,6 +77,15 @@ def test_load_adds_a_replica_that_has_the_names_through_either_ingress(cluster, 
         assert {*pool.map(cluster.text, ["mine"] * 64)} == {alone("t4")}
 
 
+def test_several_ingresses_store_no_response_and_say_so(cluster):
+    body = {"input": "Hi", "max_output_tokens": 1}
+    first = cluster.post("/v1/responses", **body).json()
+    assert first["store"] is False
+    refused = cluster.post("/v1/responses", previous_response_id=first["id"], **body)
+    assert refused.status_code == 400
+    assert "several ingresses" in refused.json()["error"]["message"]
+
+
 def test_a_batch_runs_over_replicas_and_removes_them(cluster, tiny_model, tenants, alone, tmp_path):
     names = [f"t{index}" for index in range(12)]
     body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0}

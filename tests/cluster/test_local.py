@@ -233,6 +233,34 @@ def test_the_ingress_holds_a_tenant_to_the_file_on_every_replica(cluster, tenant
     (tenants / "tenants.yaml").write_text(TENANTS)
 
 
+def test_a_stored_response_goes_on_at_any_replica_and_only_for_its_tenant(cluster):
+    responses = cluster.openai.responses
+    fields = {"model": "t2", "max_output_tokens": 8, "temperature": 0}
+    *_, last = responses.create(input="Hi", stream=True, **fields)
+    first, question = last.response, {"role": "user", "content": "Hi"}
+    assert responses.retrieve(first.id) == first
+    sent = responses.create(input=[question, *first.output, question], store=False, **fields)
+
+    def go_on(number):
+        items = [question, {"id": first.output[0].id}, question]
+        own = {"input": "Hi", "previous_response_id": first.id} if number % 2 else {"input": items}
+        answer = responses.create(**own, **fields)
+        return answer.output_text, answer.usage.input_tokens
+
+    with cluster.everywhere():
+        assert {*at_once(go_on, range(24))} == {(sent.output_text, sent.usage.input_tokens)}
+    again = {"input": "Hi", "previous_response_id": first.id}
+    assert responses.input_tokens.count(model="t2", **again).input_tokens == sent.usage.input_tokens
+    until(lambda: f"id={first.id} model='t2'" in cluster.log.read_text())
+
+    acme = {"Authorization": "Bearer other"}
+    assert cluster.http.post("/v1/responses", json=again, headers=acme).status_code == 400
+    assert cluster.http.get(f"/v1/responses/{first.id}", headers=acme).status_code == 404
+    assert cluster.http.get(f"/v1/responses/{sent.id}").status_code == 404
+    responses.delete(first.id)
+    assert "was deleted" in cluster.post("/v1/responses", **again).json()["error"]["message"]
+
+
 def test_replicas_with_a_seed_draw_different_samples(cluster):
     body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 2}
     texts = at_once(lambda _: cluster.post(**body).json()["choices"][0]["text"], range(32))
