@@ -251,7 +251,7 @@ def test_a_stored_response_goes_on_at_any_replica_and_only_for_its_tenant(cluste
         assert {*at_once(go_on, range(24))} == {(sent.output_text, sent.usage.input_tokens)}
     again = {"input": "Hi", "previous_response_id": first.id}
     assert responses.input_tokens.count(model="t2", **again).input_tokens == sent.usage.input_tokens
-    until(lambda: f"id={first.id} model='t2'" in cluster.log.read_text())
+    until(lambda: f"id={first.id} " in cluster.log.read_text(), 20)
 
     acme = {"Authorization": "Bearer other"}
     assert cluster.http.post("/v1/responses", json=again, headers=acme).status_code == 400

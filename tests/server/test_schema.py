@@ -9,6 +9,8 @@ from schemathesis import GenerationMode
 
 # Random values seldom make a request that passes every check, so each field is also tried alone.
 VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [1]}
+VALID |= {"max_tokens": 2}
+RESPONSE = {"input": "Hi", "max_output_tokens": 2}
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +20,15 @@ def schema(api):
 
 @pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize(
-    "path", ["/v1/completions", "/v1/chat/completions", "/v1/messages", "/tokenize", "/detokenize"]
+    "path",
+    [
+        "/v1/completions",
+        "/v1/chat/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/tokenize",
+        "/detokenize",
+    ],
 )
 def test_no_body_gets_a_500(api, schema, path, mode):
     statuses = Counter()
@@ -35,12 +45,13 @@ def test_no_body_gets_a_500(api, schema, path, mode):
     def check(case):
         responses = [case.call(base_url=api.url)]
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            case.body = VALID | {"max_tokens": 2, name: value}
+            case.body = (RESPONSE if path == "/v1/responses" else VALID) | {name: value}
             responses.append(case.call(base_url=api.url))
         for response in responses:
             statuses[response.status_code] += 1
             assert response.status_code in (200, 400, 404), response.text
             assert 'data: {"error"' not in response.text
+            assert "event: error" not in response.text
 
     check()
     assert statuses[200 if mode is GenerationMode.POSITIVE else 400]

@@ -126,9 +126,9 @@ def test_litellm_knows_a_prompt_that_is_too_long(rig):
 
 def test_a_stream_that_fails_says_so_and_stores_nothing(rig):
     body = {"input": "Hi", "stream": True, "ignore_eos": True}
-    with rig.pulled("slow"), rig.http.stream("POST", "/v1/responses", json=body) as stream:
-        with rig.pulled("die"):
-            lines = [*stream.iter_lines()]
+    begun = rig.http.stream("POST", "/v1/responses", json=body)
+    with rig.pulled("slow"), begun as stream, rig.pulled("die"):
+        lines = [*stream.iter_lines()]
     events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
     assert [each["sequence_number"] for each in events] == [*range(len(events))]
     failed, error = events[-2:]

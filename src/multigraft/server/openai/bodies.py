@@ -43,7 +43,7 @@ def _not_empty(name: str) -> str:
 ModelName = Annotated[str, AfterValidator(_not_empty)]
 
 
-def _one_of(kinds: str) -> WrapValidator:
+def one_of(kinds: str) -> WrapValidator:
     """Report one error for a union, in place of one for each of its members."""
 
     def validate(value: object, handler: Callable[[object], object]) -> object:
@@ -93,7 +93,7 @@ class GenerationBody(ConstraintFields):
     allowed_token_ids: TokenIds | None = None
     suppress_tokens: TokenIds | None = None
     bad_words: Strings | None = None
-    stop: Annotated[str | Strings, _one_of("a string or a list of strings")] | None = None
+    stop: Annotated[str | Strings, one_of("a string or a list of strings")] | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
@@ -133,7 +133,7 @@ _SAMPLING_FIELDS = GenerationBody.model_fields.keys() & SamplingParams.__annotat
 class CompletionBody(GenerationBody):
     prompt: Annotated[
         str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
-        _one_of("a string, a list of token ids, or a list of either kind"),
+        one_of("a string, a list of token ids, or a list of either kind"),
     ]
     max_tokens: int | None = 16
     logprobs: NumLogprobs | None = None
@@ -144,7 +144,7 @@ class ChatFields(CheckedFields):
     tools: Objects | None = None
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | dict[str, Any] | None,
-        _one_of("none, auto, required or an object"),
+        one_of("none, auto, required or an object"),
     ] = None
     documents: Objects | None = None
     reasoning_effort: str | None = None

@@ -1,6 +1,8 @@
 """`/v1/chat/completions`"""
 
-from multigraft.api.logprobs import PackedLogprobs, packed
+from functools import partial
+
+from multigraft.api.logprobs import packed
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
@@ -8,7 +10,7 @@ from multigraft.server.generation.builder import Object
 from multigraft.server.generation.pieces import lazy_list
 from multigraft.server.generation.turn import ChatTurn
 from multigraft.server.openai.bodies import ChatBody
-from multigraft.server.openai.choices import ChoicesBuilder, finite
+from multigraft.server.openai.choices import ChoicesBuilder, token_logprobs
 from multigraft.server.openai.message import AssistantMessage
 from multigraft.server.settings import ServerSettings
 from multigraft.text.vocabulary import Vocabulary
@@ -80,18 +82,7 @@ class ChatCompletionBuilder(ChoicesBuilder):
         return self._turn.last_content() if is_echoed else ""
 
     def _logprobs(self, sample: CompletionOutput) -> Object:
-        positions = map(self._position, sample.token_ids, packed(sample.logprobs or []))
+        entry = partial(token_logprobs, self.tokenizers[0], self.params.logprobs, self.spells_ids)
+        positions = map(entry, sample.token_ids, packed(sample.logprobs or []))
         size = len(sample.token_ids) * ((self.params.logprobs or 0) + 1)
         return {"content": lazy_list(positions, size), "refusal": None}
-
-    def _position(self, token: int, position: PackedLogprobs) -> Object:
-        scores = position.scores()
-        best = sorted(scores.items(), key=lambda item: item[1][1])[: self.params.logprobs]
-        top = [self._entry(other, value) for other, (value, _) in best]
-        return self._entry(token, scores[token][0]) | {"top_logprobs": top}
-
-    def _entry(self, token: int, value: float) -> Object:
-        tokenizer = self.tokenizers[0]
-        data = tokenizer.token_bytes.within_text(token)
-        name = self.token_name(tokenizer, token)
-        return {"token": name, "logprob": finite(value), "bytes": [*data]}

@@ -31,7 +31,7 @@ class ChoicesBuilder(ResponseBuilder):
         self._has_usage = is_forced or bool(stream and stream.include_usage)
         self._has_running_usage = is_forced or bool(stream and stream.continuous_usage_stats)
         as_ids = body.return_tokens_as_token_ids
-        self._spells_ids = served.return_tokens_as_token_ids if as_ids is None else as_ids
+        self.spells_ids = served.return_tokens_as_token_ids if as_ids is None else as_ids
         self._begun_choices: set[int] = set()
         self._collected: dict[int, RequestOutput] = {}  # by prompt, with the samples set apart
         self._samples: dict[int, dict[int, CompletionOutput]] = {}
@@ -104,9 +104,7 @@ class ChoicesBuilder(ResponseBuilder):
         return {}
 
     def token_name(self, tokenizer: Tokenizer, token: int) -> str:
-        if self._spells_ids:
-            return f"token_id:{token}"
-        return tokenizer.token_text(token)
+        return _token_name(tokenizer, token, self.spells_ids)
 
     def counted(self, sample: CompletionOutput) -> CompletionOutput:
         """The part of a sample that the client gets."""
@@ -139,6 +137,25 @@ class ChoicesBuilder(ResponseBuilder):
 
 def finite(logprob: float) -> float:
     return _LOWEST_LOGPROB if logprob < _LOWEST_LOGPROB else logprob
+
+
+def token_logprobs(
+    tokenizer: Tokenizer, count: int | None, spells_ids: bool, token: int, position: PackedLogprobs
+) -> Object:
+    """One position with its `count` likeliest tokens, as a chat and the Responses API give it."""
+
+    def entry(token: int, value: float) -> Object:
+        name, data = _token_name(tokenizer, token, spells_ids), tokenizer.token_bytes.within_text
+        return {"token": name, "logprob": finite(value), "bytes": [*data(token)]}
+
+    scores = position.scores()
+    best = sorted(scores.items(), key=lambda item: item[1][1])[:count]
+    top = [entry(other, value) for other, (value, _) in best]
+    return entry(token, scores[token][0]) | {"top_logprobs": top}
+
+
+def _token_name(tokenizer: Tokenizer, token: int, spells_ids: bool) -> str:
+    return f"token_id:{token}" if spells_ids else tokenizer.token_text(token)
 
 
 def _entries(tokenizer: Tokenizer, position: PackedLogprobs | None) -> Object | None:

@@ -111,6 +111,7 @@ def content(part):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema is None"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format "),
         ({"min_tokens": 2}, "min_tokens is 2"),
+        ({"metadata": {"x": "x" * 2**22}}, "metadata is too long"),
         ({"input": None}, "input is missing"),
         ({"input": [1]}, "input: Input should be"),
         ({"input": [USER, {"type": "web_search_call"}]}, "input[1].type is 'web_search_call'"),
@@ -126,6 +127,7 @@ def content(part):
             "input[2].arguments must be valid JSON",
         ),
     ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
 )
 def test_a_refusal_names_the_clients_field(rig, fields, start):
     message = refusal(post(rig, **fields), 400)

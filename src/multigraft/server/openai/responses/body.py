@@ -13,7 +13,7 @@ from multigraft.server.openai.bodies import (
     NumLogprobs,
     Objects,
     Strings,
-    _one_of,
+    one_of,
 )
 from multigraft.server.openai.constraints import ResponseFormat
 from multigraft.server.openai.fields import CheckedFields, invalid
@@ -45,7 +45,7 @@ class TextOptions(CheckedFields):
 class ResponsesBody(GenerationBody):
     table = RESPONSES_FIELDS
 
-    input: Annotated[str | Objects | None, _one_of("a string or a list of objects")] = None
+    input: Annotated[str | Objects | None, one_of("a string or a list of objects")] = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
@@ -60,7 +60,7 @@ class ResponsesBody(GenerationBody):
     tools: Annotated[Objects, Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | dict[str, Any] | None,
-        _one_of("none, auto, required or an object"),
+        one_of("none, auto, required or an object"),
     ] = None
     parallel_tool_calls: bool | None = None
     chat_template: str | None = None

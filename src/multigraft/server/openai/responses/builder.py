@@ -33,7 +33,7 @@ class ResponsesBuilder(AnswerBuilder):
     ) -> None:
         super().__init__(turn, model)
         self.id = self.bill.id = request.id
-        self._request, self._store, self._echoed = request, store, request.body.echoed()
+        self._request, self._store = request, store
         self._event_numbers = count()
         self._item_numbers = count(0x800000)  # above those of any input
         self._tokens: AnswerTokens  # These three are set at the first output.
@@ -123,7 +123,7 @@ class ResponsesBuilder(AnswerBuilder):
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
             "store": self._request.is_stored,
-            **self._echoed,
+            **self._request.echoed,
             "usage": self._usage() if is_over else None,
         }
 

@@ -14,7 +14,7 @@ from multigraft.utils.json_shape import JsonShape, JsonTooLargeError
 from multigraft.utils.tenant_threads import to_thread, work_for
 
 _SHORT_BYTES = 16 << 10  # Translating less is faster than handing it to a thread.
-_CHECKING_COPIES = 6
+_CHECKING_COPIES, _MAX_ECHOED_BYTES = 6, 4 << 20
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -28,7 +28,8 @@ class ResponsesRequest:
         self.body, self.id = body, f"resp_{uuid.uuid4().hex}"
         self.is_stored = recalled.can_store and body.store is not False
         self.inputs: dict[str, bytes] = {}  # by id, for the store
-        self.conversation = Messages()
+        self.conversation, self.echoed = Messages(), body.echoed()
+        _check_echoed(self.echoed)
         if body.instructions:
             system = checked_item({"role": "system", "content": body.instructions}, "instructions")
             self.conversation.add(system, "instructions")
@@ -58,6 +59,16 @@ async def read_request(body: ResponsesBody, recalled: Recalled, held: Body) -> R
         request = ResponsesRequest(body, recalled)
     held.memory.resize(conversation=size + sum(map(len, request.inputs.values())))
     return request
+
+
+def _check_echoed(fields: Object) -> None:
+    """A stream repeats these three times, and each is written while other streams wait."""
+    if (size := len(compact_json(fields))) > _MAX_ECHOED_BYTES:
+        largest = max(fields, key=lambda name: len(_encode(fields[name])))
+        raise InvalidRequestError(
+            f"{largest} is too long: the fields that a response repeats have {size:,} bytes, and "
+            f"the limit is {_MAX_ECHOED_BYTES:,}; shorten it"
+        )
 
 
 def _inputs(body: ResponsesBody, recalled: Recalled) -> Iterator[tuple[Object, str]]:

@@ -3,13 +3,14 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 from multigraft.api.logprobs import PackedLogprobs, packed
 from multigraft.api.outputs import CompletionOutput
 from multigraft.server.generation.builder import Object
 from multigraft.server.generation.pieces import lazy_list
-from multigraft.server.openai.choices import finite
+from multigraft.server.openai.choices import token_logprobs
 from multigraft.text.detokenizer import Detokenizer, TextRules
 from multigraft.text.tokenizer import Tokenizer
 
@@ -18,12 +19,12 @@ class AnswerTokens:
     """A parser sees only text, so each part is looked up in the text that it has been given."""
 
     def __init__(
-        self, tokenizer: Tokenizer, rules: TextRules, num_logprobs: int | None, names_by_id: bool
+        self, tokenizer: Tokenizer, rules: TextRules, num_logprobs: int | None, spells_ids: bool
     ) -> None:
         self.ids = array("i")
         self.num_reasoning = 0  # from the output's start to the reasoning's last token
-        self._tokenizer, self._num_logprobs = tokenizer, num_logprobs
-        self._names_by_id = names_by_id
+        self._num_logprobs = num_logprobs
+        self._entry = partial(token_logprobs, tokenizer, num_logprobs, spells_ids)
         self._detokenizer = Detokenizer(rules, ())  # Outputs have offsets only with logprobs.
         self._offsets, self._positions = array("i"), list[PackedLogprobs]()
         self._texts: list[str] = []
@@ -70,12 +71,4 @@ class AnswerTokens:
         return lazy_list(map(self._position, chain(*spans)), size) if size else []
 
     def _position(self, index: int) -> Object:
-        token, scores = self.ids[index], self._positions[index].scores()
-        best = sorted(scores.items(), key=lambda item: item[1][1])[: self._num_logprobs]
-        top = [self._entry(other, value) for other, (value, _) in best]
-        return self._entry(token, scores[token][0]) | {"top_logprobs": top}
-
-    def _entry(self, token: int, value: float) -> Object:
-        name = f"token_id:{token}" if self._names_by_id else self._tokenizer.token_text(token)
-        data = self._tokenizer.token_bytes.within_text(token)
-        return {"token": name, "logprob": finite(value), "bytes": [*data]}
+        return self._entry(self.ids[index], self._positions[index])
