@@ -351,7 +351,7 @@ def test_anthropics_client_gets_a_chats_answer_and_its_own_errors(cluster):
         client.messages.create(**fields | {"model": "t4"})  # another tenant's
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         client.with_options(api_key="wrong").messages.create(**fields)
-    until(lambda: re.search("/v1/messages .*404.*NotFoundError", cluster.log.read_text()))
+    until(lambda: re.search("'/v1/messages' 404.*NotFoundError", cluster.log.read_text()))
 
 
 def test_an_unhealthy_replica_is_passed_over_and_replaced(cluster, alone):

@@ -2,14 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Literal
 
 import anthropic
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from multigraft.errors import InvalidRequestError
 from multigraft.server.anthropic.bodies import MessagesBody
+from multigraft.server.anthropic.request import MessagesRequest
 from tests.server.rig import until
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -101,13 +104,15 @@ def test_scripted_answers(client, text, fields, wanted, reason):
     assert answer.usage.output_tokens == len(answer.token_ids)
 
 
-def test_a_broken_call_is_never_to_be_run(shared, client):
-    fields = request(tools=TOOLS, **script('<tool_call>{"name": "one", "arguments": {"a": 1'))
+def test_a_stream_with_a_broken_call_asks_for_no_call_to_be_run(shared, client):
+    broken = ONE.replace("1}}</tool_call>", "12345678")
+    fields = request(tools=TOOLS, **script(TWO + broken))
     whole = client.messages.create(**fields)
-    assert ([block.type for block in whole.content], whole.stop_reason) == (["text"], "end_turn")
-    with shared.pulled("slow"):
-        *_, delta, _ = client.messages.create(stream=True, **fields)
-    assert delta.delta.stop_reason == "end_turn"
+    assert (blocks(whole), whole.stop_reason) == ([USES[1], ("text", broken)], "tool_use")
+    with shared.pulled("slow"), client.messages.stream(**fields) as stream:
+        joined = stream.get_final_message()
+    assert [block.type for block in joined.content] == ["tool_use", "tool_use", "text"]
+    assert joined.stop_reason == "end_turn"
 
 
 def test_a_number_too_large_for_json_readers_is_text(client):
@@ -314,3 +319,30 @@ def test_errors_from_elsewhere_have_the_envelope_and_a_record(shared, client):
         (shared.http.post("/v1/messages", content=b" " * (17 << 20)), "request_too_large"),
     ):
         assert (response.json()["type"], response.json()["error"]["type"]) == ("error", kind)
+
+
+def test_any_shape_of_a_body_is_translated_or_refused():
+    def places(value):
+        for key in [*value] if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            if isinstance(value[key], dict | list):
+                yield from places(value[key])
+
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "", "status": "failed"}
+    thought = {"type": "thinking", "thinking": "", "signature": "multigraft:SG0u"}
+    body = {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [{"role": "assistant", "content": [thought, use]}, *user(result)["messages"]],
+        "tools": [{"type": "custom", "name": "f", "description": "F", "input_schema": {}}],
+        "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {}}},
+        "context_management": {"edits": [{"type": "clear_thinking", "keep": "all"}]},
+    }
+    assert MessagesRequest(MessagesBody(**body)).chat.messages[1]["reasoning"] == "Hm."
+    for owner, key in [*places(body)]:
+        usual = owner[key]
+        for owner[key] in (None, 1, True, "", "multigraft:é", [], [[]], {}, {"a": {}}, usual):
+            with suppress(InvalidRequestError, ValidationError):
+                MessagesRequest(MessagesBody(**body))
