@@ -2,6 +2,7 @@
 
 import importlib
 import runpy
+import sys
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -113,6 +114,7 @@ def test_probes_get_the_truth_after_an_import(vllm):
     assert getattr(PoolingParams, "clone", None) is None
     assert find_spec("vllm.spec_decode") is find_spec("vllm.attention.ops") is None
     assert find_spec("vllm.lora.request")
+    assert not any(finder.find_spec("vllm.spec_decode", []) for finder in sys.meta_path)
     found = None
     with suppress(AttributeError):
         found = vllm.PoolingParams

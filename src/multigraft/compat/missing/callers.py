@@ -31,9 +31,10 @@ def is_importing() -> bool:
 
 
 def is_find_spec() -> bool:
-    """Whether a finder was called by `importlib.util.find_spec`, and not for an import."""
-    search = next(frame for frame in _stack() if frame.f_code.co_name == "_find_spec")
-    return search.f_back is not None and _module(search.f_back) == "importlib.util"
+    """Whether a finder was called only to look, and not for an import."""
+    askers = (frame.f_back for frame in _stack() if frame.f_code.co_name == "_find_spec")
+    asker = next(askers, None)
+    return asker is None or _module(asker) == "importlib.util"
 
 
 def needs_module(frame: FrameType) -> bool:
