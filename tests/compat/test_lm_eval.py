@@ -1,12 +1,15 @@
 """lm-evaluation-harness scores an adapter alike with `--model vllm` and with `--model hf`."""
 
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.compat.programs import OFFLINE, RUN, run
 
+PATH = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
 DOCUMENTS = [
     {"question": "What is the capital of France?", "choices": ["Paris", "a small town", "Rome"]},
     {"question": "Who keeps the ship's gold?", "choices": ["the captain", "nobody", "a parrot"]},
@@ -38,7 +41,7 @@ def evaluate(folder, command, backend, model_args, flags):
         *("--include_path", folder, "--tasks", ",".join(f"own_{kind}" for kind in TASKS)),
         *("--device", "cpu", "--log_samples", "--output_path", output),
         command=command,
-        env=OFFLINE | {"HF_DATASETS_CACHE": str(folder / "cache")},
+        env=OFFLINE | {"PATH": PATH, "HF_DATASETS_CACHE": str(folder / "cache")},
     )
     assert done.returncode == 0, done.stderr
     [results] = output.rglob("results_*.json")
@@ -66,9 +69,7 @@ def flat(value):
 def compare(folder, model, adapter, options="", flags=()):
     write_tasks(folder)
     base = f"pretrained={model}{options}"
-    ours = evaluate(
-        folder, (*RUN, "-m", "lm_eval"), "vllm", f"{base},lora_local_path={adapter}", flags
-    )
+    ours = evaluate(folder, (*RUN, "lm_eval"), "vllm", f"{base},lora_local_path={adapter}", flags)
     theirs = evaluate(
         folder, (sys.executable, "-m", "lm_eval"), "hf", f"{base},peft={adapter}", flags
     )
