@@ -88,6 +88,7 @@ def test_a_mistake_is_named(options, message):
         '--speculative-config {"model":"org/small","num_speculative_tokens":3}',
         '-sc={"model":"org/small"} -sc.num_speculative_tokens 3 -sc.draft_load_config.device cpu',
         "--speculative_config.model=org/small --speculative-config.num-speculative-tokens 3",
+        '-sc {"model":"org/small","num_speculative_tokens":"3"}',
         "--spec-method draft_model --spec-model org/small --spec-tokens 3",
         "--speculative-model org/small --num-speculative-tokens 3 --ngram-prompt-lookup-max 4",
     ],

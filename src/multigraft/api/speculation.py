@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from multigraft.api.flag_values import json_object
+from multigraft.api.flag_values import json_object, parse_size
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
@@ -117,7 +117,8 @@ def to_json(name: str, value: object) -> str:
             [nearest] = difflib.get_close_matches(key, known, n=1, cutoff=0)
             raise checks.refuse(f"a key of {name}", written, f"a known one, such as {nearest!r}")
         if each is not None and key in _LEAST:
-            kept[key] = checks.integer(f"{name}'s {key}", each, _LEAST[key])
+            number = parse_size(each) if isinstance(each, str) else each  # vLLM takes "3" for 3.
+            kept[key] = checks.integer(f"{name}'s {key}", number, _LEAST[key])
         elif each is not None and key in _TEXT_KEYS:
             kept[key] = checks.text(f"{name}'s {key}", each)
         elif each is not None and key == _OTHER_TOKENIZER:

@@ -162,7 +162,9 @@ TABLE = (
     Row(REPLACED, "each server computes its own prompts, and shares no cache and no events",
         "--kv-transfer-config= --kv-events-config="),
     Row(REPLACED, "no plugin is run, so a parser's name must be a built-in one", server="""
-        --tool-parser-plugin= --reasoning-parser-plugin="""),
+        --tool-call-parser-plugin,--tool-parser-plugin= --reasoning-parser-plugin="""),
+    Row(REPLACED, "the client runs its tools, and a request for a hosted one is refused", server="""
+        --tool-server="""),
     Row(REPLACED, "answers are never logged", server="--enable-log-outputs"),
     Row(REPLACED, "an idle stream gets no comments, so raise a proxy's read timeout", server="""
         --sse-keep-alive-interval=0"""),
@@ -192,7 +194,6 @@ TABLE = (
         --reasoning-effort-budgets= --reasoning-effort-map=
         --anthropic-disabled-thinking-effort=auto|none"""),
     Row(REFUSED, "mark each tool as strict", server="--tool-strict-level=auto"),
-    Row(REFUSED, "let the client run its tools", server="--tool-server="),
     Row(REFUSED, "an adapter is applied whole, so save one without the other modules",
         "--lora-target-modules..."),
     Row(REFUSED, "send new weights as an adapter, with load_adapter", """

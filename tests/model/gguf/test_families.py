@@ -255,3 +255,11 @@ def test_a_saved_head_over_gemma3s_cut_vocabulary(tmp_path):
         (scored,) = scored_greedy(llm, [[5, 6]], [adapter], max_tokens=2)
     assert output.outputs[0].text == chr(0x10000 + 70)
     assert largest_error(scored, oracle.logprobs(scored)) < 1e-3
+
+
+def test_overrides_reach_a_file_unless_its_scaling_is_a_tensor(tmp_path):
+    folder, _ = small_model("llama3", tmp_path)
+    arguments = opened(folder).name, Hub(), None, None
+    assert open_model(*arguments, None, {"max_position_embeddings": 77}).spec.max_positions == 77
+    with pytest.raises(ModelError, match="hf_config_path"):
+        open_model(*arguments, None, {"rope_theta": 7e3})
