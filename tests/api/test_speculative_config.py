@@ -67,7 +67,7 @@ def test_a_dict_and_its_json_select_a_method(given, expected):
         ({"speculative_config": {"num_speculative_token": 3}}, "such as 'num_speculative_tokens'"),
         ({"speculative_config": {"method": "ngarm"}}, "method is 'ngarm'; expected none, ngram"),
         ({"speculative_config": {"model": 7}}, "model is 7; expected a string"),
-        ({"speculative_config": {"num_speculative_tokens": "3"}}, "expected an integer"),
+        ({"speculative_config": {"num_speculative_tokens": "three"}}, "expected an integer"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a model, or the quantization"),
         ({"speculative_config": {"quantization": "int3"}}, "expected one of int8, int4"),
         ({"speculative_config": "{method: ngram}"}, "expected a dict or a JSON object"),

@@ -35,12 +35,15 @@ def test_a_cluster_gets_absolute_paths_and_the_base_keeps_its_name(tmp_path, mon
     for name in ("model", "small", "sql"):
         (tmp_path / name).mkdir()
     config, settings = with_absolute_paths(
-        EngineConfig(model="model", tokenizer="some/tokenizer", spec_model="small"),
+        EngineConfig(
+            model="model", tokenizer="some/tokenizer", spec_model="small", generation_config="small"
+        ),
         ServerSettings(adapters={"a": "sql", "b": "some/adapter"}),
     )
     assert (config.model, config.tokenizer) == (f"{tmp_path}/model", "some/tokenizer")
     assert settings.adapters == {"a": f"{tmp_path}/sql", "b": "some/adapter"}
     assert config.speculation.model == f"{tmp_path}/small"
+    assert config.generation_config == f"{tmp_path}/small"
     assert settings.names == ["model"]
 
 

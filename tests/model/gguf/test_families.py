@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from multigraft import LLM, SamplingParams
+from multigraft.errors import ModelError
 from multigraft.model import operands
 from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
