@@ -210,7 +210,9 @@ def test_vllms_variables(opened, command, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_PORT", "tcp://127.0.0.1:8000")  # as Kubernetes sets for a service
     monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "0")
     monkeypatch.setenv("VLLM_LORA_RESOLVER_CACHE_DIR", str(tmp_path))
-    assert opened("model")[1].adapter_dir == tmp_path
+    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "0")
+    _, settings = opened("model")
+    assert (settings.adapter_dir, settings.response_store_bytes) == (tmp_path, 0)
     monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "8")
     assert "VLLM_MAX_N_SEQUENCES is '8'" in command("serve", "model")
 

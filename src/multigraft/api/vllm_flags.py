@@ -64,7 +64,7 @@ TABLE = (
         --ssl-ca-certs= --ssl-cert-reqs= --ssl-ciphers= --enable-ssl-refresh --allowed-origins=
         --allowed-methods= --allowed-headers= --allow-credentials --enable-request-id-headers
         --disable-fastapi-docs --h11-max-header-count= --h11-max-incomplete-event-size=
-        VLLM_API_KEY="""),
+        VLLM_API_KEY= VLLM_ENABLE_RESPONSES_API_STORE="""),
     Row(HONOURED, "logs and traces", "--enable-log-requests --max-log-len=", """
         --otlp-traces-endpoint="""),
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,6 +67,8 @@ def serve(
     from multigraft.server.telemetry.logs.format import as_json_lines, configure_log
     from multigraft.server.tenants.file import read_tenants
 
+    if os.environ.get("VLLM_ENABLE_RESPONSES_API_STORE", "").strip() == "0":
+        server_flags.setdefault("response_store_bytes", 0)
     server_flags["api_key"] = read_keys(server_flags.get("api_key"))
     settings = replace(read_settings(**server_flags), http=read_http(**http_flags))
     listening = read_listener(**listener_flags)
