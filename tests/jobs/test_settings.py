@@ -148,6 +148,12 @@ def test_the_tool_parser_may_change_until_a_line_with_tools_is_answered():
     template += '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
     assert under(None) == under(None) == 0
     assert "tool_call_parser has changed from auto to mistral" in under("mistral")
+    Path("out").unlink()
+    body = {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "auto"}}
+    body |= {"messages": CHAT["messages"], "max_tokens": 1}
+    write(Path("in"), [{"custom_id": "a", "url": "/v1/messages", "body": body}])
+    assert under(None) == 0
+    assert "tool_call_parser has changed from auto to mistral" in under("mistral")
 
 
 @pytest.mark.parametrize("choice", [{"model": "run/last"}, {"lora_weights": {"run/last": 1}}])

@@ -136,9 +136,8 @@ class BatchJob:
     def _tool_call_parser(self, line: Line) -> str | None:
         """A call that is forced, or not allowed, owes nothing to the template's parser."""
         parser, choice = self.identity.tool_call_parser, line.body.get("tool_choice")
-        is_auto = choice in (None, "auto") or (
-            isinstance(choice, dict) and "allowed_tools" in choice
-        )
+        kind = choice.get("type") if isinstance(choice, dict) else choice
+        is_auto = kind in (None, "auto", "allowed_tools")
         return parser if is_auto or parser != BY_TEMPLATE else None
 
     def _check_setup(self, record: Record) -> None:

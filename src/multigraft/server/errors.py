@@ -40,6 +40,8 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+# Anthropic's tool runner asks for a thread, and at this code sends whole conversations instead.
+_NO_THREADS = {"error_code": "thread_unsupported_request"}
 
 
 class Json(JSONResponse):
@@ -80,7 +82,8 @@ def _recorded(scope: Scope, failure: Failure, message: str, param: str | None) -
     scope["failure"], status = failure, failure.status
     if _ANTHROPIC_PATH.match(routed_path(scope)):
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": _NO_THREADS} if param == "thread" else {}
+        return {"type": "error", "error": {"type": kind, "message": message} | details}
     return {"error": {"message": message, "type": failure.type, "param": param, "code": status}}
 
 

@@ -115,6 +115,35 @@ def test_a_stream_with_a_broken_call_asks_for_no_call_to_be_run(shared, client):
     assert joined.stop_reason == "end_turn"
 
 
+def test_the_tool_runner_loops_at_its_defaults(client):
+    @anthropic.beta_tool
+    def one(a: int) -> str:
+        return "Done " * 50
+
+    runner = client.beta.messages.tool_runner(
+        tools=[one], max_iterations=2, **request(**script(ONE))
+    )
+    first, second = (len(message.prompt_token_ids) for message in runner)
+    assert second > first + 50
+
+
+def test_an_eager_tool_runner_runs_no_broken_call(shared, client):
+    ran = []
+
+    @anthropic.beta_tool
+    def one(a: int = 0) -> str:
+        ran.append(a)
+        return "Done"
+
+    fields = request(**script(ONE + ONE.replace("1}}</tool_call>", "12345678, oops")))
+    options = {"tools": [one], "stream": True, "run_tools_eagerly": True, "max_iterations": 1}
+    with shared.pulled("slow"):
+        for stream in client.beta.messages.tool_runner(**options, **fields):
+            kinds = [block.type for block in stream.get_final_message().content]
+    assert kinds == ["tool_use", "tool_use", "text"]
+    assert ran == [1]
+
+
 def test_a_number_too_large_for_json_readers_is_text(client):
     call = ONE.replace('"a": 1', '"a": [1e999, 2, 0.5]')
     answer = client.messages.create(**request(tools=TOOLS, **script(call)))
@@ -208,6 +237,20 @@ def test_a_request_as_claude_code_sends_it(shared):
         "[system]Be\nbrief.[user]Hi"
         '[assistant]<tool_call>{"name": "f", "arguments": {"é": 1}}</tool_call>'
         "[tool1]Error: No\n\nHurry.[assistant]"
+    )
+
+
+def test_the_responses_api_moves_late_system_messages_too(shared):
+    rule = {"role": "developer", "content": "Rule."}
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "1", "output": "No"}
+    body = {"instructions": "Be brief.", "input": [rule, *HI, call, output, rule]}
+    body |= {"max_output_tokens": 1, "return_token_ids": True}
+    tokens = shared.http.post("/v1/responses", json=body).json()["prompt_token_ids"]
+    assert shared.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == (
+        "[system]Be brief.\n\nRule.[user]Hi"
+        '[assistant]<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+        "[tool1]No\n\nRule.[assistant]"
     )
 
 

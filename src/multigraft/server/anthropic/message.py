@@ -78,9 +78,11 @@ class MessageBuilder(AnswerBuilder):
                 yield from self._start(_tool_use(call))
             case Arguments(text):
                 yield self._delta({"type": "input_json_delta", "partial_json": text})
-            case CallEnd(is_complete):
-                self._has_broken_call |= not is_complete
+            case CallEnd(is_complete=True):
                 yield from self._stop()
+            case CallEnd():
+                # Its block never ends, since an eager client runs one that ends before another.
+                self._has_broken_call, self._open = True, ""
 
     def last_chunks(self) -> Iterator[Object]:
         yield from self._stop()

@@ -2,20 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
-from multigraft.engine.inputs import Chat
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.server.anthropic import blocks, options
 from multigraft.server.anthropic.blocks import Object
 from multigraft.server.anthropic.bodies import MessagesBody
-from multigraft.server.openai.bodies import ChatBody
-from multigraft.server.settings import ServerSettings
-from multigraft.text.vocabulary import Vocabulary
+from multigraft.server.generation.late_system import AgentChatBody
 from multigraft.utils import checks
 
 _ROLES = {
@@ -56,7 +52,9 @@ class MessagesRequest:
         }
         fields |= blocks.prefill_fields(messages) | _tools(body) | _thinking(body)
         try:
-            self.chat = _ChatBody.model_validate(body.chat_extras() | fields | self._format(body))
+            self.chat = AgentChatBody.model_validate(
+                body.chat_extras() | fields | self._format(body)
+            )
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from None
 
@@ -80,37 +78,6 @@ class MessagesRequest:
             raise InvalidRequestError("output_format and output_config.format are one; send one")
         given = body.output_format or given
         return {} if given is None else options.format_fields(self.format_field, given)
-
-
-class _Chat(Chat):
-    def render(self, vocabulary: Vocabulary) -> str:
-        """Claude Code sends system messages between turns, where many templates allow none."""
-        try:
-            return super().render(vocabulary)
-        except InvalidRequestError as error:
-            if all(each["role"] != "system" for each in self.messages[1:]):
-                raise
-            try:
-                return Chat.render(replace(self, messages=self._folded()), vocabulary)
-            except InvalidRequestError:
-                raise error from None
-
-    def _folded(self) -> list[Object]:
-        """A later system message joins the turn before it, or after an answer starts the user's."""
-        turns: list[tuple[Object, list[str]]] = []
-        for each in self.messages:
-            role = "user" if turns and each["role"] == "system" else each["role"]
-            joins = ("system", "user", "tool") if each["role"] == "system" else ("user",)
-            if role == "user" and turns and turns[-1][0]["role"] in joins:
-                turns[-1][1].append(each["content"])
-            else:
-                turns.append(({**each, "role": role}, [each["content"]]))
-        return [message | {"content": "\n\n".join(texts)} for message, texts in turns]
-
-
-class _ChatBody(ChatBody):
-    def chat(self, settings: ServerSettings) -> Chat:
-        return _Chat(**vars(super().chat(settings)))
 
 
 def _messages(body: MessagesBody) -> Iterator[tuple[str, Object]]:

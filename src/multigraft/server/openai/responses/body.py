@@ -7,6 +7,7 @@ from pydantic import Field
 from multigraft.api.request_fields import RESPONSES_FIELDS, RESPONSES_REASONING, RESPONSES_TEXT
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.builder import Object
+from multigraft.server.generation.late_system import AgentChatBody
 from multigraft.server.openai.bodies import (
     ChatBody,
     GenerationBody,
@@ -89,7 +90,7 @@ class ResponsesBody(GenerationBody):
             "logprobs": bool(self.top_logprobs) or _LOGPROBS in (self.include or ()),
             "top_logprobs": self.top_logprobs,
         }
-        return ChatBody.model_construct(**fields)
+        return AgentChatBody.model_construct(**fields)
 
     def echoed(self) -> Object:
         """The fields that a response repeats."""

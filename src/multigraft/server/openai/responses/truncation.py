@@ -36,11 +36,8 @@ def truncate(
         tokens, _ = yield from engine.tokenize(chat, adapter, turn.body.add_special_tokens, tenant)
         return len(tokens) <= room
 
-    low, high, middle = (
-        0,
-        len(starts) - 1,
-        0,
-    )  # Most conversations fit whole, so that is tried first.
+    # Most conversations fit whole, so that is tried first.
+    low, high, middle = 0, len(starts) - 1, 0
     while low < high:
         low, high = (low, middle) if (yield from fits(starts[middle])) else (middle + 1, high)
         middle = (low + high) // 2
