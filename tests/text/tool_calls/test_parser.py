@@ -75,6 +75,7 @@ def parse(text, *options):
         ("hermes", f"<tool_call><tool_call>{NOW}</tool_call>", "<tool_call>", BOTH[1:]),
         ("hermes", hermes('{"name": "look"') + hermes(NOW), hermes('{"name": "look"'), BOTH[1:]),
         ("hermes", hermes(f'{{"arguments": {ARGS}, "id": 1, "name": "look"}}'), "", BOTH[:1]),
+        ("granite4", hermes(json.dumps({"name": "look", "arguments": ARGS})), "", BOTH[:1]),
         ("llama3_json", LOOK.replace("arguments", "parameters"), "", BOTH[:1]),
         ("llama3_json", f"<|python_tag|>{LOOK}; {NOW}", "", BOTH),
         ("llama3_json", f" {LOOK}\n{NOW} Done.", "Done.", BOTH),
@@ -104,6 +105,7 @@ BAD_CALLS = [
     *(LOOK.replace("look", "other"), LOOK.replace("null", "NaN"), LOOK.replace("é", "\n")),
     *('{"name": ["look"]}', '{"name": "look", "age": 3}', '{"name": "look", "arguments": []}'),
     '{"name": "other", "name": "look"}',
+    *(json.dumps({"name": "look", "arguments": each}) for each in ("", "[]", ARGS[:-1])),
     *('{"name": "look",}', f'[{{"name": "other"}}, {NOW}]', "other[ARGS]{}", "look[ARGS][1]"),
 ]
 

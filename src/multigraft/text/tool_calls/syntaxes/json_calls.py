@@ -43,7 +43,7 @@ def _read_object(cursor: Cursor, call: OpenCall, keys: tuple[str, ...]) -> Read[
         if not key or key in members or not (yield from cursor.literal(":")):
             return False
         yield from cursor.run()
-        if key in keys and name:
+        if key in keys and name and (yield from cursor.peek()) != '"':
             members[key], has_started = "", True
             if not (yield from read_arguments(cursor, call, name)):
                 return False
@@ -58,6 +58,8 @@ def _read_object(cursor: Cursor, call: OpenCall, keys: tuple[str, ...]) -> Read[
     if has_started:
         return True
     arguments = members.get(keys[0], "{}" if len(members) == 1 and keys == _KEYS else "")
+    if is_json(quoted := _string(arguments).strip()):  # Granite 4 often writes them in a string.
+        arguments = quoted
     if is_call := arguments.startswith("{"):
         call.start(name)
         call.write(arguments)
