@@ -13,20 +13,20 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 	$(VENV)/bin/pytest -n 2 --dist loadfile
 # These tests need a large third-party tool, or minutes. `make test` runs all the others.
 ECOSYSTEM := \
-	tests/compat/test_trl.py \
-	tests/compat/test_lm_eval.py \
+	tests/backends/cuda/test_compilation.py \
 	tests/cli/test_vllm_command.py \
 	tests/cluster \
-	tests/lora/history/test_remote.py \
-	tests/writers \
-	tests/backends/cuda/test_compilation.py \
 	tests/compat/test_langchain.py \
+	tests/compat/test_lm_eval.py \
 	tests/compat/test_threads.py \
-	tests/server/rollouts/test_endurance.py \
+	tests/compat/test_trl.py \
+	tests/lora/history/test_remote.py \
 	tests/lora/remote/test_commands.py \
+	tests/server/rollouts/test_endurance.py \
 	tests/server/sdks \
 	tests/server/test_page.py \
-	tests/server/test_schema.py
+	tests/server/test_schema.py \
+	tests/writers
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')
 
 .PHONY: bench bench-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
