@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -31,6 +32,11 @@ def test_a_shell_script_runs_a_batch_with_vllm(tiny_model, tmp_path):
     answer = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
     assert answer["usage"]["completion_tokens"] == 2
     assert not shutil.which("vllm", path=sysconfig.get_path("scripts"))
+
+
+def test_run_leaves_flags_and_signals_to_the_program():
+    assert run("-Xfaulthandler", "-c", "import sys; print(sys.argv[1])", "-h").stdout == "-h\n"
+    assert run("sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
 
 
 def test_run_serves_an_adapter_with_vllms_line(tiny_model, make_adapter, tmp_path):

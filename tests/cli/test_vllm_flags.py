@@ -127,6 +127,9 @@ def test_vllms_spelling_of_flags(given, wanted):
     ("line", "reason"),
     [
         ("--max-modle-len=secret", "not a flag; the nearest is --max-model-len$"),
+        ("--config a.yaml --config b.yaml", "given twice"),
+        ("model '--api-key secret'", "^--api-key and its value are one .*--api-key=VALUE$"),
+        ("model --api-key=a secret", "^the line has more than one MODEL; .*=B$"),
         ("--max-num 4", "may be any of .*--max-num-seqs"),
         ("--max-modle-len.a 4", "nearest is --max-model-len"),
         ("-pp 2", "--pipeline-parallel-size is '2'; expected 1, .*tensor_parallel_size"),
@@ -181,12 +184,26 @@ def test_the_command_line_replaces_a_files_values(tmp_path):
     assert found == [*rest, "other", "--api-key=c", "--port=2"]
 
 
+def test_a_files_names_and_keys_stay_as_written(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "api-key: [0123, 1_0]\nserved-model-name: 1.10\nrevision: 0777\nadapter: [a, b]"
+    )
+    assert words(f"--config {file}") == [
+        *("--api-key=0123", "--api-key=1_0", "--served-model-name=1.10", "--revision=0777"),
+        *("--adapter=a", "--adapter=b"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
         (b"api-key:\n", "no value for api-key"),
         (b"api_key: []\n", "no value for api_key"),
         (b"api-key: false\n", "no value for api-key"),
+        (b"api-k:\n", "no value for api-k"),
+        (b"tenant: false\n", "no value for tenant"),
+        (b"apikey:\n", "nearest is --api-key"),
+        (b"{api-key:secret}", "one argument"),
         (b"port: 1\napi-key: 'secret\n", "not valid YAML.*line 3"),
         (b"api-key: caf\xe9 secret", "UTF-8"),
         (b"- secret", "does not map"),

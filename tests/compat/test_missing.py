@@ -153,3 +153,27 @@ def test_a_patch_can_be_undone(llm):
         llm.generate("a")
     Worker.load_model = original
     assert llm.generate("a", greedy())[0].finished
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "vllm.EngineArgs(pooler_config=Part(1))",
+        "vllm.EngineArgs(reasoning_config=Part(1))",
+        "vllm.SamplingParams(stop=Part(1))",
+        "llm.generate(Part(1))",
+        "llm.generate('a', prompt_adapter_request=Part(1))",
+    ],
+)
+def test_the_engine_takes_no_placeholder_that_an_import_has_made(llm, tmp_path, monkeypatch, call):
+    """As in `uvicorn app:app`, where the engine is made while `app` is imported."""
+    (script := tmp_path / f"{tmp_path.name}.py").write_text(
+        "import vllm\nfrom vllm.config import Part\nfrom builtins import llm\n"
+        f"vllm.EngineArgs(compilation_config=Part(1))\n{call}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("builtins.llm", llm, raising=False)
+    with pytest.raises(MultigraftError, match=r"vllm\.config\.Part is not supported") as caught:
+        importlib.import_module(tmp_path.name)
+    lines = [entry.lineno + 1 for entry in caught.traceback if entry.path == script]
+    assert lines == [5]  # The harmless option before it is taken.

@@ -10,11 +10,11 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from multigraft.api.vllm_options import Arity
-from multigraft.cli import run
 from multigraft.cli.batch import batch
 from multigraft.cli.check import check
 from multigraft.cli.generate import chat, generate
 from multigraft.cli.rollouts import push, rollback, versions
+from multigraft.cli.run import run
 from multigraft.cli.serve import serve
 from multigraft.cli.terminal import error_line
 from multigraft.cli.vllm_flags import Line, normalize, refuse_variables
@@ -56,9 +56,8 @@ def build_app() -> typer.Typer:
     )
     for command in _WITH_VLLM_FLAGS:
         app.command(epilog=_EPILOG)(command)
-    for other in (push, versions, rollback):
+    for other in (push, versions, rollback, run):
         app.command()(other)
-    app.command(context_settings=run.SETTINGS)(run.run)
     return app
 
 
@@ -88,6 +87,8 @@ def _common_flags(
 def _normalized(app: typer.Typer, arguments: list[str]) -> Line:
     if arguments[:1] == ["vllm"]:
         arguments = _from_vllm(*arguments[1:])
+    if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"], ["--"]):
+        return Line(["run", "--", *arguments[1:]], [])  # Every word is the program's own.
     if not arguments or arguments[0] not in {command.__name__ for command in _WITH_VLLM_FLAGS}:
         return Line(arguments, [])
     name, *rest = arguments

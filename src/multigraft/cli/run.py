@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +12,6 @@ import typer
 from multigraft import compat
 from multigraft.errors import InvalidRequestError
 
-# All that follows the script, the module or the command is the program's own.
-SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 _BIN = Path(__file__).with_name("bin")  # which holds the command `vllm`
 _SHELL = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 
@@ -26,6 +25,7 @@ def run(
     compat.install()
     os.environ["MULTIGRAFT_PYTHON"] = sys.executable
     os.environ["PATH"] = os.pathsep.join([str(_BIN), *os.get_exec_path()])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A shell's pipes need it, and Python ignores it.
     # The program itself takes over, so that signals, the exit code and `__main__` are its own.
     try:
         os.execvp((command := _command(*arguments))[0], command)

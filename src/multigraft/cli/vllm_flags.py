@@ -23,6 +23,7 @@ _VLLM |= {f"--no-{flag[2:]}": arity for flag, arity in _VLLM.items() if arity is
 _ALIASES = {flag.alias: flag.spelling for flag in FLAGS.values() if flag.alias}
 _ALIASES |= {"-i": "--input-file", "-o": "--output-file", "-h": "--help"}
 _LONG_FLAG = re.compile(r"--[A-Za-z][\w.+-]*(=|$)")
+_JOINED = re.compile(r"(--[A-Za-z][\w.+-]*)[\s:]")
 _LEVEL = re.compile(r"-O([0-3])")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
@@ -42,12 +43,16 @@ def normalize(arguments: Sequence[str], own: Mapping[str, Arity]) -> Line:
     reader = _Reader(own)
     given, rest = reader.read(arguments)
     has_model = len(rest) > 1 or any(flag in ("", "--model") for flag, _ in given)
-    in_file: list[_Given] = []
-    for flag, path in given:
-        if flag == "--config":
-            in_file = reader.read_file(str(path))
+    paths = {str(path) for flag, path in given if flag == "--config"}
+    if len(paths) > 1:
+        raise InvalidRequestError("--config is given twice; put all the flags in one file")
+    in_file = [each for path in paths for each in reader.read_file(path)]
     # The command line replaces the file's values, and never adds to a list of them.
     replaced = {flag for flag, _ in given}
+    if "--api-key" in replaced and sum(not flag for flag, _ in given) > 1:
+        raise InvalidRequestError(  # Typer would quote the extra word, which may be a key.
+            "the line has more than one MODEL; for several keys, write --api-key=A --api-key=B"
+        )
     if has_model and "--port" in own:  # The arguments of the other commands are not models.
         replaced.add("--model")
     in_file = [each for each in in_file if each.flag not in replaced]
@@ -84,14 +89,19 @@ class _Reader:
                 word = "--help"
             if level := _LEVEL.fullmatch(word):
                 word = f"-O={level[1]}"
+            if joined := _JOINED.match(word):  # Typer would quote the value, which may be a key.
+                raise InvalidRequestError(
+                    f"{joined[1]} and its value are one argument; split them, "
+                    f"or write {joined[1]}=VALUE"
+                )
             given.append(self._flag(word, words) if self._is_flag(word) else _Given("", word))
         return given, [*words]
 
     def read_file(self, path: str) -> list[_Given]:
         words = list[str]()
-        for flag, value in read_config_file(path).items():
-            arity = self._arities.get(self._full_name(flag) or "")
-            if arity is Arity.LIST and isinstance(value, list):
+        for flag, value in read_config_file(path, self._full_name).items():
+            arity = self._arities.get(flag)
+            if isinstance(value, list) and (arity is Arity.LIST or flag == "--adapter"):
                 words += (f"{flag}={each}" for each in value)
             elif isinstance(value, list):
                 words.append(f"{flag}={value[0] if len(value) == 1 else json.dumps(value)}")

@@ -12,7 +12,7 @@ import multigraft
 from multigraft.cli.main import main
 from multigraft.errors import InvalidRequestError
 from multigraft.server.http.flags import read_http
-from multigraft.server.http.listener import listen_at
+from multigraft.server.http.listener import listen, listen_at
 from tests.server.http.certificates import Authority
 from tests.server.rig import refusal, rigged, tokens
 
@@ -108,3 +108,8 @@ def test_origins_and_prefixes_are_spelled_as_browsers_send_them():
     assert http.allowed_origins == ["https://app.example", "http://[::1]:3000"]
     assert (http.root_path, http.allowed_headers) == ("/llm/v2", [])
     assert read_http(root_path="/").root_path == ""
+
+
+def test_every_ipv6_address_includes_ipv4():
+    with listen("::", 0) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()

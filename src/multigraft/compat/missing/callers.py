@@ -8,14 +8,17 @@ code has to decide.
 import ast
 import dis
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 
 _IMPORTS = ("IMPORT_NAME", "IMPORT_FROM")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_ENGINE = re.compile(r"multigraft\.(?!compat\.missing\.)")
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
 
@@ -28,6 +31,12 @@ def caller() -> FrameType:
 def is_importing() -> bool:
     """Whether this thread is running the body of a module that is being imported."""
     return any(frame.f_code.co_name == "_load_unlocked" for frame in _stack())
+
+
+def is_engine() -> bool:
+    """Whether a program's call of multigraft leads here, with no import in between."""
+    outer = takewhile(lambda frame: frame.f_code.co_name != "_load_unlocked", _stack())
+    return any(_ENGINE.match(_module(frame)) for frame in outer)
 
 
 def is_find_spec() -> bool:

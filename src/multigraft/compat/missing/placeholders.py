@@ -52,6 +52,8 @@ class Placeholder(ABCMeta):
         patches.record(getattr(cls, _PATH))
 
     def __bool__(cls) -> bool:
+        if _PATH in vars(cls) and callers.is_engine():
+            _use(cls)
         return _PATH not in vars(cls)
 
     def __iter__(cls) -> Iterator[Any]:
@@ -105,5 +107,6 @@ def _is_definition(value: object) -> bool:
 
 
 def _use(cls: Placeholder) -> None:
-    if not callers.is_importing():
+    # The engine would take a placeholder for an option that is off, or for an empty list.
+    if not callers.is_importing() or callers.is_engine():
         raise NotSupportedError(not_supported(getattr(cls, _PATH)))

@@ -14,8 +14,11 @@ BACKLOG = 4096
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    is_dual = host == "::" and socket.has_dualstack_ipv6()  # A chart's probes may use IPv4.
     try:
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        listener = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=is_dual
+        )
     except OSError as error:
         raise InvalidRequestError(
             f"cannot listen on {host} port {port} ({error.strerror}); change --host or --port"
