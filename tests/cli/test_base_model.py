@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from multigraft.cli.main import main
-from multigraft.server.http.run import Server
+from multigraft.server.http.transport.run import Server
 from tests.jobs.rig import read, request, write
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized import bitsandbytes_files

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from multigraft.cli.main import main
 from multigraft.server.client import key_digest
 from multigraft.server.flags import read_keys
-from multigraft.server.http.run import Server
+from multigraft.server.http.transport.run import Server
 from multigraft.text.chat.template_file import read_template
 from tests.server.rig import LEVERS
 from tests.server.running import serving

@@ -21,8 +21,8 @@ def main():
     from multigraft.core.drafts import Drafts
     from multigraft.engine import engine, loop
     from multigraft.lora.source import folder
-    from multigraft.server.http import connection
-    from multigraft.server.http import header_limits as arrival
+    from multigraft.server.http.transport import connection
+    from multigraft.server.http.transport import header_limits as arrival
     from multigraft.text.tokenizer import Tokenizer
 
     real_step, real_read, real_encode = loop.run_step, folder._read, Tokenizer.encode

@@ -59,11 +59,11 @@ def serve(
     """Serve OpenAI's API."""
     gc.disable()  # until the server runs: imports make no garbage, and searching for it is slow
     # This import is here, so that the other commands do not wait for FastAPI.
-    from multigraft.server.http import stderr
     from multigraft.server.http.edge import check_origins
-    from multigraft.server.http.listener import listen, listen_at
-    from multigraft.server.http.run import Server
-    from multigraft.server.http.tls import Certificates
+    from multigraft.server.http.transport import stderr
+    from multigraft.server.http.transport.listener import listen, listen_at
+    from multigraft.server.http.transport.run import Server
+    from multigraft.server.http.transport.tls import Certificates
     from multigraft.server.telemetry.logs.format import as_json_lines, configure_log
     from multigraft.server.tenants.file import read_tenants
 

@@ -24,7 +24,7 @@ from multigraft.engine.engine import Engine
 from multigraft.errors import MultigraftError
 from multigraft.server.app import build_app
 from multigraft.server.client import Client
-from multigraft.server.http.run import NUM_WORKERS
+from multigraft.server.http.transport.run import NUM_WORKERS
 from multigraft.server.service import GenerationService
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry import recorder

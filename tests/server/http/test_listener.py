@@ -12,7 +12,7 @@ import multigraft
 from multigraft.cli.main import main
 from multigraft.errors import InvalidRequestError
 from multigraft.server.http.flags import read_http
-from multigraft.server.http.listener import listen, listen_at
+from multigraft.server.http.transport.listener import listen, listen_at
 from tests.server.http.certificates import Authority
 from tests.server.rig import refusal, rigged, tokens
 

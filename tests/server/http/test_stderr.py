@@ -11,7 +11,7 @@ import pytest
 # The real server and log, around an app that writes to standard error in every usual way.
 SERVER = """
 import logging, sys, time, warnings
-from multigraft.server.http import run, stderr
+from multigraft.server.http.transport import run, stderr
 from multigraft.server.telemetry.logs.requests import RequestLog
 from multigraft.server.telemetry.recorder import Recorder
 from multigraft.server.telemetry.metrics.report import exposition

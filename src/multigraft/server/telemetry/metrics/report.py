@@ -19,7 +19,7 @@ from multigraft.engine.engine import Engine
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.server.client import Client
 from multigraft.server.generation.builder import ResponseBuilder
-from multigraft.server.http.stderr import num_dropped_lines
+from multigraft.server.http.transport.stderr import num_dropped_lines
 from multigraft.server.telemetry.metrics.engine_state import (
     adapters_in_use,
     engine_metrics,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import ClassVar
 
 from multigraft.server.http.settings import MAX_HEAD_BYTES
-from multigraft.server.http.upgrade import DecliningUpgrades
+from multigraft.server.http.transport.upgrade import DecliningUpgrades
 
 MAX_ARRIVAL_SECONDS = 180.0  # longer than a body may take, so that a slow upload gets its 408
 MAX_ARRIVING = 8192

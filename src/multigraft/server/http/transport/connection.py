@@ -3,8 +3,8 @@
 import asyncio
 from typing import cast
 
-from multigraft.server.http.header_limits import HeaderLimits
-from multigraft.server.http.tls import Certificates, TlsTransport
+from multigraft.server.http.transport.header_limits import HeaderLimits
+from multigraft.server.http.transport.tls import Certificates, TlsTransport
 
 MAX_LAG_SECONDS = 60.0
 

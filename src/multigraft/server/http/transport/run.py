@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 from starlette.types import ASGIApp
 
-from multigraft.server.http import stderr
-from multigraft.server.http.connection import Connection, TlsConnection
-from multigraft.server.http.header_limits import allow_many_files
-from multigraft.server.http.listener import BACKLOG
-from multigraft.server.http.tls import Certificates
+from multigraft.server.http.transport import stderr
+from multigraft.server.http.transport.connection import Connection, TlsConnection
+from multigraft.server.http.transport.header_limits import allow_many_files
+from multigraft.server.http.transport.listener import BACKLOG
+from multigraft.server.http.transport.tls import Certificates
 
 logger = logging.getLogger("multigraft")
 

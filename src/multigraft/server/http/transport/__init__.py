@@ -1,0 +1,1 @@
+"""Below ASGI: sockets, TLS, the limits on connections, and the process that serves them."""
