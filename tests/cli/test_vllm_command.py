@@ -21,7 +21,9 @@ ROOT = Path(__file__).parents[2]
 def test_a_shell_script_runs_a_batch_with_vllm(tiny_model, tmp_path):
     body = {"model": "tiny", "prompt": "Hi", "max_tokens": 9, "ignore_eos": True}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
-    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+    other = {"custom_id": "b", "url": "/v1/messages", "body": chat | {"temperature": 0}}
+    (tmp_path / "in.jsonl").write_text(f"{json.dumps(line)}\n{json.dumps(line | other)}")
     (tmp_path / "vllm").mkdir()  # as in a clone of vLLM
     (tmp_path / "job.sh").write_text(
         'vllm --version && vllm run-batch -i in.jsonl -o out.jsonl --model "$1" -O3 '
@@ -29,8 +31,13 @@ def test_a_shell_script_runs_a_batch_with_vllm(tiny_model, tmp_path):
     )
     done = run("job.sh", tiny_model, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "0.32.0\n"), done.stderr
-    answer = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
-    assert answer["usage"]["completion_tokens"] == 2
+    records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    answers = {record["custom_id"]: record["response"]["body"] for record in records}
+    assert answers["a"]["usage"]["completion_tokens"] == 2
+    assert (answers["b"]["usage"]["output_tokens"], answers["b"]["stop_reason"]) == (
+        2,
+        "max_tokens",
+    )
     assert not shutil.which("vllm", path=sysconfig.get_path("scripts"))
 
 

@@ -17,10 +17,10 @@ from multigraft.text.tool_calls.events import Arguments, CallEnd, CallStart, Eve
 class MessageBuilder(AnswerBuilder):
     id_prefix = "msg_"
 
-    def __init__(self, request: MessagesRequest, turn: ChatTurn, model: str) -> None:
+    def __init__(self, request: MessagesRequest, turn: ChatTurn, model: str, context: int) -> None:
         super().__init__(turn, model)
         self.bill.has_output = not request.wants_no_tokens
-        self._request = request
+        self._request, self._context = request, context
         self._index, self._open = -1, ""  # of the stream's latest block, and its type until it ends
         self._omitted: list[str] = []  # the text of the open thinking block
         self._has_broken_call = False
@@ -147,7 +147,9 @@ class MessageBuilder(AnswerBuilder):
         if has_stopped:
             return "end_turn"
         is_spent = self.num_output_tokens == self.params.max_tokens
-        return "max_tokens" if is_spent else "model_context_window_exceeded"
+        # A server's max_new_tokens may end an answer short of both limits.
+        has_room = self.num_prompt_tokens + self.num_output_tokens < self._context
+        return "max_tokens" if is_spent or has_room else "model_context_window_exceeded"
 
 
 def _tool_use(call: CallStart) -> Object:

@@ -45,7 +45,8 @@ def messages_routes(service: GenerationService) -> APIRouter:
     @router.post("/v1/messages")
     async def messages(body: MessagesBody, request: Request) -> Response:
         model = body.model or service.models.base_names[0]
-        return GenerationResponse(service, MessageBuilder(*await accept(body, request), model))
+        builder = MessageBuilder(*await accept(body, request), model, engine.max_model_len)
+        return GenerationResponse(service, builder)
 
     @router.post(COUNT_TOKENS_PATH)
     async def count_tokens(body: CountBody, request: Request) -> Response:
