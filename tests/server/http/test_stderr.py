@@ -12,6 +12,7 @@ import pytest
 SERVER = """
 import logging, sys, time, warnings
 from multigraft.server.http.transport import run, stderr
+from multigraft.server.http.transport.listener import listen
 from multigraft.server.telemetry.logs.requests import RequestLog
 from multigraft.server.telemetry.recorder import Recorder
 from multigraft.server.telemetry.metrics.report import exposition
@@ -39,10 +40,11 @@ def drain(_):
     if sys.argv[1] == "stuck":
         run.threading.Thread(target=time.sleep, args=[600]).start()
 
-listener = run.listen("127.0.0.1", 0)
+listener = listen("127.0.0.1", 0)
 print(listener.getsockname()[1], flush=True)
 exit_seconds = 1 if sys.argv[1] == "stuck" else 60
-run.Server(Recorder(app, [RequestLog()]), drain, 0, exit_seconds).run_until_signal(listener)
+server = run.Server(Recorder(app, [RequestLog()]), drain, 0, exit_seconds, 1 << 16, None)
+server.run_until_signal(listener)
 """
 NUM_LINES = 801  # with the request's own
 
