@@ -27,6 +27,8 @@ ECOSYSTEM := \
 	tests/server/test_page.py \
 	tests/server/test_schema.py \
 	tests/writers
+# Triton's interpreter is slow, so `make test` runs the conformance suite under it in fp32 only.
+INTERPRETED_FP16 = test_conformance and cuda-float16
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')
 
 .PHONY: bench bench-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
@@ -45,12 +47,13 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	@echo mypy; .venv/bin/mypy --follow-imports=silent $(WITHOUT_RAY)
 	.venv/bin/lint-imports
-	$(PYTEST) $(ECOSYSTEM:%=--ignore=%)
+	$(PYTEST) $(ECOSYSTEM:%=--ignore=%) -k 'not ($(INTERPRETED_FP16))'
 
 test-ecosystem: VENV = .venv-ecosystem
 test-ecosystem: .venv-ecosystem/installed chromium
 	$(VENV)/bin/mypy
 	$(PYTEST) $(ECOSYSTEM)
+	$(PYTEST) tests/backends -k '$(INTERPRETED_FP16)'
 
 # Without a GPU the same tests would pass by interpretation, so that is an error here.
 test-gpu: .venv/installed

@@ -74,7 +74,9 @@ def test_a_bad_prompt_in_a_list_is_named(api, bystander):
 def test_a_request_id_may_be_used_twice(api, bystander):
     with ThreadPoolExecutor(2) as pool:
         responses = pool.map(post, [api] * 2, [{"request_id": "x", "max_tokens": 32}] * 2)
-        assert len({response.json()["id"] for response in responses}) == 2
+        first, second = (response.json() for response in responses)
+    assert (first["id"], second["id"]) == ("cmpl-x", "cmpl-x")
+    assert first["choices"][0]["finish_reason"] and second["choices"][0]["finish_reason"]
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ class SpeculativeConfig:
 def to_json(name: str, value: object) -> str:
     """Check a dict, or that dict as JSON, and leave out the keys that mean nothing here."""
     kept: dict[str, object] = {}
-    for written, each in json_object(name, value).items():
+    given = value if isinstance(value, Mapping) else json_object(name, value)  # It may hold a Path.
+    for written, each in given.items():
         key = str(written).replace("-", "_")
         if key not in (known := (*_TEXT_KEYS, *_LEAST, _OTHER_TOKENIZER, *_IGNORED_KEYS)):
             [nearest] = difflib.get_close_matches(key, known, n=1, cutoff=0)
