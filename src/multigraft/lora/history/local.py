@@ -24,6 +24,7 @@ from multigraft.lora.history.storage import (
 from multigraft.lora.source.folder import is_adapter
 from multigraft.lora.source.presence import file_mode, is_absence
 from multigraft.utils.deferred import Deferred
+from multigraft.utils.disk import flush
 
 LOCK_SECONDS = 30.0
 # No rename puts a link in a folder's place. While the name is missing, this link stands for it.
@@ -52,7 +53,7 @@ class LocalVersions:
 
     def share(self, upload: Upload) -> None:
         with disk_errors():
-            _flush(*upload.folder.rglob("*"), upload.folder)
+            flush(*upload.folder.rglob("*"), upload.folder)
 
     def upload_folder(self, upload_id: str) -> Path:
         return self._uploads / upload_id
@@ -135,7 +136,7 @@ class LocalVersions:
         link = self._new_link(name, version, _PENDING)
         self.upload_folder(upload_id).rename(self.folder(name, version))
         (file := self._record_file(name, version)).write_bytes(record.to_json())
-        _flush(file, self._home(name))
+        flush(file, self._home(name))
         self._serve(name, link)
 
     def adopt(self, name: str, version: StoredVersion) -> None:
@@ -153,7 +154,7 @@ class LocalVersions:
             link.replace(path)
         if changed:
             self._record_file(name, changed).unlink(missing_ok=True)
-        return _flush(self._home(name), path.parent)
+        return flush(self._home(name), path.parent)
 
     def point(self, name: str, version: StoredVersion) -> None:
         self._serve(name, self._new_link(name, version, ".next"))
@@ -167,7 +168,7 @@ class LocalVersions:
     def _serve(self, name: str, link: Path) -> None:
         (path := self._root / name).parent.mkdir(parents=True, exist_ok=True)
         link.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
 
     def _pending(self, name: str) -> StoredVersion | None:
         with suppress(OSError):
@@ -216,12 +217,3 @@ def _take(lock: int, name: str) -> None:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.01)
     raise OverloadedError(f"another push or rollback of {name!r} is under way; try again")
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

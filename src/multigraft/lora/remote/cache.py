@@ -19,6 +19,7 @@ from pathlib import Path
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.remote.naming import remember
 from multigraft.lora.remote.store import Objects, endpoint
+from multigraft.utils.disk import flush
 
 _GRACE_SECONDS = 2.0  # for which a new copy is kept, so that its requests can read it
 _ADDED = ".added"
@@ -83,9 +84,7 @@ class DiskCache:
     def add(self, folder: Path, copy: Path) -> None:
         """Only a finished download evicts, so a store that stalls costs no cached adapter."""
         with _disk_errors():
-            for path in (*folder.rglob("*"), folder):
-                with _opened(path) as descriptor:
-                    os.fsync(descriptor)
+            flush(*folder.rglob("*"), folder)
             while True:
                 with self._locked():
                     if copy.exists():  # Another process was faster.

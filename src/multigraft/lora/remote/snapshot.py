@@ -2,6 +2,7 @@
 
 import reprlib
 import time
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ class Snapshot(NamedTuple):
     files: Objects  # only those that serving needs; none if there is no adapter
 
     def download(self, folder: Path) -> bool:
-        """Whether every file was as listed. PEFT, too, writes the config last."""
-        for name in sorted(self.files, key=lambda each: each == CONFIG_FILE):
+        """Whether every file was as listed."""
+        for name in config_last(self.files):
             (file := folder / name).parent.mkdir(exist_ok=True)
             size = self.files[name].size
             if not store.download(f"{self.url}/{name}", file, size) or file.stat().st_size != size:
@@ -47,6 +48,11 @@ class Snapshot(NamedTuple):
             return 0
         seconds = WEIGHTS_SECONDS if lacks_weights and is_patient else SETTLE_SECONDS
         return max(seconds - abs(time.time() - newest), 0)  # The store's clock may be ahead.
+
+
+def config_last(names: Iterable[str]) -> list[str]:
+    """PEFT writes the config last, so files in that order do not look half saved."""
+    return sorted(names, key=lambda name: name == CONFIG_FILE)
 
 
 def take_snapshot(url: str) -> Snapshot:

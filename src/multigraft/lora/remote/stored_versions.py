@@ -24,7 +24,7 @@ from multigraft.lora.remote.lease import leased
 from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror
 from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.remote.pointer import POINTER_FILE, pointer_to
-from multigraft.lora.remote.snapshot import take_snapshot
+from multigraft.lora.remote.snapshot import config_last, take_snapshot
 from multigraft.lora.remote.store import StoreError
 from multigraft.lora.remote.url import is_key
 from multigraft.lora.source.folder import CONFIG_FILE
@@ -60,7 +60,7 @@ class RemoteVersions:
         files = [path for path in upload.folder.rglob("*") if path.is_file()]
         # Otherwise the name would lead to a version that cannot be fetched.
         self._mirror.disk.require_fit("the push", sum(path.stat().st_size for path in files))
-        names = _config_last([str(path.relative_to(upload.folder)) for path in files])
+        names = config_last([str(path.relative_to(upload.folder)) for path in files])
         for name in names:
             store.upload(upload.folder / name, f"{self._uploads}/{upload.id}/{name}")
         store.write(f"{self._uploads}/{upload.id}.json", json.dumps(names).encode())
@@ -139,7 +139,7 @@ class RemoteVersions:
     def adopt(self, name: str, version: StoredVersion) -> None:
         """The files stay where they are too, behind the pointer."""
         snapshot = take_snapshot(f"{self._url}/{name}")
-        self._store(name, version, snapshot.url, _config_last([*snapshot.files]), None)
+        self._store(name, version, snapshot.url, config_last(snapshot.files), None)
 
     def point(self, name: str, version: StoredVersion) -> None:
         store.write(f"{self._url}/{name}/{POINTER_FILE}", pointer_to(link_target(name, version)))
@@ -195,7 +195,3 @@ class RemoteVersions:
         for key, stamp in sorted(store.list_objects(self._uploads).items()):
             if key.startswith(upload_id) or time.time() - stamp.modified > ABANDONED_SECONDS:
                 store.delete(f"{self._uploads}/{key}")
-
-
-def _config_last(names: list[str]) -> list[str]:
-    return sorted(names, key=lambda name: name == CONFIG_FILE)
