@@ -1,7 +1,10 @@
 """A real engine, a tiny model with a real tokenizer, and adapters for any model."""
 
+import gc
 import json
+import logging
 import os
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +22,17 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # PEFT imports bitsandbytes, which would ask the hub for a kernel. This folder has none, so the
 # library uses its own, in child processes too.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}"
+
+
+@pytest.fixture(autouse=True)
+def process_state():
+    """Undo what a command sets for its whole process, so that no test depends on an earlier one."""
+    root, logger = logging.getLogger(), logging.getLogger("multigraft")
+    handlers, level, excepthook = root.handlers[:], logger.level, threading.excepthook
+    yield
+    root.handlers[:], threading.excepthook = handlers, excepthook
+    logger.setLevel(level)
+    gc.enable()
 
 
 @pytest.fixture

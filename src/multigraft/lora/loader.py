@@ -92,6 +92,7 @@ class Loader:
                 with suppress(MultigraftError, RuntimeError):  # The engine or Python is closing.
                     self._sweep()
             flush_events()
+        flush_events()
 
     def _add_thread(self) -> None:
         """The added thread ends once the queue is empty."""

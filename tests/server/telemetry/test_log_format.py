@@ -86,9 +86,6 @@ def test_python_logs_adapters_only_if_asked_and_not_on_the_engine_thread(
     threads, logger = [], logging.getLogger("multigraft.adapters")
     handler = logging.Handler()
     handler.emit = lambda _: threads.append(threading.current_thread().name)
-    caplog.set_level(
-        logging.WARNING, "multigraft"
-    )  # A command in this process may have changed it.
     logger.addHandler(handler)
     try:
         with LLM(tiny_model, device="cpu", num_threads=1, max_cpu_loras=1) as llm:
@@ -100,3 +97,13 @@ def test_python_logs_adapters_only_if_asked_and_not_on_the_engine_thread(
         logger.removeHandler(handler)
     assert [each.fields["event"] for each in caplog.records] == ["eviction", "load"]
     assert threads == ["multigraft-loader"] * 2
+
+
+def test_a_closing_engine_writes_its_last_lines(tiny_model, make_adapter, caplog):
+    caplog.set_level(logging.INFO, "multigraft.adapters")
+    with LLM(tiny_model, device="cpu", num_threads=1) as llm:
+        llm.load_adapter("a", make_adapter(tiny_model))
+        llm.generate("a", SamplingParams(max_tokens=1), lora_request="a")
+        llm.unload_adapter("a")
+        assert llm.stats().adapter_bytes_used == 0
+    assert caplog.records[-1].fields["event"] == "eviction"
