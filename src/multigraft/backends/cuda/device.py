@@ -31,9 +31,10 @@ class Device:
         self.num_cores = _INTERPRETED_CORES
         if self.is_gpu:
             self.num_cores = torch.cuda.get_device_properties(torch_device).multi_processor_count
-            self._copy_stream, self._side_stream = (
-                torch.cuda.Stream(torch_device) for _ in range(2)
+            self._copy_stream, self._side_stream, self._capture_stream = (
+                torch.cuda.Stream(torch_device) for _ in range(3)
             )
+            self._pool = torch.cuda.graph_pool_handle()
 
     def current(self) -> AbstractContextManager[Any]:
         """Triton launches on the calling thread's device."""
@@ -68,14 +69,37 @@ class Device:
     def fetch(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         """Start a copy to the host. The returned function waits for it, and not for later work."""
         copy = tensor.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if self.is_gpu else None
+        done = self.fence()
 
         def wait() -> NDArray[Any]:
-            if done:
-                done.synchronize()
+            done()
             return copy.numpy()
 
         return wait
+
+    def fence(self) -> Callable[[], object]:
+        """The returned function waits for the work launched so far, and not for later work."""
+        if not self.is_gpu:
+            return lambda: None
+        return torch.cuda.current_stream().record_event().synchronize
+
+    def capture(self, function: Callable[[], object], warm_up: bool = True) -> Callable[[], object]:
+        """Capture `function` in a CUDA graph, and return what replays it.
+
+        A capture may not compile or load anything, so with `warm_up` the function first runs once.
+        A device's graphs share their memory: results must go to tensors that were made before.
+        """
+        if not self.is_gpu:
+            return function  # Like a graph, this sees no change except in tensors' contents.
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        stream.wait_stream(torch.cuda.current_stream())
+        if warm_up:
+            with torch.cuda.stream(stream):
+                function()
+        # Loader threads may use the device meanwhile.
+        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            function()
+        return graph.replay
 
     @contextmanager
     def overlapped(self, launch: Callable[[], None]) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
 from multigraft.backends.cuda.device import Device
@@ -24,8 +23,6 @@ class CudaGraphs:
     def __init__(self, device: Device, model: CudaModel, cache: Cache, logits: Tensor) -> None:
         self._device, self._model, self._cache, self.logits = device, model, cache, logits
         self._replays: dict[tuple[int, bool], Callable[[], object]] = {}
-        if device.is_gpu:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def run(self, metadata: HostMetadata, views: Mapping[str, Tensor]) -> Tensor:
         key = metadata.graph_size, metadata.has_adapters
@@ -40,13 +37,4 @@ class CudaGraphs:
         def forward() -> None:
             model.forward(metadata.on_device(views), cache, logits)
 
-        if not self._device.is_gpu:
-            return forward  # Like a graph, this sees no change except in the tables' contents.
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            forward()  # A capture may not compile or load anything.
-        # Loader threads may use the device meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            forward()
-        return graph.replay
+        return self._device.capture(forward)
