@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from multigraft.backends.cuda.kernels import card
+
 Sections = Mapping[str, NDArray[np.int32]]
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
 
@@ -28,6 +30,7 @@ class Device:
             dtype,
             torch_device.type == "cuda",
         )
+        self.capability = card.capability(torch_device)
         self.num_cores = _INTERPRETED_CORES
         if self.is_gpu:
             self.num_cores = torch.cuda.get_device_properties(torch_device).multi_processor_count
