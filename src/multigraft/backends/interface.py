@@ -94,6 +94,10 @@ class SequenceInput(NamedTuple):
     # (position, slot) pairs, by rising position from start + 1 to start + len(tokens): the state
     # after that many tokens goes into that slot. No input of the step reads a slot that one writes.
     state_writes: Sequence[tuple[int, int]] = ()
+    # The same in each step of a sequence, so that a back end finds what it has kept of it. What was
+    # kept is checked against the input, so a wrong key costs only time.
+    key: int = 0
+    may_defer: bool = False  # whether the output may be `DEFERRED`
 
 
 class Scores(NamedTuple):
@@ -109,7 +113,12 @@ class SequenceOutput(NamedTuple):
     finite: bool  # if not, the other fields and all that the sequence cached mean nothing
     tokens: Sequence[int]  # for each of `sample_specs`; NO_TOKEN where its masks leave no token
     scores: Sequence[Scores]  # one for each target, then for each sampled token if requested
+    deferred: bool = False
 
+
+# The input has joined the step that is launched ahead. Nothing of it counts as computed, and if the
+# next batch has it again, its output costs no forward pass. Only a back end that runs ahead defers.
+DEFERRED = SequenceOutput(True, (), (), deferred=True)
 
 Batch = Sequence[SequenceInput]
 StepResult = Sequence[SequenceOutput]  # one for each input, in order

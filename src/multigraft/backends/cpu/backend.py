@@ -14,7 +14,14 @@ from multigraft.backends.cache_size import CacheSizer
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
 from multigraft.backends.cpu.quantization import NONE_QUANTIZED
-from multigraft.backends.interface import Batch, ModuleDelta, Scores, SequenceOutput, StepResult
+from multigraft.backends.interface import (
+    Batch,
+    ModuleDelta,
+    Scores,
+    SequenceInput,
+    SequenceOutput,
+    StepResult,
+)
 from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Experts, Program
@@ -34,6 +41,9 @@ def default_rows(program: Program) -> int:
     mixtures = (op for op in program if isinstance(op, Experts))
     wanted = (_EXPERT_ROWS * len(op.experts) // op.routing.top_k for op in mixtures)
     return min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS)
+
+
+_FIELDS = SequenceInput._fields.index("key")  # that the native runner reads
 
 
 class CpuBackend:
@@ -89,7 +99,7 @@ class CpuBackend:
     def run(self, batch: Batch) -> StepResult:
         return [
             SequenceOutput(finite, tokens, [Scores(*each) for each in scores])
-            for finite, tokens, scores in self._runner.run(batch)
+            for finite, tokens, scores in self._runner.run([each[:_FIELDS] for each in batch])
         ]
 
     def after_fork(self) -> None:
