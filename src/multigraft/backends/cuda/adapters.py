@@ -84,12 +84,13 @@ class AdapterPool:
             for index, field in enumerate(("a", "b", "gain", "bias"), 2):
                 header[index] = arrays[field].start // _ALIGNMENT if field in arrays else 0
 
-        pinned = self._device.pinned(end, torch.uint8)
-        pinned.numpy()[: headers.nbytes] = headers.view(np.uint8).ravel()
-        for arrays in placed.values():
-            for array in arrays.values():
-                array.within(pinned).copy_(array.values)
-        memory = self._device.load(pinned)
+        def fill(host: Tensor) -> None:
+            host.numpy()[: headers.nbytes] = headers.view(np.uint8).ravel()
+            for arrays in placed.values():
+                for array in arrays.values():
+                    array.within(host).copy_(array.values)
+
+        memory = self._device.load(end, fill)
         fallback = {
             name: FallbackDelta(
                 modules[name].scale, **{f: a.within(memory) for f, a in own.items()}

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -67,7 +67,7 @@ class CudaBackend:
         graph_rows = self.max_rows if has_drafts else self._max_sequences
         self._graph_sizes = graph_sizes(0 if config.enforce_eager else graph_rows)
         self._num_scratch = SCRATCH_SLOTS * self._geometry.has_state
-        weakref.finalize(self, _release, vars(self)).atexit = False
+        weakref.finalize(self, _release, self._device, vars(self)).atexit = False
         with self._device.current():
             free, total = self._device.memory()
             model = CudaModel(
@@ -103,7 +103,8 @@ class CudaBackend:
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> DeviceAdapter:
         try:
-            return self._pool.prepare(modules)
+            with self._device.current():
+                return self._pool.prepare(modules)
         except Exception:
             self._check_device()
             raise
@@ -146,7 +147,8 @@ class CudaBackend:
 
     def _check_device(self) -> None:
         try:
-            self._device.check()
+            with self._device.current():
+                self._device.check()
         except RuntimeError as error:
             raise DeviceLostError(f"the GPU is lost: {str(error).splitlines()[0]}") from error
 
@@ -214,12 +216,14 @@ def explained_memory_errors(config: EngineConfig) -> Iterator[None]:
         ) from None
 
 
-def _release(attributes: dict[str, object]) -> None:
+def _release(device: Device, attributes: dict[str, object]) -> None:
     """Free a dropped back end's memory, which PyTorch would keep from other programs."""
-    is_forked = attributes["_is_forked"]
-    attributes.clear()
-    if not is_forked:
-        torch.cuda.empty_cache()
+    if attributes["_is_forked"]:
+        return
+    with suppress(RuntimeError), device.current():  # A lost device has nothing to free.
+        device.release()
+        attributes.clear()
+        device.empty_cache()
 
 
 def forked_error() -> EngineClosedError:

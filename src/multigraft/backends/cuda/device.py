@@ -1,7 +1,8 @@
 """Everything that differs between a GPU and the CPU on which Triton interprets the kernels."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ml_dtypes
@@ -10,10 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from multigraft.backends.cuda.capture import CAPTURE_LOCK, GraphPool, streams_of
 from multigraft.backends.cuda.kernels import card
+from multigraft.backends.cuda.pinned import POOL
 
 Sections = Mapping[str, NDArray[np.int32]]
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
+_LEAST_FETCH_BYTES = 1 << 16  # so that most fetches share buffers, since pinning memory is slow
 
 
 def host_tensor(array: NDArray[Any]) -> Tensor:
@@ -34,14 +38,24 @@ class Device:
         self.num_cores = _INTERPRETED_CORES
         if self.is_gpu:
             self.num_cores = torch.cuda.get_device_properties(torch_device).multi_processor_count
-            self._copy_stream, self._side_stream, self._capture_stream = (
-                torch.cuda.Stream(torch_device) for _ in range(3)
-            )
-            self._pool = torch.cuda.graph_pool_handle()
+            self._graphs = GraphPool(torch_device)
+        self._pinned: list[Tensor] = []  # from the pool, until `release`
+        self._spare_for_fetches: dict[int, list[Tensor]] = {}
 
-    def current(self) -> AbstractContextManager[Any]:
-        """Triton launches on the calling thread's device."""
-        return torch.cuda.device(self.torch_device) if self.is_gpu else nullcontext()
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Use this device and its default stream, whatever the calling thread had set in PyTorch.
+
+        Triton launches on the thread's device, and CUDA makes a context on any that is touched.
+        """
+        with ExitStack() as stack:
+            # No other thread could write to a tensor that was made in inference mode.
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.autocast(self.torch_device.type, enabled=False))
+            if self.is_gpu:
+                stack.enter_context(torch.cuda.device(self.torch_device))
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream()))
+            yield
 
     def tensor(self, array: NDArray[Any], dtype: torch.dtype | None = None) -> Tensor:
         return host_tensor(array).to(self.torch_device, copy=True).to(dtype or self.dtype)
@@ -50,7 +64,11 @@ class Device:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.torch_device)
 
     def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, pin_memory=self.is_gpu)
+        """A host buffer that is held until `release`, so not one for each step."""
+        if not self.is_gpu:
+            return torch.empty(size, dtype=dtype)
+        self._pinned.append(buffer := POOL.take(size * dtype.itemsize))
+        return buffer.view(dtype)[:size]
 
     def gemm_float32(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         """x W' in float32, without a rounding on the way."""
@@ -58,33 +76,46 @@ class Device:
             return torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
         return torch.mm(x.float(), weight.T.float(), out=out)
 
-    def load(self, pinned: Tensor) -> Tensor:
-        """Copy to the device while a step runs, and wait for the copy alone."""
+    def load(self, num_bytes: int, fill: Callable[[Tensor], object]) -> Tensor:
+        """Copy the bytes that `fill` writes to the device, while steps run, and wait for that."""
         if not self.is_gpu:
-            return pinned
-        with torch.cuda.stream(self._copy_stream):
-            copy = pinned.to(self.torch_device, non_blocking=True)
-        self._copy_stream.synchronize()
-        # A step that was launched ahead may still read the copy after its last reference is gone.
-        copy.record_stream(torch.cuda.default_stream(self.torch_device))
-        return copy
+            fill(memory := self.empty(num_bytes, dtype=torch.uint8))
+            return memory
+        buffer, stream = POOL.take(num_bytes), streams_of(self.torch_device).copy
+        try:
+            fill(buffer[:num_bytes])
+            with torch.cuda.stream(stream):
+                memory = self.empty(num_bytes, dtype=torch.uint8)
+                # A step that was launched ahead may still read a dropped adapter in this memory.
+                # With `record_stream` instead, dropping one after a fault would abort the process.
+                stream.wait_stream(torch.cuda.default_stream())
+                return memory.copy_(buffer[:num_bytes])
+        finally:
+            POOL.give(buffer)
 
     def fetch(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         """Start a copy to the host. The returned function waits for it, and not for later work."""
-        copy = tensor.to("cpu", non_blocking=True)
+        size = 1 << max(tensor.nbytes, _LEAST_FETCH_BYTES).bit_length()
+        spare = self._spare_for_fetches.setdefault(size, [])
+        buffer = spare.pop() if spare else self.pinned(size, torch.uint8)
+        copy = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        copy.copy_(tensor, non_blocking=True)
         done = self.fence()
 
         def wait() -> NDArray[Any]:
             done()
-            return copy.numpy()
+            return copy.numpy().copy()
 
+        # If nobody waited, the next copy to this buffer still comes after this one in the stream.
+        weakref.finalize(wait, spare.append, buffer).atexit = False
         return wait
 
     def fence(self) -> Callable[[], object]:
         """The returned function waits for the work launched so far, and not for later work."""
         if not self.is_gpu:
             return lambda: None
-        return torch.cuda.current_stream().record_event().synchronize
+        event: torch.cuda.Event = torch.cuda.current_stream().record_event()
+        return event.synchronize
 
     def capture(self, function: Callable[[], object], warm_up: bool = True) -> Callable[[], object]:
         """Capture `function` in a CUDA graph, and return what replays it.
@@ -94,15 +125,9 @@ class Device:
         """
         if not self.is_gpu:
             return function  # Like a graph, this sees no change except in tensors' contents.
-        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
-        stream.wait_stream(torch.cuda.current_stream())
         if warm_up:
-            with torch.cuda.stream(stream):
-                function()
-        # Loader threads may use the device meanwhile.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
             function()
-        return graph.replay
+        return self._graphs.capture(function)
 
     @contextmanager
     def overlapped(self, launch: Callable[[], None]) -> Iterator[None]:
@@ -111,24 +136,28 @@ class Device:
             launch()
             yield
             return
-        self._side_stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side_stream):
-            launch()
-        yield
-        torch.cuda.current_stream().wait_stream(self._side_stream)
+        side = streams_of(self.torch_device).side
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(side):
+                launch()
+            yield
+        finally:
+            # A capture with a stream left out cannot end, and then PyTorch can start no other.
+            torch.cuda.current_stream().wait_stream(side)
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         if not self.is_gpu:
             return _INTERPRETED_BYTES, _INTERPRETED_BYTES
-        torch.cuda.empty_cache()
+        self.empty_cache()
         return torch.cuda.mem_get_info(self.torch_device)
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """The most memory that `function` takes at a time."""
         if not self.is_gpu:
             return 0
-        torch.cuda.empty_cache()
+        self.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
         before = torch.cuda.memory_reserved(self.torch_device)
         function()
@@ -137,7 +166,20 @@ class Device:
     def check(self) -> None:
         """Raises if the device is lost: after a fault, every call to it fails."""
         if self.is_gpu:
-            torch.cuda.current_stream(self.torch_device).synchronize()
+            torch.cuda.default_stream(self.torch_device).synchronize()
+
+    def empty_cache(self) -> None:
+        if self.is_gpu:
+            with CAPTURE_LOCK:
+                torch.cuda.empty_cache()
+
+    def release(self) -> None:
+        """Wait for the last step, and give up graphs and pinned buffers. Raises as `check` does."""
+        if self.is_gpu:
+            self.check()
+            self._graphs.destroy()
+            while self._pinned:
+                POOL.give(self._pinned.pop())
 
 
 class Staging:

@@ -69,6 +69,8 @@ class Worker:
             self._adapters.pop(each, None)
         try:
             self._adapters[number] = self._backend.prepare_adapter(self._shard.adapter(modules))
+        except DeviceLostError:
+            raise
         except Exception as error:  # A load may fail on one rank alone, and that harms no step.
             return RuntimeError(f"rank {self._rank}: {error!r}")
         return None

@@ -1,0 +1,41 @@
+"""Pinned host memory, which is used again and never freed.
+
+PyTorch records a CUDA event when it frees a pinned tensor. After a fault on the GPU, or in a forked
+child, that throws in a destructor and aborts the process. PyTorch would only cache the memory.
+"""
+
+import ctypes
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_LEAST_BYTES = 1 << 16
+
+
+def keep_forever(value: object) -> None:
+    """A module's global would not do, since Python destroys those at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+class PinnedPool:
+    """Buffers of bytes, in powers of two. Any thread or finalizer may take or give one."""
+
+    def __init__(self) -> None:
+        self._spare = defaultdict[int, list[Tensor]](list)
+
+    def take(self, num_bytes: int) -> Tensor:
+        size = 1 << (max(num_bytes, _LEAST_BYTES) - 1).bit_length()
+        try:
+            return self._spare[size].pop()
+        except IndexError:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            keep_forever(buffer)
+            return buffer
+
+    def give(self, buffer: Tensor) -> None:
+        """No copy to or from `buffer` may be pending."""
+        self._spare[len(buffer)].append(buffer)
+
+
+POOL = PinnedPool()
