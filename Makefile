@@ -31,7 +31,7 @@ ECOSYSTEM := \
 INTERPRETED_FP16 = test_conformance and cuda-float16
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')
 
-.PHONY: bench bench-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
+.PHONY: bench bench-gpu check-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
 .PHONY: test test-aarch64 test-ecosystem test-gpu
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
@@ -54,6 +54,10 @@ test-ecosystem: .venv-ecosystem/installed chromium
 	$(VENV)/bin/mypy
 	$(PYTEST) $(ECOSYSTEM)
 	$(PYTEST) tests/backends -k '$(INTERPRETED_FP16)'
+
+# This installs and downloads nothing.
+check-gpu:
+	$(PYTHON) -m tests.check_gpu
 
 # Without a GPU the same tests would pass by interpretation, so that is an error here.
 test-gpu: .venv/installed

@@ -1,9 +1,14 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests.backends.cpus import CPUS, cpu, cpu_target  # noqa: F401 (a fixture)
 from tests.backends.cuda.targets import DTYPES, cuda_target
 
 TARGETS = [*CPUS, *(f"cuda-{dtype}" for dtype in DTYPES)]
+# The CUDA back end's tests need no build. These are the CPU's alone, and cannot load without one.
+if not find_spec("multigraft.backends.cpu._native"):
+    collect_ignore = ["test_formats.py", "test_kernels_hybrids.py", "test_quantization.py"]
 
 
 def _target(label, monkeypatch):

@@ -9,14 +9,17 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     TokenizersBackend,
+    __version__,
 )
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -52,6 +55,8 @@ def auto_class(config):
 def random_module(family, **changes):
     """The same weights on every call. For Qwen 1, this is the equal Qwen 2 model."""
     settings = copy.deepcopy({"model_type": family} | (SETTINGS | _MORE)[family] | changes)
+    if settings["model_type"] not in CONFIG_MAPPING:  # in one older than the project asks for
+        pytest.skip(f"transformers {__version__} has no class for {settings['model_type']}")
     config = AutoConfig.for_model(**settings)
     with torch.random.fork_rng():
         torch.manual_seed(0)  # Some families draw their first A_log and dt_bias.

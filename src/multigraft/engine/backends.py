@@ -61,11 +61,13 @@ def make_backends(
 
 def request_budget(base: Model, config: EngineConfig, length: int, draft: Draft | None) -> int:
     """The bytes of host memory for a server's requests. `config.device` is not auto."""
-    from multigraft.backends.cpu import budget, machine
+    from multigraft.backends.cpu import machine
 
     memory = machine.memory_bytes()
     if config.device == "cuda":
         return config.request_memory_bytes or int(_GPU_REQUEST_SHARE * memory)
+    from multigraft.backends.cpu import budget  # which needs the native module
+
     given = memory, base.program, config, length, base.quantized
     return budget.divide(*given, draft.weight_bytes if draft else 0).request_bytes
 

@@ -71,8 +71,7 @@ def parse_config(
         family = FAMILIES[settings["model_type"]]
         if settings["model_type"] in READ_DIRECTLY:
             return _named(family(settings, max_model_len), settings), settings.get("eos_token_id")
-        # Unlike from_pretrained, for_model knows only transformers' own classes: no remote code.
-        config = import_transformers().AutoConfig.for_model(**_checked(settings))
+        config = _library_config(settings)
         spec, text = family(config, max_model_len), config.get_text_config()
         written = settings.get("text_config") if text is not config else None
         written = written or settings
@@ -84,6 +83,17 @@ def parse_config(
         return _named(spec, settings), text.eos_token_id if eos is None else eos
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
+
+
+def _library_config(settings: Mapping[str, Any]) -> Any:
+    transformers = import_transformers()
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"transformers {transformers.__version__} does not know model_type "
+            f"{settings['model_type']!r}; upgrade it with: pip install --upgrade transformers"
+        )
+    # Unlike from_pretrained, for_model knows only transformers' own classes: no remote code.
+    return transformers.AutoConfig.for_model(**_checked(settings))
 
 
 def _named(spec: Spec, settings: Mapping[str, Any]) -> Spec:

@@ -8,11 +8,13 @@ import torch
 from triton.runtime import interpreter
 
 from multigraft.backends.cuda.backend import CudaBackend
+from multigraft.backends.cuda.kernels import card
 from tests.backends.rig import Target
 
 HAS_GPU = torch.cuda.is_available()
 PLACE = torch.device("cuda:0" if HAS_GPU else "cpu")
-DTYPES = ["float32", "float16", *["bfloat16"] * HAS_GPU]  # the interpreter gets bfloat16 wrong
+# The interpreter gets bfloat16 wrong, and a T4 or V100 has none.
+DTYPES = ["float32", "float16", *["bfloat16"] * (HAS_GPU and not card.is_before_ampere(PLACE))]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 

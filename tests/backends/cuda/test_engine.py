@@ -16,10 +16,10 @@ from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.graphs import CudaGraphs
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.errors import EngineClosedError, InvalidRequestError
-from tests.backends.cuda.targets import HAS_GPU, needs_gpu
+from tests.backends.cuda.targets import needs_gpu
 
 OPTIONS = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
-OPTIONS |= {"gpu_memory_utilization": 0.02} if HAS_GPU else {"kv_cache_memory_bytes": 2**20}
+OPTIONS |= {"kv_cache_memory_bytes": 2**20}  # since other processes may share the GPU
 PROMPTS = [list(range(3, 14)), [7, 8, 9]]
 
 
