@@ -14,6 +14,7 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 # These tests need a large third-party tool, or minutes. `make test` runs all the others.
 ECOSYSTEM := \
 	tests/backends/cuda/test_compilation.py \
+	tests/backends/cuda/test_families.py \
 	tests/cli/test_vllm_command.py \
 	tests/cluster \
 	tests/compat/test_langchain.py \

@@ -37,7 +37,8 @@ class ModuleDelta(NamedTuple):
     rows: Rows | None = None  # never of an expert
     gain: NDArray[Any] | None = None  # float32 (outputs,)
     bias: NDArray[Any] | None = None  # float32 (outputs,)
-    input_gain: NDArray[Any] | None = None  # float32 (inputs,), only if no other module reads x
+    # float32 (inputs,), only if no other module reads x, and never of an expert
+    input_gain: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)

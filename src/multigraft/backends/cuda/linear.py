@@ -1,6 +1,6 @@
 """Linear layers and mixtures of experts: the base GEMMs, with LoRA on top."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,6 @@ from multigraft.backends.cuda.forward_context import ForwardContext, Reduce
 from multigraft.backends.cuda.kernels import experts, lora, rows
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
-from multigraft.model.operands import Projection
 
 
 class LinearLayer:
@@ -76,7 +75,7 @@ class MoeLayer:
             matrix = weights.matrix(tuple(part.weight for part in joined))
             matrix = matrix.view(len(parts), -1, matrix.shape[1])
             biases = weights.biases(joined, torch.float32)
-            self._stages.append((parts, matrix, biases, weights.add_modules(parts)))
+            self._stages.append((matrix, biases, weights.add_modules(parts)))
 
     def __call__(self, context: ForwardContext) -> None:
         op, dtype = self._op, self._device.dtype
@@ -92,28 +91,10 @@ class MoeLayer:
     def _gemm(
         self, stage: int, context: ForwardContext, x: Tensor, routes: experts.Routes
     ) -> Tensor:
-        parts, matrix, biases, lora_modules = self._stages[stage]
+        matrix, biases, lora_modules = self._stages[stage]
         picks = lora.ExpertRoutes(routes.picks, self._op.routing.top_k)
-        deltas = list(_routed_deltas(context.lora.fallback, parts, lora_modules, picks, len(x)))
         gemm = partial(experts.grouped_gemm, weights=matrix, biases=biases, routes=routes)
-        return _with_lora(self._device, x, gemm, lora_modules, context.lora.tiles, picks, deltas)
-
-
-def _routed_deltas(
-    groups: Sequence[lora_fallback.BlendRows],
-    parts: Sequence[Sequence[Projection]],
-    lora_modules: lora.LoraModules,
-    routes: lora.ExpertRoutes,
-    num_inputs: int,
-) -> Iterator[lora_fallback.PlacedDelta]:
-    for expert, own in enumerate(parts if groups else ()):
-        for placed in lora_fallback.place_deltas(
-            groups, [part.module for part in own], lora_modules.widths
-        ):
-            chosen = placed.inputs[routes.picks[placed.inputs, expert] >= 0]
-            pairs = chosen * routes.top_k + routes.picks[chosen, expert]
-            inputs = pairs if num_inputs > len(routes.picks) else chosen
-            yield placed._replace(inputs=inputs, outputs=pairs)
+        return _with_lora(self._device, x, gemm, lora_modules, context.lora.tiles, picks, ())
 
 
 def _with_lora(

@@ -27,8 +27,7 @@ class PlacedDelta(NamedTuple):
 
     delta: FallbackDelta
     strength: float
-    inputs: Tensor  # rows of x
-    outputs: Tensor  # rows of y
+    rows: Tensor
     columns: slice
 
 
@@ -40,23 +39,22 @@ def place_deltas(
             # The last part takes the columns of any added tokens.
             end = sum(widths[: part + 1]) if part + 1 < len(widths) else None
             for delta, strength in group.deltas(module):
-                yield PlacedDelta(
-                    delta, strength, group.rows, group.rows, slice(sum(widths[:part]), end)
-                )
+                yield PlacedDelta(delta, strength, group.rows, slice(sum(widths[:part]), end))
 
 
 def scale_inputs(x: Tensor, deltas: Iterable[PlacedDelta]) -> Tensor:
-    for placed in deltas:
-        if placed.delta.input_gain is not None:
-            x = x.index_put(
-                (placed.inputs,), (x[placed.inputs] * placed.delta.input_gain).to(x.dtype)
-            )
-    return x
+    gains = [(each.rows, gain) for each in deltas if (gain := each.delta.input_gain) is not None]
+    scaled = x.clone() if gains else x
+    for rows, gain in gains:
+        scaled[rows] = (x[rows] * gain).to(x.dtype)
+    return scaled
 
 
 def apply_deltas(x: Tensor, y: Tensor, deltas: Iterable[PlacedDelta]) -> None:
-    for delta, strength, inputs, outputs, columns in deltas:
-        own, out = x[inputs], y[outputs, columns].float()
+    for delta, strength, rows, columns in deltas:
+        if all(each is None for each in (delta.a, delta.values, delta.gain, delta.bias)):
+            continue  # It only scales the inputs.
+        own, out = x[rows], y[rows, columns].float()
         width = out.shape[1]
         if delta.a is not None and delta.b is not None:
             out += strength * delta.scale * _sized(own @ delta.a.T @ delta.b, width).float()
@@ -67,7 +65,7 @@ def apply_deltas(x: Tensor, y: Tensor, deltas: Iterable[PlacedDelta]) -> None:
             out *= _sized(delta.gain, width)
         if delta.bias is not None:
             out += strength * _sized(delta.bias, width)
-        y[outputs, columns] = out.to(y.dtype)
+        y[rows, columns] = out.to(y.dtype)
 
 
 def embed(groups: Sequence[BlendRows], module: str, table: Tensor, ids: Tensor) -> Tensor:
