@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.kernels import attention
+from multigraft.backends.cuda.kernels import attention, card, prompts
 from multigraft.backends.interface import SequenceInput
 from multigraft.model import ops
 from multigraft.model.cache import cache_layout
@@ -21,11 +21,12 @@ class AttentionKind(NamedTuple):
     group: int  # query heads for each KV head
     num_kv_heads: int
     head_size: int
+    suits_sdpa: bool
 
 
 def kind_of(op: ops.Attend) -> AttentionKind:
     group = op.num_heads // op.num_kv_heads
-    return AttentionKind(op.window, group, op.num_kv_heads, op.head_size)
+    return AttentionKind(op.window, group, op.num_kv_heads, op.head_size, prompts.supports(op))
 
 
 class Tiling(NamedTuple):
@@ -42,6 +43,7 @@ class Geometry:
     windows: tuple[int, ...]  # of each block table
     has_state: bool
     tilings: Mapping[AttentionKind, Tiling]
+    sdpa_kinds: frozenset[AttentionKind]  # in which a long sequence is a `Prompt`, with no tiles
     selected_kinds: tuple[AttentionKind, ...]  # of the attention that follows the `Select`
 
     def visible_blocks(self, seq_input: SequenceInput) -> tuple[Sequence[int], ...]:
@@ -62,6 +64,7 @@ def geometry_of(program: ops.Program, device: Device, block_size: int, max_lengt
     first, last, layout = program[0], program[-1], cache_layout(program)
     assert isinstance(first, ops.Embed) and isinstance(last, ops.Linear)
     select = next(index for index, op in enumerate(program) if isinstance(op, ops.Select))
+    wants_sdpa = card.is_before_ampere(device.torch_device)
     return Geometry(
         block_size=block_size,
         max_length=max_length,
@@ -71,10 +74,11 @@ def geometry_of(program: ops.Program, device: Device, block_size: int, max_lengt
         has_state=any(isinstance(op, ops.Convolve) or op.state_values for op in program),
         tilings={
             kind: Tiling(
-                attention.shapes(kind.group, kind.head_size, device.dtype),
+                attention.shapes(kind.group, kind.head_size, device.dtype, device.torch_device),
                 math.ceil(_PROGRAMS_A_CORE * device.num_cores / kind.num_kv_heads),
             )
             for kind in kinds(program)
         },
+        sdpa_kinds=frozenset(kind for kind in kinds(program) if wants_sdpa and kind.suits_sdpa),
         selected_kinds=kinds(program[select:]),
     )

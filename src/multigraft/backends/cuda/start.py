@@ -1,6 +1,7 @@
 """Find the GPUs, and start a back end on them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -8,13 +9,14 @@ import triton
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
 from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.tp.driver import ParallelBackend
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.interface import Backend
 from multigraft.model.ops import Program
 from multigraft.utils import checks
 
-_LEAST_CAPABILITY = 8, 0
+_LEAST_CAPABILITY = 7, 0
 
 
 def obstacle(count: int) -> str | None:
@@ -26,12 +28,24 @@ def obstacle(count: int) -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES"
     for index in _indices(count):
-        if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+        major, minor = torch.cuda.get_device_capability(index)
+        gpu = f"the {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}"
+        if (major, minor) < _LEAST_CAPABILITY:
+            return f"{gpu}; use a GPU of 7.0 or later"
+        if not any(_runs_on(arch, major, minor) for arch in torch.cuda.get_arch_list()):
+            # The builds for CUDA 12.6 are the last that have Volta, and they end with Hopper.
             return (
-                f"the {torch.cuda.get_device_name(index)} has compute capability "
-                f"{capability[0]}.{capability[1]}; use a GPU of 8.0 or later"
+                f"{gpu}, for which PyTorch {torch.__version__} has no kernels; install its build "
+                f"for CUDA {'12.6' if major < 10 else '13.0'} (see pytorch.org/get-started)"
             )
     return None
+
+
+def _runs_on(arch: str, major: int, minor: int) -> bool:
+    """Machine code ("sm_86") runs on later minor versions, and PTX ("compute_86") on any later."""
+    kind, number = arch.split("_")[:2]
+    built = divmod(int(number.rstrip("af")), 10)
+    return built <= (major, minor) and (kind == "compute" or built[0] == major)
 
 
 def _indices(count: int) -> Sequence[int]:
@@ -51,10 +65,16 @@ def memory() -> tuple[int, int]:
 def start(program: Program, read: Read, config: EngineConfig, max_model_len: int) -> Backend:
     count = max(config.tensor_parallel_size, 1)
     if triton.knobs.runtime.interpret:
-        checks.choice("dtype under TRITON_INTERPRET", config.dtype, ("float32", "float16"))
         devices = [torch.device("cpu")] * count
     else:
         devices = [torch.device("cuda", index) for index in _indices(count)]
+    if any(map(card.is_before_ampere, devices)):
+        if config.dtype == "bfloat16":
+            wanted = "'auto', 'float16' or 'float32' on a GPU of compute capability under 8.0"
+            raise checks.refuse("dtype", config.dtype, wanted)
+        config = replace(config, dtype="float16") if config.dtype == "auto" else config
+    if triton.knobs.runtime.interpret:
+        checks.choice("dtype under TRITON_INTERPRET", config.dtype, ("float32", "float16"))
     if count > 1:
         return ParallelBackend(program, read, config, max_model_len, devices)
     with explained_memory_errors(config):

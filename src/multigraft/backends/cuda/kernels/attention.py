@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from multigraft.backends.cuda.kernels import card
 from multigraft.model.ops import Attend
 
 # A tile is: first row, tokens (0 for padding), first position, offset of its sequence's blocks,
@@ -27,16 +28,25 @@ class AttentionShape(NamedTuple):
     stages: int
 
 
-def shapes(group: int, head_size: int, dtype: torch.dtype) -> tuple[AttentionShape, AttentionShape]:
-    """Tile shapes for decode and prefill. Both fit the smallest GPU's 99 KiB of shared memory."""
-    least = max(triton.next_power_of_2(group), 16)
+def shapes(
+    group: int, head_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[AttentionShape, AttentionShape]:
+    """Tile shapes for decode and prefill. From Ampere on, both fit 99 KiB of shared memory."""
+    least, padded = triton.next_power_of_2(group), triton.next_power_of_2(head_size)
+    if card.is_before_ampere(device):
+        # Without tensor cores, a query of padding costs as much as a real one.
+        decode = AttentionShape(least, 32 if padded <= 128 else 16, 4 if least <= 4 else 8, 1)
+        return decode, decode._replace(queries=max(least, min(4096 // padded, 32)), warps=8)
+    least = max(least, 16)
     if dtype.itemsize == 2 and head_size <= 128:
-        return AttentionShape(least, 64, 4, 3), AttentionShape(max(least, 128), 64, 8, 3)
-    head_bytes = dtype.itemsize * triton.next_power_of_2(head_size)
+        # Reading the block table takes stages too, so it takes five to get two buffers of KV.
+        decode = AttentionShape(least, 64 if padded <= 64 else 32, 4, 5)
+        return decode, AttentionShape(max(least, 128), 64, 8, 3)
+    head_bytes = dtype.itemsize * padded
     keys, stages = 32 if head_bytes <= 512 else 16, 2 if head_bytes <= 1024 else 1
     queries, warps = (64, 4) if head_size <= 64 else (128 // dtype.itemsize, 8)  # more would spill
-    decode = AttentionShape(least, keys, warps, stages)
-    return decode, decode._replace(queries=max(least, min(queries, 2**15 // head_bytes)))
+    prefill = AttentionShape(max(least, min(queries, 2**15 // head_bytes)), keys, warps, stages)
+    return prefill._replace(queries=least, stages=5 if dtype.itemsize == 2 else stages), prefill
 
 
 class AttentionTiles(NamedTuple):

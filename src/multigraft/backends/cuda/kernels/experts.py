@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from multigraft.backends.cuda.kernels import card
 from multigraft.model.ops import Routing
 
 
@@ -99,10 +100,14 @@ def grouped_gemm(x: Tensor, weights: Tensor, biases: Tensor | None, routes: Rout
     num_rows, top_k = routes.shares.shape
     y = x.new_empty((num_rows * top_k, outputs))
     rows, columns, depth = (16, 64, 256) if len(y) <= 16 * experts else (64, 128, 128)
+    warps = 4
+    if card.is_before_ampere(x.device):
+        columns, depth, warps = 64, 64 if rows == 16 else 32, 8
     tiles = min(len(y), len(y) // rows + experts)
     _grouped_gemm[tiles, triton.cdiv(outputs, columns)](
         x, weights, biases, y, routes.counts, routes.pairs, num_rows, experts, outputs, inputs,
-        len(y) // len(x), triton.next_power_of_2(experts), rows, columns, depth // x.itemsize,
+        len(y) // len(x), triton.next_power_of_2(experts), rows, columns,
+        max(depth // x.itemsize, 16), num_warps=warps,
     )  # fmt: skip
     return y
 

@@ -1,9 +1,11 @@
-"""Sampling with every parameter. Nothing is sorted: a cut is found by bisecting the logits."""
+"""Sampling with every parameter."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from multigraft.backends.cuda.kernels.cuts import highest_cut, weigh
 
 # A sample spec is: row of the logits, vocabulary size, offset of its mask (-1 for none), top_k, and
 # as floats temperature, log(min_p), top_p and the uniform.
@@ -70,19 +72,24 @@ def sample(logits: Tensor, x: Tensor, specs: Tensor, masks: Tensor) -> Tensor:
     tokens = x.new_empty(count, dtype=torch.int32)
     block = min(triton.next_power_of_2(width), _TILE_VALUES)
     rows = min(_TILE_VALUES // block, 32)
+    spare = x.new_empty((count, triton.cdiv(width, block), block)) if width > block else None
     _sample[(triton.cdiv(count, rows),)](
-        logits, x, specs, masks, tokens, count, width, rows, block, num_warps=16
+        logits, x, spare, specs, masks, tokens, count, width, rows, block, num_warps=16
     )
     return tokens
 
 
 @triton.jit(do_not_specialize=["count"])
-def _sample(logits, x, specs, masks, tokens, count, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _sample(
+    logits, x, spare, specs, masks, tokens, count, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     spec = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, own = spec < count, specs + spec * SPEC_FIELDS
     floats = own.to(tl.pointer_type(tl.float32))
     logits += tl.load(own, live, 0).to(tl.int64)[:, None] * width
     x += spec.to(tl.int64)[:, None] * width
+    if spare is not None:
+        spare += spec.to(tl.int64)[:, None] * ((width + BLOCK - 1) // BLOCK * BLOCK)
     size, mask = tl.load(own + 1, live, 0), tl.load(own + 2, live, -1)
     temperature = tl.load(floats + 4, live, 0.0)
     finite, top, token, least = _restrict(
@@ -93,13 +100,13 @@ def _sample(logits, x, specs, masks, tokens, count, width, ROWS: tl.constexpr, B
         tl.debug_barrier()
         top_k, top_p = tl.load(own + 3, random, 0), tl.load(floats + 6, random, 1.0)
         cut = tl.maximum(least, top + tl.load(floats + 5, random, 0.0))
-        goal = top_k.to(tl.float32)
-        cut = _highest_cut(x, random & (top_k > 0), cut, top, goal, width, False, ROWS, BLOCK)
-        total, _, _ = _weigh(x, random, cut, top, width, True, ROWS, BLOCK)
+        if tl.max(top_k) > 0:
+            goal = top_k.to(tl.float32)
+            cut, _ = highest_cut(x, spare, random, cut, top, goal, width, False, ROWS, BLOCK)
         if tl.min(top_p) < 1:
-            goal = top_p * total
-            cut = _highest_cut(x, random & (top_p < 1), cut, top, goal, width, True, ROWS, BLOCK)
-            total, _, _ = _weigh(x, random, cut, top, width, True, ROWS, BLOCK)
+            cut, total = highest_cut(x, spare, random, cut, top, top_p, width, True, ROWS, BLOCK)
+        else:
+            total = weigh(x, random, cut, top, width, True, ROWS, BLOCK)[0]
         goal = tl.load(floats + 7, random, 0.0) * total
         token = tl.where(random, _pass_goal(x, random, cut, top, goal, width, ROWS, BLOCK), token)
     token = tl.where(finite, tl.where(top > -float("inf"), token, -1), NOT_FINITE)
@@ -115,13 +122,13 @@ def _restrict(
     top = tl.full((ROWS, BLOCK), -float("inf"), tl.float32)
     best = tl.full((ROWS, BLOCK), 0, tl.int32)
     least = tl.full((ROWS, BLOCK), _LARGEST, tl.float32)
-    faults = tl.full((ROWS, BLOCK), 0, tl.int32)
     masked = tl.max(mask) >= 0
     for start in range(0, width, BLOCK):
         token = start + tl.arange(0, BLOCK)[None, :]
         inside, kept = live[:, None] & (token < width), token < size[:, None]
         raw = tl.load(logits + token, inside, 0.0)
-        faults |= tl.where(tl.abs(raw) <= _LARGEST, 0, kept.to(tl.int32))
+        # A fault is noted in `least`, since a tile of its own would spill.
+        least = tl.where((tl.abs(raw) <= _LARGEST) | ~kept, least, -float("inf"))
         value = tl.load(x + token, inside, 0.0)
         if masked:
             bits = tl.load(masks + mask[:, None] + token // 32, kept & (mask >= 0)[:, None], -1)
@@ -134,41 +141,8 @@ def _restrict(
         best, top = tl.where(value > top, token, best), tl.maximum(top, value)
     largest = tl.max(top, 1)
     first = tl.min(tl.where(top == largest[:, None], best, width), 1)
-    return tl.max(faults, 1) == 0, largest, first, tl.min(least, 1)
-
-
-@triton.jit
-def _weigh(
-    x, live, cut, top, width, WEIGHED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The weight or number of logits from `cut` up, the least of them, and the largest other."""
-    total = tl.full((ROWS, BLOCK), 0, tl.float32)
-    above = tl.full((ROWS, BLOCK), float("inf"), tl.float32)
-    below = tl.full((ROWS, BLOCK), -float("inf"), tl.float32)
-    for start in range(0, width, BLOCK):
-        token = start + tl.arange(0, BLOCK)[None, :]
-        value = tl.load(x + token, live[:, None] & (token < width), -float("inf"))
-        kept = value >= cut[:, None]
-        total += tl.where(kept, tl.exp(value - top[:, None]) if WEIGHED else 1.0, 0.0)
-        above = tl.where(kept, tl.minimum(above, value), above)
-        below = tl.where(kept, below, tl.maximum(below, value))
-    return tl.sum(total, 1), tl.min(above, 1), tl.max(below, 1)
-
-
-@triton.jit
-def _highest_cut(
-    x, live, low, top, goal, width, WEIGHED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The highest cut from `low` up that keeps `goal`. Each pass moves a bound onto a logit."""
-    high, live = top, live & (low < top)
-    while tl.max(live.to(tl.int32)) > 0:
-        middle = low / 2 + high / 2
-        middle = tl.where((middle > low) & (middle < high), middle, high)
-        total, above, below = _weigh(x, live, middle, top, width, WEIGHED, ROWS, BLOCK)
-        low = tl.where(live & (total >= goal), above, low)
-        high = tl.where(total >= goal, high, below)
-        live &= low < high
-    return low
+    lowest = tl.min(least, 1)
+    return lowest > -float("inf"), largest, first, lowest
 
 
 @triton.jit
