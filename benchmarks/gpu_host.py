@@ -21,8 +21,10 @@ from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
-from harness import hollow_llama as llama
+from harness.sparse_llama import Llama, num_values
 
+# PEFT's default targets load quickly, and a step launches the same kernels for any.
+LLAMA = Llama(targets=("q_proj", "v_proj"))
 CLIENTS, ADAPTERS = 256, 64
 PROMPT_TOKENS, OUTPUT_TOKENS = (384, 640), (32, 416)
 # About an H100's step. Streams are delivered by the clock, so faster steps would deliver less each.
@@ -84,7 +86,7 @@ def serve(folder: Path, options: dict) -> None:
         params = SamplingParams(
             temperature=0.8, top_p=0.95, max_tokens=max_tokens, output_kind=kind
         )
-        prompt = {"prompt_token_ids": rng.choices(llama.WORDS, k=length)}
+        prompt = {"prompt_token_ids": rng.choices(LLAMA.words, k=length)}
         async for output in engine.generate(prompt, params, next(ids), folder / str(adapter)):
             reason = output.outputs[0].finish_reason
         assert reason == "length", reason
@@ -110,7 +112,7 @@ def serve(folder: Path, options: dict) -> None:
         threading.Thread(target=answer, args=[timer], daemon=True).start()
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
-    with NullDriver(llama.WORDS, llama.WEIGHT_BYTES).installed() as driver:
+    with NullDriver(LLAMA.words, 2 * num_values(LLAMA.weights)).installed() as driver:
         from multigraft.backends.cuda import start
 
         # Reading 16 GB of zeros from the file would take most of the run.
@@ -134,7 +136,7 @@ def summary(steps: list[dict]) -> dict:
         "sequences": column("sequences"),
         "share_with_prefill": column("tokens") > column("sequences"),
         # A step that was launched ahead has its replay in the step before.
-        "share_in_graph": column("gemms") < llama.LAYERS,
+        "share_in_graph": column("gemms") < LLAMA.layers,
         "replays": column("replays"),
         "launches": column("kernels") + column("gemms"),
     }
@@ -146,9 +148,9 @@ def summary(steps: list[dict]) -> dict:
 
 
 def compare(trees: list[Path], folder: Path, args: argparse.Namespace) -> None:
-    llama.write_model(folder / "model")
+    LLAMA.write_model(folder / "model")
     for number in range(ADAPTERS):
-        llama.write_adapter(folder / str(number), number)
+        LLAMA.write_adapter(folder / str(number), number)
     command = [sys.executable, __file__, "--serve", folder, "--options", json.dumps(args.options)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
@@ -182,7 +184,8 @@ def main() -> None:
     if args.against and not (args.against / "src/multigraft").is_dir():
         parser.error(f"{args.against} has no src/multigraft")
     if args.serve:
-        return serve(args.serve, args.options)
+        serve(args.serve, args.options)
+        return
     trees = [Path(__file__).resolve().parents[1], *filter(None, [args.against])]
     with tempfile.TemporaryDirectory() as folder:
         compare(trees, Path(folder), args)

@@ -19,6 +19,7 @@ class Llama:
     heads: int = 32
     kv_heads: int = 8
     rank: int = 16  # of its adapters
+    targets: tuple[str, ...] = ("_proj",)  # the endings of the modules that they change
 
     @property
     def words(self) -> range:
@@ -54,16 +55,20 @@ class Llama:
     @property
     def adapter_weights(self) -> Shapes:
         shapes = {}
-        for name, (outputs, inputs) in self.linears.items():
+        for name, (outputs, inputs) in self._adapted.items():
             shapes[f"base_model.model.{name}.lora_A.weight"] = self.rank, inputs
             shapes[f"base_model.model.{name}.lora_B.weight"] = outputs, self.rank
         return shapes
 
     @property
     def adapter_config(self) -> dict:
-        targets = sorted({name.rpartition(".")[2] for name in self.linears})
+        targets = sorted({name.rpartition(".")[2] for name in self._adapted})
         sizes = {"r": self.rank, "lora_alpha": self.rank}
         return {"peft_type": "LORA", "target_modules": targets} | sizes
+
+    @property
+    def _adapted(self) -> Shapes:
+        return {name: size for name, size in self.linears.items() if name.endswith(self.targets)}
 
     def write_model(self, folder: Path) -> None:
         folder.mkdir()

@@ -1,8 +1,9 @@
 import pytest
 
+from multigraft.backends.interface import DEFERRED
 from multigraft.core.blocks import BlockPool
 from multigraft.core.waiting import MAX_OVERTAKES, refs_of
-from tests.core.world import World, adapter, alone, request
+from tests.core.world import Logged, World, adapter, alone, request
 from tests.simulation.model import NAN, RAISES
 
 A, B, C = map(adapter, "abc")
@@ -164,3 +165,17 @@ def test_blocks_behind_the_window_are_freed_so_that_long_answers_share_a_small_c
     assert [group.listener.samples for group in groups] == [
         alone(group.request, world.config) for group in groups
     ]
+
+
+def test_a_back_end_that_defers_all_it_may_gives_the_same_answers():
+    class Deferring(Logged):
+        def run(self, batch):
+            outputs = zip(batch, super().run(batch), strict=True)
+            return [DEFERRED if each.may_defer else output for each, output in outputs]
+
+    world = World(Deferring)
+    groups = [world.add(request([token] * 6, seed=token)) for token in (1, 2)]
+    world.drain()
+    assert [group.listener.samples for group in groups] == [alone(g.request) for g in groups]
+    [keys] = {tuple(each.key for each in batch) for batch in world.backend.batches}
+    assert (len(set(keys)), len(world.backend.batches)) == (2, 8)

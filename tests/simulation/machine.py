@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from multigraft.backends.interface import DeviceLostError, SequenceOutput
+from multigraft.backends.interface import DEFERRED, DeviceLostError, SequenceOutput
 from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.loader import Loader
@@ -29,6 +29,7 @@ class Device(Hashes):
         super().__init__(setup.config)
         self.adapter_budget_bytes = setup.adapter_values * self.bytes_per_value
         self.num_live_values, self.is_lost = 0, False
+        self._defers = setup.config.runs_ahead
         self.seconds = 0.0  # that its steps have taken
         self._happens, self._rng, self._blame = happens, rng, blame
 
@@ -47,6 +48,10 @@ class Device(Hashes):
                 self._blame(batch[0])
             raise MemoryError
         outputs = super().run(batch)
+        for row, each in enumerate(batch if self._defers else ()):
+            is_plain = len(each.sample_specs) == 1 and not each.targets
+            if each.may_defer and is_plain and self._happens("deferred", 2):
+                outputs[row] = DEFERRED
         if self._happens("NaN row", 0.3):
             row = self._rng.randrange(len(batch))
             self.spoil([batch[row]], None)

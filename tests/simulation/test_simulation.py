@@ -26,7 +26,7 @@ REACHED = (
         "unload",
     ),
     *("broken adapter", "NaN adapter", "no memory for an adapter", "step failed", "NaN row"),
-    *("device lost", "closed early"),
+    *("device lost", "closed early", "deferred"),
     *("cached with state", "cached past a window", "snapshot inside a chunk", "snapshot shared"),
     *("accepted from adversary", "accepted from lookup", "accepted from model"),
     *("draft accepted", "draft partly accepted", "draft rejected", "draft withdrawn"),

@@ -3,6 +3,7 @@
 import bisect
 import copy
 import hashlib
+import itertools
 import struct
 from array import array
 from collections import abc
@@ -14,6 +15,8 @@ from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceI
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.request import Matcher, Request
 from multigraft.errors import MultigraftError
+
+_KEYS = itertools.count(1)
 
 
 class RequestListener(Protocol):
@@ -113,8 +116,10 @@ class Sequence:
         self.state_writes: abc.Sequence[tuple[int, int]] = ()  # of the step that is planned
         self.draft: abc.Sequence[int] = ()  # what that step verifies after `tokens`
         self.draft_specs: abc.Sequence[SampleSpec] = ()  # one more than the draft's tokens
+        self.may_defer = True  # not twice in a row, so that it makes progress
         self.branches: set[int] = set()  # positions at which other sequences part from this one
         self.latest_snapshot = b""  # the hash of the one that its next block boundary replaces
+        self._key = next(_KEYS)
         self._block_size = block_size
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
         # Without a shared cache, a request's samples still share their prompt.
@@ -196,6 +201,8 @@ class Sequence:
             0,
             self.state,
             self.state_writes,
+            self._key,
+            self.may_defer,
         )
         if not group.is_scoring:
             return seq_input

@@ -25,6 +25,9 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
     else:
         spoiled = []
         for (sequence, count), output in zip(plan, outputs, strict=True):
+            sequence.may_defer = not output.deferred
+            if output.deferred:
+                continue
             try:
                 if not sequence.draft:
                     _commit(scheduler, sequence, count, output)
