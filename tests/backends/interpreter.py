@@ -277,8 +277,9 @@ def process(logits, sample_spec):
     if 0 < sampling.top_k < len(x):
         x[x < np.sort(x)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:
-        probabilities = np.exp(log_softmax(x))
-        mass_above = np.array([probabilities[x > logit].sum() for logit in x])
+        rising = np.sort(x)
+        mass_from = np.append(np.exp(log_softmax(rising))[::-1].cumsum()[::-1], 0)
+        mass_above = mass_from[np.searchsorted(rising, x, side="right")]
         x[mass_above >= sampling.top_p] = -np.inf
     return x
 

@@ -104,7 +104,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     facts, jobs = machine.describe(), args.jobs or machine.num_jobs()
     arguments = [*TESTS, "-k", f"cuda and ({args.k})" if args.k else "cuda"]
-    arguments += ["--tests-per-file=1"] * (args.rehearse and not args.k)
+    arguments += ["--first-of-each-file"] * (args.rehearse and not args.k)
     with TemporaryDirectory(prefix="check-gpu-", ignore_cleanup_errors=True) as name:
         share = 1 if args.k else TESTS_SHARE
         print(f"Testing in {jobs} processes, for up to {share * seconds:.0f} s.", file=sys.stderr)

@@ -83,7 +83,7 @@ def run_tests(arguments, folder, jobs, deadline, clock=time.monotonic):
                 if status is None and has_hung:
                     each.process.send_signal(signal.SIGABRT)  # for its stack
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        each.process.wait(2)
+                        each.process.wait(5)
                     each.fail(f"The test did not end within {HANG_SECONDS} s.")
                 elif each.test or not (each.has_run or each.has_finished):
                     each.fail(f"The process ended with status {status}.")

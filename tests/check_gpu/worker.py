@@ -6,6 +6,7 @@ Each writes its events as lines of JSON, so that what it did is known after it h
 import hashlib
 import json
 import os
+import resource
 import sys
 from collections import Counter
 from pathlib import Path
@@ -15,10 +16,11 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--events", type=Path, help="a file in the folder that the processes share")
-    parser.addoption("--tests-per-file", type=int, help="run no more than these")
+    parser.addoption("--first-of-each-file", action="store_true", help="run no other test")
 
 
 def pytest_configure(config):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump of gigabytes would take the time.
     config.pluginmanager.register(Worker(config.getoption("events")))
 
 
@@ -85,12 +87,11 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
-        items, counts = [], Counter()
-        for item in by_value(session.items):
-            counts[item.path] += 1
-            if counts[item.path] <= (session.config.getoption("tests_per_file") or len(items) + 1):
-                items.append(item)
-                self._tell("collected", item.nodeid)
+        items = by_value(session.items)
+        if session.config.getoption("first_of_each_file"):
+            items = [*{item.path: item for item in reversed(items)}.values()]
+        for item in items:
+            self._tell("collected", item.nodeid)
         for item in filter(self._claim, items):
             self._tell("started", item.nodeid)
             self._reports.clear()

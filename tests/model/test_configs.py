@@ -9,6 +9,7 @@ from multigraft.errors import ModelError
 from multigraft.model.blocks.attention import Attention
 from multigraft.model.blocks.mlp import Mlp
 from multigraft.model.config import read_config
+from multigraft.model.families import FAMILIES
 from multigraft.model.program import build_program, weights
 from tests.model.settings import SETTINGS
 
@@ -81,6 +82,12 @@ def test_release(read, settings, parameters, length, windows):
         length,
         windows,
     )
+
+
+def test_family_that_transformers_lacks_names_the_remedy(read, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "llama9", FAMILIES["llama"])
+    with pytest.raises(ModelError, match=r"does not know model_type 'llama9'; upgrade"):
+        read({"model_type": "llama9"})
 
 
 def test_gelu_of_the_first_gemma_is_its_tanh_form(read):
