@@ -3,9 +3,10 @@ from importlib.util import find_spec
 import pytest
 
 from tests.backends.cpus import CPUS, cpu, cpu_target  # noqa: F401 (a fixture)
-from tests.backends.cuda.targets import DTYPES, cuda_target
+from tests.backends.cuda.targets import DTYPES, HAS_GPU, cuda_target, stand_in_for_t4
 
 TARGETS = [*CPUS, *(f"cuda-{dtype}" for dtype in DTYPES)]
+TARGETS += [] if HAS_GPU else ["cuda-float16-t4"]
 # The CUDA back end's tests need no build. These are the CPU's alone, and cannot load without one.
 if not find_spec("multigraft.backends.cpu._native"):
     collect_ignore = ["test_formats.py", "test_kernels_hybrids.py", "test_quantization.py"]
@@ -14,7 +15,9 @@ if not find_spec("multigraft.backends.cpu._native"):
 def _target(label, monkeypatch):
     if label in CPUS:
         return cpu_target(label, monkeypatch)
-    return cuda_target(label.removeprefix("cuda-"))
+    if label.endswith("-t4"):
+        stand_in_for_t4(monkeypatch)
+    return cuda_target(label.split("-")[1])
 
 
 @pytest.fixture(params=TARGETS)

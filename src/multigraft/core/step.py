@@ -60,8 +60,11 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
     if group.ended:
         return
     if not output.finite:
-        cause = "its adapter's weights or strength" if group.adapters else "the weights and dtype"
-        raise GenerationError(f"the model gave NaN or infinite values; check {cause}")
+        cause = "its adapter's weights or strength" if group.adapters else "the weights"
+        raise GenerationError(
+            f"the model gave NaN or infinite values; check {cause}. If it runs in float16, as on "
+            "a T4 or V100, it may have overflowed; use dtype='float32'"
+        )
     scheduler.cache.advance(sequence, count)
     sampled = sequence.num_computed == len(sequence.tokens)
     scores = list(output.scores)

@@ -1,11 +1,15 @@
-"""Compile, without a GPU, every kernel that a few steps launch: python -m ... CAPABILITY
+"""Compile kernels for a GPU that is not there: python -m ... CAPABILITY DTYPE
 
-Prints, as JSON, each kernel's greatest use of shared memory.
+Prints, as JSON, what each launch would take. Launches are grouped by what made them.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
+from multigraft.backends.cuda.kernels import attention, card, lora, sampling
 from multigraft.backends.interface import ModuleDelta, SampleSpec, Sampling, SequenceInput
-from multigraft.model.ops import ClampedSwiglu, Routing
+from multigraft.model.operands import Buffer
+from multigraft.model.ops import Attend, ClampedSwiglu, Routing
 from multigraft.model.program import build_program
 from tests.backends import programs
 
@@ -55,7 +61,7 @@ MIXERS = programs._with_layers(
 )
 
 
-def run_steps(spec, adapted, dtype="bfloat16"):
+def run_steps(spec, adapted, dtype):
     program = build_program(spec)
     config = EngineConfig(dtype=dtype, kv_cache_memory_bytes=2**25, enforce_eager=True)
     backend = CudaBackend(program, lambda w: np.zeros(w.shape), config, 256, torch.device("cpu"))
@@ -68,8 +74,72 @@ def run_steps(spec, adapted, dtype="bfloat16"):
         )
 
 
-def main(capability):
-    shared, compile_only = {}, triton.JITFunction.run
+def integers(count):
+    return torch.empty(count, dtype=torch.int32)
+
+
+def attend(dtype, heads, kv_heads, size):
+    """Decode, and then prefill."""
+    qkv, dst = Buffer("qkv", (heads + 2 * kv_heads) * size), Buffer("dst", heads * size)
+    op = Attend(qkv, dst, 0, heads, kv_heads, size, 0.1)
+    tensors = [torch.empty(1, 1, 16, dtype=dtype)] * 3
+    for shape in attention.shapes(heads // kv_heads, size, dtype, torch.device("cpu")):
+        tiles = attention.AttentionTiles(
+            integers(attention.TILE_FIELDS.value), shape, 0, integers(1)
+        )
+        attention.attend(op, *tensors, integers(1), None, None, tiles)
+
+
+def adapt(dtype, inputs, widths, output_dtype=None, num_tiles=256):
+    """Shrink and expand in short tiles, and then in long ones."""
+    x, modules = torch.empty(1, inputs, dtype=dtype), lora.LoraModules(0, widths)
+    y, table = torch.empty(1, sum(widths), dtype=output_dtype or dtype), integers(4 * num_tiles)
+    for shape in lora.SHAPES:
+        tiles = lora.LoraTiles(table, shape, table, table, 256)
+        shrunk = lora.new_shrunk(x, modules, tiles, None)
+        lora.shrink(x, shrunk, modules, tiles, None, 132)
+        lora.expand(shrunk, y, dtype, modules, tiles, None)
+
+
+def sample(vocab_size):
+    sampling.sample(*[torch.empty(1, vocab_size)] * 2, integers(8), integers(1))
+
+
+def cases(name):
+    dtype = getattr(torch, name)
+    return {
+        "llama attention": lambda: attend(dtype, 32, 8, 128),
+        "llama qkv": lambda: adapt(dtype, 4096, (4096, 1024, 1024)),
+        "llama down": lambda: adapt(dtype, 14336, (4096,)),
+        "llama head": lambda: adapt(dtype, 4096, (128256,), torch.float32),
+        "llama head, padded": lambda: adapt(dtype, 4096, (128256,), torch.float32, 4096),
+        "llama sampling": lambda: sample(128256),
+        "qwen attention": lambda: attend(dtype, 14, 2, 64),
+        "features": lambda: run_steps(SPEC, True, name),
+        "mixers": lambda: run_steps(MIXERS, False, name),
+    }
+
+
+@cache
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    ir = kernel.asm["ttgir"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),  # where registers are spilled
+        "barriers": kernel.asm["ptx"].count("bar.sync"),
+        "buffers": re.findall(r"ttg\.local_alloc .*?memdesc<(\w+)", ir),
+    }
+
+
+def main(capability, dtype):
+    card.INTERPRETED = divmod(capability, 10)
+    launches, compile_only = [], triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -79,14 +149,16 @@ def main(capability):
 
     def run(function, *args, grid, warmup, **kwargs):
         kernel = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
-        assert kernel.asm["cubin"]
-        shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
+        launches.append(describe(kernel) | {"programs": int(np.prod(grid))})
 
     triton.JITFunction.run = run
-    run_steps(SPEC, adapted=True)
-    run_steps(MIXERS, adapted=False)
-    print(json.dumps(shared))
+    found = {}
+    for name, launch in cases(dtype).items():
+        launches.clear()
+        launch()
+        found[name] = launches.copy()
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

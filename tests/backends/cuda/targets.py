@@ -8,7 +8,7 @@ import torch
 from triton.runtime import interpreter
 
 from multigraft.backends.cuda.backend import CudaBackend
-from multigraft.backends.cuda.kernels import card
+from multigraft.backends.cuda.kernels import card, prompts
 from tests.backends.rig import Target
 
 HAS_GPU = torch.cuda.is_available()
@@ -29,6 +29,13 @@ def _called_in_kernel(function):
 _builder = interpreter.interpreter_builder
 _builder.options = replace(_builder.options, sanitize_overflow=False)
 interpreter.InterpretedFunction.__call__ = lambda f, *a, **k: _called_in_kernel(f)(*a, **k)
+
+
+def stand_in_for_t4(monkeypatch):
+    """Take its tiles, and SDPA for prompts as short as the tests' own."""
+    monkeypatch.setattr(card, "capability", lambda _: (7, 5))
+    monkeypatch.setattr(prompts, "LEAST_TOKENS", 17)
+    monkeypatch.setattr(prompts, "_QUERIES", 20)
 
 
 def cuda_target(dtype):

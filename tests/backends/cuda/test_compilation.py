@@ -1,34 +1,57 @@
-"""Every kernel compiles in bfloat16 for each kind of card, and fits its shared memory."""
+"""Every kernel compiles for each kind of card, fits its shared memory and spills no register."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
+
+import pytest
 
 from multigraft.backends.cuda import kernels
 
-SHARED_KIB = {"80": 163, "89": 99, "90": 227}
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+# The two half types take the same tiles, and each set of tiles meets float32 on its smallest card.
+TARGETS = [
+    *((capability, "float16") for capability in (70, 75, 86)),
+    *((capability, "bfloat16") for capability in (80, 89, 90)),
+    *((capability, "float32") for capability in (75, 86, 90)),
+]
 
 
-def test_kernels_compile_ahead_of_time(pytestconfig):
-    def compile_for(capability):
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.backends.cuda.compile_kernels", capability],
-            cwd=pytestconfig.rootpath,
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        return json.loads(done.stdout)
+@cache
+def compiled(capability, dtype):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.backends.cuda.compile_kernels", str(capability), dtype],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    return json.loads(output)
 
-    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"^    (_\w+)\[", sources, re.MULTILINE))
-    with ThreadPoolExecutor() as pool:
-        for limit, sizes in zip(
-            SHARED_KIB.values(), pool.map(compile_for, SHARED_KIB), strict=True
-        ):
-            assert sizes.keys() == launched
-            assert max(sizes.values()) <= limit * 1024, sizes
+
+@pytest.mark.parametrize(("capability", "dtype"), TARGETS)
+def test_kernels_compile_and_fit(capability, dtype):
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
+    launches = [(case, each) for case, own in compiled(capability, dtype).items() for each in own]
+    names = set(re.findall(r"^ +(_[a-z]\w+)\[", sources, re.MULTILINE))
+    assert {each["name"] for _, each in launches} == names
+    limit = SHARED_KIB[capability] * 1024
+    assert not [(case, each) for case, each in launches if each["shared"] > limit or each["stack"]]
+
+
+def test_decode_attention_loads_keys_and_values_into_two_buffers():
+    decode, _ = compiled(90, "bfloat16")["llama attention"]
+    assert decode["buffers"].count("2x32x128xbf16") == 2
+
+
+def test_expand_sums_its_splits_before_they_reach_shared_memory():
+    _, expand, *_ = compiled(90, "bfloat16")["llama qkv"]
+    assert sorted(expand["buffers"]) == ["16x16xbf16", "16x256xbf16"]
+
+
+def test_lora_launches_do_not_grow_with_padding():
+    found = compiled(90, "bfloat16")
+    for case in ("llama head", "llama head, padded"):
+        assert max(each["programs"] for each in found[case]) <= 2048

@@ -142,15 +142,16 @@ def old_gpu(monkeypatch):
     monkeypatch.setattr(choose, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla P100")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_60", "sm_70", "sm_80"])
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
 
 
 def test_old_gpu_is_passed_over_by_auto_and_refused_by_cuda(old_gpu, caplog):
     assert not choose._uses_cuda(EngineConfig())
-    assert "Tesla T4 has compute capability 7.5" in caplog.text
-    with pytest.raises(InvalidRequestError, match=r"7\.5; use a GPU of 8\.0"):
+    assert "Tesla P100 has compute capability 6.0" in caplog.text
+    with pytest.raises(InvalidRequestError, match=r"6\.0; use a GPU of 7\.0"):
         choose._uses_cuda(EngineConfig(device="cuda"))
 
 
@@ -162,8 +163,8 @@ def test_cuda_without_a_gpu_is_refused(old_gpu, monkeypatch, model):
 
 def test_every_gpu_that_is_asked_for_must_be_there_and_new_enough(old_gpu, monkeypatch, model):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8 - index, 0))
-    with pytest.raises(InvalidRequestError, match=r"capability 7\.0"):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7 - index, 0))
+    with pytest.raises(InvalidRequestError, match=r"capability 6\.0"):
         LLM(model[0], device="cuda", tensor_parallel_size=2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     with pytest.raises(InvalidRequestError, match="at most 2, the number of GPUs"):

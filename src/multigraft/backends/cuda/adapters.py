@@ -12,7 +12,9 @@ from torch import Tensor
 
 from multigraft.backends.cuda.device import Device, host_tensor
 from multigraft.backends.cuda.kernels import lora
+from multigraft.backends.cuda.overflow import copy_checked
 from multigraft.backends.interface import ModuleDelta
+from multigraft.errors import AdapterError
 
 _ALIGNMENT: int = lora.ALIGNMENT.value
 _HEADER_FIELDS: int = lora.HEADER_FIELDS.value
@@ -86,9 +88,9 @@ class AdapterPool:
 
         def fill(host: Tensor) -> None:
             host.numpy()[: headers.nbytes] = headers.view(np.uint8).ravel()
-            for arrays in placed.values():
+            for name, arrays in placed.items():
                 for array in arrays.values():
-                    array.within(host).copy_(array.values)
+                    copy_checked(array.within(host), array.values, name, AdapterError)
 
         memory = self._device.load(end, fill)
         fallback = {

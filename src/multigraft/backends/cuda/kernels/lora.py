@@ -84,7 +84,8 @@ def shrink(
         x, shrunk, tiles.table, tiles.entries, tiles.members, picks, modules.first, count,
         tiles.num_shrunk, x.shape[1], len(modules.widths), experts, top_k,
         picks is not None and len(x) > len(picks), shape.rows, splits, depth,
-        num_warps=shape.shrink_warps, num_stages=shape.stages, maxnreg=_SHRINK_REGISTERS[x.itemsize],
+        num_warps=shape.shrink_warps, num_stages=shape.stages,
+        maxnreg=_SHRINK_REGISTERS[x.itemsize],
     )  # fmt: skip
 
 

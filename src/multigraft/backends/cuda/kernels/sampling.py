@@ -148,20 +148,22 @@ def _restrict(
 @triton.jit
 def _pass_goal(x, live, cut, top, goal, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """Drop what is below the cut, and find the token at which the running weight passes `goal`."""
-    before = tl.full((ROWS,), 0, tl.float32)
-    first = tl.full((ROWS,), width, tl.int32)
-    last = tl.full((ROWS, BLOCK), 0, tl.int32)  # the token if rounding leaves the goal unpassed
+    total = tl.full((ROWS,), 0, tl.float32)
+    before, chosen = total, tl.full((ROWS,), 0, tl.int32)  # the tile in which it does
     for start in range(0, width, BLOCK):
         token = start + tl.arange(0, BLOCK)[None, :]
         inside = live[:, None] & (token < width)
         value = tl.load(x + token, inside, -float("inf"))
         value = tl.where(value >= cut[:, None], value, -float("inf"))
         tl.store(x + token, value, inside)
-        weight = tl.exp(value - top[:, None])
-        last = tl.where(weight > 0, token, last)
-        after = before + tl.sum(weight, 1)
-        if tl.max((live & (after > goal) & (first == width)).to(tl.int32)) > 0:
-            passed = before[:, None] + tl.cumsum(weight.to(tl.float64), 1) > goal[:, None]
-            first = tl.minimum(first, tl.min(tl.where(passed & (weight > 0), token, width), 1))
-        before = after
-    return tl.minimum(first, tl.max(last, 1))
+        added = tl.sum(tl.exp(value - top[:, None]), 1)
+        reached = (total <= goal) & (added > 0)
+        before, chosen = tl.where(reached, total, before), tl.where(reached, start, chosen)
+        total += added
+    tl.debug_barrier()
+    token = chosen[:, None] + tl.arange(0, BLOCK)[None, :]
+    value = tl.load(x + token, live[:, None] & (token < width), -float("inf"))
+    weight = tl.exp(value - top[:, None])
+    last = tl.max(tl.where(weight > 0, token, 0), 1)  # if rounding leaves the goal unpassed
+    passed = before[:, None] + tl.cumsum(weight.to(tl.float64), 1) > goal[:, None]
+    return tl.minimum(last, tl.min(tl.where(passed & (weight > 0), token, width), 1))
