@@ -16,6 +16,7 @@ ECOSYSTEM := \
 	tests/backends/cuda/test_compilation.py \
 	tests/backends/cuda/test_families.py \
 	tests/check_gpu/test_rehearsal.py \
+	tests/backends/cuda/test_quantized_models.py \
 	tests/cli/test_vllm_command.py \
 	tests/cluster \
 	tests/compat/test_langchain.py \

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from multigraft.backends.cpu import binding
-from multigraft.backends.cpu.quantization import MADE_AT_LOAD, formats, stored_bytes
+from multigraft.backends.cpu.quantization import formats, stored_bytes
+from multigraft.backends.formats import MADE_AT_LOAD
 from multigraft.model.operands import Buffer
 from multigraft.model.ops import Activate, Select
 from multigraft.model.program import projections

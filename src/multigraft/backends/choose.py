@@ -22,7 +22,7 @@ def make_backend(model: Model, config: EngineConfig, max_model_len: int) -> Back
     if _uses_cuda(config):
         from multigraft.backends.cuda.start import start
 
-        return start(model.program, model.read, config, max_model_len)
+        return start(model.program, model.read, config, max_model_len, model.quantized)
 
     from multigraft.backends.cpu.backend import CpuBackend
 
@@ -47,8 +47,6 @@ def _uses_cuda(config: EngineConfig) -> bool:
             raise InvalidRequestError(f"device is 'cuda', but {obstacle}; or use device='cpu'")
         logger.warning("Using the CPU, because %s.", obstacle)
         return False
-    if config.integer_format:
-        raise checks.refuse("quantization", config.quantization, "None on a GPU, or device='cpu'")
     return True
 
 

@@ -10,7 +10,6 @@ from multigraft.backends.interface import Backend
 from multigraft.model.cache import cache_layout
 from multigraft.model.draft import NoDraftModelError
 from multigraft.model.load import Model
-from multigraft.model.program import weights
 from multigraft.utils import checks
 
 _TYPICAL_TOKENS = 2048
@@ -67,11 +66,14 @@ def make_pair(
 
 
 def weight_bytes(model: Model, config: EngineConfig) -> int:
+    given = model.program, config.integer_format, _value_bytes(config), model.quantized
     if config.device == "cuda":
-        return _value_bytes(config) * sum(math.prod(each.shape) for each in weights(model.program))
+        from multigraft.backends.cuda.quantized import packing
+
+        return packing.stored_bytes(*given)
     from multigraft.backends.cpu.quantization import stored_bytes
 
-    return stored_bytes(model.program, config.integer_format, _value_bytes(config), model.quantized)
+    return stored_bytes(*given)
 
 
 def _value_bytes(config: EngineConfig) -> int:

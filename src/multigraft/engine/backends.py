@@ -104,8 +104,6 @@ def _open(
     try:
         if not (options := draft_options(config, base, hub)):
             return None
-        if options.integer_format and config.device == "cuda":
-            raise NoDraftModelError(f"{options.integer_format} runs only on a CPU")
         if not is_base(options, config):
             _check_tokenizer(options, tokenizer, hub)
         model = open_draft(options, config, base, hub)

@@ -100,7 +100,7 @@ def _check_scheme(config: EngineConfig, model: Model) -> None:
         if name in ONLINE_METHODS and not model.scheme:
             logger.warning(
                 "quantization %s is not used: the weights stay as they are, which is more precise "
-                "and takes more memory. On a CPU, int8 halves them.",
+                "and takes more memory. int8 halves them.",
                 name,
             )
             continue

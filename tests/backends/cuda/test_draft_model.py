@@ -18,7 +18,11 @@ def test_drafts_equal_transformers(model, drafts):  # noqa: F811
     assert agreement(drafts) == 1
 
 
-def test_lookup_stands_in_for_int4(model, caplog):  # noqa: F811
-    with LLM(model[0], speculative_config={"quantization": "int4"}, **OPTIONS) as llm:
-        assert llm.engine.draft is None
-    assert "lookup, because int4 runs only on a CPU" in caplog.text
+def test_the_base_drafts_for_itself_in_int4(model):  # noqa: F811
+    options = OPTIONS | {"dtype": "float16", "speculative_config": {"quantization": "int4"}}
+    with LLM(model[0], **options) as llm:
+        [output] = llm.generate(PROMPTS[1:], greedy(4))
+        assert llm.engine.draft.config.carries_adapters
+        assert llm.stats().num_draft_tokens
+    [expected] = model[1].generate(torch.tensor(PROMPTS[1:]), do_sample=False, max_new_tokens=4)
+    assert list(tokens(output)) == expected[3:].tolist()

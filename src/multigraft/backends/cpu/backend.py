@@ -13,7 +13,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSizer
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
-from multigraft.backends.cpu.quantization import NONE_QUANTIZED
+from multigraft.backends.formats import NONE_QUANTIZED
 from multigraft.backends.interface import (
     Batch,
     ModuleDelta,

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from multigraft.backends.cpu import _native
 from multigraft.backends.cpu.matrices import Matrices, exported
-from multigraft.backends.cpu.quantization import NONE_QUANTIZED, formats
+from multigraft.backends.cpu.quantization import formats
+from multigraft.backends.formats import NONE_QUANTIZED
 from multigraft.backends.interface import ModuleDelta
 from multigraft.model import ops
 from multigraft.model.operands import Buffer, Columns, Projection, Weight

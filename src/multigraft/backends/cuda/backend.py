@@ -17,11 +17,13 @@ from multigraft.backends.cuda.geometry import geometry_of
 from multigraft.backends.cuda.graphs import graph_sizes
 from multigraft.backends.cuda.metadata import num_logits
 from multigraft.backends.cuda.model import CudaModel
+from multigraft.backends.cuda.quantized.packing import formats
 from multigraft.backends.cuda.runner import ModelRunner
 from multigraft.backends.cuda.split_batch import SCRATCH_SLOTS, in_halves
 from multigraft.backends.cuda.state_tables import check_slots
 from multigraft.backends.cuda.tp.collectives import SINGLE_GPU, TensorParallelGroup
-from multigraft.backends.cuda.weights import Read
+from multigraft.backends.cuda.weights import Read, Weights
+from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
 from multigraft.backends.interface import (
     Batch,
     DeviceLostError,
@@ -52,6 +54,7 @@ class CudaBackend:
         max_model_len: int,
         torch_device: torch.device,
         tp_group: TensorParallelGroup = SINGLE_GPU,
+        quantized: QuantizedWeights = NONE_QUANTIZED,
     ) -> None:
         dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
         self.bytes_per_value: int = dtype.itemsize
@@ -70,9 +73,11 @@ class CudaBackend:
         weakref.finalize(self, _release, self._device, vars(self)).atexit = False
         with self._device.current():
             free, total = self._device.memory()
-            model = CudaModel(
-                program, read, self._device, tp_group.partial_ops, tp_group.all_reduce
+            held_as = (
+                {} if dtype.itemsize > 2 else formats(program, config.integer_format, quantized)
             )
+            weights = Weights(self._device, read, held_as, quantized)
+            model = CudaModel(program, weights, tp_group.partial_ops, tp_group.all_reduce)
             self._slots, self._pool = model.slots, AdapterPool(self._device, model.slots)
             self._new_runner = partial(
                 ModelRunner,

@@ -26,9 +26,10 @@ class LinearLayer:
     ) -> None:
         self._op, self._device, self._reduce = op, weights.device, reduce
         self._float32_output, self._last = float32_output, last
-        self._weight = weights.matrix(tuple(part.weight for part in op.parts))
+        self._weight = weights.matrix([[part.weight for part in op.parts]])
         self._lora_modules = weights.add_modules([op.parts])
-        self._bias = weights.biases(op.parts, torch.float32 if float32_output else None)
+        biases = weights.biases(op.parts, torch.float32 if float32_output else None)
+        self._biases = self._weight.split_biases(biases)
 
     def __call__(self, context: ForwardContext) -> None:
         op, modules = self._op, [part.module for part in self._op.parts]
@@ -49,15 +50,13 @@ class LinearLayer:
         context.put(op.dst, y, op.accumulate)
 
     def _gemm(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)
+        return self._weight.linear(x, self._biases)
 
     def _gemm_float32(self, context: ForwardContext, x: Tensor) -> Tensor:
         y = context.logits if self._last else None
         if y is None:
-            y = self._device.empty(len(x), len(self._weight), dtype=torch.float32)
-        self._device.gemm_float32(x, self._weight, y)
-        if self._bias is not None:
-            y += self._bias
+            y = self._device.empty(len(x), self._weight.width, dtype=torch.float32)
+        self._weight.linear_float32(x, self._biases, y)
         added = context.metadata.vocab_size - y.shape[1] if self._last else 0
         return functional.pad(y, (0, added)) if added else y
 
@@ -72,9 +71,8 @@ class MoeLayer:
         self._stages = []
         for parts in ([each[:-1] for each in op.experts], [each[-1:] for each in op.experts]):
             joined = [part for each in parts for part in each]
-            matrix = weights.matrix(tuple(part.weight for part in joined))
-            matrix = matrix.view(len(parts), -1, matrix.shape[1])
-            biases = weights.biases(joined, torch.float32)
+            matrix = weights.matrix([[part.weight for part in each] for each in parts])
+            biases = matrix.split_biases(weights.biases(joined, torch.float32))
             self._stages.append((matrix, biases, weights.add_modules(parts)))
 
     def __call__(self, context: ForwardContext) -> None:
@@ -93,7 +91,7 @@ class MoeLayer:
     ) -> Tensor:
         matrix, biases, lora_modules = self._stages[stage]
         picks = lora.ExpertRoutes(routes.picks, self._op.routing.top_k)
-        gemm = partial(experts.grouped_gemm, weights=matrix, biases=biases, routes=routes)
+        gemm = partial(matrix.grouped_gemm, biases=biases, routes=routes)
         return _with_lora(self._device, x, gemm, lora_modules, context.lora.tiles, picks, ())
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from multigraft.backends.cuda.adapters import DeviceAdapter, FallbackDelta
+from multigraft.backends.cuda.matrix import Table
 
 Blend = tuple[tuple[DeviceAdapter, float], ...]
 
@@ -68,7 +69,7 @@ def apply_deltas(x: Tensor, y: Tensor, deltas: Iterable[PlacedDelta]) -> None:
         y[rows, columns] = out.to(y.dtype)
 
 
-def embed(groups: Sequence[BlendRows], module: str, table: Tensor, ids: Tensor) -> Tensor:
+def embed(groups: Sequence[BlendRows], module: str, table: Table, ids: Tensor) -> Tensor:
     """Embed in float32. An id past the table gives zeros, unless an adapter defines it."""
     x = _lookup(table, ids)
     for group in groups:
@@ -98,7 +99,7 @@ def norm_vectors(
             yield group.rows, own_weight, own_bias
 
 
-def _lookup(table: Tensor, ids: Tensor) -> Tensor:
+def _lookup(table: Table, ids: Tensor) -> Tensor:
     rows = table[ids.clamp(max=len(table) - 1)].float()
     return torch.where((ids < len(table))[:, None], rows, 0)
 

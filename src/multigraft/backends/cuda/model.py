@@ -15,8 +15,9 @@ from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.forward_context import Cache, ForwardContext, Reduce
 from multigraft.backends.cuda.geometry import kind_of
 from multigraft.backends.cuda.kernels import attention, rows
+from multigraft.backends.cuda.matrix import Table
 from multigraft.backends.cuda.metadata import DeviceMetadata
-from multigraft.backends.cuda.weights import Read, Weights
+from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
@@ -30,13 +31,11 @@ class CudaModel:
     def __init__(
         self,
         program: ops.Program,
-        read: Read,
-        device: Device,
+        weights: Weights,
         partial_ops: Set[int],
         reduce: Reduce,
     ) -> None:
-        weights = Weights(device, read)
-        self._device, self._program = device, program
+        self._device, self._program = weights.device, program
         reduced = {*partial_ops}
         if partial_ops:
             reduced |= {index for index, op in enumerate(program) if isinstance(op, ops.Select)}
@@ -76,10 +75,10 @@ def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | N
     device = weights.device
     match op := program[index]:
         case ops.Embed():
-            positions = weights.matrix((op.positions,)) if op.positions else None
+            positions = weights.table(op.positions) if op.positions else None
             tables = (each.tokens for each in program if isinstance(each, ops.Embed))
             is_short = op.tokens.shape[0] < next(tables).shape[0]
-            return partial(_embed, op, weights.matrix((op.tokens,)), positions, is_short)
+            return partial(_embed, op, weights.table(op.tokens), positions, is_short)
         case ops.Angles():
             return partial(
                 _angles, op, device.tensor(np.array(op.rotary.frequencies), torch.float32)
@@ -138,14 +137,14 @@ def _fused_rope(program: ops.Program, index: int) -> ops.Rope | None:
 
 
 def _embed(
-    op: ops.Embed, tokens: Tensor, positions: Tensor | None, is_short: bool, context: ForwardContext
+    op: ops.Embed, tokens: Table, positions: Table | None, is_short: bool, context: ForwardContext
 ) -> None:
     """`is_short` says that some of the model's tokens have no row in this table."""
 
-    def look_up(weight: Weight, table: Tensor, ids: Tensor) -> Tensor:
+    def look_up(weight: Weight, table: Table, ids: Tensor) -> Tensor:
         if is_short or context.lora.tiles or context.lora.fallback:
             return lora_fallback.embed(context.lora.fallback, weight.module, table, ids)
-        return table.index_select(0, ids).float()
+        return table[ids].float()
 
     x = look_up(op.tokens, tokens, context.tokens)
     if op.scale != 1:

@@ -12,6 +12,7 @@ from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.tp.driver import ParallelBackend
 from multigraft.backends.cuda.weights import Read
+from multigraft.backends.formats import QuantizedWeights
 from multigraft.backends.interface import Backend
 from multigraft.model.ops import Program
 from multigraft.utils import checks
@@ -62,7 +63,13 @@ def memory() -> tuple[int, int]:
     return Device(torch.device(device), torch.float32).memory()
 
 
-def start(program: Program, read: Read, config: EngineConfig, max_model_len: int) -> Backend:
+def start(
+    program: Program,
+    read: Read,
+    config: EngineConfig,
+    max_model_len: int,
+    quantized: QuantizedWeights,
+) -> Backend:
     count = max(config.tensor_parallel_size, 1)
     if triton.knobs.runtime.interpret:
         devices = [torch.device("cpu")] * count
@@ -76,9 +83,9 @@ def start(program: Program, read: Read, config: EngineConfig, max_model_len: int
     if triton.knobs.runtime.interpret:
         checks.choice("dtype under TRITON_INTERPRET", config.dtype, ("float32", "float16"))
     if count > 1:
-        return ParallelBackend(program, read, config, max_model_len, devices)
+        return ParallelBackend(program, read, config, max_model_len, devices, quantized)
     with explained_memory_errors(config):
-        backend = CudaBackend(program, read, config, max_model_len, devices[0])
+        backend = CudaBackend(program, read, config, max_model_len, devices[0], quantized=quantized)
         if devices[0].type == "cuda":
             backend.warm_up()
     return backend

@@ -38,11 +38,12 @@ _MAX_EXPERTS = 2**16
 
 @dataclass(frozen=True)
 class _Declared:
-    """The sizes that a config names, for any of its modules."""
+    """The sizes that a config names, for any of its modules, and its kind of activations."""
 
     bits: frozenset[int]
     heights: frozenset[int]
     groups: frozenset[int]
+    has_fp8_inputs: bool
 
 
 def decode(options: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> Tensors:
@@ -74,6 +75,25 @@ def _declared(options: Mapping[str, Any]) -> _Declared:
         packing.sizes(integers) & frozenset(range(1, 9)),
         packing.sizes(block[0] for block in blocks),
         packing.sizes([*values, *(block[1] for block in blocks)]),
+        _has_fp8_inputs(options),
+    )
+
+
+def _has_fp8_inputs(options: Mapping[str, Any]) -> bool:
+    """Whether the config gives FP8 activations to every module that has FP8 weights."""
+
+    def is_fp8(rule: object) -> bool:
+        return isinstance(rule, Mapping) and (rule.get("type"), rule.get("num_bits")) == (
+            "float",
+            8,
+        )
+
+    if groups := [group for group in config_groups(options) if is_fp8(group.get("weights"))]:
+        return all(is_fp8(group.get("input_activations")) for group in groups)
+    return (
+        options.get("activation_scheme") in ("static", "dynamic")
+        or options.get("quant_method") == "fbgemm_fp8"
+        or str(options.get("quant_algo")).lower() in ("fp8", "fp8_per_channel_per_token")
     )
 
 
@@ -104,7 +124,9 @@ def _module(
     height = packing.group_size(scales, outputs, blocks, declared.heights)
     zeros = _zeros(tensors.pop(f"{name}_zero_point", None), codes, scales, bits)
     held = packing.held_bits(bits), group, _SCALE_DTYPES[scales.dtype]
-    form = Format(*held, "zero_points" if zeros else None, is_fp8=codes.dtype == "F8_E4M3")
+    is_fp8 = codes.dtype == "F8_E4M3"
+    form = Format(*held, "zero_points" if zeros else None, is_fp8=is_fp8)
+    form = replace(form, has_fp8_inputs=is_fp8 and declared.has_fp8_inputs)
 
     def matrix(index: int) -> ScaledTensor:
         def own(part: StoredTensor) -> StoredTensor:

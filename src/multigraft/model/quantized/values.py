@@ -30,6 +30,7 @@ class Format:
     is_fp8: bool = False
     # Scales and minimums are int8, times a `scale_dtype` factor for each superblock.
     has_superblocks: bool = False
+    has_fp8_inputs: bool = False  # The checkpoint was made to round its activations to FP8 too.
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.backend import forked_error
 from multigraft.backends.cuda.weights import Read
+from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
 from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
 from multigraft.errors import ModelError
 from multigraft.model.ops import Program
@@ -44,6 +45,7 @@ class ParallelBackend:
         config: EngineConfig,
         max_model_len: int,
         devices: Sequence[torch.device],
+        quantized: QuantizedWeights = NONE_QUANTIZED,
     ) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self._steps: list[Connection] = []
@@ -58,7 +60,8 @@ class ParallelBackend:
         try:
             for rank in range(len(devices)):
                 self._spawn(rank)
-            setup = program, read, config, max_model_len, devices, f"file://{folder.name}/store"
+            store = f"file://{folder.name}/store"
+            setup = program, read, dict(quantized), config, max_model_len, devices, store
             sizes = self._call_workers(self._steps, setup)
         except BaseException as error:
             self._stop()

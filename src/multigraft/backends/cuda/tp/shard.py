@@ -19,11 +19,14 @@ from multigraft.backends.cuda.tp.block_cut import (
     IndivisibleError,
     changed_buffer,
 )
+from multigraft.backends.cuda.tp.quantized_cut import SomeInputs
 from multigraft.backends.cuda.weights import Read
+from multigraft.backends.formats import QuantizedWeights
 from multigraft.backends.interface import ModuleDelta, Rows
 from multigraft.model import ops
 from multigraft.model.operands import Buffer, Weight
 from multigraft.model.program import live_buffers
+from multigraft.model.quantized.tensor import SomeRows
 
 Block = list[int]  # the indices of its ops, rising
 
@@ -58,6 +61,20 @@ class Shard:
             return self._read(weight)
         whole, axis, own = self._weights[weight]
         return self._read(whole).take(own, axis)
+
+    def cut_quantized(self, quantized: QuantizedWeights) -> QuantizedWeights:
+        tensors = dict(quantized)
+        for weight, (whole, axis, own) in self._weights.items():
+            if tensor := quantized.get(whole):
+                # A rank's inputs are neighbours, and its outputs may be of several fused parts.
+                head = tensor.file, tensor.name, weight.shape, tensor.format
+                is_by_inputs = axis == INPUTS
+                tensors[weight] = (
+                    SomeInputs(*head, tensor, int(own[0]))
+                    if is_by_inputs
+                    else SomeRows(*head, tensor, own)
+                )
+        return tensors
 
     def adapter(self, modules: Mapping[str, ModuleDelta]) -> dict[str, ModuleDelta]:
         return {name: self._cut_delta(name, delta) for name, delta in modules.items()}

@@ -18,6 +18,7 @@ from multigraft.backends.cuda.backend import CudaBackend, explained_memory_error
 from multigraft.backends.cuda.tp.collectives import TensorParallelGroup
 from multigraft.backends.cuda.tp.shard import Shard
 from multigraft.backends.cuda.weights import Read
+from multigraft.backends.formats import QuantizedWeights
 from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
 from multigraft.errors import MultigraftError
 from multigraft.model.ops import Program
@@ -38,6 +39,7 @@ class Worker:
         self,
         program: Program,
         read: Read,
+        quantized: QuantizedWeights,
         config: EngineConfig,
         max_model_len: int,
         devices: list[torch.device],
@@ -54,7 +56,13 @@ class Worker:
         tp_group = TensorParallelGroup(count, shard.partial_ops)
         with explained_memory_errors(config):
             own = CudaBackend(
-                shard.program, shard.read, config, max_model_len, torch_device, tp_group
+                shard.program,
+                shard.read,
+                config,
+                max_model_len,
+                torch_device,
+                tp_group,
+                shard.cut_quantized(quantized),
             )
             if torch_device.type == "cuda":
                 own.warm_up()
