@@ -13,10 +13,12 @@ from multigraft.backends.cuda.adapters import ModuleSlot
 from multigraft.backends.cuda.device import Device, host_tensor
 from multigraft.backends.cuda.kernels import lora
 from multigraft.backends.cuda.matrix import Matrix, Table
+from multigraft.backends.cuda.overflow import copy_checked
 from multigraft.backends.cuda.quantized.matrix import QuantizedMatrix
 from multigraft.backends.cuda.quantized.packing import Piece, pack
 from multigraft.backends.cuda.quantized.rounding import rounded
 from multigraft.backends.formats import QuantizedWeights
+from multigraft.errors import ModelError
 from multigraft.model.operands import Projection, Weight, rows_per_part
 from multigraft.model.quantized.tensor import partial_reads
 from multigraft.model.quantized.values import Format, Quantized
@@ -86,7 +88,7 @@ class Weights:
         heights = [weight.shape[0] for weight in weights]
         matrix = self.device.empty(sum(heights), inputs)
         for weight, rows in zip(weights, matrix.split(heights), strict=True):
-            rows.copy_(host_tensor(self.read(weight)))
+            copy_checked(rows, host_tensor(self.read(weight)), weight.name, ModelError)
         return matrix
 
     def vector(self, weight: Weight) -> Tensor:
