@@ -8,7 +8,8 @@ import torch
 from triton.runtime import interpreter
 
 from multigraft.backends.cuda.backend import CudaBackend
-from multigraft.backends.cuda.kernels import card, prompts
+from multigraft.backends.cuda.kernels import attention, card, lora, prompts, recurrent
+from multigraft.backends.cuda.model import CudaModel
 from tests.backends.rig import Target
 
 HAS_GPU = torch.cuda.is_available()
@@ -29,6 +30,32 @@ def _called_in_kernel(function):
 _builder = interpreter.interpreter_builder
 _builder.options = replace(_builder.options, sanitize_overflow=False)
 interpreter.InterpretedFunction.__call__ = lambda f, *a, **k: _called_in_kernel(f)(*a, **k)
+
+
+def _with_little_padding(half):
+    """Each program of padding takes the interpreter a millisecond, so one tile stands for all."""
+
+    def cut(table, fields):
+        count = int(table[1 :: fields.value].count_nonzero())
+        return table[: (count + 1) * fields.value]
+
+    def run(model, metadata, *rest):
+        def trimmed(launches, fields):
+            return [each._replace(table=cut(each.table, fields)) for each in launches]
+
+        tiles = {k: trimmed(own, attention.TILE_FIELDS) for k, own in metadata.attention.items()}
+        mapping = metadata.lora._replace(tiles=trimmed(metadata.lora.tiles, lora.TILE_FIELDS))
+        if state := metadata.state:
+            last = max(state.sequences.nonzero().ravel().tolist(), default=0)
+            fields = recurrent.SEQUENCE_FIELDS.value
+            state = state._replace(sequences=state.sequences[: (last // fields + 2) * fields])
+        return half(model, metadata._replace(attention=tiles, lora=mapping, state=state), *rest)
+
+    return run
+
+
+if not HAS_GPU:
+    CudaModel.body, CudaModel.head = map(_with_little_padding, (CudaModel.body, CudaModel.head))
 
 
 def stand_in_for_t4(monkeypatch):

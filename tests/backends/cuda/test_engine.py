@@ -13,8 +13,7 @@ from multigraft import LLM, SamplingParams
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends import choose
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.graphs import CudaGraphs
-from multigraft.backends.cuda.model import CudaModel
+from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.errors import EngineClosedError, InvalidRequestError
 from tests.backends.cuda.targets import needs_gpu
 
@@ -41,9 +40,9 @@ def model(tmp_path_factory):
 
 def test_streams_equal_transformers_and_run_ahead_across_blocks(model, monkeypatch):
     folder, oracle = model
-    lengths, sizes, run = (12, 8), [], CudaGraphs.run
+    lengths, sizes, run = (12, 8), [], Forward.launch
     with LLM(folder, **OPTIONS) as llm:
-        monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+        monkeypatch.setattr(Forward, "launch", lambda *a: sizes.append(len(a[1])) or run(*a))
         params = [
             SamplingParams(temperature=0, max_tokens=n, repetition_penalty=1.3) for n in lengths
         ]
@@ -54,7 +53,7 @@ def test_streams_equal_transformers_and_run_ahead_across_blocks(model, monkeypat
         )
         assert list(output.outputs[0].token_ids) == expected[len(prompt) :].tolist()
     # Each sequence is in one launch past its end, and no other launch is lost.
-    assert sizes == [2] * 8 + [1] * 4
+    assert sizes == [2] * 9 + [1] * 4
 
 
 def test_speculation_is_only_for_those_who_ask(model):
@@ -76,7 +75,7 @@ def test_lost_device_ends_every_call(model, monkeypatch, make_adapter, in_a_load
 
     adapter = make_adapter(model[0]) if in_a_load else None
     with LLM(model[0], **OPTIONS) as llm:
-        monkeypatch.setattr(CudaModel, "forward", fail)
+        monkeypatch.setattr(Forward, "launch", fail)
         monkeypatch.setattr(Device, "load", fail)
         monkeypatch.setattr(Device, "check", fail)
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""What only the CUDA back end does: steps launched ahead, split contexts, and failures."""
+"""What only the CUDA back end does: graphs, split contexts, and failures."""
 
 from dataclasses import replace
 
@@ -9,8 +9,8 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.graphs import CudaGraphs
-from multigraft.backends.cuda.model import CudaModel
+from multigraft.backends.cuda.steps import attention_tiles
+from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.interface import DeviceLostError, ModuleDelta, SampleSpec, Sampling
 from multigraft.errors import EngineClosedError, ModelError
 from multigraft.model.ops import Routing
@@ -20,14 +20,13 @@ from tests.backends.cuda.targets import DTYPES, PLACE, cuda_target, needs_gpu
 from tests.backends.forking import run_in_fork
 from tests.backends.programs import (
     LLAMA,
-    MIXTURE,
     VOCAB_SIZE,
     random_adapter,
     random_weight,
     rotary,
 )
 from tests.backends.rig import Rig, assert_close
-from tests.backends.test_conformance_drafts import drafted, verify
+from tests.backends.test_conformance_drafts import verify
 
 EXACT, TOLERANCE = cuda_target("float32"), 5e-5
 ONE_LAYER = build_program(replace(programs._LLAMA, layers=programs._LLAMA.layers[:1]))
@@ -42,89 +41,86 @@ def started(rig, length, *adapters):
     return sequence[length - 1 :]
 
 
-def decode(rig, sequences):
+def decode(rig, sequences, **fields):
     """Check one step, and return the sequences with the tokens that it sampled."""
-    outputs = rig.backend.run([rig.seq_input(each, sample_specs=[SCORED]) for each in sequences])
-    for sequence, output in zip(sequences, outputs, strict=True):
-        assert_close(rig.logits_of(output), rig.expected(sequence), TOLERANCE)
-    return [
-        replace(each, tokens=[*each.tokens, *output.tokens], start=each.start + 1)
-        for each, output in zip(sequences, outputs, strict=True)
-    ]
+    batch = [rig.seq_input(s, sample_specs=[SCORED], key=s.tokens[0], **fields) for s in sequences]
+    following = []
+    for each, output in zip(sequences, rig.backend.run(batch), strict=True):
+        if not output.deferred:
+            assert_close(rig.logits_of(output), rig.expected(each)[-1:], TOLERANCE)
+            each = replace(each, tokens=[*each.tokens, *output.tokens], start=len(each.tokens))
+        following.append(each)
+    return following
 
 
-def test_step_launched_ahead_is_used_only_by_the_batch_that_it_guessed(monkeypatch):
-    launches, run = [], CudaGraphs.run
-    monkeypatch.setattr(CudaGraphs, "run", lambda *args: launches.append(1) or run(*args))
-    rig = Rig(EXACT, ONE_LAYER)
-    first, second = (random_adapter(ONE_LAYER, {"v": 3, "down": 20}, seed) for seed in (1, 2))
-    sequences = [started(rig, 13, first), started(rig, 5), started(rig, 30)]
+def watch_halves(monkeypatch):
+    """A list that gets the bucket's rows for each half of a pass, or 0 if it is in no graph."""
+    sizes, run = [], Forward._run
 
-    def step(sequences, num_launches):
-        launches.clear()
-        sequences = decode(rig, sequences)
-        assert len(launches) == num_launches
-        return sequences
+    def watched(forward, half, tables, function):
+        sizes.append(tables.bucket.rows)
+        run(forward, half, tables, function)
 
-    for num_launches in (1, 1, 2, 1):  # the third step starts to launch ahead
-        sequences = step(sequences, num_launches)
-    a, b, _ = sequences
-    b, a = step([b, a], 1)  # fewer, and in another order
-    b, a = step([replace(b, tokens=[*b.tokens[:-1], b.tokens[-1] ^ 1]), a], 2)
-    step([replace(a, adapters=((first | {"0.down": second["0.down"]}, 1.0),))], 2)
+    monkeypatch.setattr(Forward, "_run", watched)
+    return sizes
 
 
-def test_drafts_replay_the_graphs_of_decoding_and_put_off_launching_ahead(monkeypatch):
-    sizes, run = [], CudaGraphs.run
-    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
-    monkeypatch.setattr("multigraft.backends.cuda.runner._STEADY_STEPS_AFTER_DRAFT", 4)
-    rig = Rig(EXACT, ONE_LAYER)
-    sequences = [started(rig, 10, random_adapter(ONE_LAYER, {"v": 3}))]
-    for _ in range(3):
-        sequences = decode(rig, sequences)
-    # It starts with the token that was launched ahead, and is longer than a short tile.
-    [sequence] = sequences
-    longer = replace(sequence, tokens=[*sequence.tokens, *range(1, 7)])
-    verify(rig, longer)
-    sequences = [drafted(longer, 14, [9])]
-    for _ in range(4):
-        sequences = decode(rig, sequences)
-    assert sizes == [1, 1, 1, 1, 8, 1, 1, 1, 1, 1]
-    # The graph that one draft captured serves other lengths.
-    verify(rig, *sequences, rig.sequence(2), rig.sequence(3, *sequence.adapters))
-    assert sizes[-1] == 8
+def test_one_graph_serves_mixed_steps_of_any_layout(monkeypatch):
+    sizes, rig = watch_halves(monkeypatch), Rig(EXACT, ONE_LAYER)
+    first, second = (random_adapter(ONE_LAYER, {"v": 3, "head": 20}, seed) for seed in (1, 2))
+    a, b, c, d = (rig.sequence(*s) for s in ([90, first], [30, second], [80], [3, second, first]))
+    # The first step has a long LoRA tile, and none may be left of it in the second.
+    for step in ([a[:89], b[:2], c[:1], d[:2]], [d[2:], c[1:], b[2:], a[89:]]):
+        decode(rig, step)
+    assert (sizes, len(rig.backend._forward._replays)) == ([128, 4] * 2, 2)
+
+
+def test_each_half_without_a_graph_is_one_that_the_docs_list(monkeypatch):
+    monkeypatch.setattr("multigraft.backends.cuda.steps.buckets._LONG_SIZES", (32,))
+    sizes, rig = watch_halves(monkeypatch), Rig(EXACT, ONE_LAYER)
+    gain = {"0.down": ModuleDelta(input_gain=np.full(programs._MLP.inner_size, 2, np.float32))}
+    small = random_adapter(ONE_LAYER, {"v": 1})
+    for sequence in (rig.sequence(33), rig.sequence(1, gain), rig.sequence(1, *[small] * 5)):
+        decode(rig, [sequence])
+    assert sizes == [0, 1, 0, 0, 0, 0]
 
 
 def test_draft_with_state_replays_a_graph_and_survives_halving(monkeypatch):
-    sizes, run = [], CudaGraphs.run
-    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+    sizes = watch_halves(monkeypatch)
     rig = Rig(EXACT, RECURRENT, max_num_seqs=2, spec_method="ngram")
     sequence = rig.sequence(8)
     verify(rig, sequence[:3], rig.sequence(1))
-    assert sizes == [4]
+    assert sizes == [4, 4]
     cramp(monkeypatch, 2)
     verify(rig, sequence[2:7], num_targets=1)
     verify(rig, sequence[4:5])
 
 
 def test_enforce_eager_uses_no_graph(monkeypatch):
-    monkeypatch.delattr(CudaGraphs, "run")
+    monkeypatch.delattr(Device, "capture")
     rig = Rig(EXACT, ONE_LAYER, enforce_eager=True)
-    sequences = [started(rig, 3)]
-    for _ in range(4):
-        sequences = decode(rig, sequences)
+    decode(rig, [started(rig, 3)])
     assert not rig.backend.runs_ahead
 
 
 def test_long_contexts_are_split(monkeypatch):
-    monkeypatch.setattr("multigraft.backends.cuda.metadata._LEAST_SPLIT", 8)
+    splits, cut = [], attention_tiles._cut
+
+    def watched(*arguments):
+        table, num_partials = cut(*arguments)
+        splits.append(table[5::7].max(initial=0))
+        return table, num_partials
+
+    monkeypatch.setattr(attention_tiles, "_cut", watched)
+    monkeypatch.setattr(attention_tiles, "_LEAST_SPLIT", 8)
     monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
     windowed = replace(programs._ATTENTION, rotary=None, window=70, sinks="{}.sinks")
     rig = Rig(EXACT, build_program(programs._with_layers((programs._ATTENTION,), (windowed,))))
     long, short = rig.sequence(150), rig.sequence(3)
-    rig.check(long[:140], short[:1], tolerance=TOLERANCE)
-    rig.check(long[140:149], short[1:2], tolerance=TOLERANCE)
-    rig.check(long[149:], short[2:], tolerance=TOLERANCE)
+    for step in ((long[:140], short[:1]), (long[140:149], short[1:2]), (long[149:], short[2:])):
+        splits.clear()
+        rig.check(*step, tolerance=TOLERANCE)
+        assert sum(count > 1 for count in splits) == 2  # in each layer
 
 
 def test_large_states_are_split():
@@ -143,22 +139,16 @@ def test_token_past_a_shorter_second_embedding_gets_zeros_from_it():
     rig.check(rig.sequence([49, 50, 100]), tolerance=TOLERANCE)
 
 
-def test_input_gain_of_an_expert():
-    rig, gain = Rig(EXACT, MIXTURE), np.linspace(-1, 2, 43, dtype=np.float32)
-    adapter = {f"0.{expert}.down": ModuleDelta(input_gain=gain) for expert in range(4)}
-    rig.check(rig.sequence(6, adapter), rig.sequence(2), tolerance=TOLERANCE)
-
-
 def cramp(monkeypatch, max_rows):
-    forward = CudaModel.forward
+    launch = Forward.launch
 
-    def cramped(model, tables, *rest):
-        result = forward(model, tables, *rest)  # The failure comes after the cache was written.
-        if len(tables.tokens) > max_rows:
+    def cramped(forward, batch, *rest):
+        launched = launch(forward, batch, *rest)  # The failure comes after the cache was written.
+        if len(launched.finite) > max_rows:
             raise torch.OutOfMemoryError
-        return result
+        return launched
 
-    monkeypatch.setattr(CudaModel, "forward", cramped)
+    monkeypatch.setattr(Forward, "launch", cramped)
 
 
 def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
@@ -185,10 +175,9 @@ def test_halves_of_a_sequence_carry_its_state_and_keep_every_snapshot(monkeypatc
 
 
 def test_graph_with_state_writes_only_its_slots_and_is_never_launched_ahead(monkeypatch):
-    sizes, run = [], CudaGraphs.run
-    monkeypatch.setattr(CudaGraphs, "run", lambda *a: sizes.append(a[1].graph_size) or run(*a))
+    sizes = watch_halves(monkeypatch)
     rig = Rig(EXACT, RECURRENT)
-    states = rig.backend._runner._cache.values()
+    states = rig.backend._forward._cache.values()
     for state in states:
         state.normal_()
     sequences = [started(rig, length) for length in (2, 3, 4, 5)]
@@ -199,27 +188,11 @@ def test_graph_with_state_writes_only_its_slots_and_is_never_launched_ahead(monk
         written = sorted(each.slots[each.start] for each in sequences)
         for old, new in zip(before, states, strict=True):
             assert (old != new).any(1).nonzero().ravel().tolist() == written
-    assert (sizes, rig.backend.runs_ahead) == ([4] * 4, False)
-
-
-def test_step_launched_ahead_is_not_used_if_any_block_table_has_changed():
-    windowed = replace(programs._ATTENTION, window=5)
-    rig = Rig(EXACT, build_program(programs._with_layers((programs._ATTENTION,), (windowed,))))
-    sequences = [started(rig, 14)]
-    for _ in range(3):
-        sequences = decode(rig, sequences)
-    [sequence], [[_], [spare]] = sequences, rig.sequence(1).blocks
-    *_, cache = rig.backend._runner._cache.values()
-    whole, (first, second) = sequence.blocks
-    cache[spare] = cache[second]
-    cache[spare, :, sequence.start % 16] = np.nan  # what the step that was launched ahead wrote
-    sequences = [replace(sequence, blocks=[whole, [first, spare]])]
-    for _ in range(2):
-        sequences = decode(rig, sequences)
+    assert (sizes, rig.backend.runs_ahead) == ([4] * 8, False)
 
 
 def test_warm_up_and_trial_step_run_with_state_and_two_tables(monkeypatch):
-    monkeypatch.setattr(Device, "peak_bytes", lambda _, function: function() or 0)
+    monkeypatch.setattr(Device, "peak_bytes", lambda _, function: function() and 0)
     monkeypatch.setattr(Device, "memory", lambda _: (2**22, 2**22))
     layers = (programs._CONV,), (programs._ATTENTION,), (replace(programs._ATTENTION, window=5),)
     program = build_program(programs._with_layers(*layers))
@@ -251,7 +224,7 @@ def test_failed_step_means_a_lost_device_only_if_the_device_stays_broken(monkeyp
         raise RuntimeError("an illegal memory access was encountered")
 
     rig = Rig(EXACT, ONE_LAYER)
-    monkeypatch.setattr(CudaModel, "forward", fail)
+    monkeypatch.setattr(Forward, "launch", fail)
     with pytest.raises(RuntimeError):
         rig.logits(rig.sequence(2))
     monkeypatch.setattr(Device, "check", fail)

@@ -14,13 +14,15 @@ from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.cuda.adapters import AdapterPool, DeviceAdapter
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import geometry_of
-from multigraft.backends.cuda.graphs import graph_sizes
-from multigraft.backends.cuda.metadata import num_logits
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.quantized.packing import formats
-from multigraft.backends.cuda.runner import ModelRunner
-from multigraft.backends.cuda.split_batch import SCRATCH_SLOTS, in_halves
 from multigraft.backends.cuda.state_tables import check_slots
+from multigraft.backends.cuda.steps.buckets import Buckets
+from multigraft.backends.cuda.steps.forward import Forward
+from multigraft.backends.cuda.steps.metadata import num_logits
+from multigraft.backends.cuda.steps.runner import ModelRunner
+from multigraft.backends.cuda.steps.sampler import Sampler
+from multigraft.backends.cuda.steps.split_batch import SCRATCH_SLOTS, in_halves
 from multigraft.backends.cuda.tp.collectives import SINGLE_GPU, TensorParallelGroup
 from multigraft.backends.cuda.weights import Read, Weights
 from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
@@ -39,10 +41,11 @@ from multigraft.model.cache import cache_layout
 from multigraft.utils import checks, fork
 
 _MAX_ROWS = 8192
-_LEAST_LOGITS = 256  # rows of logits at a time, or one for each sequence if that is more
+_LEAST_LOGITS = 256  # inputs and rows of logits at a time, or `max_num_seqs` if that is more
 _BLOCK_MULTIPLE = 16
 _ADAPTER_SHARE = 0.2  # of the memory that the weights and a step leave
-_GRAPH_BYTES = 512 << 20
+# Neither is measured. The driver keeps a few launches for each op of each graph.
+_GRAPH_BYTES_AN_OP, _WORKSPACE_BYTES = 24 << 10, 64 << 20
 
 
 class CudaBackend:
@@ -63,12 +66,10 @@ class CudaBackend:
         self._device, self._tp_group = Device(torch_device, dtype), tp_group
         self._is_forked = False
         fork.after_fork(self._mark_forked)
-        self._max_sequences = min(config.max_num_seqs, self.max_rows)
-        self._max_logits = max(self._max_sequences, _LEAST_LOGITS)
+        self._max_logits = max(min(config.max_num_seqs, self.max_rows), _LEAST_LOGITS)
         self._geometry = geometry_of(program, self._device, self.block_size, max_model_len)
-        has_drafts = not config.speculation.is_default and config.speculation.method != "none"
-        graph_rows = self.max_rows if has_drafts else self._max_sequences
-        self._graph_sizes = graph_sizes(0 if config.enforce_eager else graph_rows)
+        self._buckets = Buckets(self.max_rows, self._max_logits)
+        self.runs_ahead = not (config.enforce_eager or self._geometry.has_state)
         self._num_scratch = SCRATCH_SLOTS * self._geometry.has_state
         weakref.finalize(self, _release, self._device, vars(self)).atexit = False
         with self._device.current():
@@ -79,32 +80,32 @@ class CudaBackend:
             weights = Weights(self._device, read, held_as, quantized)
             model = CudaModel(program, weights, tp_group.partial_ops, tp_group.all_reduce)
             self._slots, self._pool = model.slots, AdapterPool(self._device, model.slots)
-            self._new_runner = partial(
-                ModelRunner,
-                self._device,
-                model,
-                self._geometry,
-                logprobs_mode=config.logprobs_mode,
-                broadcast=tp_group.broadcast,
+            self._sampler = Sampler(
+                self._device, self._geometry.vocab_size, config.logprobs_mode, tp_group.broadcast
+            )
+            self._new_forward = partial(
+                Forward, self._device, model, self._geometry, self._buckets, self.max_rows
             )
             unused = max(free - int(config.gpu_memory_utilization * total), 0)
             self._plan_memory(program, config, unused)
             num_blocks, num_slots = self.cache_size
             self._scratch = range(num_slots, num_slots + self._num_scratch)
             held = CacheSize(num_blocks, self._scratch.stop)
-            self._runner = self._new_runner(held, self._graph_sizes)
-        self.runs_ahead = self._runner.runs_ahead
+            self._forward = self._new_forward(held, uses_graphs=not config.enforce_eager)
+        self._runner = ModelRunner(self._forward, self._sampler, self._geometry, self.max_rows)
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
-        sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
-        sample_spec = SampleSpec(sampling, self._geometry.vocab_size)
-        length = min(self.max_rows, self._geometry.max_length, 256)
-        for adapters in ([], [(self._dummy_adapter(), 1.0)]):
-            # Capture the largest graph first, so that the others fit in its memory.
-            for size in reversed(self._graph_sizes or [1]):
-                self.run([self._dummy_input(1, adapters, sample_spec)] * size)
-            self.run([self._dummy_input(length, adapters, sample_spec)])
+        buckets, adapter = self._buckets, self._dummy_adapter()
+        with self._device.current():
+            for adapters in ([(adapter, 1.0)], []):
+                one = self._dummy_input(1, adapters)
+                # The largest graph goes first, so that the others fit in its memory.
+                for body in sorted(buckets.body, reverse=True):
+                    self._forward.launch([one], buckets=(body, buckets.head[0]))
+                for head in buckets.head:
+                    self._runner.run([one] * head.rows, may_run_ahead=False)
+                self._runner.run(self._largest_batch(adapters), may_run_ahead=False)
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> DeviceAdapter:
         try:
@@ -115,23 +116,24 @@ class CudaBackend:
             raise
 
     def run(self, batch: Batch) -> list[SequenceOutput]:
-        num_rows = sum(len(seq_input.tokens) for seq_input in batch)
+        num_rows = sum([len(seq_input.tokens) for seq_input in batch])
         if num_rows > self.max_rows:
             raise ValueError(f"a batch has {num_rows} tokens, and at most {self.max_rows} fit")
         if self.cache_size.num_slots:
             check_slots(batch, self.cache_size.num_slots)
-        return self._run(batch, num_rows)
+        return self._run(batch, num_rows, self.runs_ahead)
 
     def after_fork(self) -> None:
         if self._device.is_gpu and self._is_forked:
             raise forked_error()
 
-    def _run(self, batch: Batch, num_rows: int) -> list[SequenceOutput]:
-        if num_rows > 1 and sum(map(num_logits, batch)) > self._max_logits:
+    def _run(self, batch: Batch, num_rows: int, may_run_ahead: bool) -> list[SequenceOutput]:
+        most = self._max_logits
+        if num_rows > most and max(len(batch), sum(map(num_logits, batch))) > most:
             return self._in_halves(batch)
         try:
             with self._device.current():
-                return self._runner.run(batch) if batch else []
+                return self._runner.run(batch, may_run_ahead) if batch else []
         except torch.OutOfMemoryError:
             # Other ranks would wait for this one in the middle of the step.
             if num_rows == 1 or self._tp_group.world_size > 1:
@@ -143,7 +145,7 @@ class CudaBackend:
 
     def _in_halves(self, batch: Batch) -> list[SequenceOutput]:
         def run(half: Batch) -> list[SequenceOutput]:
-            return self._run(half, sum(len(seq_input.tokens) for seq_input in half))
+            return self._run(half, sum(len(each.tokens) for each in half), may_run_ahead=False)
 
         return in_halves(batch, run, self._scratch)
 
@@ -161,8 +163,7 @@ class CudaBackend:
         """`unused` is how much of the free memory lies beyond gpu_memory_utilization."""
         cache_bytes, reserve = config.kv_cache_memory_bytes, 0
         if cache_bytes is None:
-            reserve = self._device.peak_bytes(self._profile_step)
-            reserve += _GRAPH_BYTES if self._graph_sizes else 0
+            reserve = self._step_bytes(0 if config.enforce_eager else len(program))
         free, _ = self._device.memory()
         spare = free - unused - reserve
         self.adapter_budget_bytes = config.adapter_memory_bytes or max(
@@ -184,21 +185,33 @@ class CudaBackend:
         checks.integer("kv_cache_memory_bytes", cache_bytes, least, free)
         self.cache_size = sizer.divide(cache_bytes, config, self._geometry.max_length)
 
-    def _profile_step(self) -> None:
-        """Run the largest step, with an adapter and logprobs, writing all its KV to one block."""
-        count = min(self._max_logits, self.max_rows)
-        length = min(math.ceil(self.max_rows / count), self._geometry.max_length)
-        sampling = Sampling(logit_bias=((0, 1.0),), temperature=1)
-        sample_spec = SampleSpec(sampling, self._geometry.vocab_size, num_logprobs=20)
-        seq_input = self._dummy_input(length, [(self._dummy_adapter(), 1.0)], sample_spec)
+    def _step_bytes(self, num_graphed_ops: int) -> int:
+        """What steps and their graphs take, by trials that write all their KV to one block."""
+        device, buckets, adapters = self._device, self._buckets, [(self._dummy_adapter(), 1.0)]
+        free, _ = device.memory()
         # The scratch slots are counted here, since they lie outside the cache's budget.
         size = CacheSize((1,) * len(self._geometry.windows), self._num_scratch)
-        self._new_runner(size, ()).run([seq_input] * count)
+        forward = self._new_forward(size, uses_graphs=False)
+        total = free - device.memory()[0]
+        runner = ModelRunner(forward, self._sampler, self._geometry, self.max_rows)
+        total += device.peak_bytes(partial(runner.run, self._largest_batch(adapters), False))
+        if num_graphed_ops:  # Graphs have a pool of their own, which the largest one sizes.
+            batch, largest = [self._dummy_input(1, adapters)], (buckets.body[-1], buckets.head[-1])
+            total += device.peak_bytes(partial(forward.launch, batch, buckets=largest))
+            total += 2 * len(buckets.body) * num_graphed_ops * _GRAPH_BYTES_AN_OP + _WORKSPACE_BYTES
+        return total
+
+    def _largest_batch(self, adapters: list[tuple[DeviceAdapter, float]]) -> Batch:
+        count = min(self._max_logits, self.max_rows)
+        lengths = ((self.max_rows + index) // count for index in range(count))
+        return [self._dummy_input(min(n, self._geometry.max_length), adapters) for n in lengths]
 
     def _dummy_input(
-        self, length: int, adapters: list[tuple[DeviceAdapter, float]], sample_spec: SampleSpec
+        self, length: int, adapters: list[tuple[DeviceAdapter, float]]
     ) -> SequenceInput:
-        """It reads and writes no state slot."""
+        """It takes every kernel of sampling, and reads and writes no state slot."""
+        sampling = Sampling(logit_bias=((0, 1.0),), temperature=1, top_k=2, top_p=0.9)
+        sample_spec = SampleSpec(sampling, self._geometry.vocab_size, num_logprobs=20)
         blocks = [[0] * math.ceil(length / self.block_size)] * len(self._geometry.windows)
         return SequenceInput([0] * length, 0, blocks, adapters, [sample_spec])
 

@@ -1,7 +1,7 @@
 """Everything that differs between a GPU and the CPU on which Triton interprets the kernels."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,6 @@ from multigraft.backends.cuda.capture import CAPTURE_LOCK, GraphPool, streams_of
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.pinned import POOL
 
-Sections = Mapping[str, NDArray[np.int32]]
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
 _LEAST_FETCH_BYTES = 1 << 16  # so that most fetches share buffers, since pinning memory is slow
 
@@ -180,29 +179,3 @@ class Device:
             self._graphs.destroy()
             while self._pinned:
                 POOL.give(self._pinned.pop())
-
-
-class Staging:
-    """The fixed place on the device where a step's tables arrive, so that graphs can read them."""
-
-    def __init__(self, device: Device, size: int) -> None:
-        self._device, self._buffer = device, device.empty(size, dtype=torch.int32)
-
-    def upload(self, sections: Sections) -> dict[str, Tensor]:
-        """Upload the sections in order, in one copy. A section that does not fit gets its own."""
-        starts, end = {}, 0
-        for name, values in sections.items():
-            # Kernels are compiled for tables that start on 16 bytes.
-            size = (len(values) + 3) // 4 * 4
-            if end + size <= len(self._buffer):
-                starts[name], end = end, end + size
-        pinned = self._device.pinned(end, torch.int32)
-        host, views = pinned.numpy(), {}
-        for name, values in sections.items():
-            if (start := starts.get(name)) is None:
-                views[name] = self._device.tensor(values, torch.int32)
-            else:
-                host[start : start + len(values)] = values
-                views[name] = self._buffer[start : start + len(values)]
-        self._buffer[:end].copy_(pinned, non_blocking=True)
-        return views

@@ -1,12 +1,11 @@
-"""The state of one forward pass: its metadata, cache and activations."""
+"""The state of one half of a forward pass: its metadata, cache and activations."""
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from multigraft.backends.cuda.kernels.recurrent import StateTables
-from multigraft.backends.cuda.metadata import DeviceMetadata
+from multigraft.backends.cuda.steps.metadata import DeviceMetadata
 from multigraft.model.operands import Buffer, Columns
 
 Cache = dict[int, Tensor]  # blocks of KV or slots of state, by the index of the op that writes them
@@ -18,19 +17,10 @@ class ForwardContext:
 
     def __init__(self, metadata: DeviceMetadata, cache: Cache, logits: Tensor | None) -> None:
         self.metadata, self.cache, self.logits = metadata, cache, logits
+        self.tokens, self.positions = metadata.tokens, metadata.positions
         self.lora, self.attention = metadata.lora, metadata.attention
-        self._rows: Tensor | slice = slice(None)
-        self.finite: Tensor | None = None  # for each row, if some were dropped
         self._values: dict[Buffer, Tensor] = {}
         self._addends: dict[Buffer, Tensor] = {}
-
-    @property
-    def tokens(self) -> Tensor:
-        return self.metadata.tokens[self._rows]
-
-    @property
-    def positions(self) -> Tensor:
-        return self.metadata.positions[self._rows]
 
     @property
     def state(self) -> StateTables:
@@ -58,15 +48,3 @@ class ForwardContext:
     def take_sum(self, buffer: Buffer) -> tuple[Tensor, Tensor | None]:
         """Return the buffer, and the deferred addend that the caller must add in place."""
         return self._values[buffer], self._addends.pop(buffer, None)
-
-    def select(self, buffers: tuple[Buffer, ...], reduce: Reduce | None) -> None:
-        if self.metadata.selection is None:
-            return
-        rows, self.attention, self.lora = self.metadata.selection
-        kept = {buffer: self[buffer] for buffer in buffers}
-        sums = torch.stack([values.sum(1, dtype=torch.float32) for values in kept.values()])
-        if reduce:  # Only one rank answers, and the fault may be in another's heads.
-            reduce(sums)
-        self.finite = sums.isfinite().all(0)
-        self._values = {buffer: values[rows] for buffer, values in kept.items()}
-        self._rows = rows

@@ -1,7 +1,7 @@
 """The sizes of a program that decide how a step's tables are laid out."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,14 +44,8 @@ class Geometry:
     has_state: bool
     tilings: Mapping[AttentionKind, Tiling]
     sdpa_kinds: frozenset[AttentionKind]  # in which a long sequence is a `Prompt`, with no tiles
-    selected_kinds: tuple[AttentionKind, ...]  # of the attention that follows the `Select`
-
-    def visible_blocks(self, seq_input: SequenceInput) -> tuple[Sequence[int], ...]:
-        start, end = seq_input.start + 1, self.num_blocks(seq_input)
-        return tuple(
-            tuple(table[max(start - (window or start), 0) // self.block_size : end])
-            for window, table in zip(self.windows, seq_input.blocks, strict=True)
-        )
+    body_kinds: tuple[AttentionKind, ...]  # of the attention before the `Select`
+    head_kinds: tuple[AttentionKind, ...]
 
     def num_blocks(self, seq_input: SequenceInput) -> int:
         return (seq_input.start + len(seq_input.tokens) - 1) // self.block_size + 1
@@ -80,5 +74,6 @@ def geometry_of(program: ops.Program, device: Device, block_size: int, max_lengt
             for kind in kinds(program)
         },
         sdpa_kinds=frozenset(kind for kind in kinds(program) if wants_sdpa and kind.suits_sdpa),
-        selected_kinds=kinds(program[select:]),
+        body_kinds=kinds(program[:select]),
+        head_kinds=kinds(program[select:]),
     )

@@ -1,7 +1,7 @@
 """Binds each op of the list to its weights and kernels, once, and runs the forward pass."""
 
 import itertools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 from typing import assert_never
 
@@ -16,11 +16,11 @@ from multigraft.backends.cuda.forward_context import Cache, ForwardContext, Redu
 from multigraft.backends.cuda.geometry import kind_of
 from multigraft.backends.cuda.kernels import attention, rows
 from multigraft.backends.cuda.matrix import Table
-from multigraft.backends.cuda.metadata import DeviceMetadata
+from multigraft.backends.cuda.steps.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 from multigraft.model.cache import cache_layout
-from multigraft.model.operands import Weight
+from multigraft.model.operands import Buffer, Weight
 
 Bound = Callable[[ForwardContext], None]
 
@@ -36,13 +36,14 @@ class CudaModel:
         reduce: Reduce,
     ) -> None:
         self._device, self._program = weights.device, program
-        reduced = {*partial_ops}
-        if partial_ops:
-            reduced |= {index for index, op in enumerate(program) if isinstance(op, ops.Select)}
-        self._bound = [
-            (op, _bind(program, index, weights, reduce if index in reduced else None))
-            for index, op in enumerate(program)
+        self._reduce = reduce if partial_ops else None
+        bound = [
+            _bind(program, index, weights, reduce if index in partial_ops else None)
+            for index in range(len(program))
         ]
+        [select] = (op for op in program if isinstance(op, ops.Select))
+        middle = program.index(select)
+        self._body, self._head, self.selected = bound[:middle], bound[middle + 1 :], select.buffers
         self.slots = weights.slots
 
     def new_cache(self, size: CacheSize, block_size: int) -> Cache:
@@ -56,19 +57,28 @@ class CudaModel:
                 cache[index] = empty(size.num_slots, op.state_values, dtype=torch.float32)
         return cache
 
-    def forward(
-        self, metadata: DeviceMetadata, cache: Cache, out: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the selected rows' logits and, if rows were dropped, which rows were finite."""
-        context = ForwardContext(metadata, cache, out)
-        for op, run in self._bound:
+    def body(self, metadata: DeviceMetadata, cache: Cache) -> tuple[dict[Buffer, Tensor], Tensor]:
+        """Run the ops before the `Select`. Return its buffers, and which rows are finite."""
+        context = ForwardContext(metadata, cache, None)
+        for run in self._body:
             run(context)
-            if isinstance(op, ops.Select) and not len(context[op.buffers[0]]):
-                return self._device.empty(
-                    0, metadata.vocab_size, dtype=torch.float32
-                ), context.finite
-        assert isinstance(op, ops.Linear)
-        return context[op.dst], context.finite
+        hidden = {buffer: context[buffer] for buffer in self.selected}
+        sums = torch.stack([values.sum(1, dtype=torch.float32) for values in hidden.values()])
+        if self._reduce:  # Only one rank answers, and the fault may be in another's heads.
+            self._reduce(sums)
+        return hidden, sums.isfinite().all(0)
+
+    def head(
+        self, metadata: DeviceMetadata, cache: Cache, hidden: Mapping[Buffer, Tensor], out: Tensor
+    ) -> Tensor:
+        """Turn the selected rows into logits, which are in `out` unless tokens were added."""
+        context, last = ForwardContext(metadata, cache, out), self._program[-1]
+        for buffer, values in hidden.items():
+            context[buffer] = values
+        for run in self._head:
+            run(context)
+        assert isinstance(last, ops.Linear)
+        return context[last.dst]
 
 
 def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | None) -> Bound:
@@ -122,7 +132,7 @@ def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | N
         case ops.Experts():
             return linear.MoeLayer(op, weights, reduce)
         case ops.Select():
-            return lambda context: context.select(op.buffers, reduce)
+            return lambda _: None
         case _:
             assert_never(op)
 
@@ -199,7 +209,7 @@ def _attend(
         rows.rotate_and_store(op, qkv, angles, cache, metadata.slots[op.window])
     context[op.dst] = dst = cache.new_empty((len(qkv), op.dst.width))
     for tiles in context.attention[kind_of(op)]:
-        attention.attend(op, qkv, dst, cache, metadata.blocks, slopes, sinks, tiles)
+        attention.attend(op, qkv, dst, cache, metadata.blocks[op.window], slopes, sinks, tiles)
 
 
 def _activate(op: ops.Activate, dtype: torch.dtype, context: ForwardContext) -> None:

@@ -10,59 +10,59 @@ from multigraft.backends.cuda.kernels.cuts import highest_cut, weigh
 # A sample spec is: row of the logits, vocabulary size, offset of its mask (-1 for none), top_k, and
 # as floats temperature, log(min_p), top_p and the uniform.
 SPEC_FIELDS = tl.constexpr(8)
-# An edit is: spec, vocabulary size, offset of its lists, numbers of biases, of tokens in the
-# history, in the prompt and banned, and as floats the repetition, frequency and presence
-# penalties. Its lists are the biased tokens, their biases, the history and the banned tokens.
-EDIT_FIELDS = tl.constexpr(10)
+# An edit is: spec, vocabulary size, the offset and length of its biases, of its history and of its
+# banned tokens, the prompt's length, and as floats the repetition, frequency and presence
+# penalties. A bias is a token and a float.
+EDIT_FIELDS = tl.constexpr(12)
 NOT_FINITE = tl.constexpr(-2)  # in place of a token, beside NO_TOKEN's -1
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 _TILE_VALUES = 8192
 
 
-def edit(x: Tensor, edits: Tensor, lists: Tensor) -> None:
+def edit(x: Tensor, edits: Tensor, biases: Tensor, histories: Tensor, bans: Tensor) -> None:
     """Apply biases, penalties and bans to the logits to be sampled, in place."""
     count = len(edits) // EDIT_FIELDS.value
     counts = x.new_empty((count, x.shape[1]), dtype=torch.int32)
-    _edit[(count,)](x, counts, edits, lists, x.shape[1], 1024)
+    _edit[(count,)](x, counts, edits, biases, histories, bans, x.shape[1], 1024)
 
 
 @triton.jit
-def _edit(x, counts, edits, lists, width, BLOCK: tl.constexpr):
+def _edit(x, counts, edits, biases, histories, bans, width, BLOCK: tl.constexpr):
     own = edits + tl.program_id(0) * EDIT_FIELDS
     floats = own.to(tl.pointer_type(tl.float32))
     x += tl.load(own).to(tl.int64) * width
     counts += tl.program_id(0).to(tl.int64) * width
-    size, lists, lane = tl.load(own + 1), lists + tl.load(own + 2), tl.arange(0, BLOCK)
-    num_biases, num_seen, num_prompt = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
+    size, lane = tl.load(own + 1), tl.arange(0, BLOCK)
+    biases, num_biases = biases + tl.load(own + 2), tl.load(own + 3)
     for start in range(0, num_biases, BLOCK):
-        token = tl.load(lists + start + lane, start + lane < num_biases, size)
-        bias = tl.load(lists + num_biases + start + lane, token < size, 0)
+        token = tl.load(biases + 2 * (start + lane), start + lane < num_biases, size)
+        bias = tl.load(biases + 2 * (start + lane) + 1, token < size, 0)
         logit = tl.load(x + token, token < size) + bias.to(tl.float32, bitcast=True)
         tl.store(x + token, logit, token < size)
-    lists += 2 * num_biases
 
+    history, num_seen, num_prompt = histories + tl.load(own + 4), tl.load(own + 5), tl.load(own + 8)
     # Only the counts of tokens in the history are set: to 1, and 1 more for each in the output.
     for start in range(0, num_seen, BLOCK):
-        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        token = tl.load(history + start + lane, start + lane < num_seen, size)
         tl.store(counts + token, 1, token < size)
     tl.debug_barrier()
     for start in range(num_prompt, num_seen, BLOCK):
-        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        token = tl.load(history + start + lane, start + lane < num_seen, size)
         tl.atomic_add(counts + token, 1, token < size)
     tl.debug_barrier()
     for start in range(0, num_seen, BLOCK):
-        token = tl.load(lists + start + lane, start + lane < num_seen, size)
+        token = tl.load(history + start + lane, start + lane < num_seen, size)
         times = tl.atomic_xchg(counts + token, 0 * token, token < size) - 1
         first = (token < size) & (times >= 0)
-        logit, repetition = tl.load(x + token, first, 0.0), tl.load(floats + 7)
+        logit, repetition = tl.load(x + token, first, 0.0), tl.load(floats + 9)
         logit = tl.where(logit > 0, logit / repetition, logit * repetition)
-        logit -= tl.load(floats + 8) * times + tl.where(times > 0, tl.load(floats + 9), 0.0)
+        logit -= tl.load(floats + 10) * times + tl.where(times > 0, tl.load(floats + 11), 0.0)
         tl.store(x + token, tl.minimum(tl.maximum(logit, -_LARGEST), _LARGEST), first)
     tl.debug_barrier()
 
-    num_banned = tl.load(own + 6)
+    bans, num_banned = bans + tl.load(own + 6), tl.load(own + 7)
     for start in range(0, num_banned, BLOCK):
-        token = tl.load(lists + num_seen + start + lane, start + lane < num_banned, size)
+        token = tl.load(bans + start + lane, start + lane < num_banned, size)
         tl.store(x + token, -float("inf"), token < size)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from multigraft.backends.cuda.metadata import num_logits
+from multigraft.backends.cuda.steps.metadata import num_logits
 from multigraft.backends.interface import Batch, SequenceOutput
 
 # A part of a sequence may read one of these slots and write another, and be halved through a third.

@@ -1,0 +1,82 @@
+"""Cut a step's rows into the tiles that the attention kernel takes."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from multigraft.backends.cuda.geometry import AttentionKind, Geometry
+from multigraft.backends.cuda.kernels import attention
+from multigraft.backends.cuda.steps.buckets import LONGEST_SHORT, Bucket
+from multigraft.backends.cuda.steps.staging import Views
+from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
+
+_LEAST_SPLIT, _MOST_SPLITS = 128, 64  # positions in a split of a context, and splits of one
+
+Tiles = dict[AttentionKind, list[attention.AttentionTiles]]
+
+
+class Spans(NamedTuple):
+    """For each input: its rows, the position after them, and by window where its blocks start."""
+
+    counts: Table
+    ends: Table
+    offsets: Mapping[int, Table]
+
+
+class HostTiles:
+    def __init__(
+        self,
+        geometry: Geometry,
+        kinds: Iterable[AttentionKind],
+        spans: Spans,
+        bucket: Bucket,
+        max_inputs: int,
+    ) -> None:
+        self.sections: dict[str, Table] = {}
+        self._launches: list[tuple[str, AttentionKind, attention.AttentionShape, int]] = []
+        for index, kind in enumerate(kinds):
+            shapes, ample = geometry.tilings[kind].shapes, geometry.tilings[kind].ample_tiles
+            is_long = (spans.counts > LONGEST_SHORT) & bucket.has_long
+            for long in (False, True)[: 1 + bucket.has_long]:
+                name, step = f"attention{index}.{long}", shapes[long].queries // kind.group
+                least = _LEAST_SPLIT * (4 if long else 1)
+                table, num_partials = _cut(spans, is_long == long, kind.window, step, ample, least)
+                if size := bucket.rows:
+                    # Each input may end in a tile that is not full.
+                    num_inputs = size // (LONGEST_SHORT + 1) if long else max_inputs
+                    num_tiles = min(size // step + num_inputs, size)
+                    num_partials = min(ample, num_tiles * _MOST_SPLITS)
+                    table = padded(table, (num_tiles + num_partials) * attention.TILE_FIELDS.value)
+                if len(table):
+                    self.sections[name] = table
+                    self._launches.append((name, kind, shapes[long], num_partials))
+
+    def on_device(self, views: Views) -> Tiles:
+        tiles: Tiles = {}
+        for name, kind, shape, count in self._launches:
+            table = views(name)
+            arrivals = table.new_zeros(max(count, 1) * kind.num_kv_heads)
+            own = attention.AttentionTiles(table, shape, count, arrivals)
+            tiles.setdefault(kind, []).append(own)
+        return tiles
+
+
+def _cut(
+    spans: Spans, chosen: Table, window: int, step: int, ample_tiles: int, least_split: int
+) -> tuple[Table, int]:
+    """The chosen inputs' tiles of `step` rows, and the number of their partial results."""
+    num_tiles = (spans.counts + (step - 1)) // step * chosen
+    inputs, places = spread(num_tiles)
+    skipped = (num_tiles[inputs] - 1 - places) * step  # An input's longest tile goes first.
+    left = spans.counts[inputs] - skipped
+    counts, starts = np.minimum(left, step), spans.ends[inputs] - left
+    lengths = (np.minimum(starts, window) if window else starts) + counts
+    share = max(-(-int(lengths.sum()) // ample_tiles), least_split)
+    splits = np.minimum(np.maximum(lengths // share, 1), _MOST_SPLITS)
+    partials = splits * (splits > 1)
+    rows, offsets = starts_of(spans.counts)[inputs] + skipped, spans.offsets[window][inputs]
+    tiles, split = spread(splits)
+    table = np.array([rows, counts, starts, offsets, splits, splits, starts_of(partials)]).T[tiles]
+    table[:, 4] = split
+    return table.ravel(), int(partials.sum())

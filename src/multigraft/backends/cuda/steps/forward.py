@@ -1,0 +1,199 @@
+"""Launch a forward pass as two CUDA graphs: the body, up to the `Select`, and then the head.
+
+Each half is padded to a bucket of its own, so the head runs for little more than the sampled rows.
+A half that no graph suits runs the same code eagerly.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from multigraft.backends.cache_size import CacheSize
+from multigraft.backends.cuda import state_tables
+from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.geometry import Geometry
+from multigraft.backends.cuda.kernels.recurrent import StateTables
+from multigraft.backends.cuda.model import CudaModel
+from multigraft.backends.cuda.steps.attention_tiles import Spans
+from multigraft.backends.cuda.steps.buckets import Bucket, Buckets
+from multigraft.backends.cuda.steps.device_lists import DeviceLists, checked, keys_of
+from multigraft.backends.cuda.steps.metadata import DeviceMetadata, HalfTables, Inputs
+from multigraft.backends.cuda.steps.staging import Staging, Views
+from multigraft.backends.cuda.tables import Table, column, padded, spread, starts_of
+from multigraft.backends.interface import Batch
+
+_STAGING_SIZE = 2**19  # several times the tables of the largest graph
+_SPARE_BLOCKS = 2**18  # for the tables of sequences that have left
+
+
+class Launched(NamedTuple):
+    """A pass that the device may still be running. The next one overwrites its tensors."""
+
+    logits: Tensor
+    finite: Tensor  # nonzero for each row of the body that was finite
+    first_logits: Table  # this and the rest have a value for each input
+    first_rows: Table
+    num_rows: Table
+    blocks: Sequence[tuple[Sequence[int], ...]] = ()  # its tables, as they were then
+
+    def part(self, inputs: Sequence[int]) -> "Launched":
+        chosen = column(inputs)
+        tables = self.first_logits[chosen], self.first_rows[chosen], self.num_rows[chosen]
+        return Launched(self.logits, self.finite, *tables)
+
+
+class Forward:
+    def __init__(
+        self,
+        device: Device,
+        model: CudaModel,
+        geometry: Geometry,
+        buckets: Buckets,
+        max_rows: int,
+        cache_size: CacheSize,
+        uses_graphs: bool,
+    ) -> None:
+        self._device, self._model, self._geometry, self._buckets = device, model, geometry, buckets
+        self._uses_graphs = uses_graphs
+        self._cache = model.new_cache(cache_size, geometry.block_size)
+        self._num_blocks = dict(zip(geometry.windows, cache_size.num_blocks, strict=True))
+        # Graphs read these in place, so they have room for any batch.
+        longest, most = -(-geometry.max_length // geometry.block_size), buckets.max_inputs
+        self._blocks = {
+            window: DeviceLists(device, most * longest + _SPARE_BLOCKS, longest=longest)
+            for window in geometry.windows
+        }
+        self._body, self._head = Staging(device, _STAGING_SIZE), Staging(device, _STAGING_SIZE)
+        self._selected: dict[Hashable, Tensor] = {}  # what the body hands to the head
+        self._finite = device.empty(max_rows, dtype=torch.int32)
+        self._logits = device.empty(min(most, max_rows), geometry.vocab_size, dtype=torch.float32)
+        self._replays: dict[tuple[Staging, Bucket, bool], Callable[[], object]] = {}
+
+    def forget(self) -> None:
+        for lists in self._blocks.values():
+            lists.clear()
+
+    def launch(
+        self,
+        batch: Batch,
+        sampled: tuple[Tensor, Table] | None = None,
+        buckets: tuple[Bucket, Bucket] | None = None,
+    ) -> Launched:
+        """`sampled` has tokens on the device, and which of them replace the batch's first ones.
+
+        With `buckets`, the two halves are padded to those, even where they then run eagerly.
+        """
+        inputs = Inputs(batch, self._geometry)
+        body, head = buckets or self._choose(batch, inputs)
+        keys, offsets, copies = keys_of(batch), {}, []
+        for window, tables in inputs.tables.items():
+            encode = partial(checked, "blocks", self._num_blocks[window])
+            kept = self._blocks[window].update(keys, tables, encode)
+            offsets[window] = column([each.offset for each in kept])
+            copies.append([each.items for each in kept])
+        spans = Spans(inputs.counts, inputs.ends, offsets)
+        self._launch_body(batch, inputs, spans, body, sampled)
+        logits = self._launch_head(inputs, spans._replace(counts=inputs.num_logits), head)
+        finite, counts = self._finite[: len(inputs.tokens)], inputs.counts
+        blocks = [*zip(*copies, strict=True)] or [()] * len(batch)
+        first_logits, first_rows = starts_of(inputs.num_logits), starts_of(counts)
+        return Launched(logits, finite, first_logits, first_rows, counts, blocks)
+
+    def _choose(self, batch: Batch, inputs: Inputs) -> tuple[Bucket, Bucket]:
+        body, head = Bucket(0, True), Bucket(0, False)
+        if self._uses_graphs:
+            bucket = self._buckets.for_body(len(inputs.tokens), int(inputs.counts.max()))
+            if not self._geometry.has_state or state_tables.fits_graph(batch, bucket.rows):
+                body = bucket
+            if inputs.vocab_size == self._geometry.vocab_size:
+                head = self._buckets.for_head(int(inputs.num_logits.sum()))
+        return body, head
+
+    def _launch_body(
+        self,
+        batch: Batch,
+        inputs: Inputs,
+        spans: Spans,
+        bucket: Bucket,
+        sampled: tuple[Tensor, Table] | None,
+    ) -> None:
+        geometry, most = self._geometry, self._buckets.max_inputs
+        tables = HalfTables(geometry, geometry.body_kinds, spans, inputs.blends, bucket, most)
+        size, block_size = tables.bucket.rows, geometry.block_size
+        owners, places = spread(inputs.counts)
+        positions = inputs.starts[owners] + places
+        [selected] = (places >= (inputs.counts - inputs.num_logits)[owners]).nonzero()
+        # The head's padding must be real rows too, since it may look their tokens up.
+        room = self._buckets.for_head(min(size or len(owners), most)).rows
+        sections = tables.sections | {
+            "tokens": padded(inputs.tokens, size),
+            "positions": padded(positions, size),
+            "selected": padded(selected, room),
+        }
+        for window, offsets in spans.offsets.items():
+            blocks = self._blocks[window].on_host[offsets[owners] + positions // block_size]
+            slots = blocks * block_size + positions % block_size
+            sections[f"slots{window}"] = padded(slots, size, -1)
+        if geometry.has_state:
+            sections |= state_tables.state_sections(batch, inputs.rows(), size, most)
+        if sampled:
+            sections["sources"] = sampled[1]  # last, because its length varies
+        views = self._body.upload(sections)
+        if sampled:
+            tokens = sampled[0].clamp(0, geometry.num_embeddings - 1)
+            torch.index_select(tokens, 0, views("sources"), out=views("tokens")[: len(sampled[1])])
+        self._run(self._body, tables, partial(self._run_body, tables, views))
+
+    def _launch_head(self, inputs: Inputs, spans: Spans, bucket: Bucket) -> Tensor:
+        if not (count := int(spans.counts.sum())):
+            return self._logits[:0]
+        geometry, most = self._geometry, self._buckets.max_inputs
+        tables = HalfTables(geometry, geometry.head_kinds, spans, inputs.blends, bucket, most)
+        views, size = self._head.upload(tables.sections), tables.bucket.rows or count
+        run = partial(self._run_head, tables, views, size, inputs.vocab_size)
+        if inputs.vocab_size > geometry.vocab_size:
+            return run()
+        self._run(self._head, tables, run)
+        return self._logits
+
+    def _run(self, half: Staging, tables: HalfTables, function: Callable[[], object]) -> None:
+        if not (self._uses_graphs and tables.bucket.rows):
+            function()
+            return
+        key = half, tables.bucket, bool(tables.lora.sections)
+        if key not in self._replays:
+            self._replays[key] = self._device.capture(function)
+        self._replays[key]()
+
+    def _run_body(self, tables: HalfTables, views: Views) -> None:
+        geometry, state = self._geometry, None
+        if geometry.has_state:
+            state = StateTables(*(views(f"state.{name}") for name in StateTables._fields))
+        tokens, positions, rows = views("tokens"), views("positions"), views("selected")
+        metadata = self._metadata(tables, views, tokens, positions)._replace(
+            slots={window: views(f"slots{window}") for window in geometry.windows}, state=state
+        )
+        hidden, finite = self._model.body(metadata, self._cache)
+        self._finite[: len(finite)].copy_(finite)
+        for name, values in (*hidden.items(), ("tokens", tokens), ("positions", positions)):
+            if name not in self._selected:  # This is the first pass, which is never a capture.
+                self._selected[name] = values.new_empty((len(self._logits), *values.shape[1:]))
+            torch.index_select(values, 0, rows, out=self._selected[name][: len(rows)])
+
+    def _run_head(self, tables: HalfTables, views: Views, size: int, vocab_size: int) -> Tensor:
+        tokens, positions = self._selected["tokens"][:size], self._selected["positions"][:size]
+        metadata = self._metadata(tables, views, tokens, positions)._replace(vocab_size=vocab_size)
+        # Ops work in place, and a capture runs them twice.
+        hidden = {each: self._selected[each][:size].clone() for each in self._model.selected}
+        return self._model.head(metadata, self._cache, hidden, self._logits[:size])
+
+    def _metadata(
+        self, tables: HalfTables, views: Views, tokens: Tensor, positions: Tensor
+    ) -> DeviceMetadata:
+        blocks = {window: lists.buffer for window, lists in self._blocks.items()}
+        attention, lora = tables.attention.on_device(views), tables.lora.on_device(views)
+        size = self._geometry.vocab_size
+        return DeviceMetadata(tokens, positions, {}, blocks, attention, None, lora, size)
