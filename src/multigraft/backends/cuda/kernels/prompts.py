@@ -37,18 +37,19 @@ def attend(
     window, group = op.window or end, op.num_heads // op.num_kv_heads
     skipped = max(prompt.start + 1 - window, 0) // block_size
     table = blocks[prompt.offset + skipped : prompt.offset + (end - 1) // block_size + 1]
-    # KV heads stand as the batch, so that a stride of 0 can repeat each for its group.
     context = cache.transpose(0, 1).index_select(1, table).flatten(1, 2)
-    context = context[:, None].expand(-1, group, -1, -1)
+    # A group's heads stand as the batch. If it were the heads that had a stride of 0, the back end
+    # would take a last tile of one query for a decode, and read the wrong row of the mask.
+    context = context.expand(group, -1, -1, -1)
     heads, base = (op.num_kv_heads, group, op.head_size), skipped * block_size
     for first in range(prompt.start, end, _QUERIES):
         # Slots outside these bounds may hold a stale NaN, which a mask would not hide.
         low, high = max(first + 1 - window, 0), min(first + _QUERIES, end)
-        keys, values = context[:, :, low - base : high - base].chunk(2)
+        keys, values = context[:, :, low - base : high - base].chunk(2, 1)
         row = prompt.first_row + first - prompt.start
         rows = slice(row, row + high - first)
-        queries = qkv[rows, : dst.shape[1]].to(cache.dtype).unflatten(1, heads).permute(1, 2, 0, 3)
+        queries = qkv[rows, : dst.shape[1]].to(cache.dtype).unflatten(1, heads).transpose(0, 2)
         seen = torch.ones((high - first, high - low), dtype=torch.bool, device=qkv.device)
         seen.tril_(first - low).triu_(first - low + 1 - window)
         out = functional.scaled_dot_product_attention(queries, keys, values, seen, scale=op.scale)
-        dst[rows].unflatten(1, heads).copy_(out.permute(2, 0, 1, 3))
+        dst[rows].unflatten(1, heads).copy_(out.transpose(0, 2))
