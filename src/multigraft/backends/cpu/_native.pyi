@@ -4,8 +4,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from multigraft.backends.interface import Batch
-
 PAGE_TOKENS: int
 
 def instruction_sets() -> list[str]: ...
@@ -211,5 +209,5 @@ class Runner:
         /,
     ) -> None: ...
     def run(
-        self, batch: Batch, /
+        self, batch: Sequence[tuple[object, ...]], /
     ) -> list[tuple[bool, list[int], list[tuple[float, int, list[int], list[float]]]]]: ...
