@@ -124,6 +124,7 @@ class NullDriver:
             "is_available": True,
             "is_bf16_supported": card.major >= 8,
             "device_count": 1,
+            "get_arch_list": [f"sm_{card.major}{card.minor}"],
             "current_device": 0,
             "get_device_name": card.name,
             "get_device_properties": card,
