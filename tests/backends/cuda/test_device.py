@@ -41,8 +41,20 @@ class Stream:
     def synchronize(self):
         self.cuda.note("synchronize", self.name)
 
-    def record_event(self):
-        return self
+    def record_event(self, event):
+        self.cuda.note("record", self.name)
+
+
+class Event:
+    def __init__(self, cuda):
+        self.cuda = cuda
+        cuda.note("new event")
+
+    def synchronize(self):
+        self.cuda.note("wait for event")
+
+    def __del__(self):
+        self.cuda.log.append(("destroy event",))
 
 
 class Graph:
@@ -90,6 +102,7 @@ class FakeCuda(threading.local):
         card = SimpleNamespace(multi_processor_count=132, major=9, minor=0)
         for name, value in {
             "CUDAGraph": lambda: Graph(self),
+            "Event": lambda: Event(self),
             "Stream": lambda *_, **__: streams[next(numbers) % 32],
             "current_stream": lambda: self.stream_now or default,
             "default_stream": lambda *_: default,
@@ -172,7 +185,7 @@ def test_fetches_keep_their_values_and_share_a_few_buffers(cuda):
     for values, negated, transposed in results:
         np.testing.assert_array_equal(negated, -values)
         np.testing.assert_array_equal(transposed, values.T)
-    assert len(cuda.pins) <= 4
+    assert max(len(cuda.pins), cuda.log.count(("new event",))) <= 4
 
 
 def test_pinned_memory_is_never_freed_and_serves_the_next_back_end(cuda):
@@ -190,6 +203,7 @@ def test_pinned_memory_is_never_freed_and_serves_the_next_back_end(cuda):
 def test_kept_value_outlives_the_interpreter():
     code = f"""
 import ctypes, io
+T = object
 {inspect.getsource(pinned.keep_forever)}
 kept, other = (io.BufferedWriter(io.FileIO(1, "w", closefd=False)) for _ in range(2))
 kept.write(b"kept"), other.write(b"other")  # Each is flushed when it is destroyed.
@@ -213,9 +227,10 @@ def test_back_end_frees_its_graphs_after_its_last_step_and_only_on_a_live_device
 def test_forked_child_makes_no_call_to_cuda(cuda):
     card = gpu()
     card.capture(cuda.gemm)
+    attributes = {"_is_forked": True, "waits": [card.fence(), card.fetch(torch.ones(3))]}
     cuda.log.clear()
-    backend._release(card, {"_is_forked": True})
-    del card
+    backend._release(card, attributes)
+    del card, attributes
     assert not cuda.log
 
 

@@ -118,8 +118,8 @@ def test_fetches_in_flight_keep_their_own_values():
     device.release()
 
 
-FAULT = """
-import gc, torch
+TWO_DEVICES = """
+import gc, os, torch
 from multigraft.backends.cuda.device import Device
 
 def use():
@@ -129,19 +129,31 @@ def use():
     return device, host, device.capture(x.zero_), device.fetch(x), device.load(8, lambda _: None)
 
 dropped, kept_until_exit = use(), use()
+"""
+FAULT = """
 try:
     torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")]
     dropped[0].check()
 except RuntimeError:
     del dropped
     gc.collect()
-    print("told")
+    print("alive")
+"""
+FORK = """
+if not os.fork():
+    del dropped, kept_until_exit
+    gc.collect()
+    print("alive", flush=True)
+    os._exit(0)
+os.wait()
 """
 
 
-def test_nothing_aborts_after_a_fault():
-    done = subprocess.run([sys.executable, "-c", FAULT], stdout=subprocess.PIPE, timeout=120)
-    assert (done.returncode, done.stdout.split()[-1:]) == (0, [b"told"])
+@pytest.mark.parametrize("event", [FAULT, FORK], ids=["fault", "fork"])
+def test_nothing_aborts_once_the_device_is_out_of_reach(event):
+    command = [sys.executable, "-c", TWO_DEVICES + event]
+    done = subprocess.run(command, stdout=subprocess.PIPE, timeout=120)
+    assert (done.returncode, done.stdout.split()[-1:]) == (0, [b"alive"])
 
 
 SECOND_GPU = """

@@ -65,9 +65,7 @@ class GraphPool:
 
 def _new_graph() -> torch.cuda.CUDAGraph:
     """Only `reset` destroys it. A destructor could run in a capture, after a fault or a fork."""
-    graph = torch.cuda.CUDAGraph()
-    keep_forever(graph)
-    return graph
+    return keep_forever(torch.cuda.CUDAGraph())
 
 
 def _record(

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from multigraft.backends.cuda.capture import CAPTURE_LOCK, GraphPool, streams_of
 from multigraft.backends.cuda.kernels import card
-from multigraft.backends.cuda.pinned import POOL
+from multigraft.backends.cuda.pinned import POOL, keep_forever
 
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
 _LEAST_FETCH_BYTES = 1 << 16  # so that most fetches share buffers, since pinning memory is slow
@@ -40,6 +41,7 @@ class Device:
             self._graphs = GraphPool(torch_device)
         self._pinned: list[Tensor] = []  # from the pool, until `release`
         self._spare_for_fetches: dict[int, list[Tensor]] = {}
+        self._spare_events: list[torch.cuda.Event] = []
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -113,8 +115,14 @@ class Device:
         """The returned function waits for the work launched so far, and not for later work."""
         if not self.is_gpu:
             return lambda: None
-        event: torch.cuda.Event = torch.cuda.current_stream().record_event()
-        return event.synchronize
+        if not self._spare_events:
+            # An event's destructor selects its device. In a forked child that aborts the process.
+            self._spare_events.append(keep_forever(torch.cuda.Event()))
+        event = self._spare_events.pop()
+        torch.cuda.current_stream().record_event(event)
+        wait = partial(event.synchronize)
+        weakref.finalize(wait, self._spare_events.append, event).atexit = False
+        return wait
 
     def capture(self, function: Callable[[], object], warm_up: bool = True) -> Callable[[], object]:
         """Capture `function` in a CUDA graph, and return what replays it.

@@ -6,16 +6,19 @@ child, that throws in a destructor and aborts the process. PyTorch would only ca
 
 import ctypes
 from collections import defaultdict
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 _LEAST_BYTES = 1 << 16
 
 
-def keep_forever(value: object) -> None:
+def keep_forever(value: T) -> T:
     """A module's global would not do, since Python destroys those at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 class PinnedPool:
@@ -29,9 +32,7 @@ class PinnedPool:
         try:
             return self._spare[size].pop()
         except IndexError:
-            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            keep_forever(buffer)
-            return buffer
+            return keep_forever(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
 
     def give(self, buffer: Tensor) -> None:
         """No copy to or from `buffer` may be pending."""
