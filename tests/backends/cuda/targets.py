@@ -41,7 +41,10 @@ def _with_little_padding(half):
 
     def run(model, metadata, *rest):
         def trimmed(launches, fields):
-            return [each._replace(table=cut(each.table, fields)) for each in launches]
+            return [
+                each._replace(table=cut(each.table, fields)) if "table" in each._fields else each
+                for each in launches
+            ]
 
         tiles = {k: trimmed(own, attention.TILE_FIELDS) for k, own in metadata.attention.items()}
         mapping = metadata.lora._replace(tiles=trimmed(metadata.lora.tiles, lora.TILE_FIELDS))

@@ -63,7 +63,7 @@ def test_top_p_reads_a_long_row_a_few_times(monkeypatch, spread):
 
 
 def test_long_contexts_are_split(monkeypatch):
-    monkeypatch.setattr("multigraft.backends.cuda.metadata._LEAST_SPLIT", 8)
+    monkeypatch.setattr("multigraft.backends.cuda.steps.attention_tiles._LEAST_SPLIT", 8)
     monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
     splits, attend = {}, attention.attend
 

@@ -14,7 +14,7 @@ from multigraft.backends.cuda import linear, lora_fallback, recurrent
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.forward_context import Cache, ForwardContext, Reduce
 from multigraft.backends.cuda.geometry import kind_of
-from multigraft.backends.cuda.kernels import attention, rows
+from multigraft.backends.cuda.kernels import attention, prompts, rows
 from multigraft.backends.cuda.matrix import Table
 from multigraft.backends.cuda.steps.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Weights
@@ -209,7 +209,10 @@ def _attend(
         rows.rotate_and_store(op, qkv, angles, cache, metadata.slots[op.window])
     context[op.dst] = dst = cache.new_empty((len(qkv), op.dst.width))
     for tiles in context.attention[kind_of(op)]:
-        attention.attend(op, qkv, dst, cache, metadata.blocks[op.window], slopes, sinks, tiles)
+        if isinstance(tiles, prompts.Prompt):
+            prompts.attend(op, qkv, dst, cache, metadata.blocks[op.window], tiles)
+        else:
+            attention.attend(op, qkv, dst, cache, metadata.blocks[op.window], slopes, sinks, tiles)
 
 
 def _activate(op: ops.Activate, dtype: torch.dtype, context: ForwardContext) -> None:

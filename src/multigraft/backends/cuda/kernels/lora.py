@@ -38,10 +38,14 @@ class LoraShape(NamedTuple):
     shrink_warps: int = 4
     expand_warps: int = 4
     stages: int = 3
+    expand_registers: int | None = None
 
 
 SHAPES = LoraShape(16, 8, 256, 256), LoraShape(64, 4, 128, 128, expand_warps=8)
-_BEFORE_AMPERE = {16: LoraShape(16, 8, 32, 128, 8, 8), 64: LoraShape(64, 4, 16, 64, 8, 8)}
+_BEFORE_AMPERE = {
+    16: LoraShape(16, 8, 32, 64, 8, 8, expand_registers=128),
+    64: LoraShape(64, 4, 16, 64, 8, 8),
+}
 
 
 class LoraTiles(NamedTuple):
@@ -115,7 +119,7 @@ def expand(
         tiles.num_shrunk, y.stride(0), tl.constexpr(modules.widths), tl.constexpr(lanes),
         len(lanes), experts, top_k, getattr(tl, str(dtype).removeprefix("torch.")), shape.rows,
         len(shrunk), triton.next_power_of_2(len(shrunk)), shape.columns,
-        num_warps=shape.expand_warps, num_stages=1,
+        num_warps=shape.expand_warps, num_stages=1, maxnreg=shape.expand_registers,
     )  # fmt: skip
 
 

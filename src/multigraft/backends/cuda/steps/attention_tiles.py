@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from multigraft.backends.cuda.geometry import AttentionKind, Geometry
-from multigraft.backends.cuda.kernels import attention
+from multigraft.backends.cuda.kernels import attention, prompts
 from multigraft.backends.cuda.steps.buckets import LONGEST_SHORT, Bucket
 from multigraft.backends.cuda.steps.staging import Views
 from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
 
 _LEAST_SPLIT, _MOST_SPLITS = 128, 64  # positions in a split of a context, and splits of one
 
-Tiles = dict[AttentionKind, list[attention.AttentionTiles]]
+Tiles = dict[AttentionKind, list[attention.AttentionTiles | prompts.Prompt]]
 
 
 class Spans(NamedTuple):
@@ -35,13 +36,19 @@ class HostTiles:
     ) -> None:
         self.sections: dict[str, Table] = {}
         self._launches: list[tuple[str, AttentionKind, attention.AttentionShape, int]] = []
+        self._prompts: dict[AttentionKind, list[prompts.Prompt]] = {}
         for index, kind in enumerate(kinds):
+            tiled = np.ones(len(spans.counts), bool)
+            if kind in geometry.sdpa_kinds and not bucket.rows:
+                tiled = spans.counts < prompts.LEAST_TOKENS
+                self._prompts[kind] = _prompts(spans, ~tiled, kind.window)
             shapes, ample = geometry.tilings[kind].shapes, geometry.tilings[kind].ample_tiles
             is_long = (spans.counts > LONGEST_SHORT) & bucket.has_long
             for long in (False, True)[: 1 + bucket.has_long]:
                 name, step = f"attention{index}.{long}", shapes[long].queries // kind.group
                 least = _LEAST_SPLIT * (4 if long else 1)
-                table, num_partials = _cut(spans, is_long == long, kind.window, step, ample, least)
+                chosen = tiled & (is_long == long)
+                table, num_partials = _cut(spans, chosen, kind.window, step, ample, least)
                 if size := bucket.rows:
                     # Each input may end in a tile that is not full.
                     num_inputs = size // (LONGEST_SHORT + 1) if long else max_inputs
@@ -53,13 +60,18 @@ class HostTiles:
                     self._launches.append((name, kind, shapes[long], num_partials))
 
     def on_device(self, views: Views) -> Tiles:
-        tiles: Tiles = {}
+        tiles: Tiles = {kind: [*own] for kind, own in self._prompts.items()}
         for name, kind, shape, count in self._launches:
             table = views(name)
             arrivals = table.new_zeros(max(count, 1) * kind.num_kv_heads)
             own = attention.AttentionTiles(table, shape, count, arrivals)
             tiles.setdefault(kind, []).append(own)
         return tiles
+
+
+def _prompts(spans: Spans, chosen: NDArray[np.bool], window: int) -> list[prompts.Prompt]:
+    fields = starts_of(spans.counts), spans.counts, spans.ends - spans.counts, spans.offsets[window]
+    return [*map(prompts.Prompt._make, np.array(fields).T[chosen].tolist())]
 
 
 def _cut(

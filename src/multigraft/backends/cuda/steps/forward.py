@@ -15,6 +15,7 @@ from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda import state_tables
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import Geometry
+from multigraft.backends.cuda.kernels import prompts
 from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.steps.attention_tiles import Spans
@@ -105,8 +106,11 @@ class Forward:
     def _choose(self, batch: Batch, inputs: Inputs) -> tuple[Bucket, Bucket]:
         body, head = Bucket(0, True), Bucket(0, False)
         if self._uses_graphs:
-            bucket = self._buckets.for_body(len(inputs.tokens), int(inputs.counts.max()))
-            if not self._geometry.has_state or state_tables.fits_graph(batch, bucket.rows):
+            longest = int(inputs.counts.max())
+            bucket = self._buckets.for_body(len(inputs.tokens), longest)
+            takes_sdpa = self._geometry.sdpa_kinds and longest >= prompts.LEAST_TOKENS
+            fits = not self._geometry.has_state or state_tables.fits_graph(batch, bucket.rows)
+            if fits and not takes_sdpa:
                 body = bucket
             if inputs.vocab_size == self._geometry.vocab_size:
                 head = self._buckets.for_head(int(inputs.num_logits.sum()))
