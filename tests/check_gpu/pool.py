@@ -10,7 +10,7 @@ import sys
 import time
 from typing import NamedTuple
 
-HANG_SECONDS = 200
+HANG_SECONDS = 200  # since a test started, or last compiled a kernel
 
 
 class Result(NamedTuple):
@@ -54,6 +54,8 @@ class _Process:
                 self._results.setdefault(name, Result("not run"))
             elif event == "started":
                 self.test, self.since, self.has_run = name, now, True
+            elif event == "compiled":
+                self.since = now
             elif event == "finished":
                 self.has_finished = True
             else:
@@ -84,7 +86,7 @@ def run_tests(arguments, folder, jobs, deadline, clock=time.monotonic):
                     each.process.send_signal(signal.SIGABRT)  # for its stack
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         each.process.wait(5)
-                    each.fail(f"The test did not end within {HANG_SECONDS} s.")
+                    each.fail(f"The test made no progress for {HANG_SECONDS} s.")
                 elif each.test or not (each.has_run or each.has_finished):
                     each.fail(f"The process ended with status {status}.")
                 stop(each.process)
@@ -97,5 +99,7 @@ def run_tests(arguments, folder, jobs, deadline, clock=time.monotonic):
     for each in running:
         each.read(clock())
         if each.test:
-            results[each.test] = Result("not run", f"stopped after {clock() - each.since:.0f} s")
+            results[each.test] = Result(
+                "not run", f"stopped, {clock() - each.since:.0f} s after its last progress"
+            )
     return results

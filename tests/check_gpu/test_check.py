@@ -79,7 +79,7 @@ def test_no_crash_fault_hang_or_deadline_loses_another_result(run, tmp_path):
     for words in ("absent_package", "== 3", "no such card", "Segmentation", "illegal memory"):
         assert words in text
     assert "in wait" in found["hangs"].text
-    assert "stopped after" in found["meets_the_deadline"].text
+    assert "stopped" in found["meets_the_deadline"].text
     assert str(tmp_path) not in text
 
 

@@ -87,6 +87,8 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
+        if triton := sys.modules.get("triton"):  # A test that compiles many kernels has not hung.
+            triton.knobs.compilation.listener = lambda **_: self._tell("compiled")
         items = by_value(session.items)
         if session.config.getoption("first_of_each_file"):
             items = [*{item.path: item for item in reversed(items)}.values()]

@@ -12,7 +12,9 @@ from multigraft.model.spec import Spec
 
 def gpt_oss(config: Any, max_model_len: int | None) -> Spec:
     fields.one_of(config, "hidden_act", "silu")  # transformers ignores it.
-    alpha, limit = (fields.positive(config, name) for name in ("swiglu_alpha", "swiglu_limit"))
+    # transformers 5.17 has these two values in its code, and not in the config.
+    alpha = fields.positive(config, "swiglu_alpha", absent=1.702)
+    limit = fields.positive(config, "swiglu_limit", absent=7.0)
     mixture = replace(
         llama.mixture(config, size="intermediate_size", count="num_local_experts"),
         router=LAYER + "mlp.router",
