@@ -1,7 +1,7 @@
 """The CUDA back end as a target: on a GPU if there is one, else with its kernels interpreted."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 
 import pytest
 import torch
@@ -39,6 +39,7 @@ def _with_little_padding(half):
         count = int(table[1 :: fields.value].count_nonzero())
         return table[: (count + 1) * fields.value]
 
+    @wraps(half)
     def run(model, metadata, *rest):
         def trimmed(launches, fields):
             return [
