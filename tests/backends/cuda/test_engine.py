@@ -13,8 +13,9 @@ from multigraft import LLM, SamplingParams
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends import choose
 from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.steps.forward import Forward
-from multigraft.errors import EngineClosedError, InvalidRequestError
+from multigraft.errors import EngineClosedError, InvalidRequestError, ModelError
 from tests.backends.cuda.targets import needs_gpu
 
 OPTIONS = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
@@ -168,6 +169,14 @@ def test_every_gpu_that_is_asked_for_must_be_there_and_new_enough(old_gpu, monke
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     with pytest.raises(InvalidRequestError, match="at most 2, the number of GPUs"):
         LLM(model[0], device="cuda", tensor_parallel_size=3)
+
+
+def test_ranks_may_not_mix_a_t4_with_a_later_gpu(old_gpu, monkeypatch, model):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr(card, "capability", lambda device: (7, 5) if device.index else (8, 0))
+    with pytest.raises(ModelError, match="choose GPUs of one kind"):
+        LLM(model[0], device="cuda", tensor_parallel_size=2)
 
 
 def test_several_ranks_on_the_cpu_are_refused(model):

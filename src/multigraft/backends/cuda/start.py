@@ -14,6 +14,7 @@ from multigraft.backends.cuda.tp.driver import ParallelBackend
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.formats import QuantizedWeights
 from multigraft.backends.interface import Backend
+from multigraft.errors import ModelError
 from multigraft.model.ops import Program
 from multigraft.utils import checks
 
@@ -76,6 +77,12 @@ def start(
     else:
         devices = [torch.device("cuda", index) for index in _indices(count)]
     if any(map(card.is_before_ampere, devices)):
+        if not all(map(card.is_before_ampere, devices)):
+            # Their ranks would pad a prompt differently, and then hang in a collective.
+            raise ModelError(
+                "a GPU of compute capability under 8.0 cannot share a model with a later one; "
+                "choose GPUs of one kind with CUDA_VISIBLE_DEVICES"
+            )
         if config.dtype == "bfloat16":
             wanted = "'auto', 'float16' or 'float32' on a GPU of compute capability under 8.0"
             raise checks.refuse("dtype", config.dtype, wanted)
