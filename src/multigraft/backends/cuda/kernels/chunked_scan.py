@@ -48,7 +48,8 @@ def scan(
     _carry[triton.cdiv(size, columns), heads, len(tables.prompts) // SEQUENCE_FIELDS.value](
         q, k, inputs.v, inputs.skip, edges, decayed(q), solved, dst, state, tables.reads,
         tables.prompts, tables.chunks, rows, inputs.v.stride(0), heads, groups, key_size, size,
-        keys, columns, "tf32" if has_tf32 else "ieee", num_warps=4 if has_tf32 else 8, num_stages=1,
+        keys, columns, "tf32" if has_tf32 else "ieee",
+        num_warps=4 if has_tf32 and keys <= 128 else 8, num_stages=1,
     )  # fmt: skip
 
 
@@ -98,8 +99,9 @@ def _carry(
         row = tl.load(chunk_rows + index * CHUNK + token[:, None]).to(tl.int64)
         live = (row >= 0) & (column < SIZE)
         x = tl.load(v + row * V_STRIDE + head * SIZE + column, live, 0.0)
-        own_k, from_start = tl.load(k + keys, is_key, 0.0), tl.load(edge + token[:, None])
+        from_start = tl.load(edge + token[:, None])
         if solved is not None:
+            own_k = tl.load(k + keys, is_key, 0.0)
             u = x - from_start * _times_state(own_k, s, PRECISION)
             u = tl.dot(tl.load(solved + pairs), u, input_precision=PRECISION)
         else:
@@ -109,6 +111,8 @@ def _carry(
         if skip is not None:
             y += x * tl.load(skip + head)
         tl.store(dst + (row * HEADS + head) * SIZE + column, y, live)
+        if solved is None:  # Loaded late, it can take the queries' place in shared memory.
+            own_k = tl.load(k + keys, is_key, 0.0)
         u *= tl.load(edge + CHUNK + token[:, None])
         s = tl.dot(tl.trans(own_k), u, s * tl.load(edge + CHUNK - 1), input_precision=PRECISION)
         target = tl.load(chunks + index).to(tl.int64)
