@@ -6,6 +6,7 @@ tests/model/test_families.py compares that interpreter with transformers.
 import json
 import random
 
+import numpy as np
 import pytest
 import transformers
 from safetensors.numpy import save_file
@@ -46,19 +47,24 @@ def save_adapter(program, folder):
     return folder, modules
 
 
-def assert_follows(output, model, adapters=()):
-    """Each token is the likeliest, with the right logprob."""
+def assert_follows(output, model, adapters=(), banned=()):
+    """Each token is the likeliest that is not banned, with the right logprob."""
     [answer], prompt = output.outputs, output.prompt_token_ids
     tokens = [*prompt, *answer.token_ids]
     logits = forward(model.program, model.read, tokens[:-1], adapters)[len(prompt) - 1 :]
-    assert list(answer.token_ids) == logits.argmax(1).tolist()
+    allowed = logits.copy()
+    allowed[:, [*banned]] = -np.inf
+    assert list(answer.token_ids) == allowed.argmax(1).tolist()
     for found, wanted in zip(answer.logprobs, log_softmax(logits), strict=True):
         values = [entry.logprob for entry in found.values()]
         assert values == pytest.approx(wanted[[*found]], abs=1e-3)
 
 
-def greedy(max_tokens):
-    return SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=5, ignore_eos=True)
+def greedy(max_tokens, banned=()):
+    bias = dict.fromkeys(banned, -100)
+    return SamplingParams(
+        temperature=0, max_tokens=max_tokens, logprobs=5, ignore_eos=True, logit_bias=bias
+    )
 
 
 @pytest.mark.parametrize("family", [*SETTINGS, "gpt2"])
@@ -71,17 +77,15 @@ def test_family_with_an_adapter_and_without(family, tmp_path):
     assert_follows(base, model)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "granite4", "lfm3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "granite4", "lfm2", "gemma3"])
 def test_lookup_on_models_with_state_or_windows(family, tmp_path):
     folder, model = saved(family, tmp_path)
     with LLM(folder, spec_method="ngram", **OPTIONS) as llm:
-        [first] = llm.generate([PROMPT[:WINDOW]], greedy(6))
-        # The first answer gives drafts that are right, and this prompt gives one that is wrong.
-        tokens = [*first.outputs[0].token_ids]
-        misleading = [*PROMPT[:4], 1, 2, 3, 4, *PROMPT[:3]]
-        outputs = llm.generate([PROMPT[:WINDOW], misleading], greedy(6))
+        [first] = llm.generate([PROMPT], greedy(7))
+        # The first answer gives the second its drafts, which go wrong at the banned token.
+        banned = first.outputs[0].token_ids[3:4]
+        [second] = llm.generate([PROMPT], greedy(7, banned))
         stats = llm.stats()
-    assert list(outputs[0].outputs[0].token_ids) == tokens
-    for output in outputs:
-        assert_follows(output, model)
+    assert_follows(first, model)
+    assert_follows(second, model, banned=banned)
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
