@@ -55,7 +55,7 @@ MIXERS = programs._with_layers(
     (replace(_PLAIN, head_size=256),),
     (replace(_PLAIN, head_size=512, num_kv_heads=1),),
     (replace(programs._DELTA_NET, key_size=128, value_size=128),),
-    (replace(_MAMBA, state_size=128, head_size=64),),
+    *((replace(_MAMBA, state_size=size, head_size=64),) for size in (128, 256)),
     hidden_size=1024,
     vocab_size=10000,
 )
@@ -68,10 +68,9 @@ def run_steps(spec, adapted, dtype):
     adapter = backend.prepare_adapter({"head": ModuleDelta(bias=np.zeros(spec.vocab_size))})
     sample_spec = SampleSpec(Sampling(logit_bias=((0, 1.0),)), spec.vocab_size)
     blocks = [range(8)] * len(backend.cache_size.num_blocks)
-    for length in (1, 128):
-        backend.run(
-            [SequenceInput([0] * length, 0, blocks, [(adapter, 1.0)] * adapted, [sample_spec])]
-        )
+    for length, count in (1, 1), (128, 3):  # Recurrent layers take chunks only in a large step.
+        one = SequenceInput([0] * length, 0, blocks, [(adapter, 1.0)] * adapted, [sample_spec])
+        backend.run([one] * count)
 
 
 def integers(count):
