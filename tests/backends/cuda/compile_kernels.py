@@ -25,6 +25,7 @@ from multigraft.model.operands import Buffer
 from multigraft.model.ops import Attend, ClampedSwiglu, Routing
 from multigraft.model.program import build_program
 from tests.backends import programs
+from tests.backends.cuda.launch_quantized import launch_quantized
 
 # Every feature, with heads and GEMMs large enough for the full tiles.
 _ATTENTION = replace(
@@ -116,6 +117,7 @@ def cases(name):
         "qwen attention": lambda: attend(dtype, 14, 2, 64),
         "features": lambda: run_steps(SPEC, True, name),
         "mixers": lambda: run_steps(MIXERS, False, name),
+        "quantized": lambda: launch_quantized(dtype),
     }
 
 

@@ -11,7 +11,8 @@ _SHAPE = 128, 1024
 
 
 def launch_quantized(dtype):
-    device = Device(torch.device("cpu"), dtype)
+    """In float32 these kernels are not used, so float16 stands in."""
+    device = Device(torch.device("cpu"), torch.float16 if dtype == torch.float32 else dtype)
     for name, num_rows in ("Q4_K", 1), ("Q6_K", 64), ("FP8 by 128", 1), ("NF4", 512):
         load(device, [values_of(name, _SHAPE)]).linear(device.empty(num_rows, _SHAPE[1]), [None])
     for name, num_rows in ("AWQ", 1), ("MXFP4", 64):

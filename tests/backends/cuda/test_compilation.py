@@ -55,3 +55,9 @@ def test_lora_launches_do_not_grow_with_padding():
     found = compiled(90, "bfloat16")
     for case in ("llama head", "llama head, padded"):
         assert max(each["programs"] for each in found[case]) <= 2048
+
+
+def test_quantized_decode_loads_codes_and_scales_into_two_buffers():
+    decode, *_ = compiled(90, "bfloat16")["quantized"]
+    assert decode["buffers"].count("2x64x64xi8") == 1
+    assert decode["buffers"].count("2x64x1xi32") == 4  # scales, minimums, and the factors of each
