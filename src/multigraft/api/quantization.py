@@ -8,7 +8,7 @@ from typing import Self
 
 from multigraft.utils import checks
 
-INTEGER_FORMATS = "int8", "int4"  # which the CPU back end makes from floats
+INTEGER_FORMATS = "int8", "int4"  # which a back end makes from floats
 _METHOD = "bitsandbytes"
 _AWQ, _GPTQ = ("awq", "auto-round"), ("gptq", "auto-round")
 # vLLM makes these from a 16-bit model as it loads. Here such a model stays as it is.

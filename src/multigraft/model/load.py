@@ -160,15 +160,15 @@ def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -
     logger.info("The model is %r.", path.name)
     if rare_types:
         logger.warning(
-            "%r has tensors in %s, which the gguf package decodes. A CPU holds them in 8 bits "
+            "%r has tensors in %s, which the gguf package decodes. They are held in 8 bits "
             "unless dtype is float32, so a file in Q4_K_M would be faster and take less memory.",
             path.name,
             ", ".join(rare_types),
         )
     if mixed:
         logger.warning(
-            "%r splits %d of its matrices, such as %s, into types that no one format holds. A CPU "
-            "rounds them to 8 bits unless dtype is float32.",
+            "%r splits %d of its matrices, such as %s, into types that no one format holds. They "
+            "are rounded to 8 bits unless dtype is float32.",
             *(path.name, len(mixed), mixed[0]),
         )
 

@@ -130,7 +130,7 @@ def test_a_module_in_two_types(qkv, others, bits, tmp_path, caplog):
     held = np.vstack([tensor.read_quantized(rows).dequantize() for rows in tensor.parts()])
     assert tensor.format.bits == (bits or 8)
     assert np.array_equal(held, model.read(weight)) == bool(bits)
-    assert ("rounds them to 8 bits" in caplog.text) == (not bits)
+    assert ("rounded to 8 bits" in caplog.text) == (not bits)
     np.testing.assert_allclose(held, model.read(weight), atol=np.abs(held).max() / 200)
 
 

@@ -72,6 +72,10 @@ ZEROS = {"symmetric": False}
 def test_compressed_tensors(tmp_path, groups, kinds):
     formats = assert_same_values(compress(tmp_path, groups), rtol=3e-7)
     assert {(each.bits, each.offsets) for each in formats} == kinds
+    scheme = dict(groups["all"])
+    assert all(
+        f.has_fp8_inputs == (f.is_fp8 and bool(scheme.get("input_activations"))) for f in formats
+    )
 
 
 def test_several_groups_and_an_ignore_list(tmp_path):
@@ -139,7 +143,8 @@ def fp8(folder, size, family="llama3", is_stacked=False, **options):
 )
 def test_fp8_of_transformers(tmp_path, size, options, scales):
     pair = fp8(tmp_path, size, **options)
-    assert {(f.is_fp8, f.scale_dtype) for f in assert_same_values(pair)} == {(True, scales)}
+    found = {(f.is_fp8, f.has_fp8_inputs, f.scale_dtype) for f in assert_same_values(pair)}
+    assert found == {(True, True, scales)}
     if size in (None, (32, 32)):
         check_model(*pair, save_adapter(pair.dequantized, tmp_path / "adapter"))
 

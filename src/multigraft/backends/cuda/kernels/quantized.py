@@ -18,7 +18,8 @@ from multigraft.model.quantized import values
 PLANE = tl.constexpr(64)
 _SUPERBLOCK = tl.constexpr(values.SUPERBLOCK)
 _OUTPUTS = 64  # of a tile
-_PROGRAMS_A_CORE = 4
+_PROGRAMS_A_CORE = 3  # whose registers fit at once
+_REGISTERS = 255  # Left to choose, ptxas may spill to stay at 128.
 _LEAST_BLOCKS = 4  # in a split, to fill the pipeline
 
 
@@ -58,7 +59,7 @@ def gemm(x: Tensor, matrix: Packed, bias: Tensor | None, y: Tensor, num_cores: i
     sums = y if splits == 1 else y.new_empty((splits * len(y), y.shape[1]), dtype=torch.float32)
     _quantized_gemm[triton.cdiv(len(x), rows), tiles, splits](
         x, bias if splits == 1 else None, sums, None, None, None, len(x), x.shape[1], matrix.height,
-        sums.stride(0), span, *matrix, 1, 1, 1, rows, _OUTPUTS,
+        sums.stride(0), span, *matrix, 1, 1, 1, rows, _OUTPUTS, maxnreg=_REGISTERS,
     )  # fmt: skip
     if splits > 1:
         _add_splits[len(y), triton.cdiv(matrix.height, 512)](
@@ -78,7 +79,7 @@ def grouped_gemm(
     _quantized_gemm[min(len(y), len(y) // rows + experts), triton.cdiv(outputs, _OUTPUTS)](
         x, biases, y, routes.counts, routes.pairs, orders, num_rows, x.shape[1], outputs, outputs,
         matrix.num_blocks, *matrix, experts, triton.next_power_of_2(experts), len(y) // len(x),
-        rows, _OUTPUTS, num_warps=warps,
+        rows, _OUTPUTS, num_warps=warps, maxnreg=_REGISTERS,
     )  # fmt: skip
     return y
 
