@@ -210,7 +210,15 @@ def test_activations_round_to_fp8_as_in_pytorch(device):
     np.testing.assert_array_equal(host(codes.cpu()), np.pad(host(expected), ((0, 0), (0, 7))))
 
 
-def test_fp8_activations_are_used_where_the_checkpoint_and_the_card_have_them(device):
+def scaled_mm_on_cpu(a, b, *scales, out_dtype, real=torch._scaled_mm):
+    """PyTorch 2.11 has no scales by row on a CPU. Meta tensors are checked by CUDA's rules."""
+    real(*(each.to("meta") for each in (a, b, *scales)), out_dtype=out_dtype)
+    return (a.float() @ b.float() * scales[0] * scales[1]).to(out_dtype)
+
+
+def test_fp8_activations_are_used_where_the_checkpoint_and_the_card_have_them(device, monkeypatch):
+    if not device.is_gpu:
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_on_cpu)
     values = random_values(W8A8, (32, 200), 0)
     matrix, x, bias = load(device, [values]), noise(device, 4, 200), noise(device, 32)
     x[1, 5], x[3, 7] = 1000, torch.nan

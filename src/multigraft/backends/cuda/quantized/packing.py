@@ -158,11 +158,11 @@ def _group(own: Format, inputs: int) -> int:
     return math.gcd(own.group, _BLOCK) if own.group % _BLOCK else own.group
 
 
-def _planes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def _planes(codes: NDArray[np.integer[Any]], bits: int) -> NDArray[np.uint8]:
     count = 8 // bits
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % max(count * PLANE, _BLOCK))))
     planes = padded.reshape(len(codes), -1, count, PLANE)
-    packed = planes[:, :, 0].copy()
+    packed = planes[:, :, 0].astype(np.uint8)
     for index in range(1, count):
         packed |= planes[:, :, index] * np.uint8(1 << index * bits)
     return packed.reshape(len(codes), -1)
