@@ -122,7 +122,7 @@ class Workloads:
 
     def decode(self, streams: int, adapters: list[str] | None = None) -> tuple[float, float]:
         sizes = self.sizes
-        self._seconds(streams, sizes.few, sizes.few, adapters)  # loads the adapters
+        self._seconds(streams, sizes.prompt, sizes.few, adapters)  # a warm-up
         few, many = (
             self._median(streams, sizes.prompt, count, adapters)
             for count in (sizes.few, sizes.many)
