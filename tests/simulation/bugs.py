@@ -247,8 +247,8 @@ BUGS = [
     Bug(
         "a stream's tokens are held to its end",
         LOOP,
-        "self._is_ready(each, is_due)",
-        "each.is_urgent",
+        "self._is_read(each)",
+        "False",
     ),
     Bug("a lost device leaves callers waiting", LOOP, "not processor.ended", "False"),
     # Adapters.
@@ -260,6 +260,7 @@ BUGS = [
         "ref not in pinned and ref not in refs",
     ),
     Bug("an unload drops an adapter in use", STORE, "self.retired - wanted", "set(self.retired)"),
+    Bug("a retired adapter outlives its last user", LOOP, "del users[ref]", "pass"),
     Bug(
         "a failed load keeps its bytes",
         LOOP,

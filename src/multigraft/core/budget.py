@@ -36,13 +36,21 @@ class TokenBudget:
         """Count one token of each sequence, if all of them fit."""
         work = len(sequences) + sum([each.num_computed for each in sequences]) / self.context
         for sequence in sequences:
-            if work > self._work_left:
-                return False
-            work += sequence.step_share() * self._max_rows
+            if not sequence.rules.is_plain:
+                if work > self._work_left:
+                    return False
+                work += sequence.step_share() * self._max_rows
         if fits := work <= self._work_left:
             self._rows_left -= len(sequences)
             self._work_left -= work
         return fits
+
+    def take_token(self, position: int) -> float:
+        """Count one token, and return its work."""
+        work = self.cost(position, 1)
+        self._rows_left -= 1
+        self._work_left -= work
+        return work
 
     def take_sampling(self, sequence: Sequence) -> float:
         """Count the work of a slow mask or a long list, and return it."""
@@ -83,34 +91,36 @@ class Seats:
         self._max_chunk, self._max_loras = max_chunk, max_loras
         self._refs: set[AdapterRef] = set()
 
-    def _take_adapters(self, sequence: Sequence) -> bool:
-        if self._max_loras:
-            refs = self._refs | sequence.group.refs
-            if len(refs) > self._max_loras:
-                self.refused.append(sequence)
-                return False
-            self._refs = refs
+    def _take_adapters(self, sequence: Sequence, max_loras: int) -> bool:
+        refs = self._refs | sequence.group.refs
+        if len(refs) > max_loras:
+            self.refused.append(sequence)
+            return False
+        self._refs = refs
         return True
 
     def give(self, sequence: Sequence, most_work: float = math.inf) -> float:
         """Add tokens to a sequence's part of the step, and return their work, or 0 if none."""
-        given = self.tokens.get(sequence, 0)
-        wanted = min(sequence.num_pending, self._max_chunk) - given
-        if not (sequence.capacity and wanted):
+        given, num_pending = self.tokens.get(sequence, 0), sequence.num_pending
+        if not sequence.capacity or given in (num_pending, self._max_chunk):
             return 0
         if not given:
             if not self.num_free:
                 self.short_tenants.add(sequence.group.call.tenant)
                 return 0
-            if not self._take_adapters(sequence):
+            if self._max_loras and not self._take_adapters(sequence, self._max_loras):
                 return 0
             self.num_free -= 1
         position = sequence.num_computed + given
+        if num_pending == 1 and sequence.rules.is_plain:
+            self.tokens[sequence] = 1
+            return self.budget.take_token(position)
+        wanted = min(num_pending, self._max_chunk) - given
         if sequence.group.is_scoring:  # Its rows pass the LM head too, so each counts one more.
             position += round(self.budget.context)
         count = self.budget.take_chunk(position, wanted, min(most_work, self.most_work))
         self.tokens[sequence] = given + count
-        is_sampled = given + count == sequence.num_pending
+        is_sampled = given + count == num_pending
         return self.budget.cost(position, count) + (
             is_sampled and self.budget.take_sampling(sequence)
         )

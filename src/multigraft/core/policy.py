@@ -38,6 +38,7 @@ class _Step:
     start: Start
     is_crowded: bool  # whether the cache is running out
     max_calls: int  # of one queue, with blocks
+    has_one_tenant: bool
 
 
 class _FairQueue:
@@ -98,11 +99,19 @@ class _FairQueue:
                     yield work
 
     def _streams(self, step: _Step) -> _Grants:
+        """An item is one token, or a whole turn of this lane if no other tenant could cut in."""
+        seats = step.seats
+        left = turn = _STREAM_QUANTA * step.quantum if step.has_one_tenant else 0
         for call in sorted(self.started, key=attrgetter("last_step")):
-            sequence = next((each for each in call.running if each.num_pending == 1), None)
-            if sequence and (work := step.seats.give(sequence)):
-                call.last_step = step.number
-                yield work
+            for sequence in call.running:
+                if sequence.num_pending == 1:
+                    if work := seats.give(sequence):
+                        call.last_step, left = step.number, left - work
+                    break
+            if left < turn and (left <= 0 or not seats.budget.has_room):
+                yield turn - left
+                left = turn
+        yield turn - left
 
     def _backlog(self, step: _Step, backlog: _Backlog) -> _Grants:
         """An item is 0 while the heap is empty, since newcomers may add to it."""
@@ -209,8 +218,10 @@ class Policy:
         """Hand out a step. `is_crowded` says that the cache is running out."""
         self._num_steps += 1
         max_calls = self._num_seats + (0 if is_crowded else MAX_UNSEATED)
-        step = _Step(self._num_steps, seats, self._quantum, start, is_crowded, max_calls)
         shares, budget = [*self._shares.values()], seats.budget
+        step = _Step(
+            self._num_steps, seats, self._quantum, start, is_crowded, max_calls, len(shares) == 1
+        )
         grants = {share: share.grants(step) for share in shares}
         before = {share: share.work for share in shares}
         # However far ahead a tenant is, it gets a token in every other step, and so do newcomers.

@@ -95,6 +95,8 @@ class SamplingRules:
     num_prompt_logprobs: int = -1
     list_seconds: float = 0.0  # about what a back end takes for each token to read the lists
     num_bytes: int = 0  # about the most that these rules and their `SamplingParams` hold
+    # Whether a token needs no mask, list or prompt score, as in most requests.
+    is_plain: bool = field(init=False, repr=False)
     _bans: tuple[Bans, Bans] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -102,6 +104,9 @@ class SamplingRules:
         if self.min_tokens:
             early = _bans(self.banned + self.early_banned, self.vocab_size)
         object.__setattr__(self, "_bans", (late, early))
+        masks = self.constraint, self.bad_words, self.thinking_budget, early.listed
+        is_plain = not (any(masks) or self.list_seconds) and self.num_prompt_logprobs < 0
+        object.__setattr__(self, "is_plain", is_plain)
 
     def bans(self, num_outputs: int) -> Bans:
         return self._bans[num_outputs < self.min_tokens]

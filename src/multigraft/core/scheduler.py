@@ -151,8 +151,12 @@ class Scheduler:
         if config.max_loras:
             waited = (*self._unseated, *seats.refused)
             self._unseated = {e: None for e in waited if e.capacity and e not in seats.tokens}
-        plan = [(sequence, count) for sequence, count in seats.tokens.items() if sequence.capacity]
-        return sorted(plan, key=lambda item: (item[0].num_pending > 1, item[0].seniority))
+        decodes: Plan = []
+        prompts: Plan = []
+        for each in self.running:
+            if count := seats.tokens.get(each):
+                (prompts if each.num_pending > 1 else decodes).append((each, count))
+        return decodes + prompts
 
     @property
     def _num_free_tokens(self) -> int:

@@ -106,7 +106,7 @@ class Sequence:
     def __init__(
         self, group: SequenceGroup, sample: int, block_size: int, shares_cache: bool
     ) -> None:
-        self.group, self.sample = group, sample
+        self.group, self.sample, self.rules = group, sample, group.request.rules
         self.seniority = group.number, sample
         self.tokens = array("i", group.request.prompt)
         self.num_computed = 0
@@ -120,6 +120,11 @@ class Sequence:
         self.branches: set[int] = set()  # positions at which other sequences part from this one
         self.latest_snapshot = b""  # the hash of the one that its next block boundary replaces
         self._key = next(_KEYS)
+        self._prompt_length = len(self.tokens)
+        self._max_length = self._prompt_length + group.request.max_tokens
+        seed = struct.pack("<2Q", self.group.request.seed, sample)
+        self._seeded = hashlib.blake2b(seed, digest_size=8)
+        self._reads_history = self.rules.sampling.reads_history
         self._block_size = block_size
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
         # Without a shared cache, a request's samples still share their prompt.
@@ -135,7 +140,7 @@ class Sequence:
 
     @property
     def num_outputs(self) -> int:
-        return len(self.tokens) - len(self.group.request.prompt)
+        return len(self.tokens) - self._prompt_length
 
     @property
     def num_pending(self) -> int:
@@ -144,19 +149,18 @@ class Sequence:
     @property
     def may_force_tokens(self) -> bool:
         """Whether `forced_token` can give one, now or later."""
-        rules = self.group.request.rules
-        if rules.thinking_budget:
+        if self.rules.thinking_budget:
             return self._thinking is not None or not self.num_outputs
-        return rules.constraint is not None
+        return self.rules.constraint is not None
 
     def max_draft_length(self, num_tokens: int) -> int:
         """The most tokens that may be drafted in a step that computes this many."""
-        length, request = len(self.tokens), self.group.request
+        length = len(self.tokens)
         if self.num_computed + num_tokens < length or self.group.is_scoring:
             return 0
-        if request.rules.step_share(0.0, len(self._begun_words)):  # Each row would read the lists.
+        if self.rules.step_share(0.0, len(self._begun_words)):  # Each row would read the lists.
             return 0
-        return len(request.prompt) + request.max_tokens - length - 1
+        return self._max_length - length - 1
 
     def hashes(self) -> list[bytes]:
         """For each full block, a digest of all that its contents depend on."""
@@ -184,7 +188,8 @@ class Sequence:
         return bisect.bisect(indices, False, key=lambda index: own[index] != hashes[index])
 
     def step_input(self, num_tokens: int) -> SequenceInput:
-        group, start, end = self.group, self.num_computed, self.num_computed + num_tokens
+        group, rules = self.group, self.rules
+        start, end = self.num_computed, self.num_computed + num_tokens
         tokens, sample_specs = self.tokens[start:end], self.draft_specs
         if sample_specs:
             tokens.extend(self.draft)
@@ -204,10 +209,9 @@ class Sequence:
             self._key,
             self.may_defer,
         )
-        if not group.is_scoring:
+        if rules.is_plain or not group.is_scoring:
             return seq_input
         targets = group.request.prompt[group.num_prompt_scores + 1 : end + 1]
-        rules = group.request.rules
         return seq_input._replace(
             targets=targets,
             num_target_logprobs=rules.num_prompt_logprobs,
@@ -216,8 +220,7 @@ class Sequence:
 
     def append(self, token: int) -> str | None:
         """Append a sampled token, and return the finish reason that it brings, if any."""
-        request, matcher = self.group.request, self._matcher
-        rules = request.rules
+        rules, matcher = self.rules, self._matcher
         self.tokens.append(token)
         if rules.bad_words:
             self._begun_words = rules.bad_words.advance(self._begun_words, token)
@@ -225,7 +228,7 @@ class Sequence:
             self._thinking = rules.thinking_budget.advance(self._thinking, token)
         if matcher.advance(token) if matcher else token in rules.stop_token_ids:
             return "stop"
-        return "length" if self.num_outputs >= request.max_tokens else None
+        return "length" if len(self.tokens) >= self._max_length else None
 
     def fork(self) -> "Sequence":
         """A copy, made after `sample_spec`, that can `append` a draft. It is never scheduled."""
@@ -237,12 +240,12 @@ class Sequence:
         """After `sample_spec`, the token that a grammar or a thinking budget forces next."""
         if self._matcher:
             return self._matcher.forced_token()
-        budget = self.group.request.rules.thinking_budget
+        budget = self.rules.thinking_budget
         return budget.forced_token(self._thinking) if budget else None
 
     def step_share(self) -> float:
         """Work out the next token's mask, and return the part of a step that sampling it takes."""
-        rules, seconds = self.group.request.rules, 0.0
+        rules, seconds = self.rules, 0.0
         if not (rules.constraint or rules.bad_words or rules.list_seconds):
             return 0.0
         if rules.constraint:
@@ -254,7 +257,21 @@ class Sequence:
         return rules.step_share(seconds, len(self._begun_words))
 
     def sample_spec(self) -> SampleSpec:
-        request, rules = self.group.request, self.group.request.rules
+        rules, sampling = self.rules, self.rules.sampling
+        banned, allowed = ((), rules.allowed) if rules.is_plain else self._token_filter()
+        return SampleSpec(
+            sampling,
+            rules.vocab_size,
+            self._uniform() if sampling.temperature else 0.0,
+            rules.num_logprobs,
+            self.tokens if self._reads_history else (),
+            self._prompt_length,
+            banned,
+            allowed,
+        )
+
+    def _token_filter(self) -> tuple[tuple[int, ...], bytes]:
+        rules = self.rules
         banned, unbanned = rules.bans(self.num_outputs)
         allowed = rules.allowed
         if rules.bad_words:
@@ -271,21 +288,13 @@ class Sequence:
                 banned, allowed = (), (1 << token).to_bytes((rules.vocab_size + 7) // 8, "little")
         if banned and unbanned:
             allowed = _intersection(allowed, unbanned) if allowed else unbanned
-        return SampleSpec(
-            rules.sampling,
-            rules.vocab_size,
-            self._uniform() if rules.sampling.temperature else 0.0,
-            rules.num_logprobs,
-            self.tokens if rules.sampling.reads_history else (),
-            len(request.prompt),
-            banned,
-            allowed,
-        )
+        return banned, allowed
 
     def _uniform(self) -> float:
         """Hash the seed, the sample and the position, so that no other request changes it."""
-        key = struct.pack("<3Q", self.group.request.seed, self.sample, len(self.tokens))
-        return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+        hashed = self._seeded.copy()
+        hashed.update(len(self.tokens).to_bytes(8, "little"))
+        return (int.from_bytes(hashed.digest()) >> 11) * 2.0**-53
 
 
 def _intersection(mask: bytes, other: bytes) -> bytes:

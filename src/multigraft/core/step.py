@@ -67,11 +67,12 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
         )
     scheduler.cache.advance(sequence, count)
     sampled = sequence.num_computed == len(sequence.tokens)
-    scores = list(output.scores)
-    token_scores = scores.pop() if sampled and group.request.rules.num_logprobs >= 0 else None
+    scores, token_scores = output.scores, None
+    if sampled and sequence.rules.num_logprobs >= 0:
+        *scores, token_scores = scores
     if scores:
         group.num_prompt_scores += len(scores)
-        group.listener.on_prompt_scores(scores)
+        group.listener.on_prompt_scores(list(scores))
     if not sampled:
         return
     [token] = output.tokens

@@ -20,7 +20,7 @@ class Adapters(Protocol):
 
 
 def refs_of(groups: Iterable[SequenceGroup]) -> set[AdapterRef]:
-    return {ref for group in groups for ref in group.refs}
+    return set().union(*[group.refs for group in groups])  # A union hashes no ref again.
 
 
 class Blocked:

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
@@ -148,7 +147,7 @@ class EngineLoop:
         )
         self._requests: dict[OutputProcessor, ActiveRequest] = {}
         self._with_output: dict[OutputProcessor, None] = {}
-        self._num_users: Counter[AdapterRef] = Counter()  # requests that have not ended
+        self._last_users: dict[AdapterRef, SequenceGroup] = {}  # of retired adapters
         self._num_steps = 0
         self._delivered_at = 0.0
         self._publish_stats()
@@ -181,7 +180,6 @@ class EngineLoop:
             )
             group = self._scheduler.add(processed.request, processor, output_queue.caller)
             self._requests[processor] = ActiveRequest(group, output_queue, index)
-            self._num_users.update(group.refs)
 
     def loaded(
         self, ref: AdapterRef, result: LoadedAdapter | AdapterError | OverloadedError
@@ -260,16 +258,16 @@ class EngineLoop:
         self._deliver()
 
     def _release_adapters(self) -> None:
-        """Call `_deliver` next. It removes the requests that have ended, so each counts once."""
-        users = self._num_users
-        for processor in self._with_output:
-            if processor.ended:
-                for ref in self._requests[processor].group.refs:
-                    users[ref] -= 1
-                    if not users[ref]:
-                        del users[ref]
-        if retired := self.store.retired:
-            self.store.drop_retired({ref for ref in retired if ref in users})
+        """Drop the retired adapters that no request wants.
+
+        The requests are searched for an adapter only once its last known user has ended.
+        """
+        store, users = self.store, self._last_users
+        for ref in [ref for ref, group in users.items() if group.ended]:
+            del users[ref]
+        if unknown := {ref for ref in store.retired.difference(users) if not store.is_loading(ref)}:
+            users.update((ref, group) for group in self._groups() for ref in group.refs & unknown)
+            store.drop_retired(set(users))
 
     def _deliver(self) -> None:
         output_queues, now = set(), time.monotonic()
@@ -277,7 +275,9 @@ class EngineLoop:
         hold = max(hold, self._client.min_hold_seconds)
         if is_due := bool(self._with_output) and now - self._delivered_at >= hold:
             self._delivered_at = now
-        for processor in [each for each in self._with_output if self._is_ready(each, is_due)]:
+        for processor in [
+            each for each in self._with_output if each.is_urgent or (is_due and self._is_read(each))
+        ]:
             del self._with_output[processor]
             active = self._requests.pop(processor) if processor.ended else self._requests[processor]
             active.output_queue.put(active.index, processor.take_output())
@@ -286,10 +286,8 @@ class EngineLoop:
         while self.to_settle:
             self.to_settle.pop().set()
 
-    def _is_ready(self, processor: OutputProcessor, is_due: bool) -> bool:
+    def _is_read(self, processor: OutputProcessor) -> bool:
         """Tokens that wait here take a few bytes each, and as unread outputs a kilobyte."""
-        if processor.is_urgent or not is_due:
-            return processor.is_urgent
         return not (processor.is_compact and self._requests[processor].output_queue.is_backed_up)
 
     def _shut_down(self) -> None:

@@ -44,6 +44,7 @@ class OutputProcessor:
         self.tokenizer, self.prompt_text = processed.tokenizer, processed.text or ""
         self.is_compact = processed.raw.is_compact
         self._processed, self._params = processed, processed.params
+        self._constraint = processed.request.rules.constraint
         self._streaming, self._on_output, self._counts = streaming, on_output, counts
         self._samples: dict[int, _Sample] = {}
         self._deltas: dict[int, CompletionOutput] = {}
@@ -69,10 +70,12 @@ class OutputProcessor:
     def on_token(
         self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
     ) -> bool:
-        if self._metrics.first_token_time is None:
-            self._metrics = replace(self._metrics, first_token_time=time.time())
-        state, delta = self._sample(sample)
-        state.detokenizer = state.detokenizer or self._detokenizer()
+        if not (state := self._samples.get(sample)):
+            if not self._samples:
+                self._metrics = replace(self._metrics, first_token_time=time.time())
+            state = self._new_sample(sample)
+            state.detokenizer = self._detokenizer()
+        delta = self._deltas.get(sample) or self._new_delta(sample)
         state.num_tokens += 1
         self._counts.output += 1
         delta.token_ids.append(token)
@@ -83,11 +86,11 @@ class OutputProcessor:
                 delta.text_offsets.append(state.detokenizer.offset(token))
         if finish_reason == "stop" and token in (self._params.stop_token_ids or ()):
             delta.stop_reason = token
-        text, constraint = state.detokenizer, self._processed.request.rules.constraint
+        text, constraint = state.detokenizer, self._constraint
         if text and (
             finish_reason != "stop" or (self._params.include_stop_str_in_output and not constraint)
         ):
-            piece = text.push(token, check_stop=state.num_tokens > self._params.min_tokens)
+            piece = text.push(token, state.num_tokens > self._params.min_tokens)
             delta.text += piece
             if constraint and self._params.stop:
                 state.text_matcher = state.text_matcher or constraint.text_matcher()
@@ -130,26 +133,24 @@ class OutputProcessor:
             self._error,
         )
 
-    def _sample(self, index: int) -> tuple[_Sample, CompletionOutput]:
-        scored = self._params.logprobs is not None
-        if index not in self._samples:
-            self._samples[index] = _Sample(0.0 if scored else None)
-        state = self._samples[index]
-        if index not in self._deltas:
-            self._deltas[index] = CompletionOutput(
-                index,
-                token_ids=self._integers(),
-                cumulative_logprob=state.total_logprob,
-                logprobs=LogprobList() if scored else None,
-                text_offsets=self._integers(),
-            )
-        return state, self._deltas[index]
+    def _new_sample(self, index: int) -> _Sample:
+        state = self._samples[index] = _Sample(None if self._params.logprobs is None else 0.0)
+        return state
+
+    def _new_delta(self, index: int) -> CompletionOutput:
+        total = self._samples[index].total_logprob
+        logprobs = None if total is None else LogprobList()
+        delta = self._deltas[index] = CompletionOutput(
+            index, "", self._integers(), total, logprobs, None, None, self._integers()
+        )
+        return delta
 
     def _integers(self) -> Any:
         return array("i") if self.is_compact else []
 
     def _finish(self, index: int, reason: str) -> None:
-        state, delta = self._sample(index)
+        state = self._samples.get(index) or self._new_sample(index)
+        delta = self._deltas.get(index) or self._new_delta(index)
         state.finished, delta.finish_reason = True, reason
         if state.detokenizer:
             delta.text += state.detokenizer.flush()

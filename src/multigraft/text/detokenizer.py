@@ -64,8 +64,7 @@ class Detokenizer:
 
         tail = self._last_bytes(prompt_token_ids)
         self._at_start = not tail
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._utf8.decode(tail)
+        self._undecoded = tail[codecs.utf_8_decode(tail, "replace")[1] :]
         # What the prompt's unfinished character becomes if the output does not complete it.
         self._prompt_remnant = self._unfinished()
 
@@ -128,10 +127,12 @@ class Detokenizer:
 
     def _unfinished(self) -> str:
         """What the bytes that wait for the rest of their character become if it never comes."""
-        return self._utf8.getstate()[0].decode(errors="replace")
+        return self._undecoded.decode(errors="replace")
 
     def _decode(self, data: bytes, final: bool = False) -> str:
-        text = self._utf8.decode(data, final)
+        data = self._undecoded + data
+        text, num_decoded = codecs.utf_8_decode(data, "replace", final)
+        self._undecoded = data[num_decoded:]
         if text and self._prompt_remnant:
             text, self._prompt_remnant = text.removeprefix(self._prompt_remnant), ""
         self._length += len(text)
