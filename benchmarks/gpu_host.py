@@ -19,6 +19,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from queue import SimpleQueue
+from time import monotonic
 
 import numpy as np
 from harness.sparse_llama import Llama, num_values
@@ -27,8 +28,10 @@ from harness.sparse_llama import Llama, num_values
 LLAMA = Llama(targets=("q_proj", "v_proj"))
 CLIENTS, ADAPTERS = 256, 64
 PROMPT_TOKENS, OUTPUT_TOKENS = (384, 640), (32, 416)
-# About an H100's step. Streams are delivered by the clock, so faster steps would deliver less each.
+# About an H100's step. Streams are delivered by the clock, so the engine thread's clock moves by
+# just this much in a step, however fast or busy the machine is.
 STEP_SECONDS = 0.02
+SAMPLED = LLAMA.words[:4096]  # A token's text is looked up once, and a warm server has seen most.
 WARM_UP_STEPS = 100
 OPTIONS = {"device": "cuda", "max_num_seqs": CLIENTS, "kv_cache_memory_bytes": 44 * 10**9}
 
@@ -42,6 +45,10 @@ class StepTimer:
         self._run, self._counts = run, counts
         self._steps, self._length = [], 0
         self._left_at, self._due = None, 0.0
+        self._thread, self._now = None, monotonic()
+
+    def monotonic(self) -> float:
+        return self._now if threading.get_ident() == self._thread else monotonic()
 
     def __call__(self, batch):
         start = time.thread_time()
@@ -60,8 +67,9 @@ class StepTimer:
         if len(self._steps) == self._length:
             self.rounds.put(self._steps)
             self._steps, self._length = [], 0
-        time.sleep(max(self._due - time.monotonic(), 0.001))
-        self._due, self._left_at = time.monotonic() + STEP_SECONDS, time.thread_time()
+        self._thread, self._now = threading.get_ident(), self._now + STEP_SECONDS
+        time.sleep(max(self._due - monotonic(), 0.001))  # The clients run meanwhile.
+        self._due, self._left_at = monotonic() + STEP_SECONDS, time.thread_time()
         return outputs
 
     def measure(self, num_steps: int) -> list[dict]:
@@ -109,10 +117,11 @@ def serve(folder: Path, options: dict) -> None:
             await request(1, 1, adapter)
         backend = engine.engine.backend
         backend.run = timer = StepTimer(backend.run, driver.counts)
+        time.monotonic = timer.monotonic
         threading.Thread(target=answer, args=[timer], daemon=True).start()
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
-    with NullDriver(LLAMA.words, 2 * num_values(LLAMA.weights)).installed() as driver:
+    with NullDriver(SAMPLED, 2 * num_values(LLAMA.weights)).installed() as driver:
         from multigraft.backends.cuda import start
 
         # Reading 16 GB of zeros from the file would take most of the run.

@@ -76,7 +76,7 @@ class Bans(NamedTuple):
     unbanned: bytes  # the mask of a long list, as `SampleSpec.allowed`; or else empty
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingRules:
     """What a request's `SamplingParams` mean for one model. Every token id is in range."""
 

@@ -8,7 +8,6 @@ import struct
 from array import array
 from collections import abc
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
 from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceInput
@@ -17,6 +16,7 @@ from multigraft.core.request import Matcher, Request
 from multigraft.errors import MultigraftError
 
 _KEYS = itertools.count(1)
+_EMPTY_HASH, _pack_key = hashlib.blake2b(digest_size=8), struct.Struct("<3Q").pack
 
 
 class RequestListener(Protocol):
@@ -51,7 +51,7 @@ class Call:
     last_step: int = 0  # in which its stream had a seat
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class SequenceGroup:
     request: Request
     listener: RequestListener
@@ -65,6 +65,11 @@ class SequenceGroup:
     num_samples_admitted: int = 0
     num_samples_finished: int = 0
     ended: bool = False
+    refs: frozenset[AdapterRef] = field(init=False)
+    _thinking_start: tuple[object] | None = None  # once it is known
+
+    def __post_init__(self) -> None:
+        self.refs = frozenset(ref for ref, _ in self.request.adapters)
 
     @property
     def is_scoring(self) -> bool:
@@ -81,15 +86,13 @@ class SequenceGroup:
         other, position = self.awaited
         return bool(other.capacity) and other.num_computed < position
 
-    @cached_property
-    def refs(self) -> frozenset[AdapterRef]:
-        return frozenset(ref for ref, _ in self.request.adapters)
-
-    @cached_property
+    @property
     def thinking_start(self) -> object:
         """The thinking budget's first state. Samples share it, as it may scan the whole prompt."""
         budget = self.request.rules.thinking_budget
-        return budget and budget.start(self.request.prompt)
+        if not self._thinking_start:
+            self._thinking_start = (budget and budget.start(self.request.prompt),)
+        return self._thinking_start[0]
 
     @property
     def adapter_digest(self) -> str | None:
@@ -122,8 +125,7 @@ class Sequence:
         self._key = next(_KEYS)
         self._prompt_length = len(self.tokens)
         self._max_length = self._prompt_length + group.request.max_tokens
-        seed = struct.pack("<2Q", self.group.request.seed, sample)
-        self._seeded = hashlib.blake2b(seed, digest_size=8)
+        self._seed = self.group.request.seed
         self._reads_history = self.rules.sampling.reads_history
         self._block_size = block_size
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
@@ -292,8 +294,8 @@ class Sequence:
 
     def _uniform(self) -> float:
         """Hash the seed, the sample and the position, so that no other request changes it."""
-        hashed = self._seeded.copy()
-        hashed.update(len(self.tokens).to_bytes(8, "little"))
+        hashed = _EMPTY_HASH.copy()  # which is quicker than a new one
+        hashed.update(_pack_key(self._seed, self.sample, len(self.tokens)))
         return (int.from_bytes(hashed.digest()) >> 11) * 2.0**-53
 
 

@@ -11,7 +11,6 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
 
     It is retried without its drafts, and then in halves.
     """
-    plan = [(sequence, count) for sequence, count in plan if not sequence.group.ended]
     if not plan:
         return
     try:
@@ -44,15 +43,19 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
         _run_without_drafts(scheduler, backend, plan)
         return
     middle = len(plan) // 2
-    run_step(scheduler, backend, plan[:middle])
-    run_step(scheduler, backend, plan[middle:])
+    _retry(scheduler, backend, plan[:middle])
+    _retry(scheduler, backend, plan[middle:])
+
+
+def _retry(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
+    run_step(scheduler, backend, [item for item in plan if not item[0].group.ended])
 
 
 def _run_without_drafts(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
     for sequence, _ in plan:
         if sequence.draft:
             scheduler.drafts.withdraw(sequence)
-    run_step(scheduler, backend, plan)
+    _retry(scheduler, backend, plan)
 
 
 def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: SequenceOutput) -> None:

@@ -4,7 +4,6 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ from multigraft.core.request import TextMatcher
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.errors import MultigraftError
-from multigraft.text.detokenizer import Detokenizer
+from multigraft.text.detokenizer import Detokenizer, TextRules
 
 _TAIL_TOKENS = 3  # hold any unfinished character at the end of a prompt
 
@@ -24,6 +23,7 @@ _TAIL_TOKENS = 3  # hold any unfinished character at the end of a prompt
 class _Sample:
     total_logprob: float | None
     detokenizer: Detokenizer | None = None  # made in a step, so that it fails only this request
+    delta: CompletionOutput | None = None  # since the last output
     num_tokens: int = 0
     finished: bool = False
     text_matcher: TextMatcher | None = None  # if a stop may cut a constrained text
@@ -45,11 +45,14 @@ class OutputProcessor:
         self.is_compact = processed.raw.is_compact
         self._processed, self._params = processed, processed.params
         self._constraint = processed.request.rules.constraint
+        self._min_tokens = processed.params.min_tokens
         self._streaming, self._on_output, self._counts = streaming, on_output, counts
         self._samples: dict[int, _Sample] = {}
-        self._deltas: dict[int, CompletionOutput] = {}
+        self._changed: list[int] = []  # the samples that have a delta
+        self._tail: Sequence[int] | None = None  # which the samples share
         self._prompt_logprobs: LogprobList | None = None  # until an output takes them
         self._metrics = RequestMetrics(processed.raw.arrival_time)
+        self._token_bytes: Callable[[int], bytes] | None = None  # which the logprobs share
         self._digest: str | None = None
         self._num_cached_tokens = 0
         self._error: MultigraftError | None = None
@@ -75,7 +78,7 @@ class OutputProcessor:
                 self._metrics = replace(self._metrics, first_token_time=time.time())
             state = self._new_sample(sample)
             state.detokenizer = self._detokenizer()
-        delta = self._deltas.get(sample) or self._new_delta(sample)
+        delta = state.delta or self._new_delta(sample)
         state.num_tokens += 1
         self._counts.output += 1
         delta.token_ids.append(token)
@@ -90,7 +93,7 @@ class OutputProcessor:
         if text and (
             finish_reason != "stop" or (self._params.include_stop_str_in_output and not constraint)
         ):
-            piece = text.push(token, state.num_tokens > self._params.min_tokens)
+            piece = text.push(token, state.num_tokens > self._min_tokens)
             delta.text += piece
             if constraint and self._params.stop:
                 state.text_matcher = state.text_matcher or constraint.text_matcher()
@@ -100,8 +103,6 @@ class OutputProcessor:
                 finish_reason, delta.stop_reason = "stop" if is_whole else "length", text.stopped
         if finish_reason:
             self._finish(sample, finish_reason)
-        if self._streaming:
-            self._on_output(self)
         return state.finished
 
     def on_end(self, error: MultigraftError | None) -> None:
@@ -114,7 +115,12 @@ class OutputProcessor:
 
     def take_output(self) -> RequestOutput:
         """The request's output since the last call."""
-        deltas, self._deltas, self.is_urgent = self._deltas, {}, False
+        deltas = []
+        for index in sorted(self._changed):
+            state = self._samples[index]
+            deltas.append(cast("CompletionOutput", state.delta))
+            state.delta = None
+        self._changed, self.is_urgent = [], False
         prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         if prompt_logprobs and len(prompt_logprobs) < len(self._processed.request.prompt):
             del prompt_logprobs[1:]  # The request has ended within its prompt.
@@ -124,7 +130,7 @@ class OutputProcessor:
             self._processed.text,
             cast("list[int]", self._processed.prompt_token_ids),
             prompt_logprobs,
-            [deltas[sample] for sample in sorted(deltas)],
+            deltas,
             self.ended,
             self._num_cached_tokens,
             self._metrics,
@@ -138,41 +144,42 @@ class OutputProcessor:
         return state
 
     def _new_delta(self, index: int) -> CompletionOutput:
-        total = self._samples[index].total_logprob
-        logprobs = None if total is None else LogprobList()
-        delta = self._deltas[index] = CompletionOutput(
-            index, "", self._integers(), total, logprobs, None, None, self._integers()
+        state = self._samples[index]
+        ids: Any = array("i") if self.is_compact else []
+        logprobs = None if state.total_logprob is None else LogprobList()
+        state.delta = CompletionOutput(
+            index, "", ids, state.total_logprob, logprobs, text_offsets=ids[:]
         )
-        return delta
-
-    def _integers(self) -> Any:
-        return array("i") if self.is_compact else []
+        self._changed.append(index)
+        if self._streaming:
+            self._on_output(self)
+        return state.delta
 
     def _finish(self, index: int, reason: str) -> None:
         state = self._samples.get(index) or self._new_sample(index)
-        delta = self._deltas.get(index) or self._new_delta(index)
+        delta = state.delta or self._new_delta(index)
         state.finished, delta.finish_reason = True, reason
         if state.detokenizer:
             delta.text += state.detokenizer.flush()
         state.detokenizer = state.text_matcher = None
 
     def _detokenizer(self) -> Detokenizer | None:
-        rules = self._processed.text_rules
-        return Detokenizer(rules, self._tail) if rules else None
+        if not (rules := self._processed.text_rules):
+            return None
+        if self._tail is None:
+            self._tail = self._find_tail(rules)
+        return Detokenizer(rules, self._tail)
 
-    @cached_property
-    def _tail(self) -> Sequence[int]:
+    def _find_tail(self, rules: TextRules) -> Sequence[int]:
         """The last tokens that give text. Finding them may take a pass over the whole prompt."""
-        request, rules = self._processed.request, self._processed.text_rules
+        request = self._processed.request
         # A grammar counts a leading space, which some tokenizers drop unless text precedes it.
-        if not rules or request.rules.constraint:
+        if self._constraint:
             return self.tokenizer.encode("a", False)
         shown = (token for token in reversed(request.prompt) if token not in rules.skipped_ids)
         return [*islice(filter(rules.token_bytes.within_text, shown), _TAIL_TOKENS)][::-1]
 
     def _logprobs(self, token: int, scores: Scores) -> PackedLogprobs:
+        if self._params.detokenize and not self._token_bytes:
+            self._token_bytes = self.tokenizer.token_bytes.within_text
         return PackedLogprobs(token, scores, self._token_bytes)
-
-    @cached_property
-    def _token_bytes(self) -> Callable[[int], bytes] | None:
-        return self.tokenizer.token_bytes.within_text if self._params.detokenize else None

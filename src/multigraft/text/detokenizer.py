@@ -57,6 +57,7 @@ class Detokenizer:
     def __init__(self, rules: TextRules, prompt_token_ids: Sequence[int]) -> None:
         self.stopped: str | None = None
         self._rules, self._token_bytes = rules, rules.token_bytes
+        self._skipped_ids = rules.skipped_ids
         self._in_text = StopFinder(rules.stops) if rules.stops else None
         self._by_id = StopFinder(rules.stops_by_id) if rules.stops_by_id else None
         self._held = ""
@@ -70,7 +71,7 @@ class Detokenizer:
 
     def offset(self, token_id: int) -> int:
         """The index in the text of the character in which the next token begins."""
-        is_skipped = token_id in self._rules.skipped_ids
+        is_skipped = token_id in self._skipped_ids
         data = b"" if is_skipped else self._token_bytes.within_text(token_id)
         if not data or data[0] in _CONTINUATION_BYTES or self._prompt_remnant:
             return self._length
@@ -82,7 +83,7 @@ class Detokenizer:
         Without `check_stop`, a stop string that ends in this token is ordinary text. One that
         only begins here can still match later.
         """
-        if token_id in self._rules.skipped_ids:
+        if token_id in self._skipped_ids:
             data = None
         elif self._at_start:
             data = self._token_bytes.opening_text(token_id)
@@ -119,7 +120,7 @@ class Detokenizer:
     def _last_bytes(self, token_ids: Sequence[int]) -> bytes:
         tail = b""
         for token_id in reversed(token_ids):
-            if token_id not in self._rules.skipped_ids:
+            if token_id not in self._skipped_ids:
                 tail = self._token_bytes.within_text(token_id) + tail
             if len(tail) >= _MAX_UNFINISHED_BYTES:
                 break
