@@ -80,7 +80,8 @@ def test_rows_after_one_with_no_token_are_sampled(exact_target):
     specs = [greedy, greedy._replace(allowed=bytes(VOCAB_SIZE)), greedy._replace(vocab_size=9)]
     [output] = rig.backend.run([rig.seq_input(sequence, sample_specs=specs)])
     first, _, last = rig.expected(sequence)[2:]
-    assert output[:3] == (True, [first.argmax(), NO_TOKEN, last[:9].argmax()], [])
+    assert output[:2] == (True, [first.argmax(), NO_TOKEN, last[:9].argmax()])
+    assert not output.scores
     with pytest.raises(ValueError, match=r"logits|tokens"):
         rig.backend.run([rig.seq_input(sequence[:2], sample_specs=specs)])
 

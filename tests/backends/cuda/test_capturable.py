@@ -72,5 +72,6 @@ def test_captured_code_leaves_the_host_out(name, quantization, monkeypatch):
     adapter = programs.random_adapter(PROGRAMS[name], 4)
     # Long steps take other code than decodes, in quantized GEMMs and in recurrences.
     for sequence in (rig.sequence(1), rig.sequence(300, adapter)):
-        rig.backend._forward.launch([rig.scoring(sequence, 1)])
+        forward = rig.backend._forward
+        forward.launch(forward.reader.read([rig.scoring(sequence, 1)])[0])
     assert (len(captured), work.found) == (4, set())

@@ -43,7 +43,7 @@ def test_streams_equal_transformers_and_run_ahead_across_blocks(model, monkeypat
     folder, oracle = model
     lengths, sizes, run = (12, 8), [], Forward.launch
     with LLM(folder, **OPTIONS) as llm:
-        monkeypatch.setattr(Forward, "launch", lambda *a: sizes.append(len(a[1])) or run(*a))
+        monkeypatch.setattr(Forward, "launch", lambda *a: sizes.append(len(a[1].counts)) or run(*a))
         params = [
             SamplingParams(temperature=0, max_tokens=n, repetition_penalty=1.3) for n in lengths
         ]

@@ -20,7 +20,6 @@ from multigraft.backends.cuda.quantized.packing import formats
 from multigraft.backends.cuda.state_tables import check_slots
 from multigraft.backends.cuda.steps.buckets import Buckets
 from multigraft.backends.cuda.steps.forward import Forward
-from multigraft.backends.cuda.steps.metadata import num_logits
 from multigraft.backends.cuda.steps.runner import ModelRunner
 from multigraft.backends.cuda.steps.sampler import Sampler
 from multigraft.backends.cuda.steps.split_batch import SCRATCH_SLOTS, in_halves
@@ -102,9 +101,10 @@ class CudaBackend:
         with self._device.current():
             for adapters in ([(adapter, 1.0)], []):
                 one = self._dummy_input(1, adapters)
+                inputs, _ = self._forward.reader.read([one])
                 # The largest graph goes first, so that the others fit in its memory.
                 for body in sorted(buckets.body, reverse=True):
-                    self._forward.launch([one], buckets=(body, buckets.head[0]))
+                    self._forward.launch(inputs, buckets=(body, buckets.head[0]))
                 for head in buckets.head:
                     self._runner.run([one] * head.rows, may_run_ahead=False)
                 self._runner.run(self._largest_batch(adapters), may_run_ahead=False)
@@ -130,8 +130,9 @@ class CudaBackend:
             raise forked_error()
 
     def _run(self, batch: Batch, num_rows: int, may_run_ahead: bool) -> list[SequenceOutput]:
-        most = self._max_logits
-        if num_rows > most and max(len(batch), sum(map(num_logits, batch))) > most:
+        # An input counts at least once, so that this bounds the inputs too.
+        counts = [len(each.sample_specs) + len(each.targets) or 1 for each in batch]
+        if num_rows > 1 and sum(counts) > self._max_logits:
             return self._in_halves(batch)
         try:
             with self._device.current():
@@ -198,8 +199,9 @@ class CudaBackend:
         runner = ModelRunner(forward, self._sampler, self._geometry, self.max_rows)
         total += device.peak_bytes(partial(runner.run, self._largest_batch(adapters), False))
         if num_graphed_ops:  # Graphs have a pool of their own, which the largest one sizes.
-            batch, largest = [self._dummy_input(1, adapters)], (buckets.body[-1], buckets.head[-1])
-            total += device.peak_bytes(partial(forward.launch, batch, buckets=largest))
+            inputs, _ = forward.reader.read([self._dummy_input(1, adapters)])
+            largest = buckets.body[-1], buckets.head[-1]
+            total += device.peak_bytes(partial(forward.launch, inputs, buckets=largest))
             total += 2 * len(buckets.body) * num_graphed_ops * _GRAPH_BYTES_AN_OP + _WORKSPACE_BYTES
         return total
 

@@ -1,53 +1,35 @@
 """The pass that is launched before the scheduler has asked for it."""
 
-from collections.abc import Sequence
+import itertools
 
-from multigraft.backends.cuda.geometry import Geometry
-from multigraft.backends.cuda.steps.device_lists import keys_of
+import numpy as np
+
 from multigraft.backends.cuda.steps.forward import Launched
-from multigraft.backends.interface import Batch, SequenceInput
+from multigraft.backends.cuda.steps.inputs import Inputs
+from multigraft.backends.cuda.tables import Table, column, spread
 
 
 class Ahead:
-    """Remembers all that each input's logits depend on, and keeps no adapter alive."""
+    """Remembers what each input's one row of logits depends on, besides its block tables."""
 
-    def __init__(
-        self, geometry: Geometry, batch: Batch, sampled: Sequence[int], launched: Launched
-    ) -> None:
-        """The batch's first inputs were launched with the `sampled` tokens for their own."""
-        self._geometry, self.launched = geometry, launched
-        self._indices = dict(zip(keys_of(batch), range(len(batch)), strict=True))
-        self._tokens = [[token] for token in sampled]
-        self._tokens += [[*each.tokens] for each in batch[len(sampled) :]]
-        self._starts, self._blends = [each.start for each in batch], _blend_numbers(batch)
+    def __init__(self, inputs: Inputs, sampled: Table, launched: Launched) -> None:
+        """The first inputs were launched with the `sampled` tokens for their own."""
+        self.launched, self._starts = launched, inputs.starts
+        self._indices = dict(zip(inputs.keys.tolist(), itertools.count()))
+        self._tokens = np.concatenate([sampled, inputs.tokens[len(sampled) :]])
+        self._of_inputs = inputs.blends.of_inputs
+        self._blends = dict(zip(inputs.blends.numbers(), itertools.count()))
 
-    def find(self, batch: Batch) -> list[int]:
+    def find(self, inputs: Inputs) -> Table:
         """The index that each input had in this pass, or -1 if it was not computed in it."""
-        found, size, blocks = [], self._geometry.vocab_size, self.launched.blocks
-        for key, each, blend in zip(keys_of(batch), batch, _blend_numbers(batch), strict=True):
-            index = self._indices.get(key, -1)
-            is_same = (
-                index >= 0
-                and each.start == self._starts[index]
-                and [*each.tokens] == self._tokens[index]
-                and blend == self._blends[index]
-                and samples_once(each, size)
-                and (tuple(each.blocks) == blocks[index] or self._sees(each, blocks[index]))
-            )
-            found.append(index if is_same else -1)
-        return found
-
-    def _sees(self, seq_input: SequenceInput, blocks: Sequence[Sequence[int]]) -> bool:
-        """Whether its tables differ from these only past its last token."""
-        count = self._geometry.num_blocks(seq_input)
-        return [table[:count] for table in seq_input.blocks] == [table[:count] for table in blocks]
-
-
-def samples_once(seq_input: SequenceInput, vocab_size: int) -> bool:
-    """Whether it needs one row of logits, without added tokens."""
-    specs = seq_input.sample_specs
-    return len(specs) == 1 and not seq_input.targets and specs[0].vocab_size <= vocab_size
-
-
-def _blend_numbers(batch: Batch) -> list[object]:
-    return [[(getattr(a, "number", None), s) for a, s in each.adapters] for each in batch]
+        found = column(map(self._indices.get, inputs.keys.tolist(), itertools.repeat(-1)))
+        blends = column([self._blends.get(each, -1) for each in inputs.blends.numbers()])
+        is_same = (
+            (inputs.starts == self._starts[found])
+            & (inputs.counts == self.launched.num_rows[found])
+            & (blends[inputs.blends.of_inputs] == self._of_inputs[found])
+        )
+        owners, places = spread(inputs.counts)
+        tokens = self._tokens.take(self.launched.first_rows[found][owners] + places, mode="clip")
+        is_same[owners[tokens != inputs.tokens]] = False
+        return np.where(is_same, found, -1)

@@ -4,7 +4,7 @@ Each half is padded to a bucket of its own, so the head runs for little more tha
 A half that no graph suits runs the same code eagerly.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -20,14 +20,12 @@ from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.steps.attention_tiles import Spans
 from multigraft.backends.cuda.steps.buckets import Bucket, Buckets
-from multigraft.backends.cuda.steps.device_lists import DeviceLists, checked, keys_of
-from multigraft.backends.cuda.steps.metadata import DeviceMetadata, HalfTables, Inputs
+from multigraft.backends.cuda.steps.inputs import InputReader, Inputs
+from multigraft.backends.cuda.steps.metadata import DeviceMetadata, HalfTables
 from multigraft.backends.cuda.steps.staging import Staging, Views
-from multigraft.backends.cuda.tables import Table, column, padded, spread, starts_of
-from multigraft.backends.interface import Batch
+from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
 
 _STAGING_SIZE = 2**19  # several times the tables of the largest graph
-_SPARE_BLOCKS = 2**18  # for the tables of sequences that have left
 
 
 class Launched(NamedTuple):
@@ -38,11 +36,9 @@ class Launched(NamedTuple):
     first_logits: Table  # this and the rest have a value for each input
     first_rows: Table
     num_rows: Table
-    blocks: Sequence[tuple[Sequence[int], ...]] = ()  # its tables, as they were then
 
-    def part(self, inputs: Sequence[int]) -> "Launched":
-        chosen = column(inputs)
-        tables = self.first_logits[chosen], self.first_rows[chosen], self.num_rows[chosen]
+    def take(self, inputs: Table) -> "Launched":
+        tables = self.first_logits[inputs], self.first_rows[inputs], self.num_rows[inputs]
         return Launched(self.logits, self.finite, *tables)
 
 
@@ -60,56 +56,40 @@ class Forward:
         self._device, self._model, self._geometry, self._buckets = device, model, geometry, buckets
         self._uses_graphs = uses_graphs
         self._cache = model.new_cache(cache_size, geometry.block_size)
-        self._num_blocks = dict(zip(geometry.windows, cache_size.num_blocks, strict=True))
-        # Graphs read these in place, so they have room for any batch.
-        longest, most = -(-geometry.max_length // geometry.block_size), buckets.max_inputs
-        self._blocks = {
-            window: DeviceLists(device, most * longest + _SPARE_BLOCKS, longest=longest)
-            for window in geometry.windows
-        }
+        most = buckets.max_inputs
+        self.reader = InputReader(device, geometry, cache_size.num_blocks, most)
         self._body, self._head = Staging(device, _STAGING_SIZE), Staging(device, _STAGING_SIZE)
         self._selected: dict[Hashable, Tensor] = {}  # what the body hands to the head
         self._finite = device.empty(max_rows, dtype=torch.int32)
         self._logits = device.empty(min(most, max_rows), geometry.vocab_size, dtype=torch.float32)
         self._replays: dict[tuple[Staging, Bucket, bool], Callable[[], object]] = {}
 
-    def forget(self) -> None:
-        for lists in self._blocks.values():
-            lists.clear()
-
     def launch(
         self,
-        batch: Batch,
+        inputs: Inputs,
         sampled: tuple[Tensor, Table] | None = None,
         buckets: tuple[Bucket, Bucket] | None = None,
     ) -> Launched:
-        """`sampled` has tokens on the device, and which of them replace the batch's first ones.
+        """`sampled` has tokens on the device, and which of them replace the first inputs' own.
 
         With `buckets`, the two halves are padded to those, even where they then run eagerly.
         """
-        inputs = Inputs(batch, self._geometry)
-        body, head = buckets or self._choose(batch, inputs)
-        keys, offsets, copies = keys_of(batch), {}, []
-        for window, tables in inputs.tables.items():
-            encode = partial(checked, "blocks", self._num_blocks[window])
-            kept = self._blocks[window].update(keys, tables, encode)
-            offsets[window] = column([each.offset for each in kept])
-            copies.append([each.items for each in kept])
-        spans = Spans(inputs.counts, inputs.ends, offsets)
-        self._launch_body(batch, inputs, spans, body, sampled)
+        body, head = buckets or self._choose(inputs)
+        spans = Spans(inputs.counts, inputs.starts + inputs.counts, inputs.offsets)
+        self._launch_body(inputs, spans, body, sampled)
         logits = self._launch_head(inputs, spans._replace(counts=inputs.num_logits), head)
         finite, counts = self._finite[: len(inputs.tokens)], inputs.counts
-        blocks = [*zip(*copies, strict=True)] or [()] * len(batch)
-        first_logits, first_rows = starts_of(inputs.num_logits), starts_of(counts)
-        return Launched(logits, finite, first_logits, first_rows, counts, blocks)
+        return Launched(logits, finite, starts_of(inputs.num_logits), starts_of(counts), counts)
 
-    def _choose(self, batch: Batch, inputs: Inputs) -> tuple[Bucket, Bucket]:
+    def _choose(self, inputs: Inputs) -> tuple[Bucket, Bucket]:
         body, head = Bucket(0, True), Bucket(0, False)
         if self._uses_graphs:
             longest = int(inputs.counts.max())
             bucket = self._buckets.for_body(len(inputs.tokens), longest)
             takes_sdpa = self._geometry.sdpa_kinds and longest >= prompts.LEAST_TOKENS
-            fits = not self._geometry.has_state or state_tables.fits_graph(batch, bucket.rows)
+            fits = not self._geometry.has_state or state_tables.fits_graph(
+                inputs.batch, bucket.rows
+            )
             if fits and not takes_sdpa:
                 body = bucket
             if inputs.vocab_size == self._geometry.vocab_size:
@@ -117,12 +97,7 @@ class Forward:
         return body, head
 
     def _launch_body(
-        self,
-        batch: Batch,
-        inputs: Inputs,
-        spans: Spans,
-        bucket: Bucket,
-        sampled: tuple[Tensor, Table] | None,
+        self, inputs: Inputs, spans: Spans, bucket: Bucket, sampled: tuple[Tensor, Table] | None
     ) -> None:
         geometry, most = self._geometry, self._buckets.max_inputs
         tables = HalfTables(geometry, geometry.body_kinds, spans, inputs.blends, bucket, most)
@@ -138,11 +113,11 @@ class Forward:
             "selected": padded(selected, room),
         }
         for window, offsets in spans.offsets.items():
-            blocks = self._blocks[window].on_host[offsets[owners] + positions // block_size]
+            blocks = self.reader.tables[window].on_host[offsets[owners] + positions // block_size]
             slots = blocks * block_size + positions % block_size
             sections[f"slots{window}"] = padded(slots, size, -1)
         if geometry.has_state:
-            sections |= state_tables.state_sections(batch, inputs.rows(), size, most)
+            sections |= state_tables.state_sections(inputs.batch, inputs.rows(), size, most)
         if sampled:
             sections["sources"] = sampled[1]  # last, because its length varies
         views = self._body.upload(sections)
@@ -197,7 +172,7 @@ class Forward:
     def _metadata(
         self, tables: HalfTables, views: Views, tokens: Tensor, positions: Tensor
     ) -> DeviceMetadata:
-        blocks = {window: lists.buffer for window, lists in self._blocks.items()}
+        blocks = {window: lists.buffer for window, lists in self.reader.tables.items()}
         attention, lora = tables.attention.on_device(views), tables.lora.on_device(views)
         size = self._geometry.vocab_size
         return DeviceMetadata(tokens, positions, {}, blocks, attention, None, lora, size)

@@ -1,9 +1,11 @@
 """Which rows of a step have which adapters, as the LoRA kernels read it."""
 
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from multigraft.backends.cuda.adapters import DeviceAdapter
 from multigraft.backends.cuda.kernels import lora
@@ -11,7 +13,6 @@ from multigraft.backends.cuda.lora_fallback import Blend, BlendRows
 from multigraft.backends.cuda.steps.buckets import Bucket
 from multigraft.backends.cuda.steps.staging import Views
 from multigraft.backends.cuda.tables import Table, column, padded, spread, starts_of
-from multigraft.backends.interface import Batch
 
 _GRAPH_BLEND = 4  # adapters that a graph has room for, on average over its tiles
 _GRAPH_RANK = 512  # the same for their total rank, on average over its rows
@@ -25,27 +26,34 @@ class LoraMapping(NamedTuple):
     fallback: list[BlendRows]
 
 
-class Blends:
-    """The distinct blends of a batch, and the adapters of each that the LoRA kernels apply."""
+class Blends(NamedTuple):
+    """The distinct blends of a batch."""
 
-    def __init__(self, batch: Batch) -> None:
-        found: dict[Blend, int] = {}
-        self.of_inputs = column(
-            [found.setdefault(tuple(each.adapters), len(found)) for each in batch]  # type: ignore[arg-type]
-        )
-        self.distinct = [*found]
-        self.with_fallback: list[int] = []
-        members, sizes = [], [0] * len(found)
-        for index, blend in enumerate(found):
-            for adapter, strength in blend:
-                if not isinstance(adapter, DeviceAdapter):
-                    raise TypeError("an adapter was not prepared by this back end")
-                if adapter.width:
-                    members.append((adapter.memory.data_ptr(), strength, 0, adapter.width, 0))
-                    sizes[index] += 1
-                if adapter.fallback and index not in self.with_fallback[-1:]:
-                    self.with_fallback.append(index)
-        self.members, self.sizes = np.array(members, _MEMBER), column(sizes)
+    of_inputs: Table  # the index of each input's blend
+    distinct: list[Blend]
+    with_fallback: list[int]
+    members: NDArray[np.void]  # the adapters that the LoRA kernels apply, blend after blend
+    sizes: Table  # how many of those each blend has
+
+    def numbers(self) -> list[tuple[tuple[int, float], ...]]:
+        """What identifies each blend without keeping its adapters alive."""
+        return [(*[(each.number, s) for each, s in blend],) for blend in self.distinct]
+
+
+def blends_of(adapters: Iterable[Sequence[tuple[Any, float]]]) -> Blends:
+    found: dict[Blend, int] = {}
+    of_inputs = column([found.setdefault(tuple(each), len(found)) for each in adapters])
+    members, sizes, with_fallback = [], [0] * len(found), dict[int, None]()
+    for index, blend in enumerate(found):
+        for adapter, strength in blend:
+            if not isinstance(adapter, DeviceAdapter):
+                raise TypeError("an adapter was not prepared by this back end")
+            if adapter.width:
+                members.append((adapter.memory.data_ptr(), strength, 0, adapter.width, 0))
+                sizes[index] += 1
+            if adapter.fallback:
+                with_fallback[index] = None
+    return Blends(of_inputs, [*found], [*with_fallback], np.array(members, _MEMBER), column(sizes))
 
 
 class HostLoraMapping:
@@ -81,7 +89,7 @@ class HostLoraMapping:
         tiles = np.array([firsts[owners] + skipped, rows, ends - sizes, ends]).T
 
         of_members, places = spread(sizes)
-        members = blends.members[starts_of(blends.sizes)[owners[of_members]] + places]
+        members = blends.members.take(starts_of(blends.sizes)[owners[of_members]] + places)
         shrunk = rows[of_members] * members["width"]
         members["offset"], self._num_shrunk = starts_of(shrunk), int(shrunk.sum())
 

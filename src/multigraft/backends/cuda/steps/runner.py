@@ -9,14 +9,16 @@ The scheduler works during 2. A newcomer's answer is in that pass, so it is defe
 step. To answer it at once would take a second pass over the weights, or leave the device idle.
 """
 
-from collections.abc import Sequence
+import numpy as np
+from torch import Tensor
 
 from multigraft.backends.cuda.geometry import Geometry
-from multigraft.backends.cuda.steps.ahead import Ahead, samples_once
-from multigraft.backends.cuda.steps.forward import Forward, Launched
-from multigraft.backends.cuda.steps.sampler import Sampler
-from multigraft.backends.cuda.tables import column
-from multigraft.backends.interface import DEFERRED, Batch, SequenceInput, SequenceOutput
+from multigraft.backends.cuda.steps.ahead import Ahead
+from multigraft.backends.cuda.steps.forward import Forward
+from multigraft.backends.cuda.steps.inputs import Inputs
+from multigraft.backends.cuda.steps.sampler import Sampler, Wait
+from multigraft.backends.cuda.tables import Table, column
+from multigraft.backends.interface import DEFERRED, Batch, SequenceOutput
 
 # Requests for a token or two would waste a pass each, so running ahead waits for some decodes.
 _STEADY_STEPS = 3
@@ -38,71 +40,67 @@ class ModelRunner:
         try:
             return self._run(batch, ahead, may_run_ahead)
         except BaseException:
-            self._forward.forget()
+            self._forward.reader.forget()
             self._sampler.forget()
             raise
 
     def _run(self, batch: Batch, ahead: Ahead | None, may_run_ahead: bool) -> list[SequenceOutput]:
-        found = ahead.find(batch) if ahead else [-1] * len(batch)
-        served = [each for each, index in zip(batch, found, strict=True) if index >= 0]
-        others = [each for each, index in zip(batch, found, strict=True) if index < 0]
-        self._pace(len(served), others, ahead is not None)
-        size = self._geometry.vocab_size
-        goes_on = may_run_ahead and self._wait <= 0 and all(samples_once(e, size) for e in others)
-        if not (ahead and served):
-            return self._finish(batch, self._forward.launch(batch), () if goes_on else None)
-        launched = ahead.launched.part([index for index in found if index >= 0])
-        if goes_on and self._may_defer(others, len(served)):
-            first, second = self._finish(served, launched, others), [DEFERRED] * len(others)
-        else:
-            first = self._finish(served, launched, None)
-            second = self._finish(others, self._forward.launch(others), None) if others else []
-        outputs = iter(first), iter(second)
-        return [next(outputs[index < 0]) for index in found]
+        inputs, blocks = self._forward.reader.read(batch)
+        samples_once = (inputs.num_samples == 1) & (inputs.num_logits == 1)
+        samples_once &= inputs.vocab_size == self._geometry.vocab_size
+        found = ahead.find(inputs) if ahead else np.full(len(batch), -1)
+        is_served = (found >= 0) & blocks.are_kept & samples_once
+        [served], [others] = is_served.nonzero(), (~is_served).nonzero()
+        self._pace(inputs, others, ahead is not None)
+        goes_on = may_run_ahead and self._wait <= 0 and samples_once.all()
+        has_room = inputs.starts + inputs.counts < blocks.capacities
+        if not (ahead and len(served)):
+            tokens, wait = self._sampler.sample(inputs, self._forward.launch(inputs))
+            [sources] = has_room.nonzero()
+            return self._go_on(inputs, sources, sources, tokens, wait) if goes_on else wait()
 
-    def _pace(self, num_served: int, others: Batch, ran_ahead: bool) -> None:
-        num_decodes = sum(len(each.tokens) == len(each.sample_specs) for each in others)
-        has_draft = any(len(each.sample_specs) > 1 for each in others)
-        if has_draft or (ran_ahead and num_decodes > max(num_served, 1)):
+        tokens, wait = self._sampler.sample(inputs.take(served), ahead.launched.take(found[served]))
+        if goes_on and self._may_defer(inputs, others):
+            [sources] = has_room[served].nonzero()
+            following = np.concatenate([served[sources], others])
+            outputs = self._go_on(inputs, following, sources, tokens, wait)
+            late = [DEFERRED] * len(others)
+        elif len(others):
+            rest = inputs.take(others)
+            _, wait_for_rest = self._sampler.sample(rest, self._forward.launch(rest))
+            outputs, late = wait(), wait_for_rest()
+        else:
+            return wait()
+        for index, output in zip(others.tolist(), late, strict=True):
+            outputs.insert(index, output)
+        return outputs
+
+    def _pace(self, inputs: Inputs, others: Table, ran_ahead: bool) -> None:
+        """`others` are the inputs that no pass has computed."""
+        num_samples, num_served = inputs.num_samples[others], len(inputs.counts) - len(others)
+        num_decodes = np.count_nonzero(inputs.counts[others] == num_samples)
+        if (num_samples > 1).any() or (ran_ahead and num_decodes > max(num_served, 1)):
             self._wait = _STEPS_AFTER_WASTE
         elif num_served or num_decodes:
             self._wait -= 1
         else:
             self._wait = max(self._wait, _STEADY_STEPS)
 
-    def _may_defer(self, newcomers: Batch, num_served: int) -> bool:
+    def _may_defer(self, inputs: Inputs, newcomers: Table) -> bool:
         """In a fuller step the scheduler might cut them otherwise next time, and waste the pass."""
-        has_room = 2 * sum(len(each.tokens) for each in newcomers) <= self._max_rows - num_served
-        return has_room and all(each.may_defer for each in newcomers)
+        room = self._max_rows - (len(inputs.counts) - len(newcomers))
+        is_small = 2 * int(inputs.counts[newcomers].sum()) <= room
+        return is_small and all(inputs.batch[index].may_defer for index in newcomers.tolist())
 
-    def _finish(
-        self, batch: Batch, launched: Launched, newcomers: Batch | None
+    def _go_on(
+        self, inputs: Inputs, chosen: Table, sources: Table, tokens: Tensor, wait: Wait
     ) -> list[SequenceOutput]:
-        """Sample a pass. Unless `newcomers` is None, launch the next before waiting for that."""
-        tokens, wait = self._sampler.sample(batch, launched)
-        if newcomers is None:
+        """Launch the chosen inputs before waiting. The first go on with `tokens[sources]`."""
+        if not len(chosen):
             return wait()
-        sources = self._with_room(batch)
-        following = [*(_after(batch[index]) for index in sources), *newcomers]
-        if not following:
-            return wait()
-        launched = self._forward.launch(following, (tokens, column(sources)) if sources else None)
-        outputs, last = wait(), self._geometry.num_embeddings - 1
-        sampled = column([outputs[index].tokens[0] for index in sources]).clip(0, last)
-        self._ahead = Ahead(self._geometry, following, sampled.tolist(), launched)
+        following = inputs.take(chosen).advanced(len(sources))
+        launched = self._forward.launch(following, (tokens, sources) if len(sources) else None)
+        outputs = wait()
+        sampled = column([output.tokens[0] for output in outputs])[sources]
+        self._ahead = Ahead(following, sampled.clip(0, self._geometry.num_embeddings - 1), launched)
         return outputs
-
-    def _with_room(self, batch: Batch) -> Sequence[int]:
-        """The inputs whose blocks cover one more token."""
-        ends = column([each.start + len(each.tokens) for each in batch])
-        has_room = ends < self._geometry.max_length
-        for tables in zip(*[each.blocks for each in batch], strict=True):
-            has_room &= ends < column(map(len, tables)) * self._geometry.block_size
-        indices: list[int] = has_room.nonzero()[0].tolist()
-        return indices
-
-
-def _after(seq_input: SequenceInput) -> SequenceInput:
-    """Its next decode, with a token that the device will replace."""
-    tokens, start, blocks, adapters, specs = seq_input[:5]
-    return SequenceInput((0,), start + len(tokens), blocks, adapters, specs, key=seq_input.key)

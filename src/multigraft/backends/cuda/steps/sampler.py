@@ -13,19 +13,20 @@ from torch import Tensor
 
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.kernels import sampling
-from multigraft.backends.cuda.steps.device_lists import DeviceLists, Encode, checked, keys_of
+from multigraft.backends.cuda.steps.device_lists import DeviceLists, Encode, checked
 from multigraft.backends.cuda.steps.forward import Launched
-from multigraft.backends.cuda.steps.metadata import check_vocab_size
+from multigraft.backends.cuda.steps.inputs import Inputs, check_vocab_size
 from multigraft.backends.cuda.steps.scores import ScoredRows, Scoring
 from multigraft.backends.cuda.steps.staging import Staging
-from multigraft.backends.cuda.tables import Table, column, spread
+from multigraft.backends.cuda.tables import Table, column, spread, starts_of
 from multigraft.backends.interface import (
     MAX_ADDED_TOKENS,
-    Batch,
     SampleSpec,
     Scores,
     SequenceOutput,
 )
+
+Wait = Callable[[], list[SequenceOutput]]
 
 _TINY, _HUGE = 1e-30, 1e30  # parameters are held within these, to stay normal in float32
 _STAGING_SIZE, _LISTS_SIZE = 2**21, 2**20
@@ -58,14 +59,11 @@ class Sampler:
         for lists in self._lists:
             lists.clear()
 
-    def sample(
-        self, batch: Batch, launched: Launched
-    ) -> tuple[Tensor, Callable[[], list[SequenceOutput]]]:
+    def sample(self, inputs: Inputs, launched: Launched) -> tuple[Tensor, Wait]:
         """Return the tokens on the device, and a function that waits for the outputs."""
-        counts = column([len(each.sample_specs) for each in batch])
-        scored, logits = ScoredRows(self._mode), launched.logits
-        first_rows = self._add_targets(batch, launched.first_logits, scored)
-        sections = self._tables(batch, counts, first_rows, scored) if counts.any() else {}
+        counts, scored, logits = inputs.num_samples, ScoredRows(self._mode), launched.logits
+        first_rows = self._add_targets(inputs, launched.first_logits, scored)
+        sections = self._tables(inputs, first_rows, scored) if counts.any() else {}
         views = self._staging.upload(sections | {"scored": (table := scored.table())})
         tokens, processed = launched.finite[:0], logits
         if sections:
@@ -79,11 +77,11 @@ class Sampler:
         fetched = self._device.fetch(torch.cat([tokens, launched.finite, *scores]))
         return tokens, lambda: _outputs(fetched(), counts, launched, scored)
 
-    def _add_targets(self, batch: Batch, first_rows: Table, scored: ScoredRows) -> Table:
+    def _add_targets(self, inputs: Inputs, first_rows: Table, scored: ScoredRows) -> Table:
         """Return the row of each input's first sample."""
-        counts = column([len(each.targets) for each in batch])
+        counts = inputs.num_logits - inputs.num_samples
         for index in counts.nonzero()[0].tolist():
-            seq_input = batch[index]
+            seq_input = inputs.batch[index]
             size = seq_input.target_vocab_size or self._vocab_size
             check_vocab_size(size, self._vocab_size)
             scoring = Scoring(False, size, min(max(seq_input.num_target_logprobs, 0), size))
@@ -92,13 +90,11 @@ class Sampler:
                 scored.add(scoring, index, row, target)
         return first_rows + counts
 
-    def _tables(
-        self, batch: Batch, counts: Table, first_rows: Table, scored: ScoredRows
-    ) -> dict[str, Table]:
-        specs = [spec for each in batch for spec in each.sample_specs]
+    def _tables(self, inputs: Inputs, first_rows: Table, scored: ScoredRows) -> dict[str, Table]:
+        specs = [spec for each in inputs.batch for spec in each.sample_specs]
         rules, sizes, uniforms, num_logprobs, _, _, banned, allowed = zip(*specs, strict=True)
         check_vocab_size(min(sizes), self._vocab_size)
-        owners, places = spread(counts)
+        owners, places = spread(inputs.num_samples)
         values = np.fromiter(itertools.chain.from_iterable(map(_NUMBERS, rules)), np.float64)
         numbers = values.reshape(len(specs), -1).T
         (top_k, temperature, min_p, top_p), penalties = numbers[:4], numbers[4:]
@@ -118,25 +114,27 @@ class Sampler:
             scored.add(scoring, int(owners[index]), int(table[0, index]), index)
         sections: dict[str, Table] = {"specs": table.T.ravel()}
 
-        has_lists = [bool(each.logit_bias or own) for each, own in zip(rules, banned, strict=True)]
-        is_penalized = (penalties[0] != 1) | penalties[1:].any(0)
-        if len(edited := (is_penalized | has_lists).nonzero()[0]):
-            keys = keys_of(batch)
-            samples = zip(owners[edited].tolist(), places[edited].tolist(), strict=True)
-            own_keys = [(keys[owner], place) for owner, place in samples]
-            own = [specs[index] for index in edited.tolist()]
-            limit = self._vocab_size + MAX_ADDED_TOKENS * any(each.adapters for each in batch)
-            lists = self._keep_lists(own_keys, own, max(limit, *sizes))
+        is_edited = (penalties[0] != 1) | penalties[1:].any(0)
+        for lists in ([each.logit_bias for each in rules], banned):
+            if any(lists):
+                is_edited |= column(map(len, lists)) > 0
+        if len(edited := is_edited.nonzero()[0]):
+            keys = [
+                *zip(inputs.keys[owners[edited]].tolist(), places[edited].tolist(), strict=True)
+            ]
+            own = [*map(specs.__getitem__, edited.tolist())]
+            limit = self._vocab_size + MAX_ADDED_TOKENS * any(inputs.blends.distinct)
+            kept = self._keep_lists(keys, own, max(limit, inputs.vocab_size))
             penalties = penalties[:, edited].astype(np.float32)
             penalties[0] = _normal(numbers[4, edited])
-            num_prompt = [max(spec.num_prompt_tokens, 0) for spec in own]
-            fields = edited, table[1, edited], *lists, num_prompt, *penalties.view(np.int32)
+            num_prompt = column([spec.num_prompt_tokens for spec in own]).clip(0)
+            fields = edited, table[1, edited], *kept, num_prompt, *penalties.view(np.int32)
             sections["edits"] = np.array(fields).T.ravel()
         return sections | {"masks": np.frombuffer(masks, np.int32)}
 
     def _keep_lists(
         self, keys: Sequence[Hashable], specs: Sequence[SampleSpec], limit: int
-    ) -> list[list[int]]:
+    ) -> list[Table]:
         """The offsets and then the lengths, of the biases, the histories and the bans in turn."""
         check = partial(checked, "the sampling parameters' tokens", limit)
 
@@ -150,28 +148,29 @@ class Sampler:
         kinds: dict[str, Encode] = {"sampling.logit_bias": pairs, "history": check, "banned": check}
         for lists, (name, encode) in zip(self._lists, kinds.items(), strict=True):
             given = [*map(attrgetter(name), specs)]
-            offsets = [0] * len(given)
-            if any(given):
-                offsets = [each.offset for each in lists.update(keys, given, encode)]
-            fields += [offsets, [*map(len, given)]]
+            lengths = column(map(len, given))
+            fields += [lists.update(keys, given, encode)[0] if lengths.any() else lengths, lengths]
         return fields
 
 
 def _outputs(
     results: NDArray[np.int32], counts: Table, launched: Launched, scored: ScoredRows
 ) -> list[SequenceOutput]:
-    ends = counts.cumsum()
-    starts, middle = ends - counts, int(ends[-1])
-    end = middle + len(launched.finite)
-    sampled = results[:middle].tolist()
-    tokens = [*map(sampled.__getitem__, map(slice, starts.tolist(), ends.tolist()))]
-    finite = _none_within(results[:middle] == sampling.NOT_FINITE.value, starts, counts)
+    starts, middle = starts_of(counts), int(counts.sum())
+    sampled, end = results[:middle], middle + len(launched.finite)
+    if (counts == 1).all():
+        tokens = sampled[:, None].tolist()
+    else:
+        spans = map(slice, starts.tolist(), (starts + counts).tolist())
+        tokens = [*map(sampled.tolist().__getitem__, spans)]
+    finite = _none_within(sampled == sampling.NOT_FINITE.value, starts, counts)
     finite &= _none_within(results[middle:end] == 0, launched.first_rows, launched.num_rows)
-    scores: list[list[Scores]] = [[] for _ in tokens]
+    scores: dict[int, list[Scores]] = {}
     for _, index, is_finite, each in sorted(scored.unpack(results[end:]), key=itemgetter(0)):
-        scores[index].append(each)
+        scores.setdefault(index, []).append(each)
         finite[index] &= is_finite
-    return [*map(SequenceOutput, finite.tolist(), tokens, scores)]
+    own_scores = map(scores.get, range(len(tokens)), itertools.repeat(()))
+    return [*map(SequenceOutput, finite.tolist(), tokens, own_scores)]
 
 
 def _none_within(flags: NDArray[np.bool_], starts: Table, counts: Table) -> NDArray[np.bool_]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from multigraft.backends.cuda.steps.metadata import num_logits
 from multigraft.backends.interface import Batch, SequenceOutput
 
 # A part of a sequence may read one of these slots and write another, and be halved through a third.
@@ -18,7 +17,8 @@ def in_halves(
         return run(batch[:middle]) + run(batch[middle:])
     [seq_input] = batch
     middle = len(seq_input.tokens) // 2
-    num_early = max(num_logits(seq_input) - (len(seq_input.tokens) - middle), 0)
+    num_logits = len(seq_input.targets) + len(seq_input.sample_specs)
+    num_early = max(num_logits - (len(seq_input.tokens) - middle), 0)
     num_samples = max(num_early - len(seq_input.targets), 0)
     position, writes, state = seq_input.start + middle, seq_input.state_writes, seq_input.state
     early = [write for write in writes if write[0] <= position]
