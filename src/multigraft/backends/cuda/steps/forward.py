@@ -87,9 +87,8 @@ class Forward:
             longest = int(inputs.counts.max())
             bucket = self._buckets.for_body(len(inputs.tokens), longest)
             takes_sdpa = self._geometry.sdpa_kinds and longest >= prompts.LEAST_TOKENS
-            fits = not self._geometry.has_state or state_tables.fits_graph(
-                inputs.batch, bucket.rows
-            )
+            has_state = self._geometry.has_state
+            fits = not has_state or state_tables.fits_graph(inputs.batch, bucket.rows)
             if fits and not takes_sdpa:
                 body = bucket
             if inputs.vocab_size == self._geometry.vocab_size:

@@ -23,6 +23,7 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.backend import forked_error
+from multigraft.backends.cuda.tp.messages import pack
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
 from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
@@ -87,13 +88,7 @@ class ParallelBackend:
         return adapter
 
     def run(self, batch: Batch) -> StepResult:
-        seq_inputs = [
-            seq_input._replace(
-                adapters=[(_number(each), strength) for each, strength in seq_input.adapters]
-            )
-            for seq_input in batch
-        ]
-        outputs: StepResult = self._call_workers(self._steps, seq_inputs)[0]
+        outputs: StepResult = self._call_workers(self._steps, pack(batch, _number))[0]
         return outputs
 
     def after_fork(self) -> None:

@@ -16,10 +16,11 @@ from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.adapters import DeviceAdapter
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
 from multigraft.backends.cuda.tp.collectives import TensorParallelGroup
+from multigraft.backends.cuda.tp.messages import unpack
 from multigraft.backends.cuda.tp.shard import Shard
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.formats import QuantizedWeights
-from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
+from multigraft.backends.interface import DeviceLostError, ModuleDelta, StepResult
 from multigraft.errors import MultigraftError
 from multigraft.model.ops import Program
 
@@ -84,13 +85,7 @@ class Worker:
         return None
 
     def run(self, *batch: Any) -> StepResult:
-        seq_inputs: Batch = [
-            seq_input._replace(
-                adapters=[(self._adapters[number], s) for number, s in seq_input.adapters]
-            )
-            for seq_input in batch
-        ]
-        outputs = self._backend.run(seq_inputs)
+        outputs = self._backend.run(unpack(batch, self._adapters.__getitem__))
         return [] if self._rank else outputs
 
     def reply(self, channel: Connection, function: Callable[..., object]) -> None:
