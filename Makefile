@@ -15,9 +15,8 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 ECOSYSTEM := \
 	tests/backends/cuda/test_compilation.py \
 	tests/backends/cuda/test_families.py \
-	tests/backends/cuda/test_traffic.py \
-	tests/check_gpu/test_rehearsal.py \
 	tests/backends/cuda/test_quantized_models.py \
+	tests/backends/cuda/test_traffic.py \
 	tests/check_gpu/test_rehearsal.py \
 	tests/cli/test_vllm_command.py \
 	tests/cluster \

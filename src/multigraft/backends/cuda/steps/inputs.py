@@ -106,7 +106,9 @@ class InputReader:
         joined = integers(array("i", [*itertools.chain.from_iterable(tokens)]))
         if joined.min() < 0 or joined.max() >= geometry.num_embeddings:
             for own, blend in zip(tokens, adapters, strict=True):
-                checked("tokens", geometry.num_embeddings + MAX_ADDED_TOKENS * bool(blend), own)
+                limit = geometry.num_embeddings + MAX_ADDED_TOKENS * bool(blend)
+                if not 0 <= min(own) <= max(own) < limit:
+                    raise ValueError(f"a token is outside the vocabulary of {limit}")
         if len(set(keys)) < len(keys):  # Then their places in the batch tell the inputs apart.
             keys = (*range(-len(keys), 0),)
         offsets, blocks = self._update_tables(keys, tables, ends)
