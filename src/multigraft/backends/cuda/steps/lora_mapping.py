@@ -100,7 +100,7 @@ class HostLoraMapping:
         self.fits = has_room and not self._fallback
         if self.fits:
             self._num_shrunk = size * _GRAPH_RANK
-        tables = {
+        tables: dict[str, tuple[Table, int]] = {
             "entries": (of_rows.argsort(kind="stable"), size),
             "members": (members.view(np.int32), room_members * lora.MEMBER_FIELDS.value),
             "tiles0": (tiles[~is_long].ravel(), room_short * lora.TILE_FIELDS.value),
