@@ -26,6 +26,7 @@ class AttentionShape(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # where ptxas, left to choose, takes few and spills
 
 
 def shapes(
@@ -35,8 +36,10 @@ def shapes(
     least, padded = triton.next_power_of_2(group), triton.next_power_of_2(head_size)
     if card.is_before_ampere(device):
         # Without tensor cores, a query of padding costs as much as a real one.
-        decode = AttentionShape(least, 32 if padded <= 128 else 16, 4 if least <= 4 else 8, 1)
-        return decode, decode._replace(queries=max(least, min(4096 // padded, 32)), warps=8)
+        keys = 32 if padded <= 128 else 16
+        prefill = AttentionShape(max(least, min(4096 // padded, 32)), keys, 8, 1, 255)
+        narrow = AttentionShape(least, keys, 4, 1, 168)
+        return narrow if least <= 4 else prefill._replace(queries=least), prefill
     least = max(least, 16)
     if dtype.itemsize == 2 and head_size <= 128:
         # Reading the block table takes stages too, so it takes five to get two buffers of KV.
@@ -74,7 +77,7 @@ def attend(
         qkv, dst, cache, blocks, tiles.table, slopes, sinks, partials, tiles.arrivals, op.scale,
         op.qkv.width, op.soft_cap, op.window, op.num_heads, op.num_kv_heads, op.head_size,
         cache.shape[2], shape.queries, shape.keys, padded, _LOG2_E, num_warps=shape.warps,
-        num_stages=shape.stages,
+        num_stages=shape.stages, maxnreg=shape.registers,
     )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.kernels.cuts import highest_cut, weigh
 
 # A sample spec is: row of the logits, vocabulary size, offset of its mask (-1 for none), top_k, and
@@ -70,12 +71,16 @@ def sample(logits: Tensor, x: Tensor, specs: Tensor, masks: Tensor) -> Tensor:
     """Sample a token for each spec. `x` holds the edited logits, and then the processed ones."""
     count, width = x.shape
     tokens = x.new_empty(count, dtype=torch.int32)
-    block = min(triton.next_power_of_2(width), _TILE_VALUES)
-    rows = min(_TILE_VALUES // block, 32)
+    # On a V100, a thread's 16 values spill from the 128 registers that 16 warps leave it.
+    warps, registers = (8, 255) if card.is_before_ampere(x.device) else (16, 128)
+    tile = _TILE_VALUES * warps // 16
+    block = min(triton.next_power_of_2(width), tile)
+    rows = min(tile // block, 32)
     spare = x.new_empty((count, triton.cdiv(width, block), block)) if width > block else None
     _sample[(triton.cdiv(count, rows),)](
-        logits, x, spare, specs, masks, tokens, count, width, rows, block, num_warps=16
-    )
+        logits, x, spare, specs, masks, tokens, count, width, rows, block, num_warps=warps,
+        maxnreg=registers,
+    )  # fmt: skip
     return tokens
 
 
