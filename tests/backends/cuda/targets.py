@@ -5,6 +5,7 @@ from functools import cache, partial, wraps
 
 import pytest
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from multigraft.backends.cuda.backend import CudaBackend
@@ -30,6 +31,34 @@ def _called_in_kernel(function):
 _builder = interpreter.interpreter_builder
 _builder.options = replace(_builder.options, sanitize_overflow=False)
 interpreter.InterpretedFunction.__call__ = lambda f, *a, **k: _called_in_kernel(f)(*a, **k)
+
+
+def _remembered(function, key_of):
+    results = {}
+
+    def remembered(*arguments):
+        if (key := key_of(*arguments)) not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return remembered
+
+
+def _remember_types():
+    """Much of the interpreter's other time goes to describing the same few types again."""
+    init_tensor, init_type = tl.tensor.__init__, tl.block_type.__init__
+
+    def fields(init, blank, *arguments):
+        init(blank, *arguments)
+        return {**vars(blank)}
+
+    of_tensor = _remembered(partial(fields, init_tensor), lambda _, __, kind: kind.name)
+    of_type = _remembered(partial(fields, init_type), lambda _, kind, shape: (kind.name, *shape))
+    tl.tensor.__init__ = lambda x, handle, type: vars(x).update(
+        of_tensor(x, None, type), handle=handle
+    )
+    tl.block_type.__init__ = lambda x, element, shape: vars(x).update(of_type(x, element, shape))
+    interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, lambda kind: kind.name)
 
 
 def _with_little_padding(half):
@@ -59,6 +88,7 @@ def _with_little_padding(half):
 
 
 if not HAS_GPU:
+    _remember_types()
     CudaModel.body, CudaModel.head = map(_with_little_padding, (CudaModel.body, CudaModel.head))
 
 
