@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
@@ -36,6 +36,17 @@ WARM_UP_STEPS = 100
 OPTIONS = {"device": "cuda", "max_num_seqs": CLIENTS, "kv_cache_memory_bytes": 44 * 10**9}
 
 
+def wait_for_clients() -> None:
+    """Until all other threads are asleep. On a busy machine, arrivals would otherwise bunch."""
+    own, num_quiet = str(threading.get_native_id()), 0
+    while num_quiet < 3:
+        time.sleep(0.001)
+        with suppress(OSError):  # A thread has ended.
+            others = [each for each in Path("/proc/self/task").iterdir() if each.name != own]
+            is_busy = any(") R " in (each / "stat").read_text() for each in others)
+            num_quiet = 0 if is_busy else num_quiet + 1
+
+
 class StepTimer:
     """Takes the place of `Backend.run`, and holds the engine thread between rounds."""
 
@@ -44,7 +55,7 @@ class StepTimer:
         self.rounds: SimpleQueue[list[dict]] = SimpleQueue()
         self._run, self._counts = run, counts
         self._steps, self._length = [], 0
-        self._left_at, self._due = None, 0.0
+        self._left_at = None
         self._thread, self._now = None, monotonic()
 
     def monotonic(self) -> float:
@@ -55,12 +66,14 @@ class StepTimer:
         outputs = self._run(batch)
         end = time.thread_time()
         self._length = self._length or self.wanted.get()
+        pairs = zip(batch, outputs, strict=True)
+        answered = [each for each, output in pairs if not getattr(output, "deferred", False)]
         self._steps.append(
             {
                 "core": start - (self._left_at or start),
                 "backend": end - start,
-                "sequences": len(batch),
-                "tokens": sum(len(each.tokens) for each in batch),
+                "sequences": len(answered),
+                "tokens": sum(len(each.tokens) for each in answered),
                 **{name: self._counts.pop(name, 0) for name in ("kernels", "gemms", "replays")},
             }
         )
@@ -68,8 +81,8 @@ class StepTimer:
             self.rounds.put(self._steps)
             self._steps, self._length = [], 0
         self._thread, self._now = threading.get_ident(), self._now + STEP_SECONDS
-        time.sleep(max(self._due - monotonic(), 0.001))  # The clients run meanwhile.
-        self._due, self._left_at = monotonic() + STEP_SECONDS, time.thread_time()
+        wait_for_clients()
+        self._left_at = time.thread_time()
         return outputs
 
     def measure(self, num_steps: int) -> list[dict]:
