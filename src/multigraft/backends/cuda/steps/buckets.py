@@ -6,7 +6,7 @@ from typing import NamedTuple
 LONGEST_SHORT = 16  # tokens of an input that takes only short tiles, such as a draft
 _SHORT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Past these a step's GEMMs hide its launches, so padding would cost more than a graph saves.
-_LONG_SIZES = (32, *range(64, 512, 64), *range(512, 2049, 128))
+_LONG_SIZES = (32, *range(64, 512, 64), *range(512, 2048, 128), *range(2048, 4097, 256))
 
 
 class Bucket(NamedTuple):
