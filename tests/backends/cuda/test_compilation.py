@@ -13,11 +13,11 @@ import pytest
 from multigraft.backends.cuda import kernels
 
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
-# The two half types take the same tiles, and each set of tiles meets float32 on its smallest card.
+# The two half types take the same tiles. In float32, the largest heads here do not fit a T4.
 TARGETS = [
     *((capability, "float16") for capability in (70, 75, 86)),
     *((capability, "bfloat16") for capability in (80, 89, 90)),
-    *((capability, "float32") for capability in (75, 86, 90)),
+    *((capability, "float32") for capability in (70, 86, 90)),
 ]
 
 

@@ -71,6 +71,8 @@ def attend(
 ) -> None:
     """`cache` is (blocks, key heads and then value heads, block size, head size)."""
     shape, padded = tiles.shape, max(triton.next_power_of_2(op.head_size), 16)
+    if shape.queries >= 128 and (op.soft_cap or op.slopes) and card.capability(qkv.device) < (9, 0):
+        shape = shape._replace(keys=32)  # Their extra terms would spill.
     size = max(tiles.num_partials, 1) * op.num_kv_heads * shape.queries
     partials = qkv.new_empty((size, padded + 4), dtype=torch.float32)
     _attend[op.num_kv_heads, len(tiles.table) // TILE_FIELDS.value](
@@ -89,6 +91,8 @@ def _attend(
     PADDED: tl.constexpr, LOG2_E: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    # Such keys and values do not fit a T4's shared memory together, so they are loaded in turn.
+    IS_WIDE: tl.constexpr = PADDED * cache.dtype.element_ty.primitive_bitwidth > 8192
     kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
     first_row, num_tokens, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     blocks += tl.load(tile + 3)
@@ -123,7 +127,8 @@ def _attend(
         keys = cache + slot[:, None] * SIZE + column
         written = (key < high)[:, None] & (column < SIZE)  # other slots may hold a stale NaN
         k = tl.load(keys, written, 0.0)
-        v = tl.load(keys + KV_HEADS * BLOCK_SIZE * SIZE, written, 0.0)
+        if not IS_WIDE:
+            v = tl.load(keys + KV_HEADS * BLOCK_SIZE * SIZE, written, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP > 0:
             scores = CAP * LOG2_E * (2 / (1 + tl.exp(scores * (-2 * scale / CAP))) - 1)
@@ -138,6 +143,8 @@ def _attend(
         scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        if IS_WIDE:
+            v = tl.load(keys + KV_HEADS * BLOCK_SIZE * SIZE, written, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
 

@@ -24,7 +24,6 @@ MEMBER_FIELDS = tl.constexpr(6)
 HEADER_FIELDS = tl.constexpr(6)
 ALIGNMENT = tl.constexpr(16)
 RANK_BLOCK = tl.constexpr(16)
-_SHRINK_REGISTERS = {2: 128, 4: 255}  # by value size. Left to choose, ptxas takes few and spills.
 _AMPLE_PROGRAMS = 2048  # a few times what the largest GPU runs at once
 _LEAST_TILE_LANES = 8  # so that one busy expert's tiles are still shared out
 _MOST_COLUMN_LANES = 64  # of one module. Each learns for itself that an adapter leaves it alone.
@@ -82,6 +81,8 @@ def shrink(
     picks, top_k, experts = _routing(routes)
     splits, sites = len(shrunk), experts * len(modules.widths)
     depth = max(shape.depth * 2 // x.itemsize, 16)
+    # Left to choose, ptxas takes few registers and spills.
+    registers = 128 if x.itemsize == 2 and card.capability(x.device)[0] != 8 else 255
     # When programs are too few to fill the device, more of them share out a high rank.
     lanes = min(triton.cdiv(2 * num_cores, splits * sites * count), 4)
     _shrink[_grid(splits * lanes, sites, count)](
@@ -89,7 +90,7 @@ def shrink(
         tiles.num_shrunk, x.shape[1], len(modules.widths), experts, top_k,
         picks is not None and len(x) > len(picks), shape.rows, splits, depth,
         num_warps=shape.shrink_warps, num_stages=shape.stages,
-        maxnreg=_SHRINK_REGISTERS[x.itemsize],
+        maxnreg=registers,
     )  # fmt: skip
 
 
