@@ -44,7 +44,9 @@ def shapes(
     if dtype.itemsize == 2 and head_size <= 128:
         # Reading the block table takes stages too, so it takes five to get two buffers of KV.
         decode = AttentionShape(least, 64 if padded <= 64 else 32, 4, 5)
-        return decode, AttentionShape(max(least, 128), 64, 8, 3)
+        # Before Hopper a product's operands are in registers too, and 64 wide keys would spill.
+        keys = 32 if padded > 64 and card.capability(device) < (9, 0) else 64
+        return decode, AttentionShape(max(least, 128), keys, 8, 3)
     head_bytes = dtype.itemsize * padded
     keys, stages = 32 if head_bytes <= 512 else 16, 2 if head_bytes <= 1024 else 1
     queries, warps = (64, 4) if head_size <= 64 else (128 // dtype.itemsize, 8)  # more would spill
@@ -71,8 +73,6 @@ def attend(
 ) -> None:
     """`cache` is (blocks, key heads and then value heads, block size, head size)."""
     shape, padded = tiles.shape, max(triton.next_power_of_2(op.head_size), 16)
-    if shape.queries >= 128 and (op.soft_cap or op.slopes) and card.capability(qkv.device) < (9, 0):
-        shape = shape._replace(keys=32)  # Their extra terms would spill.
     size = max(tiles.num_partials, 1) * op.num_kv_heads * shape.queries
     partials = qkv.new_empty((size, padded + 4), dtype=torch.float32)
     _attend[op.num_kv_heads, len(tiles.table) // TILE_FIELDS.value](
