@@ -35,8 +35,10 @@ struct SequenceInput {
   int num_target_logprobs, target_vocab_size;
   int state;
   std::vector<std::pair<int, int>> state_writes;
+  int num_hidden;
 
   int num_logit_rows() const { return targets.size() + sample_specs.size(); }
+  int num_selected_rows() const { return num_logit_rows() + num_hidden; }
 };
 
 struct Scores {
@@ -50,6 +52,7 @@ struct SequenceOutput {
   bool finite = true;
   std::vector<int> tokens;
   std::vector<Scores> scores;
+  std::vector<float> hidden;
 };
 
 }  // namespace multigraft

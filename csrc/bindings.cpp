@@ -89,7 +89,7 @@ SampleSpec to_sample_spec(const nb::tuple& source) {
 }
 
 SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners) {
-  require(source.size() == 10, "expected a SequenceInput");
+  require(source.size() == 11, "expected a SequenceInput");
   SequenceInput input;
   read(source[0], input.tokens);
   read(source[1], input.start);
@@ -108,6 +108,7 @@ SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners)
   read(source[7], input.target_vocab_size);
   read(source[8], input.state);
   read(source[9], input.state_writes);
+  read(source[10], input.num_hidden);
   return input;
 }
 
@@ -128,7 +129,8 @@ nb::list run(Runner& runner, nb::handle source) {
     for (const Scores& each : output.scores) {
       scores.append(nb::make_tuple(each.value, each.rank, each.top_tokens, each.top_values));
     }
-    result.append(nb::make_tuple(output.finite, output.tokens, scores));
+    const nb::bytes hidden(output.hidden.data(), sizeof(float) * output.hidden.size());
+    result.append(nb::make_tuple(output.finite, output.tokens, scores, hidden));
   }
   return result;
 }

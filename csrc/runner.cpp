@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 
 #include "require.h"
@@ -114,6 +115,7 @@ std::vector<SequenceOutput> Runner::run(const std::vector<SequenceInput>& batch)
   for (size_t i = 0; i + 1 < model_.ops.size() && !step.row_set.rows.empty(); ++i) {
     std::visit([&](const auto& op) { apply(op, step); }, model_.ops[i]);
   }
+  take_hidden(model_.head().src, step);
   finish(model_.head(), step);
   return std::move(step.outputs);
 }
@@ -138,13 +140,36 @@ void Runner::apply(const Select& op, Step& step) {
       }
     });
   }
-  const std::vector<int> places = step.select();
-  for (const Buffer& buffer : op.buffers) {
-    const Rows all = rows(buffer);
-    for (size_t row = 0; row < places.size(); ++row) {
-      std::memmove(all.row(row), all.row(places[row]), all.stride);
-    }
+  const std::vector<int> places = step.select(&SequenceInput::num_selected_rows);
+  for (const Buffer& buffer : op.buffers) compact(buffer, places);
+}
+
+void Runner::compact(const Buffer& buffer, std::span<const int> places) {
+  const Rows all = rows(buffer);
+  for (size_t row = 0; row < places.size(); ++row) {
+    std::memmove(all.row(row), all.row(places[row]), all.stride);
   }
+}
+
+void Runner::take_hidden(const Buffer& hidden, Step& step) {
+  const auto wants_hidden = [](const Sequence& each) { return each.input->num_hidden > 0; };
+  if (std::ranges::none_of(step.sequences, wants_hidden)) return;
+  for_each(step.row_set.rows.size(), hidden.width, [&](int row, int) {
+    const TokenSpan& span = step.row_set.rows[row];
+    const SequenceInput& input = *span.sequence->input;
+    if (!input.num_hidden) return;
+    const size_t index = span.first_token + input.num_hidden - input.tokens.size();
+    float* values = &span.sequence->output->hidden[index * hidden.width];
+    if (value_bytes(hidden) == sizeof(float)) {
+      std::copy_n(rows(hidden).row(row), hidden.width, values);
+    } else {
+      const uint16_t* halves = rows(hidden).row<uint16_t>(row);
+      std::transform(halves, halves + hidden.width, values,
+                     [](uint32_t half) { return std::bit_cast<float>(half << 16); });
+    }
+    if (!kernels_.is_finite(values, hidden.width, false)) step.fail(*span.sequence);
+  });
+  compact(hidden, step.select(&SequenceInput::num_logit_rows));
 }
 
 void Runner::finish(const Linear& head, Step& step) {

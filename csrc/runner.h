@@ -59,6 +59,10 @@ class Runner {
   void apply(const SelectiveScan& op, Step& step);
   void apply(const Experts& op, Step& step);
   void apply(const Select& op, Step& step);
+  // Moves the rows at `places` to the front of the buffer.
+  void compact(const Buffer& buffer, std::span<const int> places);
+  // Returns the rows that want hidden states, and drops them before the LM head.
+  void take_hidden(const Buffer& hidden, Step& step);
   void finish(const Linear& head, Step& step);
 
   // Rows from `begin` to `end` of the op's source go to `dst`, from its first row on.

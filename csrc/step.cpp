@@ -41,7 +41,9 @@ void check(const SequenceInput& input, const Model& model, const RunnerConfig& c
   const int64_t num_tokens = int64_t{model.num_tokens} + vocab_size - model.head().dst.width;
   require(input.target_vocab_size >= 0 && input.target_vocab_size <= vocab_size,
           "target_vocab_size is out of range");
-  require(count > 0 && input.num_logit_rows() <= count, "a sequence has too few tokens");
+  require(!input.num_hidden || (input.num_hidden > 0 && !input.num_logit_rows()),
+          "a sequence asks for both logits and hidden states");
+  require(count > 0 && input.num_selected_rows() <= count, "a sequence has too few tokens");
   require(input.start >= 0 && end <= std::min(config.max_context, model.num_positions),
           "a position is out of range");
   require(input.blocks.size() == config.num_blocks.size(), "expected a table for each window");
@@ -120,6 +122,7 @@ Step::Step(const Model& model, const RunnerConfig& config, const std::vector<Seq
     require(num_rows <= size_t(config.max_rows), "the batch has too many tokens");
     const int size = target_size(batch[i], model);
     outputs[i] = empty_output(batch[i], size);
+    outputs[i].hidden.resize(size_t(batch[i].num_hidden) * model.head().src.width);
     sequences.push_back({&batch[i], &outputs[i], 0, size, {}});
     vocab_size = std::max(vocab_size, size);
     for (const SampleSpec& spec : batch[i].sample_specs) {
@@ -147,12 +150,12 @@ Step::Step(const Model& model, const RunnerConfig& config, const std::vector<Seq
   group_rows();
 }
 
-std::vector<int> Step::select() {
+std::vector<int> Step::select(int (SequenceInput::*num_kept)() const) {
   std::vector<int> places;
   row_set.rows.clear();
   for (Sequence& sequence : sequences) {
     const int count = sequence.input->tokens.size();
-    for (int token = count - sequence.input->num_logit_rows(); token < count; ++token) {
+    for (int token = count - (sequence.input->*num_kept)(); token < count; ++token) {
       row_set.rows.push_back({&sequence, token, 1});
       places.push_back(sequence.first_row + token);
     }

@@ -58,8 +58,8 @@ class Step {
  public:
   Step(const Model& model, const RunnerConfig& config, const std::vector<SequenceInput>& batch);
 
-  // Drops the rows that need no logits, and returns where each of the others was.
-  std::vector<int> select();
+  // Keeps that many of each sequence's last rows, and returns where each of them was.
+  std::vector<int> select(int (SequenceInput::*num_kept)() const);
   void fail(const Sequence& sequence) {  // from any thread
     __atomic_store_n(&sequence.output->finite, false, __ATOMIC_RELAXED);
   }

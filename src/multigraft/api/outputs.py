@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from multigraft.api.logprobs import Logprob as Logprob
 from multigraft.api.logprobs import LogprobList
@@ -50,6 +53,12 @@ class RequestMetrics:
     finished_time: float | None = None
 
 
+class Pooled(NamedTuple):
+    task: str
+    data: NDArray[np.float32]  # a vector, or a row for each token
+    labels: tuple[str, ...]  # of a classifier's columns
+
+
 @dataclass
 class RequestOutput:
     request_id: str
@@ -63,6 +72,7 @@ class RequestOutput:
     lora_request: AdapterChoice = None
     adapter_digest: str | None = None
     error: MultigraftError | None = None
+    pooled: Pooled | None = field(default=None, repr=False)  # only for `PoolingParams`
 
     @classmethod
     def joined(cls, deltas: Sequence[Self]) -> Self:

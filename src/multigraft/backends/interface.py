@@ -95,6 +95,8 @@ class SequenceInput(NamedTuple):
     # (position, slot) pairs, by rising position from start + 1 to start + len(tokens): the state
     # after that many tokens goes into that slot. No input of the step reads a slot that one writes.
     state_writes: Sequence[tuple[int, int]] = ()
+    # In place of logits, this many of its last rows give their hidden states after the final norm.
+    num_hidden: int = 0
     # The same in each step of a sequence, so that a back end finds what it has kept of it. What was
     # kept is checked against the input, so a wrong key costs only time.
     key: int = 0
@@ -115,6 +117,7 @@ class SequenceOutput(NamedTuple):
     tokens: Sequence[int]  # for each of `sample_specs`; NO_TOKEN where its masks leave no token
     scores: Sequence[Scores]  # one for each target, then for each sampled token if requested
     deferred: bool = False
+    hidden: NDArray[Any] | None = None  # float32 (num_hidden, the model's hidden size), if any
 
 
 # The input has joined the step that is launched ahead. Nothing of it counts as computed, and if the

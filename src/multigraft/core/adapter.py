@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from multigraft.backends.interface import ModuleDelta
 from multigraft.errors import AdapterError
+from multigraft.model.pooling.pooler import Head, Pooler
 
 
 @dataclass(frozen=True)
 class Adapter:
     digest: str  # of the content alone: no name, path or time goes into it
     modules: Mapping[str, ModuleDelta]
+    head: Head = ()  # of its pooler
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class AdapterRef:
     text: TextFiles | None = field(default=None, compare=False)
     last_trained_token: int = field(default=-1, compare=False)  # in trainable_token_indices
     end_tokens: frozenset[int] = field(default=frozenset(), compare=False)  # of a live model
+    pooler: Pooler | None = field(default=None, compare=False)  # None for the model's
+    invocation: tuple[int, ...] = field(default=(), compare=False)  # of an activated LoRA
     tenant: str = field(default="", compare=False)  # in whose turn it is read
     name: str = field(default="", compare=False)  # by which it was asked for, if not by its path
 
@@ -47,6 +51,7 @@ class LoadedAdapter:
     weights: object  # what the back end's `prepare_adapter` gave
     draft_weights: object = None  # the same from a draft model's back end, if it carries adapters
     name: str = field(default="", kw_only=True)  # by which it was loaded, for the log
+    head: Head = field(default=(), kw_only=True, compare=False)
 
 
 class StaleAdapterError(AdapterError):

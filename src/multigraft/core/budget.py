@@ -102,7 +102,8 @@ class Seats:
     def give(self, sequence: Sequence, most_work: float = math.inf) -> float:
         """Add tokens to a sequence's part of the step, and return their work, or 0 if none."""
         given, num_pending = self.tokens.get(sequence, 0), sequence.num_pending
-        if not sequence.capacity or given in (num_pending, self._max_chunk):
+        most = min(sequence.num_ready, self._max_chunk) if num_pending > 1 else num_pending
+        if not sequence.capacity or given == most:
             return 0
         if not given:
             if not self.num_free:
@@ -115,10 +116,9 @@ class Seats:
         if num_pending == 1 and sequence.rules.is_plain:
             self.tokens[sequence] = 1
             return self.budget.take_token(position)
-        wanted = min(num_pending, self._max_chunk) - given
         if sequence.group.is_scoring:  # Its rows pass the LM head too, so each counts one more.
             position += round(self.budget.context)
-        count = self.budget.take_chunk(position, wanted, min(most_work, self.most_work))
+        count = self.budget.take_chunk(position, most - given, min(most_work, self.most_work))
         self.tokens[sequence] = given + count
         is_sampled = given + count == num_pending
         return self.budget.cost(position, count) + (

@@ -145,6 +145,10 @@ class Request:
     max_tokens: int  # already cut to the context
     seed: int = 0  # from 0 to 2**64 - 1
     adapters: tuple[tuple[AdapterRef, float], ...] = ()
+    # The position from which each adapter applies, if any of them is an activated LoRA.
+    activations: tuple[int, ...] = ()
+    # In place of tokens, it wants the hidden states of its prompt from this position on.
+    first_hidden: int | None = None
     cache_salt: str | None = None
     tenant: Tenant = NO_TENANT
     priority: int = 0  # lower goes first, within the tenant

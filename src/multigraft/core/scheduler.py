@@ -236,9 +236,7 @@ class Scheduler:
         """The cached prefix to start from, or None if the sequence should wait for a longer one."""
         group, size = sequence.group, self._config.block_size
         group.awaited = None
-        # The last token is always computed, as is each token whose logits are still to be scored.
-        num_known = group.num_prompt_scores if group.is_scoring else len(sequence.tokens) - 1
-        hashes = sequence.hashes()[: num_known // size]
+        hashes = sequence.hashes()[: sequence.num_skippable // size]
         hit = self.cache.lookup(hashes)
         if (index := hit.num_blocks) == len(hashes):
             return hit

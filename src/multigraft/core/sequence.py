@@ -14,9 +14,12 @@ from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceI
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.request import Matcher, Request
 from multigraft.errors import MultigraftError
+from multigraft.model.pooling.pooler import Floats, Head
 
 _KEYS = itertools.count(1)
 _EMPTY_HASH, _pack_key = hashlib.blake2b(digest_size=8), struct.Struct("<3Q").pack
+
+LoadedBlend = tuple[tuple[LoadedAdapter, float], ...]
 
 
 class RequestListener(Protocol):
@@ -26,6 +29,9 @@ class RequestListener(Protocol):
 
     def on_prompt_scores(self, scores: list[Scores]) -> None:
         """Called for each chunk, before any `on_token`. The prompt's first token has no score."""
+
+    def on_hidden(self, hidden: Floats, head: Head) -> None:
+        """Called in place of `on_token`, once for each row and in order. `head` is an adapter's."""
 
     def on_token(
         self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
@@ -57,8 +63,9 @@ class SequenceGroup:
     listener: RequestListener
     number: int  # in order of arrival
     call: Call
-    adapters: tuple[tuple[LoadedAdapter, float], ...] = ()  # held from its start to its end
+    adapters: LoadedBlend = ()  # held from its start to its end
     num_prompt_scores: int = 0
+    next_hidden: int | None = None  # the first position whose hidden state is still wanted
     prompt_hashes: list[bytes] = field(default_factory=list)  # which its samples share
     # The sequence that is computing a prefix of this one's, and where that prefix ends.
     awaited: tuple["Sequence", int] | None = None
@@ -70,6 +77,7 @@ class SequenceGroup:
 
     def __post_init__(self) -> None:
         self.refs = frozenset(ref for ref, _ in self.request.adapters)
+        self.next_hidden = self.request.first_hidden
 
     @property
     def is_scoring(self) -> bool:
@@ -96,11 +104,12 @@ class SequenceGroup:
 
     @property
     def adapter_digest(self) -> str | None:
-        """The adapter's own digest, or a digest of a blend's digests and strengths."""
-        parts = [(adapter.digest, strength) for adapter, strength in self.adapters]
-        if len(parts) == 1 and parts[0][1] == 1:
-            return parts[0][0]
-        return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
+        return _digest(self.adapters)
+
+    def adapters_at(self, position: int) -> LoadedBlend:
+        if not (starts := self.request.activations):
+            return self.adapters
+        return tuple(itertools.compress(self.adapters, (start <= position for start in starts)))
 
 
 class Sequence:
@@ -131,8 +140,13 @@ class Sequence:
         self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
         # Without a shared cache, a request's samples still share their prompt.
         private = None if shares_cache else group.number
-        scope = (group.adapter_digest, group.request.cache_salt, group.request.tenant.name, private)
-        self.root_hash = hashlib.sha256(ascii(scope).encode()).digest()
+        self._scope = group.request.cache_salt, group.request.tenant.name, private
+        self.root_hash = self._scoped(group.adapters)
+        # An activated LoRA joins at one of these, and all before it is as it would be without.
+        self._activations = sorted(
+            {at for at in group.request.activations if at < len(self.tokens)}
+        )
+        self.branches.update(at - at % block_size for at in self._activations)
         self._hashes = group.prompt_hashes[:]
         group.prompt_hashes = group.prompt_hashes or self.hashes()[:]
         self._matcher: Matcher | None = None  # made late, so a failure ends only its request
@@ -147,6 +161,20 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def num_ready(self) -> int:
+        """The pending tokens that have the same adapters, so that one step can take them."""
+        later = (at for at in self._activations if at > self.num_computed)
+        return next(later, len(self.tokens)) - self.num_computed
+
+    @property
+    def num_skippable(self) -> int:
+        """The first tokens, from which the request wants nothing but their KV and state."""
+        group = self.group
+        if group.next_hidden is not None:
+            return group.next_hidden
+        return group.num_prompt_scores if group.is_scoring else len(self.tokens) - 1
 
     @property
     def may_force_tokens(self) -> bool:
@@ -168,10 +196,12 @@ class Sequence:
         """For each full block, a digest of all that its contents depend on."""
         hashes, size = self._hashes, self._block_size
         for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
-            parent = hashes[-1] if hashes else self.root_hash
-            hashes.append(
-                hashlib.sha256(parent + self.tokens[start : start + size].tobytes()).digest()
-            )
+            parent = hashes[-1] if hashes else self._scoped(self.group.adapters_at(0))
+            digest = hashlib.sha256(parent + self.tokens[start : start + size].tobytes())
+            for at in self._activations:
+                if at and start <= at < start + size:
+                    digest.update(at.to_bytes(4) + self._scoped(self.group.adapters_at(at)))
+            hashes.append(digest.digest())
         return hashes
 
     def is_computing(self, hashes: list[bytes], index: int) -> bool:
@@ -193,21 +223,27 @@ class Sequence:
         group, rules = self.group, self.rules
         start, end = self.num_computed, self.num_computed + num_tokens
         tokens, sample_specs = self.tokens[start:end], self.draft_specs
+        adapters, num_hidden = self._adapters, 0
         if sample_specs:
             tokens.extend(self.draft)
+        elif group.next_hidden is not None:
+            num_hidden = max(end - max(start, group.next_hidden), 0)
         elif end == len(self.tokens):
             sample_specs = (self.sample_spec(),)
+        if group.request.activations:
+            adapters = [(each.weights, strength) for each, strength in group.adapters_at(start)]
         seq_input = SequenceInput(
             tokens,
             start,
             self.blocks,
-            self._adapters,
+            adapters,
             sample_specs,
             (),
             0,
             0,
             self.state,
             self.state_writes,
+            num_hidden,
             self._key,
             self.may_defer,
         )
@@ -292,11 +328,22 @@ class Sequence:
             allowed = _intersection(allowed, unbanned) if allowed else unbanned
         return banned, allowed
 
+    def _scoped(self, adapters: LoadedBlend) -> bytes:
+        return hashlib.sha256(ascii((_digest(adapters), *self._scope)).encode()).digest()
+
     def _uniform(self) -> float:
         """Hash the seed, the sample and the position, so that no other request changes it."""
         hashed = _EMPTY_HASH.copy()  # which is quicker than a new one
         hashed.update(_pack_key(self._seed, self.sample, len(self.tokens)))
         return (int.from_bytes(hashed.digest()) >> 11) * 2.0**-53
+
+
+def _digest(adapters: LoadedBlend) -> str | None:
+    """The adapter's own digest, or a digest of a blend's digests and strengths."""
+    parts = [(adapter.digest, strength) for adapter, strength in adapters]
+    if len(parts) == 1 and parts[0][1] == 1:
+        return parts[0][0]
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
 
 
 def _intersection(mask: bytes, other: bytes) -> bytes:

@@ -70,6 +70,13 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
         )
     scheduler.cache.advance(sequence, count)
     sampled = sequence.num_computed == len(sequence.tokens)
+    if output.hidden is not None:
+        group.next_hidden = sequence.num_computed
+        head = next((each.head for each, _ in group.adapters if each.head), ())
+        group.listener.on_hidden(output.hidden, head)
+        if sampled:
+            scheduler.finish(sequence)
+        return
     scores, token_scores = output.scores, None
     if sampled and sequence.rules.num_logprobs >= 0:
         *scores, token_scores = scores

@@ -11,6 +11,7 @@ from dataclasses import replace
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import Stats
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import choose_device
@@ -24,6 +25,7 @@ from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
 from multigraft.engine.loop import LoopClient
 from multigraft.engine.output_queue import OutputQueue
+from multigraft.engine.pooling.rules import served_by
 from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.blend import ResolvedAdapters
@@ -38,6 +40,7 @@ from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
 from multigraft.model.configured import open_configured
 from multigraft.model.hub import Hub
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.program import break_even_context
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
 from multigraft.text.vocabulary import Vocabularies
@@ -83,8 +86,8 @@ class Engine:
         versions = Versions(reader, BaseCheck.of(config, hub, model), self._vocabularies)
         self._registry = AdapterRegistry(versions, self._vocabularies.base, hub, mirror_of(config))
         self._input_processor = InputProcessor(
-            *(config, self._vocabularies, self._registry),
-            *(defaults, self.max_model_len, max_adapter_values),
+            *(config, self.model, self._vocabularies, self._registry),
+            *(self.max_model_len, max_adapter_values),
         )
         self._scheduler_config = SchedulerConfig(
             block_size=backend.block_size,
@@ -109,7 +112,7 @@ class Engine:
     # Requests.
 
     def new_requests(
-        self, wanted: Iterable[tuple[Prompt, SamplingParams | None, AdapterChoice]]
+        self, wanted: Iterable[tuple[Prompt, SamplingParams | PoolingParams | None, AdapterChoice]]
     ) -> list[RawRequest]:
         return [RawRequest(str(next(self._request_ids)), *each) for each in wanted]
 
@@ -147,6 +150,10 @@ class Engine:
     def resolve_adapters(self, choice: AdapterChoice) -> Deferred[ResolvedAdapters]:
         self.loop()
         return self._input_processor.resolve(choice)
+
+    def pooler(self, resolved: ResolvedAdapters) -> Pooler:
+        """What these adapters were trained to give, or else the model."""
+        return served_by(resolved.blend, self.model).pooler
 
     def adapter_tokenizer(self, choice: AdapterChoice) -> Deferred[Tokenizer]:
         if choice is None:

@@ -12,14 +12,18 @@ import numpy as np
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.backends.interface import Sampling
 from multigraft.core.request import Request, SamplingRules, Tenant
 from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, Chat, ProcessedRequest, RawRequest
+from multigraft.engine.pooling.rules import compile_pooling, served_by
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.errors import AdapterError, InvalidRequestError, OverloadedError
-from multigraft.lora.blend import Blend, ResolvedAdapters
+from multigraft.lora.blend import Blend, ResolvedAdapters, activations
 from multigraft.lora.registry import AdapterRegistry
+from multigraft.model.load import Model
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.grammar.compiler import GrammarCompiler
 from multigraft.text.grammar.matcher import GrammarConstraint
@@ -30,6 +34,8 @@ from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred
 
 T = TypeVar("T")
+
+_NO_TEXT = SamplingParams(detokenize=False)
 
 
 class SharedWork:
@@ -65,17 +71,18 @@ class InputProcessor:
     def __init__(
         self,
         config: EngineConfig,
+        model: Model,
         vocabularies: Vocabularies,
         registry: AdapterRegistry,
-        generation_defaults: Mapping[str, Any],
         max_model_len: int,
         max_adapter_values: int,
     ) -> None:
         self.config, self._vocabularies, self._registry = config, vocabularies, registry
-        self._defaults, self._max_model_len = generation_defaults, max_model_len
+        self._model, self._max_model_len = model, max_model_len
+        self._defaults = model.generation_defaults
         # As in vLLM, this default is also a limit on every request.
         is_limited = config.generation_overrides.get("max_new_tokens") is not None
-        self._max_tokens = generation_defaults["max_tokens"] if is_limited else max_model_len
+        self._max_tokens = self._defaults["max_tokens"] if is_limited else max_model_len
         self._closing_phrase = closing_phrase(json.loads(config.reasoning_config or "{}"))
         self._max_adapter_values = max_adapter_values
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
@@ -91,9 +98,18 @@ class InputProcessor:
         )
         if isinstance(raw.prompt, Chat) and isinstance(own := raw.prompt.template(vocabulary), str):
             vocabulary = self._vocabularies.under_template(vocabulary, own)
-        params, rules, text_rules = yield from shared.once(
-            (id(raw.params), vocabulary, raw.markers), self._compile(raw, vocabulary)
-        )
+        served = served_by(blend, self._model)
+        if isinstance(raw.params, PoolingParams):
+            pooling = compile_pooling(raw.params.checked_copy(), served, self._model)
+            params, text_rules = _NO_TEXT, None
+            rules = SamplingRules(sampling=Sampling(), vocab_size=vocabulary.size)
+        elif not served.pooler.generates:
+            raise served.refuse("generate")
+        else:
+            pooling = None
+            params, rules, text_rules = yield from shared.once(
+                (id(raw.params), vocabulary, raw.markers), self._compile(raw, vocabulary)
+            )
         text, given, salt = self._read_prompt(raw.prompt, vocabulary)
         to_encode, limit = text if text and given is None else "", self._max_model_len
         is_long = len(to_encode) > limit and not raw.tokenize.truncate_to
@@ -104,9 +120,14 @@ class InputProcessor:
         )
         salt = shared.digest(salt or raw.tokenize.cache_salt)
         request = self._request(raw, tokens, params, rules, blend, salt)
+        if pooling:
+            wanted = pooling.positions(tokens, 0)
+            request = replace(
+                request, prompt=tokens[: wanted.stop], max_tokens=0, first_hidden=wanted.start
+            )
         plain = text and str(text)  # A chat's text may be of a subclass that only tokenizers need.
         return ProcessedRequest(
-            raw, request, params, vocabulary.tokenizer, plain, tokens, text_rules
+            raw, request, params, vocabulary.tokenizer, plain, tokens, text_rules, pooling
         )
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:
@@ -195,6 +216,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             adapters=blend,
+            activations=activations(blend, tokens),
             cache_salt=salt,
             tenant=raw.tenant,
             priority=priority,
@@ -232,10 +254,11 @@ class InputProcessor:
         if given is None and text is not None:
             given = vocabulary.tokenizer.encode(text, _adds_special_tokens(raw.prompt, special))
         tokens = given if raw.is_compact and isinstance(given, array) else checks.items(name, given)
+        most = limit if isinstance(raw.params, PoolingParams) else limit - 1
         if truncate_to:
-            count = limit - 1 if truncate_to < 0 else truncate_to
+            count = most if truncate_to < 0 else truncate_to
             tokens = tokens[:count] if keeps_start else tokens[-count:]
-        if len(tokens) >= limit:
+        if len(tokens) > most:
             raise self._too_long(f"{len(tokens):,} tokens")
         if isinstance(tokens, array) and _are_below(tokens, vocabulary.size):
             return tokens

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from multigraft.api.lora_request import AdapterChoice
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.core.request import NO_TENANT, Request, Tenant
+from multigraft.engine.pooling.rules import PoolingRules
 from multigraft.lora.blend import ResolvedAdapters
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.tokenizer import Tokenizer
@@ -52,7 +54,7 @@ class RawRequest:
 
     request_id: str
     prompt: Prompt
-    params: SamplingParams | None
+    params: SamplingParams | PoolingParams | None
     adapter: AdapterChoice
     tokenize: TokenizeOptions = field(default_factory=TokenizeOptions)
     markers: frozenset[str] = frozenset()  # that a parser will look for in the text
@@ -76,3 +78,4 @@ class ProcessedRequest:
     text: str | None
     prompt_token_ids: Sequence[int]  # an array, which the handle turns into a list
     text_rules: TextRules | None = None  # unless the caller wants no text
+    pooling: PoolingRules | None = None  # With these, `params` ask for no text.

@@ -8,12 +8,15 @@ from itertools import islice
 from typing import Any, cast
 
 from multigraft.api.logprobs import LogprobList, PackedLogprobs
-from multigraft.api.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from multigraft.api.outputs import CompletionOutput, Pooled, RequestMetrics, RequestOutput
 from multigraft.backends.interface import Scores
 from multigraft.core.request import TextMatcher
 from multigraft.engine.inputs import ProcessedRequest
+from multigraft.engine.pooling.accumulator import Accumulator
+from multigraft.engine.pooling.rules import PoolingRules
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.errors import MultigraftError
+from multigraft.model.pooling.pooler import Floats, Head
 from multigraft.text.detokenizer import Detokenizer, TextRules
 
 _TAIL_TOKENS = 3  # hold any unfinished character at the end of a prompt
@@ -53,6 +56,8 @@ class OutputProcessor:
         self._prompt_logprobs: LogprobList | None = None  # until an output takes them
         self._metrics = RequestMetrics(processed.raw.arrival_time)
         self._token_bytes: Callable[[int], bytes] | None = None  # which the logprobs share
+        self._accumulator: Accumulator | None = None
+        self._pooled: Pooled | None = None
         self._digest: str | None = None
         self._num_cached_tokens = 0
         self._error: MultigraftError | None = None
@@ -69,6 +74,14 @@ class OutputProcessor:
         if positions := self._prompt_logprobs:
             tokens = self._processed.request.prompt[len(positions) : len(positions) + len(scores)]
             positions.extend(map(self._logprobs, tokens, scores))
+
+    def on_hidden(self, hidden: Floats, head: Head) -> None:
+        processed, rules = self._processed, cast("PoolingRules", self._processed.pooling)
+        self._accumulator = self._accumulator or Accumulator(rules, processed.request)
+        if (data := self._accumulator.add(hidden, head)) is not None:
+            self._pooled, self._accumulator = Pooled(rules.task, data, rules.pooler.labels), None
+            self._metrics = replace(self._metrics, first_token_time=time.time())
+            self._finish(0, "stop")
 
     def on_token(
         self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
@@ -137,6 +150,7 @@ class OutputProcessor:
             raw.adapter,
             self._digest,
             self._error,
+            self._pooled,
         )
 
     def _new_sample(self, index: int) -> _Sample:

@@ -1,7 +1,9 @@
 """Check a request's adapters and their strengths."""
 
 import reprlib
-from collections.abc import Iterable
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -42,3 +44,19 @@ def blend_of(parts: Iterable[tuple[AdapterRef, float]]) -> Blend:
                 "strength has no meaning for it; use it alone, at strength 1"
             )
     return tuple(blend.items())
+
+
+def activations(blend: Blend, prompt: Sequence[int]) -> tuple[int, ...]:
+    """The position from which each adapter applies, or nothing if all apply from the first."""
+    if not any(ref.invocation for ref, _ in blend):
+        return ()
+    return tuple(_last_match(prompt, ref.invocation) if ref.invocation else 0 for ref, _ in blend)
+
+
+def _last_match(prompt: Sequence[int], invocation: Sequence[int]) -> int:
+    """As in PEFT, an adapter whose invocation tokens are not in the prompt never applies."""
+    data, wanted = (array("i", tokens).tobytes() for tokens in (prompt, invocation))
+    end = len(data)
+    while (start := data.rfind(wanted, 0, end)) > 0 and start % 4:
+        end = start + len(wanted) - 1
+    return start // 4 if start >= 0 else sys.maxsize

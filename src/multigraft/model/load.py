@@ -33,6 +33,7 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.overrides import Settings, overridden
+from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.program import build_program, check_sizes, weights
 from multigraft.model.quantized.schemes import (
     OWN_FILES,
@@ -68,6 +69,8 @@ class Model:
         default=None, repr=False
     )
     recipe: str | None = None  # as JSON, if bitsandbytes' values are made from the files' floats
+    pooler: Pooler = field(default_factory=Pooler)
+    head: Head = field(default=(), repr=False)  # of the pooler
 
     def untied(self) -> "Model":
         spec = replace(self.spec, tied_head=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.api.engine_config import EngineConfig
@@ -91,15 +92,19 @@ class CpuBackend:
             config.logprobs_mode.startswith("processed"),
             config.logprobs_mode.endswith("logprobs"),
         )
-        self._runner = self._new_runner()
+        self._runner, self._hidden_size = self._new_runner(), program[-1].reads[0].width
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:
         return self._binding.adapter(modules)
 
     def run(self, batch: Batch) -> StepResult:
+        outputs, width = self._runner.run([each[:_FIELDS] for each in batch]), self._hidden_size
         return [
-            SequenceOutput(finite, tokens, [Scores(*each) for each in scores])
-            for finite, tokens, scores in self._runner.run([each[:_FIELDS] for each in batch])
+            SequenceOutput(
+                *(finite, tokens, [Scores(*each) for each in scores]),
+                hidden=np.frombuffer(hidden, np.float32).reshape(-1, width) if hidden else None,
+            )
+            for finite, tokens, scores, hidden in outputs
         ]
 
     def after_fork(self) -> None:

@@ -24,7 +24,7 @@ class DraftSequence(Sequence):
         self.num_fed = 0  # tokens of the draft that steps have computed
         self.max_tokens, self.chance = 0, 1.0  # the chance that all of the draft is accepted
         self.slots: list[int] = []  # for the states within the draft
-        adapters = served.group.adapters if vocab_size is None else ()
+        adapters = served.group.adapters_at(0) if vocab_size is None else ()
         self._adapters = [(adapter.draft_weights, strength) for adapter, strength in adapters]
         own_size = served.group.request.rules.vocab_size
         self._size = min(own_size, vocab_size or own_size)

@@ -89,7 +89,7 @@ class InputReader:
 
     def read(self, batch: Batch) -> tuple[Inputs, Blocks]:
         geometry = self._geometry
-        tokens, positions, tables, adapters, specs, targets, _, sizes, _, _, keys, _ = zip(
+        tokens, positions, tables, adapters, specs, targets, _, sizes, _, _, _, keys, _ = zip(
             *batch, strict=True
         )
         starts, counts = column(positions), column(map(len, tokens))

@@ -1,0 +1,66 @@
+"""How a model or an adapter turns hidden states into an embedding, or into scores for labels."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Kind = Literal["embed", "classify", "token_classify"]  # vLLM's names for these tasks
+Method = Literal["LAST", "CLS", "MEAN", "MEAN_SQRT_LEN", "WEIGHTED_MEAN", "MAX", "ALL"]
+
+
+def _softmax(x: Floats) -> Floats:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True), np.float32)
+
+
+def _normalize(x: Floats) -> Floats:
+    norms = np.sqrt(np.square(x, dtype=np.float64).sum(-1, keepdims=True))
+    return np.asarray(x / np.maximum(norms, 1e-12), np.float32)
+
+
+ACTIVATIONS: Mapping[str, Callable[[Floats], Floats]] = {
+    "identity": lambda x: x,
+    "normalize": _normalize,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "softmax": _softmax,
+    "tanh": np.tanh,
+}
+
+
+class Dense(NamedTuple):
+    """One layer of a head. It stays on the host, so that one copy serves every back end."""
+
+    weight: Floats  # (outputs, inputs), in C order
+    bias: Floats | None = None
+    activation: str = "identity"
+
+    def __call__(self, rows: Floats) -> Floats:
+        # A matrix product would order its sums by the number of rows, against rule 5.
+        y: Floats = np.vecdot(rows[:, None], self.weight)
+        return ACTIVATIONS[self.activation](y if self.bias is None else y + self.bias)
+
+
+Head = tuple[Dense, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooler:
+    """All but the head's weights. The defaults are those of a model that was trained to write."""
+
+    kind: Kind = "embed"
+    generates: bool = True
+    method: Method = "LAST"
+    width: int = 0  # of the head's output; 0 without a head
+    activation: str = "normalize"  # the last step, unless a request turns it off
+    labels: tuple[str, ...] = ()  # one for each output of a classifier
+    pad_token_id: int | None = None  # A classifier reads the last token that is not this one.
+    step_tag_id: int | None = None  # If set, only these tokens get a row of "ALL".
+    # These come from sentence-transformers' files.
+    prompts: tuple[tuple[str, str], ...] = ()  # each text that may go before a prompt, by its name
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True  # whether that text's tokens count in a mean or a maximum
