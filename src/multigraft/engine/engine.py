@@ -26,6 +26,7 @@ from multigraft.engine.inputs import Chat, Prompt, RawRequest
 from multigraft.engine.loop import LoopClient
 from multigraft.engine.output_queue import OutputQueue
 from multigraft.engine.pooling.rules import served_by
+from multigraft.engine.pooling.scoring import Scoring
 from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.blend import ResolvedAdapters
@@ -131,6 +132,12 @@ class Engine:
         """
         queue = OutputQueue(on_output, caller)
         return RequestHandle(requests, self._input_processor, self.loop, queue, streaming, raises)
+
+    def scoring(self, requests: Sequence[RawRequest]) -> Deferred[Scoring]:
+        """What to run for requests whose prompts are `Pair`s, and how that becomes their scores."""
+        scoring = Scoring()
+        yield from scoring.plan(requests, self.resolve_adapters, self.pooler)
+        return scoring
 
     def default_params(self) -> SamplingParams:
         return self._input_processor.default_params()

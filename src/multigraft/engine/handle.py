@@ -128,7 +128,8 @@ class RequestHandle:
 
     def _blamed(self, index: int, error: MultigraftError) -> MultigraftError:
         if len(self._requests) > 1 and isinstance(error, InvalidRequestError | GenerationError):
-            cause, error = error.__cause__, type(error)(f"{error} (the prompt at index {index})")
+            place = self._requests[index].place or f"the prompt at index {index}"
+            cause, error = error.__cause__, type(error)(f"{error} ({place})")
             error.__cause__ = cause
         return error
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.pooling_params import PoolingParams
@@ -36,7 +36,26 @@ class Chat:
         return vocabulary.tokenizer.render_chat(self.messages, **{**self.options, **own})
 
 
-Prompt = str | Mapping[str, Any] | Sequence[int] | Chat
+@dataclass(frozen=True)
+class Pair:
+    """A query and a document, which a reranker reads as one prompt."""
+
+    query: str
+    document: str
+    chat_template: str | None = None  # with the roles query and document
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    base_template: str | None = None  # the server's; it counts only if it has those roles
+
+
+@dataclass(frozen=True)
+class Side:
+    """One text of a pair, which an embedding model reads after its prompt for that role."""
+
+    text: str
+    role: Literal["query", "document"]
+
+
+Prompt = str | Mapping[str, Any] | Sequence[int] | Chat | Pair | Side
 
 
 class TokenizeOptions(NamedTuple):
@@ -45,7 +64,8 @@ class TokenizeOptions(NamedTuple):
     add_special_tokens: bool | None = None  # by default to a text, and not to a chat
     truncate_to: int | None = None  # -1 for as many tokens as fit
     cache_salt: str | None = None
-    keeps_start: bool = False  # of a truncated prompt, in place of its end
+    # Of a truncated prompt. By default generating keeps the end, and pooling the start.
+    keeps_start: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +85,7 @@ class RawRequest:
     # Whether the outputs' token ids and offsets are arrays in place of lists, and the outputs that
     # a slow reader has not come to are merged. The caller must not change an array of the prompt.
     is_compact: bool = False
+    place: str | None = None  # how an error names it, if not by its index in the call
 
 
 @dataclass(frozen=True)
