@@ -60,7 +60,16 @@ class Pooler:
     labels: tuple[str, ...] = ()  # one for each output of a classifier
     pad_token_id: int | None = None  # A classifier reads the last token that is not this one.
     step_tag_id: int | None = None  # If set, only these tokens get a row of "ALL".
+    use_activation: bool = True  # for a request that does not say
+    dimensions: int | None = None  # likewise
+    # A reranker's head is the LM head's row of one token, less the row of a second if there is one.
+    answer_tokens: tuple[int, ...] = ()
     # These come from sentence-transformers' files.
+    truncate_dim: int | None = None  # cuts the vector after it is normalized, unlike `dimensions`
+    max_seq_length: int | None = None  # A longer text is cut to this many tokens.
+    do_lower_case: bool = False
+    # If set, texts go through the chat template, with this JSON object as its arguments.
+    chat_template_kwargs: str | None = None
     prompts: tuple[tuple[str, str], ...] = ()  # each text that may go before a prompt, by its name
     default_prompt_name: str | None = None
     pools_prompt: bool = True  # whether that text's tokens count in a mean or a maximum
