@@ -11,6 +11,7 @@ from multigraft.lora.trainers.config import Origin, is_note, origin_of
 
 FLOAT32_MAX = 3.4e38
 ALL_LINEAR = "all-linear"
+CLASSIFYING_TASKS = "SEQ_CLS", "TOKEN_CLS"
 
 # These options affect only training, or their effect shows in the tensors or `init_lora_weights`.
 HARMLESS = frozenset(
@@ -33,11 +34,9 @@ HARMLESS = frozenset(
         "peft_version",
         "qalora_group_size",
         "runtime_config",
-        "task_type",
     }
 )
 UNSUPPORTED: Mapping[str, str] = {
-    "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
     "enable_lora": "LoRA on parts of a fused layer",
     "kasa_config": "KaSA",
@@ -51,6 +50,7 @@ UNSUPPORTED: Mapping[str, str] = {
 }
 # A config written for several loaders may repeat an option under another name.
 _OTHER_NAMES = {"alpha": "lora_alpha", "lora_r": "r", "lora_rank": "r", "rank": "r"}
+_TASKS_BY_CLASS = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
 # Other initializations, such as PiSSA, OLoRA, CorDA and LoftQ, rewrite the base's weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -62,6 +62,7 @@ class PeftConfig:
     """The options in use, under PEFT's names. Mappings are held as pairs, to be hashable."""
 
     peft_type: str
+    task_type: str | None
     base_model_name_or_path: str | None
     revision: str | None  # of the base
     init_lora_weights: bool | str
@@ -81,6 +82,7 @@ class PeftConfig:
     trainable_token_indices: tuple[tuple[str, tuple[int, ...]], ...]  # "" is the embedding
     layers_to_transform: int | tuple[int, ...] | None
     layers_pattern: Names
+    alora_invocation_tokens: tuple[int, ...]
     origin: Origin
 
 
@@ -116,6 +118,7 @@ def parse_peft_config(settings: Mapping[str, Any], folder: Path | None = None) -
     tokens = take("trainable_token_indices", [], _is_tokens, "token ids, or lists of them by name")
     return PeftConfig(
         peft_type=peft_type,
+        task_type=_task_type(settings),
         base_model_name_or_path=take("base_model_name_or_path", None, _is_text, "a string"),
         revision=settings["revision"] if _is_text(settings.get("revision")) else None,
         init_lora_weights=take(
@@ -143,6 +146,7 @@ def parse_peft_config(settings: Mapping[str, Any], folder: Path | None = None) -
             "layers_to_transform", None, _one_or_many(lambda n: type(n) is int), "layer numbers"
         ),
         layers_pattern=take("layers_pattern", None, _one_or_many(_is_text), "one or more strings"),
+        alora_invocation_tokens=take("alora_invocation_tokens", [], _many(_is_id), "token ids"),
         origin=origin,
     )
 
@@ -158,7 +162,22 @@ def _peft_type(value: object) -> str:
     return kind
 
 
+def _task_type(settings: Mapping[str, Any]) -> str | None:
+    """Without a task, PEFT records the class of the model."""
+    if task := settings.get("task_type"):
+        return str(task).strip().upper().removeprefix("TASKTYPE.")
+    mapping = settings.get("auto_mapping")
+    name = str(mapping.get("base_model_class")) if isinstance(mapping, Mapping) else ""
+    return next((task for end, task in _TASKS_BY_CLASS.items() if name.endswith(end)), None)
+
+
 def _refuse_others(settings: Mapping[str, Any], origin: Origin) -> None:
+    if settings.get("invocation_string") and not settings.get("alora_invocation_tokens"):
+        raise AdapterError(
+            "invocation_string marks an activated LoRA of IBM's alora package, which PEFT would "
+            "apply to every token; use a release of the adapter that has alora_invocation_tokens, "
+            "or add that option with the string's token ids"
+        )
     for key, value in settings.items():
         if key in USED or key in HARMLESS or _is_off(value):
             continue
@@ -195,8 +214,12 @@ def _is_alpha(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < FLOAT32_MAX
 
 
+def _is_id(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
 def _is_tokens(value: object) -> bool:
-    is_ids = _many(lambda token: type(token) is int and token >= 0)
+    is_ids = _many(_is_id)
     return is_ids(value) or _by_name(is_ids)(value)
 
 

@@ -24,12 +24,12 @@ def tie(embedding: ModuleTensors, head: ModuleTensors) -> None:
         raise _missing(head, "its trainable_tokens_delta")
 
 
-def resize(embedding: ModuleTensors, head: ModuleTensors, *others: ModuleTensors) -> int:
+def resize(embedding: ModuleTensors, head: ModuleTensors | None, *others: ModuleTensors) -> int:
     """Give each module the adapter's vocabulary size, and return that size.
 
     `others` are further tables with a row for each token.
     """
-    base, sides = embedding.target.weight.shape[0], (embedding, head, *others)
+    base, sides = embedding.target.weight.shape[0], [x for x in (embedding, head, *others) if x]
     size, source = base, "trainable_token_indices"
     axes = {"weight": 0, "table_a": 1, "b": 0}
     stated = [
@@ -47,10 +47,11 @@ def resize(embedding: ModuleTensors, head: ModuleTensors, *others: ModuleTensors
             f"{source} is for {size} tokens and the base has {base}; an adapter may add at most "
             f"{MAX_ADDED_TOKENS}, so merge it with PEFT and serve that as the model"
         )
-    for index, side in enumerate(sides):
+    for side in sides:
         side.shape = size, side.shape[1]
         if "weight" not in side.tensors and not set(side.tokens).issuperset(range(base, size)):
-            option = ", or save with save_embedding_layers=True" if index < 2 else ""
+            is_end = side is embedding or side is head
+            option = ", or save with save_embedding_layers=True" if is_end else ""
             raise AdapterError(
                 f"{source} is for {size} tokens and the base has {base}, but the added tokens' "
                 f"rows of {side.target.name} were not saved; add that module to modules_to_save"

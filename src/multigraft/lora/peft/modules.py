@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from multigraft.errors import AdapterError
-from multigraft.lora.peft.config import PeftConfig
+from multigraft.lora.peft.config import CLASSIFYING_TASKS, PeftConfig
+from multigraft.lora.peft.head import is_of_head, plan_head, without_head
 from multigraft.lora.peft.keys import (
     ENDINGS,
     PREFIX,
@@ -65,13 +66,21 @@ class TensorMapper:
         self._names, self._ranks = model.spec.names, layout.ranks
         self._matcher = TargetMatcher(layout.config)
         self._ties = config.ensure_weight_tying and model.spec.tied_head
-        keyed = [(path, parse_key(path), info) for path, info in self._in_use(layout)]
+        named = list(self._in_use(layout))
+        self.head = plan_head([x for x in named if is_of_head(x[0])], config, self._matcher, model)
+        is_classifier = bool(self.head) or config.task_type in CLASSIFYING_TASKS
+        self.has_lm_head = not (is_classifier or layout.name_map.is_bare)  # in the trainer's model
+        keyed = [(path, parse_key(path), info) for path, info in named if not is_of_head(path)]
         tuned = {self._name_map.to_engine(key.module) for _, key, _ in keyed if key}
         self._targets = trainer_targets(model.spec, layout.targets, tuned)
+        if is_classifier and not self.head and model.pooler.kind == "embed":
+            raise without_head(model)
+        if not self.has_lm_head:
+            self._targets = {k: v for k, v in self._targets.items() if k != self._names.head}
         for path, key, info in keyed:
             self._add(info, path, key)
         self._tuned = [name for name, m in self.modules.items() if not _TUNED.isdisjoint(m.tensors)]
-        if not self._tuned:
+        if not (self._tuned or (self.head and self.head.rank)):
             raise self._without_tensors()
         kinds = {module.target.kind for module in self.modules.values()}
         self._has_single_experts = "expert" in kinds

@@ -13,10 +13,12 @@ from typing import NamedTuple
 from multigraft.backends.interface import ModuleDelta
 from multigraft.core.adapter import Adapter
 from multigraft.errors import AdapterError, ModelError
+from multigraft.lora.peft.activated import check_activated, check_frozen_copies
 from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.deltas import check_parameters, module_deltas
 from multigraft.lora.peft.effect import why_no_effect
 from multigraft.lora.peft.embeddings import resize, tie
+from multigraft.lora.peft.head import HeadTensors
 from multigraft.lora.peft.modules import ModuleTensors, TensorMapper
 from multigraft.lora.peft.shapes import check_shapes, count_values
 from multigraft.lora.peft.target_modules import find_target_modules
@@ -27,6 +29,7 @@ from multigraft.model.safetensors_header import Header, parse_header
 
 _MAX_REMEMBERED_PLANS = 16
 _FREE_UNUSED_VALUES = 2**26  # A file may hold this many under any adapter budget.
+HEAD_VALUE_COST = 2  # A head stays in float32.
 _FEATURES_BY_ROLE = {
     "b_bias": "lora_bias",
     "bias": "bias",
@@ -54,6 +57,10 @@ class AdapterPlan:
     others: Sequence[ModuleTensors]
     last_trained_token: int  # the highest id in trainable_token_indices, or -1
     structure_digest: bytes  # of all that decides the outputs, except the tensors' values
+    task_type: str | None
+    has_lm_head: bool  # False if it was trained on a classifier, or on the bare trunk
+    head: HeadTensors | None
+    invocation: tuple[int, ...]
 
 
 class WeightsSummary(NamedTuple):
@@ -86,7 +93,9 @@ class AdapterReader:
             deltas.update(module_deltas(plan.others, arrays, self.model.read))
         except ModelError as error:
             raise AdapterError(f"it needs the base model's weights, and {error}") from error
-        return Adapter(digest, deltas)
+        if plan.invocation:
+            check_frozen_copies(deltas)
+        return Adapter(digest, deltas, plan.head.read(arrays, self.model.head) if plan.head else ())
 
     def digest(self, plan: AdapterPlan, file: BufferedIOBase) -> str:
         """The digest that `read` gives, with no tensor held in memory."""
@@ -104,9 +113,8 @@ class AdapterReader:
         }
         zero = [name for name, pair in pairs.items() if not all(arrays[x].any() for x in pair)]
         plain = (ModuleDelta(arrays[a], arrays[b], scale) for _, a, b, scale in plan.plain)
-        return WeightsSummary(
-            digest, zero, why_no_effect(plain, plan.others, arrays, self.model.read)
-        )
+        no_effect = why_no_effect(plain, plan.others, arrays, self.model.read)
+        return WeightsSummary(digest, zero, None if plan.head else no_effect)
 
     def structure_digest(
         self, modules: Sequence[ModuleTensors], infos: Sequence[TensorInfo]
@@ -132,27 +140,39 @@ class AdapterReader:
     def _plan(self, config: PeftConfig, infos: Sequence[TensorInfo]) -> AdapterPlan:
         spec = self.model.spec
         mapper = TensorMapper(self.model, self._targets, config, infos)
-        ends = mapper.modules[spec.names.embed], mapper.modules[spec.names.head]
-        if spec.tied_head:
-            tie(*ends)
-        tables = [m for m in mapper.modules.values() if m.target.by_token and m is not ends[0]]
-        vocab_size = resize(*ends, *tables)
+        embedding, lm_head = mapper.modules[spec.names.embed], mapper.modules.get(spec.names.head)
+        if spec.tied_head and lm_head:
+            tie(embedding, lm_head)
+        embedding.tensors.pop("frozen", None)
+        tables = [m for m in mapper.modules.values() if m.target.by_token and m is not embedding]
+        vocab_size, head = resize(embedding, lm_head, *tables), mapper.head
         modules = [module for _, module in sorted(mapper.modules.items()) if module.tensors]
         for module in modules:
             check_shapes(module, self.model.name)
-        if all(not m.scale and m.tensors.keys() == {*m.lora_roles} for m in modules):
+        if modules and all(not m.scale and m.tensors.keys() == {*m.lora_roles} for m in modules):
             raise AdapterError(
                 "lora_alpha is 0 in its config, so it would change nothing; set the value that it "
                 "was trained with, which verl's model_merger does not record"
             )
         ranks = {module.target.name: module.rank for module in modules if module.rank}
         num_values = sum(map(count_values, modules))
+        num_values += HEAD_VALUE_COST * head.width * (spec.hidden_size + 1) if head else 0
         self._check_limits(ranks, num_values, sum(info.size for info in infos) - num_values)
 
         features = {feature for module in modules for feature in self._features(module)}
         if vocab_size != spec.vocab_size:
             features.add("added_tokens" if vocab_size > spec.vocab_size else "fewer_tokens")
         blends = features.isdisjoint({"dora", "ia3", "norms", "added_tokens", "fewer_tokens"})
+        if invocation := config.alora_invocation_tokens:
+            check_activated(config, features | ({"classifier"} if head else set()), spec.vocab_size)
+            features.add("activated")
+        if head:
+            features.add("classifier")
+        structure = self.structure_digest(modules, infos)
+        if head or invocation:  # Other adapters keep the digests by which stored outputs resume.
+            roles = head and [head.scale, {k: infos.index(x) for k, x in head.tensors.items()}]
+            more = json.dumps([roles, invocation], sort_keys=True).encode()
+            structure = hashlib.sha256(structure + more).digest()
         if unused := mapper.unused_tensors:
             features.add("unused_tensors")
             _logger.warning(
@@ -164,14 +184,20 @@ class AdapterReader:
         for module in modules:
             (plain if _is_plain(module) else others).append(module)
         return AdapterPlan(
-            *(infos, num_values, vocab_size, frozenset(features), ranks, blends),
+            *(infos, num_values, vocab_size, frozenset(features), ranks, blends and not head),
             runs=list(runs_of(infos)),
             plain=[
                 (m.target.name, m.tensors["a"].name, m.tensors["b"].name, m.scale) for m in plain
             ],
             others=others,
-            last_trained_token=max((x for m in (*ends, *tables) for x in m.tokens), default=-1),
-            structure_digest=self.structure_digest(modules, infos),
+            last_trained_token=max(
+                (x for m in (embedding, lm_head, *tables) if m for x in m.tokens), default=-1
+            ),
+            structure_digest=structure,
+            task_type=config.task_type,
+            has_lm_head=mapper.has_lm_head,
+            head=head,
+            invocation=invocation,
         )
 
     def _parse_and_plan(self, config: PeftConfig, header: Header) -> AdapterPlan:

@@ -30,6 +30,7 @@ from multigraft.lora.trainers.config import as_peft_config
 from multigraft.model.damage import describe_absence, describe_damage
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.json_file import read_json
+from multigraft.model.pooling.pooler import Pooler
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -136,6 +137,22 @@ def planned_ref(
     return AdapterRef(
         *(source, version, plan.num_values, read, plan.vocab_size, plan.features, plan.blends),
         last_trained_token=plan.last_trained_token,
+        pooler=_pooler(plan),
+        invocation=plan.invocation,
+    )
+
+
+def _pooler(plan: AdapterPlan) -> Pooler | None:
+    if not plan.head:
+        return None if plan.has_lm_head else Pooler(generates=False)
+    width, by_token = plan.head.width, plan.task_type == "TOKEN_CLS"
+    return Pooler(
+        kind="token_classify" if by_token else "classify",
+        generates=False,
+        method="ALL" if by_token else "LAST",
+        width=width,
+        activation="softmax" if width > 1 else "identity",
+        labels=tuple(f"LABEL_{index}" for index in range(width)),
     )
 
 

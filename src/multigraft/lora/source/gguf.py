@@ -71,6 +71,7 @@ def read_gguf_config(path: Path) -> PeftConfig:
         config = parse_peft_config(
             {
                 "peft_type": "LORA",
+                "task_type": "CAUSAL_LM",
                 "lora_alpha": alpha,
                 "use_rslora": metadata.get("adapter.lora.use_rslora"),
                 "alora_invocation_tokens": metadata.get("adapter.alora.invocation_tokens"),

@@ -47,7 +47,7 @@ class TrainerLayout:
             paths = without_adapter_name([unwrapped(info.name) for info in infos])
             self._named = [(path, each) for path, each in zip(paths, infos, strict=True) if path]
         inside = (path for path, _ in self._named if not is_outside_decoder(path))
-        self.name_map = ModuleNameMap(inside, spec.names, targets)
+        self.name_map = ModuleNameMap(inside, spec.names, targets, config.task_type == "CAUSAL_LM")
         self._rename_head()
         self._paths = [path for path, _ in self._named]
         self._has_head = any(f".{spec.names.head}." in f".{path}" for path in self._paths)

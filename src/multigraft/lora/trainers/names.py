@@ -20,9 +20,13 @@ _RESPELLINGS = (
 class ModuleNameMap:
     """The paths of an adapter's tensors show which spellings its trainer used."""
 
-    def __init__(self, paths: Iterable[str], names: Names, modules: Collection[str]) -> None:
+    def __init__(
+        self, paths: Iterable[str], names: Names, modules: Collection[str], is_causal: bool
+    ) -> None:
         theirs = "".join(f"\n{path}" for path in paths)
-        self._parent = next((pair for pair in _PARENTS if f"\n{pair[0]}" in theirs), ("", ""))
+        bare = None if is_causal else _bare_parent(theirs, names.trunk, modules)
+        self.is_bare = bare is not None  # The trainer's model was the trunk, as AutoModel gives it.
+        self._parent = bare or next((x for x in _PARENTS if f"\n{x[0]}" in theirs), ("", ""))
 
         def is_used(old: str, new: str) -> bool:
             if (old, new) == _MIXTRAL:  # Here the other spelling is transformers' own.
@@ -48,3 +52,13 @@ class ModuleNameMap:
         for pair in self._respellings:
             module = f"{module}.".replace(pair[old], pair[new])[:-1]
         return module
+
+
+def _bare_parent(theirs: str, trunk: str, modules: Collection[str]) -> tuple[str, str] | None:
+    if f"\n{trunk}" in theirs:
+        return None
+    children = {x.removeprefix(trunk).partition(".")[0] for x in modules if x.startswith(trunk)}
+    for parent in ("", "language_model."):
+        if any(f"\n{parent}{child}." in theirs for child in children):
+            return parent, trunk
+    return None
