@@ -43,6 +43,7 @@ def classifier(base, path, labels=3, *, problem_type=None, task="SEQ_CLS", **opt
 
 
 def token_classifier(base, path, labels=3, **options):
+    options = {"modules_to_save": ["score", "classifier"]} | options  # or all-linear takes the head
     return classifier(base, path, labels, task="TOKEN_CLS", **options)
 
 
