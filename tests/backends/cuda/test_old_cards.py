@@ -8,12 +8,13 @@ import torch
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda import start
+from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.cuda.kernels import card, prompts
 from multigraft.backends.interface import ModuleDelta
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.model.program import build_program, weights
 from tests.backends import programs
-from tests.backends.cuda.targets import cuda_target, stand_in_for_t4
+from tests.backends.cuda.targets import PLACE, cuda_target, stand_in_for_t4
 from tests.backends.programs import random_adapter, random_weight
 from tests.backends.rig import Rig
 
@@ -37,6 +38,15 @@ def test_prompts_take_sdpa_beside_decodes_that_take_the_kernel(monkeypatch):
     rig.check(short[:1], long[:27], tolerance=5e-5)
     rig.check(long[27:], short[1:], tolerance=5e-5)
     assert taken == [(0, 0), (9, 0), (0, 27), (9, 27)]
+
+
+@pytest.mark.parametrize(("capability", "graphs", "rows"), [((7, 5), 70, 512), ((8, 0), 110, 4096)])
+def test_graphs_are_as_many_and_as_large_as_the_docs_say(monkeypatch, capability, graphs, rows):
+    monkeypatch.setattr(card, "capability", lambda _: capability)
+    config = EngineConfig(dtype="float16", kv_cache_memory_bytes=2**20)
+    buckets = CudaBackend(GEMMA, random_weight, config, 64, PLACE)._buckets
+    assert 2 * len(buckets.body + buckets.head) == graphs  # with adapters and without
+    assert [buckets.for_body(count, 1).rows for count in (rows, rows + 1)] == [rows, 0]
 
 
 def test_auto_is_float16_and_bfloat16_is_refused(monkeypatch):

@@ -15,6 +15,7 @@ from multigraft.backends.cuda.adapters import AdapterPool, DeviceAdapter
 from multigraft.backends.cuda.collector import collect_less_often
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import geometry_of
+from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.quantized.packing import formats
 from multigraft.backends.cuda.state_tables import check_slots
@@ -68,7 +69,9 @@ class CudaBackend:
         fork.after_fork(self._mark_forked)
         self._max_logits = max(min(config.max_num_seqs, self.max_rows), _LEAST_LOGITS)
         self._geometry = geometry_of(program, self._device, self.block_size, max_model_len)
-        self._buckets = Buckets(self.max_rows, self._max_logits)
+        self._buckets = Buckets(
+            self.max_rows, self._max_logits, card.is_before_ampere(torch_device)
+        )
         self.runs_ahead = not (config.enforce_eager or self._geometry.has_state)
         self._num_scratch = SCRATCH_SLOTS * self._geometry.has_state
         weakref.finalize(self, _release, self._device, vars(self)).atexit = False

@@ -7,6 +7,8 @@ LONGEST_SHORT = 16  # tokens of an input that takes only short tiles, such as a 
 _SHORT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Past these a step's GEMMs hide its launches, so padding would cost more than a graph saves.
 _LONG_SIZES = (32, *range(64, 512, 64), *range(512, 2048, 128), *range(2048, 4097, 256))
+# A T4's GEMMs do so sooner, and to run every larger graph would add minutes to its start.
+_MOST_ROWS_BEFORE_AMPERE = 512
 
 
 class Bucket(NamedTuple):
@@ -19,12 +21,13 @@ class Bucket(NamedTuple):
 class Buckets:
     """The body is the ops before the `Select`, and the head those after it."""
 
-    def __init__(self, max_rows: int, max_inputs: int) -> None:
+    def __init__(self, max_rows: int, max_inputs: int, is_before_ampere: bool) -> None:
         """`max_inputs` bounds a batch's rows of logits too."""
         self.max_inputs, most = max_inputs, min(max_rows, max_inputs)
+        longest = _MOST_ROWS_BEFORE_AMPERE if is_before_ampere else _LONG_SIZES[-1]
         self.body = [
             *_up_to(min(max_rows, _SHORT_SIZES[-1]), _SHORT_SIZES, False),
-            *_up_to(min(max_rows, _LONG_SIZES[-1]), _LONG_SIZES, True),
+            *_up_to(min(max_rows, longest), _LONG_SIZES, True),
         ]
         self.head = _up_to(most, (*_SHORT_SIZES, *range(384, most, 128)), False)
 
