@@ -85,6 +85,15 @@ def test_each_half_without_a_graph_is_one_that_the_docs_list(monkeypatch):
     assert sizes == [0, 1, 0, 0, 0, 0]
 
 
+def test_tables_of_the_largest_head_lie_where_its_graph_reads_them(monkeypatch):
+    rig = Rig(EXACT, ONE_LAYER, max_num_seqs=2**15, max_num_batched_tokens=2**15)
+    forward, buckets = rig.backend._forward, rig.backend._buckets
+    inputs, _ = forward.reader.read([rig.scoring(rig.sequence(2, random_adapter(ONE_LAYER, 1)))])
+    monkeypatch.setattr(Forward, "_run", lambda *_: None)
+    monkeypatch.setattr(Device, "tensor", lambda *_: pytest.fail("a table got a tensor of its own"))
+    forward.launch(inputs, buckets=(buckets.body[-1], buckets.head[-1]))
+
+
 def test_draft_with_state_replays_a_graph_and_survives_halving(monkeypatch):
     sizes = watch_halves(monkeypatch)
     rig = Rig(EXACT, RECURRENT, max_num_seqs=2, spec_method="ngram")

@@ -25,7 +25,8 @@ from multigraft.backends.cuda.steps.metadata import DeviceMetadata, HalfTables
 from multigraft.backends.cuda.steps.staging import Staging, Views
 from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
 
-_STAGING_SIZE = 2**19  # several times the tables of the largest graph
+# A graph cannot read a table that did not fit. A body's are bounded, and a head's grow by the row.
+_STAGING_SIZE, _STAGING_A_ROW = 2**19, 64
 
 
 class Launched(NamedTuple):
@@ -58,7 +59,8 @@ class Forward:
         self._cache = model.new_cache(cache_size, geometry.block_size)
         most = buckets.max_inputs
         self.reader = InputReader(device, geometry, cache_size.num_blocks, most)
-        self._body, self._head = Staging(device, _STAGING_SIZE), Staging(device, _STAGING_SIZE)
+        self._body = Staging(device, _STAGING_SIZE)
+        self._head = Staging(device, _STAGING_SIZE + _STAGING_A_ROW * most)
         self._selected: dict[Hashable, Tensor] = {}  # what the body hands to the head
         self._finite = device.empty(max_rows, dtype=torch.int32)
         self._logits = device.empty(min(most, max_rows), geometry.vocab_size, dtype=torch.float32)
