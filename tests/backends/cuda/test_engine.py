@@ -1,8 +1,10 @@
 """The CUDA back end behind `LLM`, and how a device is chosen."""
 
+import gc
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tokenizers import Tokenizer, models
 from multigraft import LLM, SamplingParams
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends import choose
+from multigraft.backends.cuda import start
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.steps.forward import Forward
@@ -177,6 +180,18 @@ def test_ranks_may_not_mix_a_t4_with_a_later_gpu(old_gpu, monkeypatch, model):
     monkeypatch.setattr(card, "capability", lambda device: (7, 5) if device.index else (8, 0))
     with pytest.raises(ModelError, match="choose GPUs of one kind"):
         LLM(model[0], device="cuda", tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize(("before", "after"), [(700, 20_000), (0, 0), (50_000, 50_000)])
+def test_schedulers_process_collects_less_often_and_never_more(
+    old_gpu, monkeypatch, request, before, after
+):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(start, "ParallelBackend", lambda *_: None)
+    gc.set_threshold(before, 7, 8)
+    start.start((), None, EngineConfig(tensor_parallel_size=2), 64, {})
+    assert gc.get_threshold() == (after, 7, 8)
 
 
 def test_several_ranks_on_the_cpu_are_refused(model):

@@ -12,7 +12,6 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.cuda.adapters import AdapterPool, DeviceAdapter
-from multigraft.backends.cuda.collector import collect_less_often
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import geometry_of
 from multigraft.backends.cuda.kernels import card
@@ -99,7 +98,6 @@ class CudaBackend:
 
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs now, so that no request waits for that."""
-        collect_less_often()
         buckets, adapter = self._buckets, self._dummy_adapter()
         with self._device.current():
             for adapters in ([(adapter, 1.0)], []):

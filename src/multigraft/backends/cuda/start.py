@@ -8,6 +8,7 @@ import triton
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
+from multigraft.backends.cuda.collector import collect_less_often
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.tp.driver import ParallelBackend
@@ -89,6 +90,8 @@ def start(
         config = replace(config, dtype="float16") if config.dtype == "auto" else config
     if triton.knobs.runtime.interpret:
         checks.choice("dtype under TRITON_INTERPRET", config.dtype, ("float32", "float16"))
+    else:
+        collect_less_often()
     if count > 1:
         return ParallelBackend(program, read, config, max_model_len, devices, quantized)
     with explained_memory_errors(config):

@@ -15,6 +15,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.cuda.adapters import DeviceAdapter
 from multigraft.backends.cuda.backend import CudaBackend, explained_memory_errors
+from multigraft.backends.cuda.collector import collect_less_often
 from multigraft.backends.cuda.tp.collectives import TensorParallelGroup
 from multigraft.backends.cuda.tp.messages import unpack
 from multigraft.backends.cuda.tp.shard import Shard
@@ -49,6 +50,7 @@ class Worker:
         torch_device, count = devices[self._rank], len(devices)
         if torch_device.type == "cuda":
             torch.cuda.set_device(torch_device)
+            collect_less_often()
         transport = "nccl" if len(set(devices)) == count else "gloo"  # NCCL needs a GPU for each
         distributed.init_process_group(transport, store, rank=self._rank, world_size=count)
         shard = self._shard = Shard(program, read, self._rank, count)
