@@ -8,6 +8,7 @@ import torch
 from triton.runtime import interpreter
 
 from multigraft.backends.cuda.kernels import attention, lora, sampling
+from multigraft.backends.cuda.steps import attention_tiles
 from multigraft.backends.interface import SampleSpec, Sampling
 from multigraft.model.program import build_program
 from tests.backends import programs
@@ -63,19 +64,19 @@ def test_top_p_reads_a_long_row_a_few_times(monkeypatch, spread):
 
 
 def test_long_contexts_are_split(monkeypatch):
-    monkeypatch.setattr("multigraft.backends.cuda.steps.attention_tiles._LEAST_SPLIT", 8)
+    monkeypatch.setattr(attention_tiles, "_LEAST_SPLIT", 8)
     monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
-    splits, attend = {}, attention.attend
+    splits, cut = {}, attention_tiles._cut
 
-    def watched(op, *rest):
-        table = rest[-1].table.view(-1, attention.TILE_FIELDS.value).cpu()
-        splits[op.window] = max(splits.get(op.window, 0), table[:, 5].max())
-        attend(op, *rest)
+    def watched(spans, chosen, window, *rest):
+        table, num_partials = cut(spans, chosen, window, *rest)
+        splits[window] = table[5 :: attention.TILE_FIELDS.value].max(initial=splits.get(window, 0))
+        return table, num_partials
 
-    monkeypatch.setattr(attention, "attend", watched)
+    monkeypatch.setattr(attention_tiles, "_cut", watched)
     windowed = replace(programs._ATTENTION, rotary=None, window=70, sinks="{}.sinks")
     program = build_program(programs._with_layers((programs._ATTENTION,), (windowed,)))
-    rig = Rig(EXACT, program, enforce_eager=True)
+    rig = Rig(EXACT, program)
     long, short = rig.sequence(150), rig.sequence(3)
     rig.check(long[:140], short[:1], tolerance=TOLERANCE)
     for step in ((long[140:149], short[1:2]), (long[149:], short[2:])):

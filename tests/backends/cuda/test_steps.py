@@ -1,6 +1,7 @@
-"""What only the CUDA back end does: graphs, split contexts, and failures."""
+"""What only the CUDA back end does: graphs, memory and failures."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.steps import attention_tiles
 from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.interface import DeviceLostError, ModuleDelta, SampleSpec, Sampling
 from multigraft.errors import EngineClosedError, ModelError
@@ -110,26 +110,6 @@ def test_enforce_eager_uses_no_graph(monkeypatch):
     rig = Rig(EXACT, ONE_LAYER, enforce_eager=True)
     decode(rig, [started(rig, 3)])
     assert not rig.backend.runs_ahead
-
-
-def test_long_contexts_are_split(monkeypatch):
-    splits, cut = [], attention_tiles._cut
-
-    def watched(*arguments):
-        table, num_partials = cut(*arguments)
-        splits.append(table[5::7].max(initial=0))
-        return table, num_partials
-
-    monkeypatch.setattr(attention_tiles, "_cut", watched)
-    monkeypatch.setattr(attention_tiles, "_LEAST_SPLIT", 8)
-    monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
-    windowed = replace(programs._ATTENTION, rotary=None, window=70, sinks="{}.sinks")
-    rig = Rig(EXACT, build_program(programs._with_layers((programs._ATTENTION,), (windowed,))))
-    long, short = rig.sequence(150), rig.sequence(3)
-    for step in ((long[:140], short[:1]), (long[140:149], short[1:2]), (long[149:], short[2:])):
-        splits.clear()
-        rig.check(*step, tolerance=TOLERANCE)
-        assert sum(count > 1 for count in splits) == 2  # in each layer
 
 
 def test_large_states_are_split():
@@ -259,7 +239,7 @@ def test_cache_takes_what_the_trial_step_and_the_adapters_leave(monkeypatch):
 
 def test_forked_child_is_told_what_to_do(monkeypatch):
     rig = Rig(EXACT, ONE_LAYER)
-    monkeypatch.setattr(rig.backend._device, "is_gpu", True)
+    monkeypatch.setattr(rig.backend, "_device", SimpleNamespace(is_gpu=True))
     rig.backend.after_fork()  # The process that made the back end may go on.
 
     def in_child():
