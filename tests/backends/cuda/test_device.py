@@ -253,7 +253,7 @@ def test_garbage_is_not_collected_in_a_capture(cuda):
     def forward():
         assert not gc.isenabled()
 
-    gpu().capture(forward, warm_up=False)
+    gpu()._graphs.capture(forward)
     assert gc.isenabled()
 
 
@@ -265,7 +265,7 @@ def test_other_thread_destroys_its_graphs_only_after_the_capture(cuda):
         threads.append(in_thread(old.release))
         threads[0].join(0.05)
 
-    gpu().capture(forward, warm_up=False)
+    gpu()._graphs.capture(forward)
     threads[0].join()
     assert cuda.log[-1] == ("destroy",)
     assert ("destroy in a capture",) not in cuda.log
@@ -296,7 +296,7 @@ def test_capture_that_runs_out_of_memory_ends_and_another_can_follow(cuda):
             raise torch.OutOfMemoryError
 
     with pytest.raises(torch.OutOfMemoryError):
-        card.capture(forward, warm_up=False)
+        card._graphs.capture(forward)
     assert gc.isenabled()
     assert cuda.current_stream().name == "default"
     card.capture(cuda.gemm)()

@@ -86,8 +86,8 @@ def test_capture_that_runs_out_of_memory_leaves_the_device_usable():
             device.empty(2**40)
 
     with pytest.raises(torch.OutOfMemoryError):
-        device.capture(forward, warm_up=False)
-    device.capture(partial(product.y.fill_, 5), warm_up=False)()
+        device._graphs.capture(forward)
+    device._graphs.capture(partial(product.y.fill_, 5))()
     assert product.y.unique().tolist() == [5]
     product.check()
     device.release()

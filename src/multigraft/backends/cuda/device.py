@@ -124,16 +124,15 @@ class Device:
         weakref.finalize(wait, self._spare_events.append, event).atexit = False
         return wait
 
-    def capture(self, function: Callable[[], object], warm_up: bool = True) -> Callable[[], object]:
+    def capture(self, function: Callable[[], object]) -> Callable[[], object]:
         """Capture `function` in a CUDA graph, and return what replays it.
 
-        A capture may not compile or load anything, so with `warm_up` the function first runs once.
+        A capture may not compile or load anything, so the function first runs once.
         A device's graphs share their memory: results must go to tensors that were made before.
         """
         if not self.is_gpu:
             return function  # Like a graph, this sees no change except in tensors' contents.
-        if warm_up:
-            function()
+        function()
         return self._graphs.capture(function)
 
     @contextmanager

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.kernels import attention, card, prompts
-from multigraft.backends.interface import SequenceInput
 from multigraft.model import ops
 from multigraft.model.cache import cache_layout
 
@@ -46,9 +45,6 @@ class Geometry:
     sdpa_kinds: frozenset[AttentionKind]  # in which a long sequence is a `Prompt`, with no tiles
     body_kinds: tuple[AttentionKind, ...]  # of the attention before the `Select`
     head_kinds: tuple[AttentionKind, ...]
-
-    def num_blocks(self, seq_input: SequenceInput) -> int:
-        return (seq_input.start + len(seq_input.tokens) - 1) // self.block_size + 1
 
 
 def geometry_of(program: ops.Program, device: Device, block_size: int, max_length: int) -> Geometry:

@@ -7,7 +7,8 @@ import numpy as np
 
 from multigraft.backends.cuda.kernels.chunked_scan import CHUNK
 from multigraft.backends.cuda.kernels.recurrent import SEGMENT_FIELDS, SEQUENCE_FIELDS
-from multigraft.backends.cuda.tables import Table, check_range, integers, padded
+from multigraft.backends.cuda.steps.device_lists import checked
+from multigraft.backends.cuda.tables import Table, integers, padded
 from multigraft.backends.interface import NO_SLOT, Batch, SequenceInput
 
 # A graph launches the chunks' work even if it has no prompt, and the small ones mostly decode.
@@ -18,7 +19,7 @@ _LEAST_PROMPT = 2 * CHUNK.value
 def check_slots(batch: Batch, num_slots: int) -> None:
     reads = [seq_input.state for seq_input in batch if seq_input.start]
     writes = [slot for seq_input in batch for _, slot in seq_input.state_writes]
-    check_range("state slots", integers(array("i", reads + writes)), num_slots)
+    checked("state slots", num_slots, reads + writes)
     if len(set(writes).difference(reads)) < len(writes):
         raise ValueError("a step writes a state slot twice, or one that it reads")
     for seq_input in batch:

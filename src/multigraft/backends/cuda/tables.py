@@ -29,11 +29,6 @@ def spread(counts: Table) -> tuple[Table, Table]:
     return owners, np.arange(len(owners)) - starts_of(counts)[owners]
 
 
-def check_range(name: str, values: Table, limit: int) -> None:
-    if len(values) and not 0 <= values.min() <= values.max() < limit:
-        raise ValueError(f"{name} run from {values.min()} to {values.max()}, outside [0, {limit})")
-
-
 def padded(values: Table, length: int, filler: int = 0) -> Table:
     """Fill a table up to the fixed length that a graph needs. A length of 0 leaves it as it is."""
     if not length:
