@@ -18,8 +18,8 @@ ACTIVATIONS = {
 }
 
 
-def forward(program, read, tokens, adapters=(), cached=lambda values: values, vocab_size=0):
-    """The logits at every position of one whole sequence.
+def forward(program, read, tokens, adapters=(), cached=lambda x: x, vocab_size=0, hidden=False):
+    """The logits, or the final hidden states, at every position of one whole sequence.
 
     `adapters` holds (changes by module, strength) pairs. `cached` rounds keys and values.
     """
@@ -84,7 +84,7 @@ def forward(program, read, tokens, adapters=(), cached=lambda values: values, vo
                 buffers = {buffer: buffers[buffer] for buffer in op.buffers}
             case _:
                 raise TypeError(op)
-    return buffers[program[-1].dst]
+    return buffers[program[-1].src if hidden else program[-1].dst]
 
 
 class _Modules:

@@ -107,7 +107,7 @@ class Rig:
         outputs = self.backend.run([self.scoring(sequence) for sequence in sequences])
         return [self.logits_of(output) for output in outputs]
 
-    def expected(self, sequence, vocab_size=0):
+    def expected(self, sequence, vocab_size=0, hidden=False):
         def read(weight):
             values = self._read(weight)
             return self._stored(values) if values.ndim == 2 else values
@@ -124,13 +124,19 @@ class Rig:
             return change
 
         adapters = [(stored(modules), strength) for modules, strength in sequence.adapters]
-        logits = forward(self.program, read, sequence.tokens, adapters, self._stored, vocab_size)
-        return logits[sequence.start :]
+        given = sequence.tokens, adapters, self._stored, vocab_size, hidden
+        return forward(self.program, read, *given)[sequence.start :]
 
     def check(self, *sequences, tolerance):
         """Run one step, and compare every logit of every row."""
         for sequence, logits in zip(sequences, self.logits(*sequences), strict=True):
             assert_close(logits, self.expected(sequence), tolerance)
+
+    def check_hidden(self, output, sequence, count, tolerance):
+        """Compare an output with the hidden states of the sequence's last rows."""
+        assert output.finite and output.hidden.dtype == np.float32
+        assert not (len(output.tokens) or len(output.scores))
+        assert_close(output.hidden, self.expected(sequence, hidden=True)[-count:], tolerance)
 
     def _read(self, weight):
         values = self._given[weight.name] if weight.name in self._given else random_weight(weight)

@@ -256,6 +256,9 @@ def test_stale_nan_in_reused_blocks_does_not_leak(target, tolerance, block_size)
 
 
 MALFORMED = {
+    "logits and hidden states": lambda backend: {"num_hidden": 1},
+    "too many hidden states": lambda backend: {"num_hidden": 3, "sample_specs": []},
+    "negative hidden states": lambda backend: {"num_hidden": -1, "sample_specs": []},
     "negative token": lambda backend: {"tokens": [1, -1]},
     "token past the vocabulary": lambda backend: {"tokens": [VOCAB_SIZE, 1]},
     "token past 32 bits": lambda backend: {"tokens": [2**32 + 1, 1]},

@@ -103,6 +103,26 @@ def test_hybrids_among_neighbours_in_chunks_and_from_snapshots(cpu, name):
         np.testing.assert_array_equal(logits, alone[position:])
 
 
+@pytest.mark.parametrize("name", ["llama", *HYBRIDS])
+def test_hidden_states_among_neighbours_and_in_chunks(cpu, name):
+    program = HYBRIDS.get(name, LLAMA)
+    adapter = random_adapter(program, 7)
+    rig = Rig(cpu, program, num_threads=1)
+    [alone] = rig.backend.run([rig.seq_input(rig.sequence(TOKENS, adapter), num_hidden=LENGTH)])
+    [logits] = rig.logits(rig.sequence(TOKENS[:5], adapter))
+
+    rig = Rig(cpu, program, num_threads=3, block_size=32)
+    sequence, scored = rig.sequence(TOKENS, adapter), rig.sequence(TOKENS[:5], adapter)
+    other = rig.sequence(4)
+    for start, stop, count in [(0, 1, 1), (1, 40, 3), (40, 149, 109), (149, 150, 1)]:
+        own = rig.seq_input(sequence[start:stop], num_hidden=count)
+        _, output, neighbour = rig.backend.run(
+            [rig.seq_input(other, num_hidden=2), own, rig.scoring(scored)]
+        )
+        np.testing.assert_array_equal(output.hidden, alone.hidden[stop - count : stop])
+        np.testing.assert_array_equal(rig.logits_of(neighbour), logits)
+
+
 def test_draws(cpu, program):
     def draw_among(num_others, num_threads):
         rig = Rig(cpu, program, num_threads=num_threads, logprobs_mode="processed_logprobs")

@@ -91,7 +91,10 @@ def test_two_ranks_run_the_hybrid_blocks():
     rig = Rig(cuda_target("float32")._replace(build=two_ranks), HYBRID, enforce_eager=EAGER)
     norm = ModuleDelta(gain=1 + noise(1, _MAMBA.num_heads * _MAMBA.head_size, size=0.3))
     sequence = rig.sequence(7, programs.random_adapter(HYBRID, 2) | {"1.mixer.norm": norm})
-    [output] = rig.backend.run([rig.scoring(sequence[:5], 2)])
+    text = rig.sequence(3)
+    batch = [rig.seq_input(text, num_hidden=2), rig.scoring(sequence[:5], 2)]
+    pooled, output = rig.backend.run(batch)
+    rig.check_hidden(pooled, text, 2, 5e-5)
     assert_close(rig.logits_of(output), rig.expected(sequence[3:5]), 5e-5)
     verify(rig, sequence[5:], tolerance=5e-5)
 

@@ -14,9 +14,9 @@ from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.model.program import build_program
 from tests.backends import programs
 from tests.backends.cuda.targets import PLACE
-from tests.backends.cuda.test_steps import EXACT, ONE_LAYER, decode, started
+from tests.backends.cuda.test_steps import EXACT, ONE_LAYER, SCORED, TOLERANCE, decode, started
 from tests.backends.programs import random_adapter
-from tests.backends.rig import Rig
+from tests.backends.rig import Rig, assert_close
 from tests.backends.test_conformance_drafts import drafted, verify
 
 RUNNER = "multigraft.backends.cuda.steps.runner"
@@ -48,6 +48,36 @@ def test_arrivals_and_departures_take_one_pass_a_step(passes):
     a, c = decode(rig, [a, prompt])
     decode(rig, [c, a])
     assert passes == [[1, 1, 20], [1, 1], [1, 1]]
+
+
+def test_hidden_states_join_the_pass_of_the_streams_beside_them(passes):
+    rig = Rig(EXACT, ONE_LAYER)
+    stream = started(rig, 5)
+    texts = [rig.sequence(length) for length in (2, 3, 4, 6)]
+
+    def step(*wanted):
+        """Returns whether each text was deferred. They come before the stream in the batch."""
+        nonlocal stream
+        batch = [
+            rig.seq_input(texts[index], num_hidden=count, key=index, may_defer=is_new)
+            for index, count, is_new in wanted
+        ]
+        *outputs, last = rig.backend.run(
+            [*batch, rig.seq_input(stream, sample_specs=[SCORED], key=9)]
+        )
+        assert_close(rig.logits_of(last), rig.expected(stream), TOLERANCE)
+        stream = replace(stream, tokens=[*stream.tokens, *last.tokens], start=len(stream.tokens))
+        for (index, count, _), output in zip(wanted, outputs, strict=True):
+            if not output.deferred:
+                rig.check_hidden(output, texts[index], count, TOLERANCE)
+        return [output.deferred for output in outputs]
+
+    passes.clear()
+    assert step((0, 1, True)) == [False]
+    assert step((1, 3, True), (2, 2, True)) == [True, True]
+    assert step((2, 2, False), (3, 1, True), (1, 3, False)) == [False, True, False]
+    assert step((3, 5, False)) == [False]  # It now wants more rows than that pass gave.
+    assert passes == [[2, 1], [1], [1, 3, 4], [1, 6], [6]]
 
 
 def test_pass_launched_ahead_serves_only_the_inputs_that_it_guessed(passes):

@@ -149,6 +149,25 @@ def test_step_that_runs_out_of_memory_is_shrunk(monkeypatch):
         assert_close(rig.logits_of(output), rig.expected(sequence)[-16:], TOLERANCE)
 
 
+def test_hidden_states_keep_the_bodys_graph_and_never_pass_the_lm_head(monkeypatch):
+    sizes, rig = watch_halves(monkeypatch), Rig(EXACT, ONE_LAYER)
+    num_rows, gemm = [], Device.gemm_float32
+    monkeypatch.setattr(Device, "gemm_float32", lambda *a: num_rows.append(len(a[1])) or gemm(*a))
+    pooled = rig.seq_input(rig.sequence(7), num_hidden=7)
+    rig.backend.run([pooled])
+    assert (sizes, num_rows) == ([8], [])
+    rig.backend.run([pooled, rig.seq_input(rig.sequence(1), sample_specs=[SCORED])])
+    assert (sizes, num_rows) == ([8, 8, 1], [1])
+
+
+def test_hidden_states_survive_halving(monkeypatch):
+    rig = Rig(EXACT, RECURRENT)
+    cramp(monkeypatch, 3)
+    sequence = rig.sequence(9)
+    [output] = rig.backend.run([rig.seq_input(sequence, num_hidden=6)])
+    rig.check_hidden(output, sequence, 6, TOLERANCE)
+
+
 def test_halves_of_a_sequence_carry_its_state_and_keep_every_snapshot(monkeypatch):
     rig = Rig(EXACT, RECURRENT)
     sequence = rig.sequence(20)
@@ -181,7 +200,7 @@ def test_graph_with_state_writes_only_its_slots_and_is_never_launched_ahead(monk
 
 
 def test_warm_up_and_trial_step_run_with_state_and_two_tables(monkeypatch):
-    monkeypatch.setattr(Device, "peak_bytes", lambda _, function: function() and 0)
+    monkeypatch.setattr(Device, "peak_bytes", lambda _, function: [function(), 0][1])
     monkeypatch.setattr(Device, "memory", lambda _: (2**22, 2**22))
     layers = (programs._CONV,), (programs._ATTENTION,), (replace(programs._ATTENTION, window=5),)
     program = build_program(programs._with_layers(*layers))

@@ -64,6 +64,8 @@ def test_requests_find_every_kernel_and_graph_ready(monkeypatch, enforce_eager):
         for index, lengths in enumerate(([1], [1] * 17, [16, 3], [17], [70, 1], [300], [333, 2])):
             inputs = [rig.seq_input(rig.sequence(length, *adapters)) for length in lengths]
             rig.backend.run([each._replace(sample_specs=[SPECS[index % 4]]) for each in inputs])
+            for count in (1, min(lengths)):
+                rig.backend.run([each._replace(num_hidden=count) for each in inputs])
         rig.backend.run([rig.scoring(rig.sequence(90, *adapters))])
         rig.backend.run([rig.seq_input(rig.sequence(5, *adapters), sample_specs=[PLAIN] * 5)])
     assert made == ready

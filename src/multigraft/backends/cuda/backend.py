@@ -108,7 +108,7 @@ class CudaBackend:
                     self._forward.launch(inputs, buckets=(body, buckets.head[0]))
                 for head in buckets.head:
                     self._runner.run([one] * head.rows, may_run_ahead=False)
-                self._runner.run(self._largest_batch(adapters), may_run_ahead=False)
+                self._run_largest(self._runner, adapters)
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> DeviceAdapter:
         try:
@@ -198,18 +198,26 @@ class CudaBackend:
         forward = self._new_forward(size, uses_graphs=False)
         total = free - device.memory()[0]
         runner = ModelRunner(forward, self._sampler, self._geometry, self.max_rows)
-        total += device.peak_bytes(partial(runner.run, self._largest_batch(adapters), False))
+        total += device.peak_bytes(partial(self._run_largest, runner, adapters))
         if num_graphed_ops:  # Graphs have a pool of their own, which the largest one sizes.
             inputs, _ = forward.reader.read([self._dummy_input(1, adapters)])
             largest = buckets.body[-1], buckets.head[-1]
             total += device.peak_bytes(partial(forward.launch, inputs, buckets=largest))
             total += 2 * len(buckets.body) * num_graphed_ops * _GRAPH_BYTES_AN_OP + _WORKSPACE_BYTES
+            # The hidden states of a pass that was launched ahead are held during the next.
+            total += self.max_rows // 2 * self._geometry.hidden_size * torch.float32.itemsize
         return total
 
-    def _largest_batch(self, adapters: list[tuple[DeviceAdapter, float]]) -> Batch:
+    def _run_largest(
+        self, runner: ModelRunner, adapters: list[tuple[DeviceAdapter, float]]
+    ) -> None:
+        """Run the step with the most logits, and then the one with the most hidden states."""
         count = min(self._max_logits, self.max_rows)
         lengths = ((self.max_rows + index) // count for index in range(count))
-        return [self._dummy_input(min(n, self._geometry.max_length), adapters) for n in lengths]
+        batch = [self._dummy_input(min(n, self._geometry.max_length), adapters) for n in lengths]
+        runner.run(batch, may_run_ahead=False)
+        batch = [each._replace(sample_specs=(), num_hidden=len(each.tokens)) for each in batch]
+        runner.run(batch, may_run_ahead=False)
 
     def _dummy_input(
         self, length: int, adapters: list[tuple[DeviceAdapter, float]]

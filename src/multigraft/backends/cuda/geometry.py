@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
 class Geometry:
     block_size: int
     max_length: int
+    hidden_size: int
     vocab_size: int
     num_embeddings: int
     windows: tuple[int, ...]  # of each block table
@@ -58,6 +59,7 @@ def geometry_of(program: ops.Program, device: Device, block_size: int, max_lengt
     return Geometry(
         block_size=block_size,
         max_length=max_length,
+        hidden_size=last.src.width,
         vocab_size=last.dst.width,
         num_embeddings=first.tokens.shape[0],
         windows=layout.windows,

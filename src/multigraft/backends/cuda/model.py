@@ -1,7 +1,7 @@
 """Binds each op of the list to its weights and kernels, once, and runs the forward pass."""
 
 import itertools
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
 from typing import assert_never
 
@@ -23,6 +23,7 @@ from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Buffer, Weight
 
 Bound = Callable[[ForwardContext], None]
+Values = Mapping[Buffer, Tensor]
 
 
 class CudaModel:
@@ -44,7 +45,9 @@ class CudaModel:
         [select] = (op for op in program if isinstance(op, ops.Select))
         middle = program.index(select)
         self._body, self._head, self.selected = bound[:middle], bound[middle + 1 :], select.buffers
-        self.slots = weights.slots
+        last = program[-1]
+        assert isinstance(last, ops.Linear)
+        self._lm_head, self.slots = last, weights.slots
 
     def new_cache(self, size: CacheSize, block_size: int) -> Cache:
         num_blocks = dict(zip(cache_layout(self._program).windows, size.num_blocks, strict=True))
@@ -57,28 +60,32 @@ class CudaModel:
                 cache[index] = empty(size.num_slots, op.state_values, dtype=torch.float32)
         return cache
 
-    def body(self, metadata: DeviceMetadata, cache: Cache) -> tuple[dict[Buffer, Tensor], Tensor]:
+    def body(self, metadata: DeviceMetadata, cache: Cache) -> tuple[Values, Tensor]:
         """Run the ops before the `Select`. Return its buffers, and which rows are finite."""
-        context = ForwardContext(metadata, cache, None)
-        for run in self._body:
-            run(context)
+        context = _run(self._body, ForwardContext(metadata, cache, None), {})
         hidden = {buffer: context[buffer] for buffer in self.selected}
         sums = torch.stack([values.sum(1, dtype=torch.float32) for values in hidden.values()])
         if self._reduce:  # Only one rank answers, and the fault may be in another's heads.
             self._reduce(sums)
         return hidden, sums.isfinite().all(0)
 
-    def head(
-        self, metadata: DeviceMetadata, cache: Cache, hidden: Mapping[Buffer, Tensor], out: Tensor
-    ) -> Tensor:
+    def head(self, metadata: DeviceMetadata, cache: Cache, selected: Values, out: Tensor) -> Tensor:
         """Turn the selected rows into logits, which are in `out` unless tokens were added."""
-        context, last = ForwardContext(metadata, cache, out), self._program[-1]
-        for buffer, values in hidden.items():
-            context[buffer] = values
-        for run in self._head:
-            run(context)
-        assert isinstance(last, ops.Linear)
-        return context[last.dst]
+        context = ForwardContext(metadata, cache, out)
+        return _run(self._head, context, selected)[self._lm_head.dst]
+
+    def hidden(self, metadata: DeviceMetadata, cache: Cache, selected: Values) -> Tensor:
+        """Turn the selected rows into what the LM head would read, in float32."""
+        context = ForwardContext(metadata, cache, None)
+        return _run(self._head[:-1], context, selected)[self._lm_head.src].float()
+
+
+def _run(bound: Iterable[Bound], context: ForwardContext, given: Values) -> ForwardContext:
+    for buffer, values in given.items():
+        context[buffer] = values
+    for run in bound:
+        run(context)
+    return context
 
 
 def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | None) -> Bound:

@@ -10,11 +10,11 @@ from multigraft.backends.cuda.tables import Table, column, spread
 
 
 class Ahead:
-    """Remembers what each input's one row of logits depends on, besides its block tables."""
+    """Remembers what each input's output depends on, besides its block tables."""
 
     def __init__(self, inputs: Inputs, sampled: Table, launched: Launched) -> None:
         """The first inputs were launched with the `sampled` tokens for their own."""
-        self.launched, self._starts = launched, inputs.starts
+        self.launched, self._starts, self._num_hidden = launched, inputs.starts, inputs.num_hidden
         self._indices = dict(zip(inputs.keys.tolist(), itertools.count()))
         self._tokens = np.concatenate([sampled, inputs.tokens[len(sampled) :]])
         self._of_inputs = inputs.blends.of_inputs
@@ -27,6 +27,7 @@ class Ahead:
         is_same = (
             (inputs.starts == self._starts[found])
             & (inputs.counts == self.launched.num_rows[found])
+            & (inputs.num_hidden == self._num_hidden[found])
             & (blends[inputs.blends.of_inputs] == self._of_inputs[found])
         )
         owners, places = spread(inputs.counts)

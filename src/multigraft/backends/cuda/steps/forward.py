@@ -1,7 +1,8 @@
 """Launch a forward pass as two CUDA graphs: the body, up to the `Select`, and then the head.
 
 Each half is padded to a bucket of its own, so the head runs for little more than the sampled rows.
-A half that no graph suits runs the same code eagerly.
+A half that no graph suits runs the same code eagerly. Rows that want hidden states take a head of
+their own, which is eager and stops before the LM head.
 """
 
 from collections.abc import Callable, Hashable
@@ -17,7 +18,7 @@ from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.kernels import prompts
 from multigraft.backends.cuda.kernels.recurrent import StateTables
-from multigraft.backends.cuda.model import CudaModel
+from multigraft.backends.cuda.model import CudaModel, Values
 from multigraft.backends.cuda.steps.attention_tiles import Spans
 from multigraft.backends.cuda.steps.buckets import Bucket, Buckets
 from multigraft.backends.cuda.steps.inputs import InputReader, Inputs
@@ -34,13 +35,15 @@ class Launched(NamedTuple):
 
     logits: Tensor
     finite: Tensor  # nonzero for each row of the body that was finite
+    hidden: Tensor | None  # if any input wants it
     first_logits: Table  # this and the rest have a value for each input
+    first_hidden: Table
     first_rows: Table
     num_rows: Table
 
     def take(self, inputs: Table) -> "Launched":
-        tables = self.first_logits[inputs], self.first_rows[inputs], self.num_rows[inputs]
-        return Launched(self.logits, self.finite, *tables)
+        tables = self.first_logits, self.first_hidden, self.first_rows, self.num_rows
+        return Launched(self.logits, self.finite, self.hidden, *(each[inputs] for each in tables))
 
 
 class Forward:
@@ -61,7 +64,7 @@ class Forward:
         self.reader = InputReader(device, geometry, cache_size.num_blocks, most)
         self._body = Staging(device, _STAGING_SIZE)
         self._head = Staging(device, _STAGING_SIZE + _STAGING_A_ROW * most)
-        self._selected: dict[Hashable, Tensor] = {}  # what the body hands to the head
+        self._results: dict[Hashable, Tensor] = {}  # all of the body's rows, for the heads
         self._finite = device.empty(max_rows, dtype=torch.int32)
         self._logits = device.empty(min(most, max_rows), geometry.vocab_size, dtype=torch.float32)
         self._replays: dict[tuple[Staging, Bucket, bool], Callable[[], object]] = {}
@@ -80,8 +83,10 @@ class Forward:
         spans = Spans(inputs.counts, inputs.starts + inputs.counts, inputs.offsets)
         self._launch_body(inputs, spans, body, sampled)
         logits = self._launch_head(inputs, spans._replace(counts=inputs.num_logits), head)
+        hidden = self._launch_hidden(inputs, spans._replace(counts=inputs.num_hidden))
         finite, counts = self._finite[: len(inputs.tokens)], inputs.counts
-        return Launched(logits, finite, starts_of(inputs.num_logits), starts_of(counts), counts)
+        firsts = starts_of(inputs.num_logits), starts_of(inputs.num_hidden), starts_of(counts)
+        return Launched(logits, finite, hidden, *firsts, counts)
 
     def _choose(self, inputs: Inputs) -> tuple[Bucket, Bucket]:
         body, head = Bucket(0, True), Bucket(0, False)
@@ -105,13 +110,9 @@ class Forward:
         size, block_size = tables.bucket.rows, geometry.block_size
         owners, places = spread(inputs.counts)
         positions = inputs.starts[owners] + places
-        [selected] = (places >= (inputs.counts - inputs.num_logits)[owners]).nonzero()
-        # The head's padding must be real rows too, since it may look their tokens up.
-        room = self._buckets.for_head(min(size or len(owners), most)).rows
         sections = tables.sections | {
             "tokens": padded(inputs.tokens, size),
             "positions": padded(positions, size),
-            "selected": padded(selected, room),
         }
         for window, offsets in spans.offsets.items():
             blocks = self.reader.tables[window].on_host[offsets[owners] + positions // block_size]
@@ -128,16 +129,35 @@ class Forward:
         self._run(self._body, tables, partial(self._run_body, tables, views))
 
     def _launch_head(self, inputs: Inputs, spans: Spans, bucket: Bucket) -> Tensor:
-        if not (count := int(spans.counts.sum())):
+        if not spans.counts.any():
             return self._logits[:0]
-        geometry, most = self._geometry, self._buckets.max_inputs
-        tables = HalfTables(geometry, geometry.head_kinds, spans, inputs.blends, bucket, most)
-        views, size = self._head.upload(tables.sections), tables.bucket.rows or count
-        run = partial(self._run_head, tables, views, size, inputs.vocab_size)
-        if inputs.vocab_size > geometry.vocab_size:
+        tables, views = self._upload_head(inputs, spans, bucket)
+        run = partial(self._run_head, tables, views, inputs.vocab_size)
+        if inputs.vocab_size > self._geometry.vocab_size:
             return run()
         self._run(self._head, tables, run)
         return self._logits
+
+    def _launch_hidden(self, inputs: Inputs, spans: Spans) -> Tensor | None:
+        if not spans.counts.any():
+            return None
+        tables, views = self._upload_head(inputs, spans, Bucket(0, True))
+        metadata, selected = self._select(tables, views)
+        hidden = self._model.hidden(metadata, self._cache, selected)
+        self._finite[views("selected")] *= hidden.sum(1).isfinite()
+        return hidden
+
+    def _upload_head(
+        self, inputs: Inputs, spans: Spans, bucket: Bucket
+    ) -> tuple[HalfTables, Views]:
+        """`spans` count each input's last rows."""
+        geometry, most = self._geometry, self._buckets.max_inputs
+        tables = HalfTables(geometry, geometry.head_kinds, spans, inputs.blends, bucket, most)
+        owners, places = spread(spans.counts)
+        rows = (inputs.counts.cumsum() - spans.counts)[owners] + places
+        # The padding must be real rows too, since the head may look their tokens up.
+        sections = tables.sections | {"selected": padded(rows, tables.bucket.rows)}
+        return tables, self._head.upload(sections)
 
     def _run(self, half: Staging, tables: HalfTables, function: Callable[[], object]) -> None:
         if not (self._uses_graphs and tables.bucket.rows):
@@ -152,23 +172,31 @@ class Forward:
         geometry, state = self._geometry, None
         if geometry.has_state:
             state = StateTables(*(views(f"state.{name}") for name in StateTables._fields))
-        tokens, positions, rows = views("tokens"), views("positions"), views("selected")
+        tokens, positions = views("tokens"), views("positions")
         metadata = self._metadata(tables, views, tokens, positions)._replace(
             slots={window: views(f"slots{window}") for window in geometry.windows}, state=state
         )
         hidden, finite = self._model.body(metadata, self._cache)
         self._finite[: len(finite)].copy_(finite)
         for name, values in (*hidden.items(), ("tokens", tokens), ("positions", positions)):
-            if name not in self._selected:  # This is the first pass, which is never a capture.
-                self._selected[name] = values.new_empty((len(self._logits), *values.shape[1:]))
-            torch.index_select(values, 0, rows, out=self._selected[name][: len(rows)])
+            if name not in self._results:  # This is the first pass, which is never a capture.
+                self._results[name] = values.new_empty((len(self._finite), *values.shape[1:]))
+            self._results[name][: len(values)].copy_(values)
 
-    def _run_head(self, tables: HalfTables, views: Views, size: int, vocab_size: int) -> Tensor:
-        tokens, positions = self._selected["tokens"][:size], self._selected["positions"][:size]
-        metadata = self._metadata(tables, views, tokens, positions)._replace(vocab_size=vocab_size)
-        # Ops work in place, and a capture runs them twice.
-        hidden = {each: self._selected[each][:size].clone() for each in self._model.selected}
-        return self._model.head(metadata, self._cache, hidden, self._logits[:size])
+    def _run_head(self, tables: HalfTables, views: Views, vocab_size: int) -> Tensor:
+        metadata, selected = self._select(tables, views)
+        metadata, out = (
+            metadata._replace(vocab_size=vocab_size),
+            self._logits[: len(metadata.tokens)],
+        )
+        return self._model.head(metadata, self._cache, selected, out)
+
+    def _select(self, tables: HalfTables, views: Views) -> tuple[DeviceMetadata, Values]:
+        """A head gets a copy of its rows, since ops work in place and a capture runs them twice."""
+        rows = views("selected")
+        own = {name: values.index_select(0, rows) for name, values in self._results.items()}
+        metadata = self._metadata(tables, views, own["tokens"], own["positions"])
+        return metadata, {each: own[each] for each in self._model.selected}
 
     def _metadata(
         self, tables: HalfTables, views: Views, tokens: Tensor, positions: Tensor

@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     counts: Table
     num_samples: Table
     num_logits: Table
+    num_hidden: Table
     offsets: Mapping[int, Table]  # of its block tables on the device, by window
     blends: Blends
     vocab_size: int
@@ -43,6 +44,7 @@ class Inputs(NamedTuple):
             self.counts[indices],
             self.num_samples[indices],
             self.num_logits[indices],
+            self.num_hidden[indices],
             {window: offsets[indices] for window, offsets in self.offsets.items()},
             self.blends._replace(of_inputs=self.blends.of_inputs[indices]),
             self.vocab_size,
@@ -89,7 +91,7 @@ class InputReader:
 
     def read(self, batch: Batch) -> tuple[Inputs, Blocks]:
         geometry = self._geometry
-        tokens, positions, tables, adapters, specs, targets, _, sizes, _, _, _, keys, _ = zip(
+        tokens, positions, tables, adapters, specs, targets, _, sizes, _, _, hidden, keys, _ = zip(
             *batch, strict=True
         )
         starts, counts = column(positions), column(map(len, tokens))
@@ -99,6 +101,11 @@ class InputReader:
             raise ValueError(f"positions {starts[bad][0]} to {ends[bad][0]} are outside the model")
         if (bad := num_logits > counts).any():
             raise ValueError(f"{counts[bad][0]} tokens have no {num_logits[bad][0]} logits")
+        num_hidden = column(hidden) if any(hidden) else np.zeros_like(counts)
+        if (bad := (num_hidden < 0) | (num_hidden > counts)).any():
+            raise ValueError(f"{counts[bad][0]} tokens have no {num_hidden[bad][0]} hidden states")
+        if (num_hidden * num_logits).any():
+            raise ValueError("a sequence asks for both logits and hidden states")
         vocab_size = max(
             geometry.vocab_size, *sizes, *[spec.vocab_size for own in specs for spec in own]
         )
@@ -112,7 +119,7 @@ class InputReader:
         if len(set(keys)) < len(keys):  # Then their places in the batch tell the inputs apart.
             keys = (*range(-len(keys), 0),)
         offsets, blocks = self._update_tables(keys, tables, ends)
-        columns = joined, column(keys), starts, counts, num_samples, num_logits
+        columns = joined, column(keys), starts, counts, num_samples, num_logits, num_hidden
         return Inputs(batch, *columns, offsets, blends_of(adapters), vocab_size), blocks
 
     def _update_tables(

@@ -47,22 +47,23 @@ class ModelRunner:
     def _run(self, batch: Batch, ahead: Ahead | None, may_run_ahead: bool) -> list[SequenceOutput]:
         inputs, blocks = self._forward.reader.read(batch)
         samples_once = (inputs.num_samples == 1) & (inputs.num_logits == 1)
-        samples_once &= inputs.vocab_size == self._geometry.vocab_size
+        suits = samples_once | (inputs.num_hidden > 0)  # a pass that is launched ahead
+        suits &= inputs.vocab_size == self._geometry.vocab_size
         found = ahead.find(inputs) if ahead else np.full(len(batch), -1)
-        is_served = (found >= 0) & blocks.are_kept & samples_once
+        is_served = (found >= 0) & blocks.are_kept & suits
         [served], [others] = is_served.nonzero(), (~is_served).nonzero()
         self._pace(inputs, others, ahead is not None)
-        goes_on = may_run_ahead and self._wait <= 0 and samples_once.all()
-        has_room = inputs.starts + inputs.counts < blocks.capacities
+        goes_on = may_run_ahead and self._wait <= 0 and suits.all()
+        continues = samples_once & (inputs.starts + inputs.counts < blocks.capacities)
         if not (ahead and len(served)):
             tokens, wait = self._sampler.sample(inputs, self._forward.launch(inputs))
-            [sources] = has_room.nonzero()
-            return self._go_on(inputs, sources, sources, tokens, wait) if goes_on else wait()
+            [following], [sources] = continues.nonzero(), continues[samples_once].nonzero()
+            return self._go_on(inputs, following, sources, tokens, wait) if goes_on else wait()
 
         tokens, wait = self._sampler.sample(inputs.take(served), ahead.launched.take(found[served]))
         if goes_on and self._may_defer(inputs, others):
-            [sources] = has_room[served].nonzero()
-            following = np.concatenate([served[sources], others])
+            [sources] = continues[is_served & samples_once].nonzero()
+            following = np.concatenate([served[continues[served]], others])
             outputs = self._go_on(inputs, following, sources, tokens, wait)
             late = [DEFERRED] * len(others)
         elif len(others):
@@ -101,6 +102,6 @@ class ModelRunner:
         following = inputs.take(chosen).advanced(len(sources))
         launched = self._forward.launch(following, (tokens, sources) if len(sources) else None)
         outputs = wait()
-        sampled = column([output.tokens[0] for output in outputs])[sources]
+        sampled = column([token for output in outputs for token in output.tokens])[sources]
         self._ahead = Ahead(following, sampled.clip(0, self._geometry.num_embeddings - 1), launched)
         return outputs

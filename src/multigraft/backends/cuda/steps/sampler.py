@@ -75,7 +75,18 @@ class Sampler:
             self._broadcast(tokens)
         scores = scored.launch(views("scored"), logits, processed, tokens) if len(table) else ()
         fetched = self._device.fetch(torch.cat([tokens, launched.finite, *scores]))
-        return tokens, lambda: _outputs(fetched(), counts, launched, scored)
+        if launched.hidden is None:
+            return tokens, lambda: _outputs(fetched(), counts, launched, scored)
+        hidden = self._device.fetch(launched.hidden)
+
+        def wait() -> list[SequenceOutput]:
+            outputs, values = _outputs(fetched(), counts, launched, scored), hidden()
+            for index in inputs.num_hidden.nonzero()[0].tolist():
+                own = values[launched.first_hidden[index] :][: inputs.num_hidden[index]]
+                outputs[index] = outputs[index]._replace(hidden=own)
+            return outputs
+
+        return tokens, wait
 
     def _add_targets(self, inputs: Inputs, first_rows: Table, scored: ScoredRows) -> Table:
         """Return the row of each input's first sample."""
