@@ -104,7 +104,7 @@ def documented(flag):
         ("--enable-auto-tool-choice --no-enable-auto-tool-choice", ""),
         ("--enforce-eager=false --quantization None", "--no-enforce-eager"),
         ("--device-memory-utilization 0.5", "--gpu-memory-utilization=0.5"),
-        ("-dp 1 -pp 1 -n 1 -r 0 --runner generate --middleware ''", ""),
+        ("-dp 1 -pp 1 -n 1 -r 0 --middleware ''", ""),
         ("-dp 4", "--replicas=4"),
         ("-O.level=3 -cc.mode 3 model -cc.custom_ops+ +a,b --limit-mm-per-prompt.image=0", "model"),
         (

@@ -171,7 +171,7 @@ def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     """A new option that changes answers must go into each line's metadata."""
     by_content = "model tokenizer revision tokenizer_revision max_model_len hf_config_path"
     by_effect = """quantization quantization_config load_format hf_overrides rope_scaling rope_theta
-        override_generation_config"""
+        override_generation_config runner convert task pooler_config override_pooler_config"""
     limits = "max_logprobs max_lora_rank allow_base_mismatch"
     places = "download_dir hf_token device tensor_parallel_size enforce_eager num_threads"
     sizes = """max_num_seqs max_num_batched_tokens block_size kv_cache_memory_bytes max_loras

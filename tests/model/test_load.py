@@ -86,7 +86,8 @@ def test_bad_json(folder, name, content):
     [
         ({"model_type": "mamba"}, ["'mamba'", "llama"]),
         ({"model_type": None}, ["model_type"]),
-        ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["lack score.weight"]),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, ["ForQuestionAnswering"]),
         ({"quantization_config": {"quant_method": "hqq"}}, ["quantized", "hqq"]),
         ({"hidden_act": "mish"}, ["hidden_act", "'mish'"]),
         ({"hidden_size": "48"}, ["hidden_size"]),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from multigraft.api.flag_values import NOTHING, json_object, parse_size
+from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
 from multigraft.api.speculation import SHORTHANDS, SpeculativeConfig, to_json
 from multigraft.api.vllm_options import FLAGS, check_options
@@ -21,6 +22,10 @@ _LOAD_FORMATS = ("auto", "safetensors", "hf", "bitsandbytes", "gguf")
 # vLLM's other ways to read the weights that a model also has in transformers' format.
 _OTHER_LOADERS = ("fastsafetensors", "instanttensor", "mistral", "npcache", "pt", "runai_streamer")
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
+# Each value of vLLM's older `task` that pools, and what `convert` now calls it.
+_TASKS = {"embedding": "embed", "score": "classify"} | {
+    name: name for name in ("embed", "classify", "reward")
+}
 
 Check = Callable[[str, Any], Any]
 _text = checks.text
@@ -65,6 +70,10 @@ def _load_format(name: str, value: object) -> str:
 def _json(name: str, value: object) -> str | None:
     """One spelling for equal values, since a batch job compares them."""
     return json.dumps(given, sort_keys=True) if (given := json_object(name, value)) else None
+
+
+def _pooler(name: str, value: object) -> str | None:
+    return PoolerConfig.parse(name, value).to_json()
 
 
 def _generation_source(name: str, value: object) -> str:
@@ -115,6 +124,21 @@ class EngineConfig:
     hf_overrides: str | None = _option(None, _json, "Keys that replace config.json's, as JSON.")
     rope_scaling: str | None = _option(None, _json, "An older way to give that one key.")
     rope_theta: float | None = _option(None, checks.positive, "An older way to give that one key.")
+    runner: str = _option(
+        "auto", _one_of("auto", "generate", "pooling"), "With pooling, the model writes no text."
+    )
+    convert: str = _option(
+        "auto",
+        _one_of("auto", "none", "embed", "classify", "reward"),
+        "embed, classify or reward serves the model as that kind.",
+    )
+    task: str = _option(
+        "auto", _one_of("auto", "generate", *_TASKS), "An older way to give those two."
+    )
+    pooler_config: str | None = _option(
+        None, _pooler, "How the model pools, as JSON: pooling_type, use_activation and so on."
+    )
+    override_pooler_config: str | None = _option(None, _pooler, "An older name for that.")
     seed: int | None = _option(
         None, _count(-(2**63), 2**64 - 1), "Seeds the requests that have no seed."
     )
@@ -192,6 +216,13 @@ class EngineConfig:
             )
             object.__setattr__(self, option.name, value)
         _ = self.speculation  # which checks that these options agree
+        if self.pools and "generate" in (self.runner, self.task):
+            raise InvalidRequestError(
+                "of runner, convert and task, one asks to generate and another to pool; leave "
+                "them out, and a model does both"
+            )
+        if self.pooler_config and self.override_pooler_config not in (None, self.pooler_config):
+            raise InvalidRequestError("pooler_config and override_pooler_config differ; give one")
         if self.integer_format and self.dtype == "float32":
             raise checks.refuse(
                 "dtype",
@@ -203,6 +234,20 @@ class EngineConfig:
     def integer_format(self) -> str | None:
         """What the back end makes of the matrices that the model gives it as floats."""
         return self.quantization if self.quantization in INTEGER_FORMATS else None
+
+    @property
+    def conversion(self) -> str | None:
+        return _TASKS.get(self.convert) or _TASKS.get(self.task)
+
+    @property
+    def pools(self) -> bool:
+        """Whether the base is to write no text."""
+        return self.runner == "pooling" or self.conversion is not None
+
+    @property
+    def pooler(self) -> PoolerConfig:
+        given = self.pooler_config or self.override_pooler_config
+        return PoolerConfig.parse("pooler_config", given or {})
 
     @property
     def speculation(self) -> SpeculativeConfig:

@@ -40,6 +40,8 @@ TABLE = (
         --dtype= --device= -q,--quantization= --quantization-config= --load-format=
         --hf-config-path= --hf-overrides= --rope-scaling= --rope-theta= --max-model-len=
         VLLM_ALLOW_LONG_MAX_MODEL_LEN="""),
+    Row(HONOURED, "pooling", """
+        --runner= --convert= --task= --pooler-config= --override-pooler-config="""),
     Row(HONOURED, "sampling", """
         --seed= --generation-config= --override-generation-config= --logprobs-mode=
         --max-logprobs= --reasoning-config="""),
@@ -170,10 +172,9 @@ TABLE = (
         --sse-keep-alive-interval=0"""),
     Row(REPLACED, "there is no profiler, and /metrics has the figures", "--profiler-config="),
 
-    Row(REFUSED, "only text generation is served, so use transformers for other tasks", """
-        --runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config=
-        --override-pooler-config= -dc,--diffusion-config= --mm-encoder-only --enable-mm-embeds
-        --default-mm-loras= --ec-transfer-config=""", "--omni"),
+    Row(REFUSED, "only decoders of text are served, so use transformers for other models", """
+        -dc,--diffusion-config= --mm-encoder-only --enable-mm-embeds --default-mm-loras=
+        --ec-transfer-config=""", "--omni"),
     Row(REFUSED, "one engine runs on one machine, so set tensor_parallel_size", """
         -pp,--pipeline-parallel-size=1 -pcp,--prefill-context-parallel-size=1 -n,--nnodes=1
         -r,--node-rank=0"""),

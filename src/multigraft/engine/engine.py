@@ -41,6 +41,7 @@ from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
 from multigraft.model.configured import open_configured
 from multigraft.model.hub import Hub
+from multigraft.model.pooling.answers import with_answer_head
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.program import break_even_context
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
@@ -63,9 +64,10 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         hub = Hub(config.download_dir, config.hf_token)
         model = open_configured(config, hub)
+        self.tokenizer = tokenizer = open_tokenizer(config, hub)  # the base's
+        model = with_answer_head(model, lambda word: tokenizer.hf.get_vocab().get(word))
         defaults = dict(model.generation_defaults)
         self.config, self.model = config, replace(model, generation_defaults=defaults)
-        self.tokenizer = open_tokenizer(config, hub)  # the base's
         self._vocabularies = Vocabularies(model, self.tokenizer)
         length = config.max_model_len or model.spec.max_positions
         checks.integer("max_model_len", length, 2, model.spec.max_positions)

@@ -89,6 +89,10 @@ class Checkpoint:
                 for stack in op.stacks:
                     self._unstack(op, stack)
 
+    @property
+    def lacks_head(self) -> bool:
+        return not self._find(f"{self._spec.names.head}.weight")
+
     @partial_reads()
     def has_own_head(self) -> bool:
         """Whether the head is stored with other values than the embedding's."""

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from multigraft.errors import ModelError
+from multigraft.model.causality import refuse_bidirectional, refuse_encoder
 from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields, gemma4
 from multigraft.model.families.spellings import respelled
 from multigraft.model.json_file import read_json
@@ -53,7 +54,8 @@ _LLAMAS = "llama", "ministral", "mistral"
 # FSDP and TRL put their wrapper's name into the class's.
 _ARCHITECTURE = (
     r"(?i)(FSDP)?(AutoModel|{})(Text)?"
-    r"(Model|ForCausalLM|ForConditionalGeneration|LMHeadModel|DoubleHeadsModel)(WithValueHead)?"
+    r"(Model|ForCausalLM|ForConditionalGeneration|LMHeadModel|DoubleHeadsModel"
+    r"|For(Sequence|Token)Classification|(?<=Qwen2)For(Process)?RewardModel)(WithValueHead)?"
 )
 
 
@@ -122,7 +124,7 @@ def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     for name in names:
         if not re.fullmatch(_ARCHITECTURE.format("|".join(stems)), str(name).replace("_", "")):
             raise ModelError(
-                f"architectures names {name!r}, which is not the causal language model of "
+                f"architectures names {name!r}, which is no language model or classifier of "
                 f"model_type {kind!r}; if it computes the same, remove it from the list"
             )
 
@@ -131,6 +133,7 @@ def _known_type(settings: Mapping[str, Any]) -> str:
     kind = settings.get("model_type")
     if isinstance(kind, str) and kind in FAMILIES:
         return kind
+    refuse_encoder("model_type", kind)
     notes = (f" ({note})" for name, note in _LOOKALIKES.items() if re.fullmatch(name, str(kind)))
     raise ModelError(
         f"model_type {kind!r} (architectures {settings.get('architectures')}) is not "
@@ -139,6 +142,7 @@ def _known_type(settings: Mapping[str, Any]) -> str:
 
 
 def _refuse_options(settings: Mapping[str, Any]) -> None:
+    refuse_bidirectional(settings)
     for key, off in _FIXED.items():
         if settings.get(key) not in (None, off):
             raise ModelError(f"{key} is {settings[key]!r}; only {off!r} is supported")

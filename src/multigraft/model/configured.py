@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
@@ -14,13 +15,15 @@ from multigraft.model.generation import generation_defaults, with_overrides
 from multigraft.model.hub import Hub, expand_home
 from multigraft.model.json_file import read_json
 from multigraft.model.load import Model, open_model, outline_model, token_ids
+from multigraft.model.pooling.options import with_pooling_options
 from multigraft.model.quantized.bitsandbytes_at_load import quantized_at_load
 
 logger = logging.getLogger("multigraft")
 
 
 def open_configured(config: EngineConfig, hub: Hub) -> Model:
-    model = _with_generation(_opened(open_model, config, hub), config, hub)
+    model = _opened(partial(open_model, pools=config.pools), config, hub)
+    model = with_pooling_options(_with_generation(model, config, hub), config)
     _check_scheme(config, model)
     # A merged model often keeps the quantization_config of its base, over weights that are floats.
     if not model.quantized and (recipe := _recipe(config)):

@@ -33,7 +33,9 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.overrides import Settings, overridden
+from multigraft.model.pooling.checkpoints import describe, head_tensors, is_trunk, read_head
 from multigraft.model.pooling.pooler import Head, Pooler
+from multigraft.model.pooling.sentence_files import MODULES
 from multigraft.model.program import build_program, check_sizes, weights
 from multigraft.model.quantized.schemes import (
     OWN_FILES,
@@ -42,7 +44,7 @@ from multigraft.model.quantized.schemes import (
     find_scheme,
     find_scheme_beside,
 )
-from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
 
@@ -71,9 +73,13 @@ class Model:
     recipe: str | None = None  # as JSON, if bitsandbytes' values are made from the files' floats
     pooler: Pooler = field(default_factory=Pooler)
     head: Head = field(default=(), repr=False)  # of the pooler
+    head_tensors: Tensors = field(default_factory=dict, repr=False)  # a classifier's, used or not
 
     def untied(self) -> "Model":
-        spec = replace(self.spec, tied_head=False)
+        return self.with_tied_head(False)
+
+    def with_tied_head(self, is_tied: bool) -> "Model":
+        spec = replace(self.spec, tied_head=is_tied)
         return replace(self, spec=spec, program=build_program(spec))
 
 
@@ -84,15 +90,19 @@ def open_model(
     max_model_len: int | None,
     config_file: Path | None = None,
     overrides: Settings | None = None,
+    pools: bool = False,
 ) -> Model:
     """Check the config, then fetch the weights and check their headers.
 
     `config_file` is read in place of the model's own config, and `overrides` replace its keys.
+    With `pools`, the model will write no text, and so needs no LM head.
     """
     if path := find_gguf(source, hub, revision):
         return _open_gguf(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     folder, model = _outline(source, fetch, max_model_len, config_file, overrides or {})
+    if pools and model.pooler.refusal:
+        raise ModelError(f"{source}: {model.pooler.refusal}")
     named = find_scheme(model.settings, config_file or folder / CONFIG)
 
     def scheme_of(names: Mapping[str, object]) -> Found | None:
@@ -104,7 +114,11 @@ def open_model(
     checkpoint = Checkpoint(folder, tensors, model.spec, model.program)
     if model.spec.tied_head and checkpoint.has_own_head():
         model = model.untied()  # as in transformers
+    elif not model.spec.tied_head and checkpoint.lacks_head and _is_pooling(model, folder, pools):
+        # The head never runs, and a tied one takes no memory.
+        model = replace(model.with_tied_head(True), pooler=replace(model.pooler, generates=False))
     checkpoint.check(weights(model.program))
+    model = _with_head(replace(model, head_tensors=head_tensors(tensors)), folder)
     files, quantized = file_format.files(folder), checkpoint.quantized(weights(model.program))
     if scheme and not named:
         files += [name for name in OWN_FILES if (folder / name).exists()]
@@ -130,6 +144,25 @@ def outline_model(
     return _outline(source, fetch, max_model_len, config_file, overrides or {})[1]
 
 
+def _is_pooling(model: Model, folder: Path, pools: bool) -> bool:
+    """Whether anything says that the LM head was left out on purpose."""
+    if model.pooler.reads_lm_head:
+        return False
+    is_described = (folder / MODULES).exists() or not model.pooler.generates
+    return pools or is_described or is_trunk(model.settings)
+
+
+def _with_head(model: Model, folder: Path) -> Model:
+    pooler = model.pooler
+    if pooler.kind == "embed" or pooler.reads_lm_head or model.head:
+        return model
+    try:
+        head = read_head(model.head_tensors, model.spec.hidden_size, pooler.width)
+    except ModelError as error:
+        raise ModelError(f"{folder}: {error}") from error
+    return replace(model, head=head)
+
+
 def _open_gguf(
     source: str,
     path: Path,
@@ -147,6 +180,8 @@ def _open_gguf(
         n for n, each in found.tensors.items() if isinstance(each, Gathered) and each.is_rounded
     )
     _log_gguf(file.path, file.rare_types, tuple(mixed))
+    named, _ = describe(source, found.settings, found.spec.hidden_size, None)
+    pooler, head = (named, ()) if named.reads_lm_head else (found.pooler, found.head)
     return Model(
         *(source, found.spec, found.program, checkpoint.read, found.eos_token_ids),
         generation_defaults(found.generation, file.path),
@@ -155,6 +190,8 @@ def _open_gguf(
         scheme="gguf",
         settings=found.settings | {"general.name": file.name},
         locate=checkpoint.locate,
+        pooler=pooler,
+        head=head,
     )
 
 
@@ -199,7 +236,12 @@ def _outline(
     defaults = generation_defaults(generation, path)
     program = build_program(spec)
     check_sizes(program, folder / CONFIG)
-    return folder, Model(source, spec, program, read, ends, defaults, settings=settings)
+    try:
+        pooler, head = describe(source, settings, spec.hidden_size, fetch)
+    except ModelError as error:
+        raise ModelError(f"{folder}: {error}") from error
+    model = Model(source, spec, program, read, ends, defaults, settings=settings)
+    return folder, replace(model, pooler=pooler, head=head)
 
 
 def _read_generation(folder: Path) -> tuple[dict[str, Any], Path]:

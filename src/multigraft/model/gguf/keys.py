@@ -15,7 +15,7 @@ from multigraft.model.rope import is_number
 _NEEDED: Any = object()
 # These keys change no logit of text in llama.cpp, or repeat what the tensors say.
 _UNUSED = re.compile(
-    r"(vision|audio|mm)\..+|n_deepstack_layers|deepstack_mapping|pooling_type|tensor_data_layout"
+    r"(vision|audio|mm)\..+|n_deepstack_layers|deepstack_mapping|tensor_data_layout"
     r"|rope\.(dimension_sections|scaling\.(finetuned|original_context_length))"
     r"|vocab_size|full_attention_interval|attention\.(recurrent_layers|value_length(_swa)?)"
     r"|attention\.layer_norm_(rms_)?epsilon|use_parallel_residual"

@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from multigraft.errors import ModelError
+from multigraft.model.causality import bidirectional, refuse_encoder
 from multigraft.model.config import parse_config
 from multigraft.model.gguf.container import GgufFile
 from multigraft.model.gguf.generation import end_tokens, generation_config
 from multigraft.model.gguf.keys import Keys
 from multigraft.model.gguf.places import gguf_places, is_of
+from multigraft.model.gguf.pooling import HEAD, read_pooler
 from multigraft.model.gguf.rope import with_divisors
 from multigraft.model.gguf.settings import SETTINGS
 from multigraft.model.gguf.tensors import compare_head, undo_conversion
 from multigraft.model.gguf.views import Tensor
 from multigraft.model.ops import Program
 from multigraft.model.overrides import ROPE_KEYS, Settings, overridden
+from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.program import build_program, check_sizes
 from multigraft.model.spec import Spec
 
@@ -28,6 +31,8 @@ class GgufModel:
     tensors: dict[str, Tensor]  # by transformers' names: all that the program needs, and no other
     eos_token_ids: frozenset[int]
     generation: dict[str, Any]  # as in generation_config.json
+    pooler: Pooler
+    head: Head
 
 
 def read_model(
@@ -48,12 +53,17 @@ def _read(
 ) -> GgufModel:
     architecture = file.metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in SETTINGS:
+        refuse_encoder("general.architecture", architecture)
         raise ModelError(
             f"general.architecture {reprlib.repr(architecture)} is not supported; these are: "
             f"{', '.join(SETTINGS)}"
         )
-    keys, tensors = Keys(file, architecture), dict(file.tensors)
+    keys = Keys(file, architecture)
+    if file.metadata.get(key := f"{architecture}.attention.causal") is False:
+        raise bidirectional(f"{key} is False")
+    tensors = {name: each for name, each in file.tensors.items() if not name.startswith(HEAD)}
     settings = SETTINGS[architecture](keys)
+    pooler, head = read_pooler(keys)
     keys.refuse_unread()
     is_tied, is_copy = compare_head(tensors.get("token_embd.weight"), tensors.get("output.weight"))
     if is_tied and not is_copy:
@@ -82,4 +92,6 @@ def _read(
         undo_conversion(tensors, places, architecture, spec, skipped),
         end_tokens(file.metadata, spec.vocab_size),
         generation_config(file.metadata),
+        pooler,
+        head,
     )

@@ -64,6 +64,10 @@ class Pooler:
     dimensions: int | None = None  # likewise
     # A reranker's head is the LM head's row of one token, less the row of a second if there is one.
     answer_tokens: tuple[int, ...] = ()
+    answer_words: tuple[str, ...] = ()  # those tokens as text, until a tokenizer is at hand
+    refusal: str | None = None  # why it cannot pool, though it may write text
+    # A query and a document are the tokenizer's pair, one text, or in Qwen3-Reranker's prompt.
+    pair_format: Literal["tokenizer", "joined", "qwen3"] = "tokenizer"
     # These come from sentence-transformers' files.
     truncate_dim: int | None = None  # cuts the vector after it is normalized, unlike `dimensions`
     max_seq_length: int | None = None  # A longer text is cut to this many tokens.
@@ -73,3 +77,7 @@ class Pooler:
     prompts: tuple[tuple[str, str], ...] = ()  # each text that may go before a prompt, by its name
     default_prompt_name: str | None = None
     pools_prompt: bool = True  # whether that text's tokens count in a mean or a maximum
+
+    @property
+    def reads_lm_head(self) -> bool:
+        return bool(self.answer_tokens or self.answer_words)
