@@ -65,7 +65,7 @@ def test_top_p_reads_a_long_row_a_few_times(monkeypatch, spread):
 
 def test_long_contexts_are_split(monkeypatch):
     monkeypatch.setattr(attention_tiles, "_LEAST_SPLIT", 8)
-    monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 8)
+    monkeypatch.setattr("multigraft.backends.cuda.geometry._PROGRAMS_A_CORE", 12)
     splits, cut = {}, attention_tiles._cut
 
     def watched(spans, chosen, window, *rest):

@@ -10,6 +10,7 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
 from multigraft.backends.cuda.device import Device
+from multigraft.backends.cuda.kernels import prompts
 from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.interface import DeviceLostError, ModuleDelta, SampleSpec, Sampling
 from multigraft.errors import EngineClosedError, ModelError
@@ -66,6 +67,7 @@ def watch_halves(monkeypatch):
 
 
 def test_one_graph_serves_mixed_steps_of_any_layout(monkeypatch):
+    monkeypatch.setattr(prompts, "LEAST_TOKENS", 1000)  # A T4 would run these steps eagerly.
     sizes, rig = watch_halves(monkeypatch), Rig(EXACT, ONE_LAYER)
     first, second = (random_adapter(ONE_LAYER, {"v": 3, "head": 20}, seed) for seed in (1, 2))
     a, b, c, d = (rig.sequence(*s) for s in ([90, first], [30, second], [80], [3, second, first]))

@@ -24,7 +24,7 @@ class Buckets:
     def __init__(self, max_rows: int, max_inputs: int, is_before_ampere: bool) -> None:
         """`max_inputs` bounds a batch's rows of logits too."""
         self.max_inputs, most = max_inputs, min(max_rows, max_inputs)
-        longest = _MOST_ROWS_BEFORE_AMPERE if is_before_ampere else _LONG_SIZES[-1]
+        longest = min(_LONG_SIZES[-1], _MOST_ROWS_BEFORE_AMPERE if is_before_ampere else max_rows)
         self.body = [
             *_up_to(min(max_rows, _SHORT_SIZES[-1]), _SHORT_SIZES, False),
             *_up_to(min(max_rows, longest), _LONG_SIZES, True),
