@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
 from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.interface import Sampling, SequenceOutput
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
@@ -50,15 +52,24 @@ class Blank:
     def run(self, batch):
         self.num_computed += sum(len(each.tokens) for each in batch)
         self.num_snapshots += sum(len(each.state_writes[:-1]) for each in batch)
-        return [SequenceOutput(True, [1] * len(each.sample_specs), ()) for each in batch]
+        return [
+            SequenceOutput(
+                *(True, [1] * len(each.sample_specs), ()),
+                hidden=np.zeros((each.num_hidden, 1)) if each.num_hidden else None,
+            )
+            for each in batch
+        ]
 
 
 class Record:
     def __init__(self):
-        self.samples, self.ends, self.num_cached = {}, [], None
+        self.samples, self.hidden, self.ends, self.num_cached = {}, [], [], None
 
     def on_start(self, adapter_digest, num_cached_tokens):
         self.num_cached = num_cached_tokens
+
+    def on_hidden(self, hidden, head):
+        self.hidden += hidden[:, 0].tolist()
 
     def on_token(self, sample, token, scores, finish_reason):
         self.samples.setdefault(sample, []).append(token)

@@ -12,7 +12,7 @@ def check_plan(plan, config):
     assert num_rows <= config.max_rows, "too many rows in a step"
     for sequence, count in plan:
         end, request = sequence.num_computed + count + len(sequence.draft), sequence.group.request
-        assert end < len(request.prompt) + request.max_tokens, "a draft passes max_tokens"
+        assert end < len(request.prompt) + (request.max_tokens or 1), "a draft passes max_tokens"
         assert end <= sequence.capacity, "a step passes its blocks"
     assert len({sequence for sequence, _ in plan}) == len(plan), "a sequence is in a step twice"
     assert all(count <= (config.max_chunk or count) for _, count in plan), "max_chunk is exceeded"
@@ -54,7 +54,8 @@ def check_published(sequence, values, cache, device):
 def check_blocks(scheduler, config):
     for sequence in scheduler.running:
         assert not (sequence.draft or sequence.draft_specs), "a draft outlives its step"
-        most = len(sequence.tokens) // config.block_size + 1
+        # Only a request that samples may have a place for a next token.
+        most = (len(sequence.tokens) - sequence.group.is_pooling) // config.block_size + 1
         assert all(len(blocks) <= most for blocks in sequence.blocks), "blocks are hoarded"
     check_pools(scheduler.cache, scheduler.running, config)
 

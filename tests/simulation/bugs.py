@@ -36,6 +36,7 @@ class _Replacer(ast.NodeTransformer):
 BLOCKS, SCHEDULER, SEQUENCE = "core/blocks.py", "core/scheduler.py", "core/sequence.py"
 CACHE, SNAPSHOTS, SIZE = "core/cache.py", "core/snapshots.py", "backends/cache_size.py"
 STEP, WAITING, BUDGET = "core/step.py", "core/waiting.py", "core/budget.py"
+GROUP, PREFIX = "core/group.py", "core/prefix.py"
 LOOP, STORE = "engine/loop.py", "lora/store.py"
 
 BUGS = [
@@ -79,21 +80,21 @@ BUGS = [
     # The cache.
     Bug(
         "the prefix hash leaves out the adapter",
-        SEQUENCE,
-        "(group.adapter_digest, group.request.cache_salt, group.request.tenant.name, private)",
-        "(group.request.cache_salt, group.request.tenant.name, private)",
+        PREFIX,
+        "(blend_digest(adapters), *self._scope)",
+        "self._scope",
     ),
     Bug(
         "the prefix hash leaves out a blend's strengths",
-        SEQUENCE,
+        GROUP,
         "repr(parts)",
         "repr([digest for digest, _ in parts])",
     ),
     Bug(
         "a block's hash leaves out the blocks before it",
-        SEQUENCE,
-        "hashes[-1] if hashes else self.root_hash",
-        "self.root_hash",
+        PREFIX,
+        "hashes[-1] if hashes else self._first",
+        "self._first",
     ),
     Bug(
         "an evicted block keeps its hash",

@@ -13,7 +13,7 @@ class Caller:
         self.name, self.request, self.blend = processed.raw.request_id, processed.request, blend
         self.scope = blend, self.request.cache_salt, self.request.tenant.name  # of what is shared
         self.items, self.output = [], None
-        self.num_tokens = 0
+        self.num_tokens, self.hidden = 0, []
         self.is_streaming = self.aborted = False
         self.solo = alone(self.request, blend, config)
         self.excuses = set() if self.solo else {GenerationError}  # errors that it may end with
@@ -43,6 +43,11 @@ class Caller:
             assert not self.num_tokens, "a request on which the model fails got tokens"
             return
         prompt, rules = self.request.prompt, self.request.rules
+        if (first := self.request.first_hidden) is not None:
+            wanted = [*map(score, self.solo[0].values[first:])]
+            if self.output.outputs[0].finish_reason != "stop":
+                del wanted[len(self.hidden) :]
+            assert self.hidden == wanted, "its hidden states differ from its solo run's"
         for sample, (tokens, values) in zip(self.output.outputs, self.solo, strict=True):
             start, is_cut = len(prompt), sample.finish_reason in ("abort", "error")
             end = start + len(sample.token_ids) if is_cut else len(tokens)

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from multigraft.backends.interface import Scores, SequenceOutput
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.group import SequenceGroup
+from multigraft.core.sequence import Sequence
 
 NUM_SAMPLED, VOCAB = 50, 52
 RAISES, NAN = 50, 51  # tokens that make a step raise, and a row turn to NaN
@@ -89,6 +92,10 @@ class Hashes:
             self._write(seq_input, end, _GARBAGE)
         if None in rows:
             return SequenceOutput(False, (), ())
+        if seq_input.num_hidden:
+            assert not (specs or seq_input.targets), "a row gives both logits and a hidden state"
+            hidden = [[score(row)] for row in rows[-seq_input.num_hidden :]]
+            return SequenceOutput(True, (), (), hidden=np.array(hidden, np.float32))
         scored = rows[len(rows) - len(seq_input.targets) - len(specs) :]
         scores = [
             _scores(row + target) for row, target in zip(scored, seq_input.targets, strict=False)
@@ -123,18 +130,21 @@ def alone(request, blend, config, stop_text=STOP_TEXT):
 
     None if the model fails on this request.
     """
-    prompt, values = request.prompt, []
+    prompt, values, starts = request.prompt, [], request.activations or [0] * len(blend)
 
     def push(values, token):
         position = len(values)
         seen = [each for w in config.windows for each in values[first_seen(position, w) :]]
         state = values[-1:] if config.cache_size.num_slots else []
-        values.append(attend(token, position, blend, seen + state))
+        active = tuple(each for each, at in zip(blend, starts, strict=False) if at <= position)
+        values.append(attend(token, position, active, seen + state))
 
     for token in prompt:
         push(values, token)
     if RAISES in prompt or None in values:
         return None
+    if request.first_hidden is not None:
+        return [Solo(list(prompt), values)]
     samples = []
     for sample in range(request.rules.num_samples):
         sequence = Sequence(SequenceGroup(request, None, 0, 0), sample, 1, True)  # for its specs

@@ -14,8 +14,9 @@ import multigraft  # so that each child finds the libraries imported
 from tests.simulation.bugs import BUGS
 from tests.simulation.draft_bugs import DRAFT_BUGS
 from tests.simulation.policy_bugs import POLICY_BUGS
+from tests.simulation.prompt_bugs import PROMPT_BUGS
 
-ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS]
+ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS, *PROMPT_BUGS]
 NUM_SEEDS = 1800  # The tests run the same, so they would catch each bug too.
 
 

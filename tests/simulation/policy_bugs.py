@@ -1,9 +1,9 @@
 """Plausible bugs of the scheduling policy."""
 
-from tests.simulation.bugs import BUDGET, SCHEDULER, SEQUENCE, WAITING, Bug
+from tests.simulation.bugs import BUDGET, PREFIX, SCHEDULER, WAITING, Bug
 
 POLICY = "core/policy.py"
-_SCOPE = "(group.adapter_digest, group.request.cache_salt, group.request.tenant.name, private)"
+_SCOPE = "(group.request.cache_salt, group.request.tenant.name, private)"
 
 POLICY_BUGS = [
     # Newcomers.
@@ -120,13 +120,13 @@ POLICY_BUGS = [
     # What tenants share.
     Bug(
         "the prefix hash leaves out the tenant",
-        SEQUENCE,
+        PREFIX,
         _SCOPE,
-        "(group.adapter_digest, group.request.cache_salt, private)",
+        "(group.request.cache_salt, private)",
     ),
     Bug(
         "the prefix hash leaves out the tenant of a short prompt, whose answer is then a draft",
-        SEQUENCE,
+        PREFIX,
         "group.request.tenant.name",
         "group.request.tenant.name * (len(group.request.prompt) > block_size)",
     ),

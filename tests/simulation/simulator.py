@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import Counter, deque
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -26,15 +27,27 @@ from tests.simulation.machine import Device, Folders, SlowLoader
 from tests.simulation.model import STOP_TEXT
 from tests.simulation.shares import simulate_floods
 from tests.simulation.speculators import make_speculation
-from tests.simulation.traffic import draw_processed, draw_setup
+from tests.simulation.traffic import draw_kind, draw_processed, draw_setup
 from tests.simulation.waits import Waits
 
 _FLOOD_EVERY = 8  # seeds
+_KINDS_EVERY = 3  # seeds, which have requests for hidden states, and activated LoRA
 _MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
 
 
 class _StrictOutputProcessor(OutputProcessor):
     """The real output processor would merge two ends between deliveries into one output."""
+
+    def __init__(self, callers, processed, *arguments):
+        super().__init__(processed, *arguments)
+        self._caller = callers.get(id(processed.request))
+
+    def on_hidden(self, hidden, head):
+        """The caller gets the rows themselves, which a mean would hide."""
+        rows, request = self._caller.hidden, self._caller.request
+        rows += hidden[:, 0].tolist()
+        if len(rows) == len(request.prompt) - request.first_hidden:
+            self._finish(0, "stop")
 
     def on_token(self, sample, token, scores, finish_reason):
         finish_reason = "stop" if token == STOP_TEXT else finish_reason
@@ -66,7 +79,7 @@ class Simulation:
         self.now, self.num_ticks, self.is_swept = 0.0, 0, False
         self.calls, self.woken, self.open = {}, [], {}  # by queue; queues; by request's id
         self.commands, self.owners, self.held_since = deque(), {}, {}
-        self.arrived = []
+        self.arrived, self._has_kinds = [], seed % _KINDS_EVERY == 0
         self.device = Device(setup, self.happens, self.rng, self._blame)
         self.folders = Folders(self.happens, self.rng)
         for module, name, value in [
@@ -78,7 +91,7 @@ class Simulation:
             (snapshots, "INTERVAL", setup.snapshot_interval),
             (snapshots, "PROMPT_TAIL", setup.prompt_tail),
             (loop, "Loader", SlowLoader),
-            (loop, "OutputProcessor", _StrictOutputProcessor),
+            (loop, "OutputProcessor", partial(_StrictOutputProcessor, self.open)),
             (loop, "time", SimpleNamespace(monotonic=lambda: self.now)),
             (loop, "logger", SimpleNamespace(exception=lambda *_, **__: self._on_crash())),
             (loop, "run_step", self._run_step),
@@ -148,6 +161,10 @@ class Simulation:
         accounts.check_writes(plan, self.scheduler, self.seen)
         accounts.check_owners(plan, self.owners, self.setup.config)
         self.waits.after(plan)
+        for sequence, count in plan:
+            group, start = sequence.group, sequence.num_computed
+            self.seen["chunk ended at an activation"] += start + count in group.activations
+            self.seen["drafted after an activation"] += bool(sequence.draft and group.activations)
         return plan
 
     def _run_step(self, scheduler, backend, plan):
@@ -229,6 +246,8 @@ class Simulation:
                 self.rng, self.setup, self.folders.refs, name, self.arrived, tenant
             )
             self.arrived.append(processed)
+            if self._has_kinds:
+                processed = draw_kind(self.rng, processed)
             blend = tuple(
                 (self.folders.contents[ref], by) for ref, by in processed.request.adapters
             )
@@ -285,9 +304,14 @@ class Simulation:
                     del self.open[id(caller.request)]
                     self.seen["answered"] += letter.error is None and not caller.aborted
                     self.seen["blended"] += len(caller.blend) > 1 and caller.num_tokens > 0
+                    self.seen["pooled"] += bool(caller.hidden)
                     self.seen["cached"] += letter.num_cached_tokens > 0
                     if letter.num_cached_tokens:
-                        config = self.setup.config
+                        config, starts = self.setup.config, caller.request.activations
+                        self.seen["cached and pooled"] += bool(caller.hidden)
+                        self.seen["cached up to an activation"] += (
+                            min(starts, default=0) >= letter.num_cached_tokens
+                        )
                         self.seen["cached with state"] += config.cache_size.num_slots > 0
                         self.seen["cached past a window"] += any(
                             0 < window < letter.num_cached_tokens for window in config.windows

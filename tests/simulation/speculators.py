@@ -133,6 +133,7 @@ class Watched:
 
     @escapes
     def _free(self, sequence, finished):
+        assert sequence.group.request.max_tokens, "a text without an answer reached the speculator"
         assert finished == self._is_whole(sequence), "`finished` is wrong"
         self._known.discard(sequence)
         self._drafts.pop(sequence, None)

@@ -33,6 +33,8 @@ REACHED = (
     *("accepted with state", "accepted past a window", "accepted while running ahead"),
     *("a draft's state was lost", "answer ended inside a draft", "speculator raised"),
     "drafted from an earlier answer",
+    *("pooled", "cached and pooled", "cached up to an activation"),
+    *("chunk ended at an activation", "drafted after an activation"),
     *("tenants' shares", "calls' shares", "calls' shares of two seats"),
     *("long prompt among newcomers", "urgent newcomer"),
 )

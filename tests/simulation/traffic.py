@@ -1,5 +1,6 @@
 """What a seed draws: an engine's limits, adapters' versions, and requests."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -142,6 +143,21 @@ def draw_processed(rng, setup, refs, name, earlier, tenant):
     return ProcessedRequest(
         RawRequest(name, prompt, params, None), request, params, None, None, prompt, 0.0
     )
+
+
+def draw_kind(rng, processed):
+    """The same request, perhaps for hidden states, and perhaps with its adapters activated."""
+    request, params = processed.request, processed.params
+    prompt = request.prompt
+    if rng.random() < 0.4:
+        prompt = (prompt + (8,) * rng.choice([0, 0, 4, MAX_LENGTH]))[:MAX_LENGTH]
+        first = rng.choice([0, 0, len(prompt) - 1, rng.randrange(len(prompt))])
+        params, rules = _options(1, None, None, "plain")
+        request = replace(request, prompt=prompt, rules=rules, max_tokens=0, first_hidden=first)
+    if rng.random() < 0.7:
+        places = [*range(len(prompt)), len(prompt) - 1, sys.maxsize]
+        request = replace(request, activations=tuple(rng.choices(places, k=len(request.adapters))))
+    return replace(processed, request=request, params=params, prompt_token_ids=list(prompt))
 
 
 def _draw_request(rng, setup):

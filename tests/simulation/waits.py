@@ -80,7 +80,7 @@ class Waits:
     def _check_priority(self, seated):
         """A sequence gets a token only once its tenant's more urgent ones have all they want."""
         for each in self._scheduler.running:
-            if seated.get(each, 0) < min(each.num_pending, self._config.max_chunk or math.inf):
+            if seated.get(each, 0) < min(each.num_ready, self._config.max_chunk or math.inf):
                 for other in seated:
                     if other.group.request.priority > each.group.request.priority:
                         assert _tenant(other.group) != _tenant(each.group), "priority is ignored"

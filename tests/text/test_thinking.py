@@ -3,9 +3,10 @@
 import pytest
 
 from multigraft.backends.interface import Sampling
+from multigraft.core.group import SequenceGroup
 from multigraft.core.lookahead import Lookahead
 from multigraft.core.request import Request, SamplingRules
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.sequence import Sequence
 from multigraft.text.thinking import ThinkingBudget
 from multigraft.text.tokenizer import Tokenizer
 

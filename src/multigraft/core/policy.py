@@ -13,8 +13,9 @@ from itertools import islice
 from operator import attrgetter
 
 from multigraft.core.budget import Seats
+from multigraft.core.group import Call
 from multigraft.core.request import Request
-from multigraft.core.sequence import Call, Sequence
+from multigraft.core.sequence import Sequence
 
 _QUANTA = 8  # in a step's budget; a quantum is the most work that is handed out at once
 _STREAM_QUANTA = 3  # for each quantum of prompts, so streams get up to three quarters of a step
@@ -142,7 +143,7 @@ def _is_backlogged(call: Call) -> bool:
 def _push(backlog: _Backlog, call: Call, grants: _Grants, step: _Step) -> None:
     size = step.quantum
     if len(call.running) == 1 and not (call.waiting or call.preempted):
-        size = min(size, call.running[0].num_pending)
+        size = min(size, call.running[0].num_ready)
     heapq.heappush(backlog, (call.work + size, call.number, call, grants))
 
 

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from multigraft.backends.cache_size import CacheSize
 from multigraft.core.budget import Seats, TokenBudget
 from multigraft.core.cache import Cache, Hit
 from multigraft.core.drafts import Drafts
+from multigraft.core.group import Call, RequestListener, SequenceGroup
 from multigraft.core.policy import Policy
+from multigraft.core.prefix import num_common_blocks
 from multigraft.core.request import Request
-from multigraft.core.sequence import Call, RequestListener, Sequence, SequenceGroup
+from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.interface import Speculator
 from multigraft.core.waiting import AdapterAdmission, Adapters, Blocked, refs_of
 from multigraft.errors import MultigraftError
@@ -178,7 +181,7 @@ class Scheduler:
                 self._preempt(next(victims))
         for sequence in self.running if self._config.runs_ahead else ():
             # A back end that runs ahead also gets a place for the next token, if blocks are free.
-            if sequence.capacity == len(sequence.tokens):
+            if sequence.capacity == len(sequence.tokens) and not sequence.group.is_pooling:
                 self.cache.grow(sequence, sequence.capacity + 1)
 
     def _start(self, call: Call) -> Iterator[Sequence]:
@@ -243,11 +246,11 @@ class Scheduler:
         known, call = len(hashes) * size, group.call
         for other in self.running:
             if other.num_computed < known and other.is_computing(hashes, index):
-                common, theirs = other.num_common_blocks(hashes) * size, other.group.call
+                common, theirs = num_common_blocks(other.hashes(), hashes) * size, other.group.call
                 is_as_urgent = theirs.tenant == call.tenant and theirs.priority <= call.priority
                 if other.num_computed < common and is_as_urgent:
                     other.branches.add(common)
-                    group.awaited = other, common
+                    group.awaited = weakref.ref(other), common
                     if not group.num_samples_admitted:
                         group.prompt_hashes = []  # They are larger than the prompt.
                     return None

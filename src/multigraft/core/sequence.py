@@ -1,115 +1,19 @@
-"""A request inside the engine, and its samples."""
+"""One sample of a request."""
 
-import bisect
 import copy
 import hashlib
 import itertools
 import struct
 from array import array
 from collections import abc
-from dataclasses import dataclass, field
-from typing import Protocol
 
-from multigraft.backends.interface import NO_SLOT, SampleSpec, Scores, SequenceInput
-from multigraft.core.adapter import AdapterRef, LoadedAdapter
-from multigraft.core.request import Matcher, Request
-from multigraft.errors import MultigraftError
-from multigraft.model.pooling.pooler import Floats, Head
+from multigraft.backends.interface import NO_SLOT, SampleSpec, SequenceInput
+from multigraft.core.group import SequenceGroup
+from multigraft.core.prefix import HashChain
+from multigraft.core.request import Matcher
 
 _KEYS = itertools.count(1)
 _EMPTY_HASH, _pack_key = hashlib.blake2b(digest_size=8), struct.Struct("<3Q").pack
-
-LoadedBlend = tuple[tuple[LoadedAdapter, float], ...]
-
-
-class RequestListener(Protocol):
-    """Receives the events of one request."""
-
-    def on_start(self, adapter_digest: str | None, num_cached_tokens: int) -> None: ...
-
-    def on_prompt_scores(self, scores: list[Scores]) -> None:
-        """Called for each chunk, before any `on_token`. The prompt's first token has no score."""
-
-    def on_hidden(self, hidden: Floats, head: Head) -> None:
-        """Called in place of `on_token`, once for each row and in order. `head` is an adapter's."""
-
-    def on_token(
-        self, sample: int, token: int, scores: Scores | None, finish_reason: str | None
-    ) -> bool:
-        """Only a last token has a `finish_reason`. Returns whether the sample is over."""
-
-    def on_end(self, error: MultigraftError | None) -> None:
-        """Called exactly once, after all other events."""
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """The requests of one priority that came in one HTTP request or Python call."""
-
-    key: abc.Hashable
-    tenant: str
-    priority: int
-    number: int  # of its first request
-    waiting: dict["SequenceGroup", None] = field(default_factory=dict)  # with samples to start
-    preempted: list["Sequence"] = field(default_factory=list)  # oldest first
-    running: list["Sequence"] = field(default_factory=list)  # with blocks; oldest first
-    work: float = 0.0  # on the policy's virtual clock
-    last_step: int = 0  # in which its stream had a seat
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class SequenceGroup:
-    request: Request
-    listener: RequestListener
-    number: int  # in order of arrival
-    call: Call
-    adapters: LoadedBlend = ()  # held from its start to its end
-    num_prompt_scores: int = 0
-    next_hidden: int | None = None  # the first position whose hidden state is still wanted
-    prompt_hashes: list[bytes] = field(default_factory=list)  # which its samples share
-    # The sequence that is computing a prefix of this one's, and where that prefix ends.
-    awaited: tuple["Sequence", int] | None = None
-    num_samples_admitted: int = 0
-    num_samples_finished: int = 0
-    ended: bool = False
-    refs: frozenset[AdapterRef] = field(init=False)
-    _thinking_start: tuple[object] | None = None  # once it is known
-
-    def __post_init__(self) -> None:
-        self.refs = frozenset(ref for ref, _ in self.request.adapters)
-        self.next_hidden = self.request.first_hidden
-
-    @property
-    def is_scoring(self) -> bool:
-        request = self.request
-        return (
-            request.rules.num_prompt_logprobs >= 0
-            and self.num_prompt_scores < len(request.prompt) - 1
-        )
-
-    @property
-    def is_awaiting(self) -> bool:
-        if not self.awaited:
-            return False
-        other, position = self.awaited
-        return bool(other.capacity) and other.num_computed < position
-
-    @property
-    def thinking_start(self) -> object:
-        """The thinking budget's first state. Samples share it, as it may scan the whole prompt."""
-        budget = self.request.rules.thinking_budget
-        if not self._thinking_start:
-            self._thinking_start = (budget and budget.start(self.request.prompt),)
-        return self._thinking_start[0]
-
-    @property
-    def adapter_digest(self) -> str | None:
-        return _digest(self.adapters)
-
-    def adapters_at(self, position: int) -> LoadedBlend:
-        if not (starts := self.request.activations):
-            return self.adapters
-        return tuple(itertools.compress(self.adapters, (start <= position for start in starts)))
 
 
 class Sequence:
@@ -137,17 +41,12 @@ class Sequence:
         self._seed = self.group.request.seed
         self._reads_history = self.rules.sampling.reads_history
         self._block_size = block_size
-        self._adapters = [(adapter.weights, strength) for adapter, strength in group.adapters]
-        # Without a shared cache, a request's samples still share their prompt.
-        private = None if shares_cache else group.number
-        self._scope = group.request.cache_salt, group.request.tenant.name, private
-        self.root_hash = self._scoped(group.adapters)
-        # An activated LoRA joins at one of these, and all before it is as it would be without.
-        self._activations = sorted(
-            {at for at in group.request.activations if at < len(self.tokens)}
-        )
-        self.branches.update(at - at % block_size for at in self._activations)
-        self._hashes = group.prompt_hashes[:]
+        self._adapters = self._weights_at(self._prompt_length - 1)
+        self._last_activation = group.activations[-1] if group.activations else 0
+        if self._last_activation and shares_cache:  # The base and other adapters part there.
+            self.branches.update(at - at % block_size for at in group.activations)
+        self._chain = HashChain(group, block_size, shares_cache)
+        self.root_hash = self._chain.root
         group.prompt_hashes = group.prompt_hashes or self.hashes()[:]
         self._matcher: Matcher | None = None  # made late, so a failure ends only its request
         # These states change only in `append`, so a retried step or a preemption leaves them right.
@@ -165,8 +64,9 @@ class Sequence:
     @property
     def num_ready(self) -> int:
         """The pending tokens that have the same adapters, so that one step can take them."""
-        later = (at for at in self._activations if at > self.num_computed)
-        return next(later, len(self.tokens)) - self.num_computed
+        if (start := self.num_computed) >= self._last_activation:
+            return len(self.tokens) - start
+        return next(at for at in self.group.activations if at > start) - start
 
     @property
     def num_skippable(self) -> int:
@@ -193,16 +93,7 @@ class Sequence:
         return self._max_length - length - 1
 
     def hashes(self) -> list[bytes]:
-        """For each full block, a digest of all that its contents depend on."""
-        hashes, size = self._hashes, self._block_size
-        for start in range(len(hashes) * size, len(self.tokens) - size + 1, size):
-            parent = hashes[-1] if hashes else self._scoped(self.group.adapters_at(0))
-            digest = hashlib.sha256(parent + self.tokens[start : start + size].tobytes())
-            for at in self._activations:
-                if at and start <= at < start + size:
-                    digest.update(at.to_bytes(4) + self._scoped(self.group.adapters_at(at)))
-            hashes.append(digest.digest())
-        return hashes
+        return self._chain.of(self.tokens)
 
     def is_computing(self, hashes: list[bytes], index: int) -> bool:
         """Whether it has a block still to fill, and begins with these blocks up to this one."""
@@ -214,29 +105,22 @@ class Sequence:
             and self.hashes()[index] == hashes[index]
         )
 
-    def num_common_blocks(self, hashes: list[bytes]) -> int:
-        own = self.hashes()
-        indices = range(min(len(own), len(hashes)))
-        return bisect.bisect(indices, False, key=lambda index: own[index] != hashes[index])
-
     def step_input(self, num_tokens: int) -> SequenceInput:
         group, rules = self.group, self.rules
         start, end = self.num_computed, self.num_computed + num_tokens
         tokens, sample_specs = self.tokens[start:end], self.draft_specs
-        adapters, num_hidden = self._adapters, 0
+        num_hidden = 0
         if sample_specs:
             tokens.extend(self.draft)
         elif group.next_hidden is not None:
             num_hidden = max(end - max(start, group.next_hidden), 0)
         elif end == len(self.tokens):
             sample_specs = (self.sample_spec(),)
-        if group.request.activations:
-            adapters = [(each.weights, strength) for each, strength in group.adapters_at(start)]
         seq_input = SequenceInput(
             tokens,
             start,
             self.blocks,
-            adapters,
+            self._adapters if start >= self._last_activation else self._weights_at(start),
             sample_specs,
             (),
             0,
@@ -328,22 +212,14 @@ class Sequence:
             allowed = _intersection(allowed, unbanned) if allowed else unbanned
         return banned, allowed
 
-    def _scoped(self, adapters: LoadedBlend) -> bytes:
-        return hashlib.sha256(ascii((_digest(adapters), *self._scope)).encode()).digest()
+    def _weights_at(self, position: int) -> list[tuple[object, float]]:
+        return [(each.weights, strength) for each, strength in self.group.adapters_at(position)]
 
     def _uniform(self) -> float:
         """Hash the seed, the sample and the position, so that no other request changes it."""
         hashed = _EMPTY_HASH.copy()  # which is quicker than a new one
         hashed.update(_pack_key(self._seed, self.sample, len(self.tokens)))
         return (int.from_bytes(hashed.digest()) >> 11) * 2.0**-53
-
-
-def _digest(adapters: LoadedBlend) -> str | None:
-    """The adapter's own digest, or a digest of a blend's digests and strengths."""
-    parts = [(adapter.digest, strength) for adapter, strength in adapters]
-    if len(parts) == 1 and parts[0][1] == 1:
-        return parts[0][0]
-    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
 
 
 def _intersection(mask: bytes, other: bytes) -> bytes:

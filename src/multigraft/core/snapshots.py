@@ -129,6 +129,8 @@ class SlotPool(BlockPool):
         if not self._shares_cache:
             has_samples = sequence.group.request.rules.num_samples > 1
             return position if position == prompt_end and has_samples else None
+        if sequence.group.is_pooling:  # Few such texts have a next turn, so they evict nothing.
+            return 0 if position == prompt_end or not position % self._interval else None
         if position == prompt_end:
             return position
         if position % self._interval:
@@ -148,7 +150,7 @@ class SlotPool(BlockPool):
         if self.find(digest) is not None:
             return
         saving = self._saving(sequence, position)
-        if position > prompt_end:
+        if position > prompt_end and not sequence.group.is_pooling:
             # An output's latest state at a block boundary is kept as it passes, with no copy.
             old = self.find(sequence.latest_snapshot)
             if old is not None and not self._snapshots[old].num_uses:
@@ -157,7 +159,7 @@ class SlotPool(BlockPool):
                 saving, sequence.latest_snapshot = position - prompt_end, digest
         elif saving is None:
             return
-        elif position == prompt_end or position in sequence.branches:
+        elif saving and position <= prompt_end and position in (prompt_end, *sequence.branches):
             saving -= self._supersede(sequence, position)
         self.publish(slot, digest)
         self._snapshots[slot] = snapshot = _Snapshot(0, int(position in sequence.branches))
@@ -165,9 +167,12 @@ class SlotPool(BlockPool):
 
     def _supersede(self, sequence: Sequence, end: int) -> int:
         """Let a prompt's earlier snapshots go first. Returns where the last shared one is."""
-        size, shared = self._block_size, 0
+        size = self._block_size
+        # What follows an activation is of no use to the base, so it takes the place of none before.
+        first = max((at // size for at in sequence.group.activations if at < end), default=0)
+        shared = first * size
         kept = {*sequence.branches, end // self._interval * self._interval}
-        for index, digest in enumerate(sequence.hashes()[: end // size - 1], 1):
+        for index, digest in enumerate(sequence.hashes()[first : end // size - 1], first + 1):
             if (slot := self.find(digest)) is None:
                 continue
             snapshot, position = self._snapshots[slot], index * size

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Set
 from typing import Protocol
 
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.group import SequenceGroup
+from multigraft.core.sequence import Sequence
 
 MAX_OVERTAKES = 64
 _MAX_REFUSALS = 8  # of one tenant in one step, since each costs a search of the adapters in memory

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 from multigraft.api.outputs import Stats
 from multigraft.backends.interface import Backend, DeviceLostError
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.group import SequenceGroup
 from multigraft.core.scheduler import Scheduler, SchedulerConfig
-from multigraft.core.sequence import SequenceGroup
 from multigraft.core.speculation.interface import DraftModel
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.core.step import run_step

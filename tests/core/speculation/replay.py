@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import LoadedAdapter
+from multigraft.core.group import SequenceGroup
 from multigraft.core.request import Request, SamplingRules
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.speculator import AdaptiveSpeculator, DraftLimits
 
 VOCAB = 70_000

@@ -11,9 +11,10 @@ import pytest
 
 from multigraft import SamplingParams
 from multigraft.backends.interface import Sampling
+from multigraft.core.group import SequenceGroup
 from multigraft.core.lookahead import Lookahead
 from multigraft.core.request import Request, SamplingRules
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.sequence import Sequence
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.errors import GenerationError, InvalidRequestError
 from multigraft.text.grammar import grammar, library

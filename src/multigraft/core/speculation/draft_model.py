@@ -163,7 +163,7 @@ class BackendDraftModel:
         num_rows = min(CATCH_UP_ROWS + len(ready), self._backend.max_rows)
         budget = TokenBudget(num_rows, self._config.break_even_context)
         plan = [
-            (own, budget.take_chunk(own.num_computed, own.num_pending))
+            (own, budget.take_chunk(own.num_computed, own.num_ready))
             for own in sorted(ready, key=lambda own: own.num_pending)
             if budget.has_room
         ]

@@ -18,14 +18,13 @@ class DraftSequence(Sequence):
         self, served: Sequence, block_size: int, shares_cache: bool, vocab_size: int | None
     ) -> None:
         """`vocab_size` is that of a model that runs without the request's adapters."""
+        self._carries_adapters = vocab_size is None
         super().__init__(served.group, served.sample, block_size, shares_cache)
         self.served, self.tokens = served, array("i")
         self.bins: list[int] = []  # for each token of the draft, by its probability
         self.num_fed = 0  # tokens of the draft that steps have computed
         self.max_tokens, self.chance = 0, 1.0  # the chance that all of the draft is accepted
         self.slots: list[int] = []  # for the states within the draft
-        adapters = served.group.adapters_at(0) if vocab_size is None else ()
-        self._adapters = [(adapter.draft_weights, strength) for adapter, strength in adapters]
         own_size = served.group.request.rules.vocab_size
         self._size = min(own_size, vocab_size or own_size)
 
@@ -35,7 +34,8 @@ class DraftSequence(Sequence):
     def verified_input(self, count: int) -> SequenceInput:
         start = self.num_computed
         specs = (self._spec(),) if count == self.num_pending else ()
-        parts = self.tokens[start : start + count], start, self.blocks, self._adapters, specs
+        adapters = self._weights_at(start)
+        parts = self.tokens[start : start + count], start, self.blocks, adapters, specs
         return SequenceInput(*parts, state=self.state, state_writes=self.state_writes)
 
     def drafted_input(self) -> SequenceInput:
@@ -46,6 +46,10 @@ class DraftSequence(Sequence):
             writes = [(start + 1, self.slots[self.num_fed % 2])]
         parts = self.ahead.tokens[-1:], start, self.blocks, self._adapters, (self._spec(),)
         return SequenceInput(*parts, state=state, state_writes=writes)
+
+    def _weights_at(self, position: int) -> list[tuple[object, float]]:
+        adapters = self.group.adapters_at(position) if self._carries_adapters else ()
+        return [(each.draft_weights, strength) for each, strength in adapters]
 
     def _known(self, tokens: abc.Sequence[int]) -> abc.Sequence[int]:
         """The model's last token stands in for those that it lacks, such as an adapter's."""

@@ -7,7 +7,8 @@ from functools import partial
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
-from multigraft.core.sequence import Sequence, SequenceGroup
+from multigraft.core.group import SequenceGroup
+from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.constrained import constrained_draft
 from multigraft.core.speculation.cost import StepCost
 from multigraft.core.speculation.interface import Candidate, DraftModel

@@ -1,0 +1,51 @@
+"""Plausible bugs of hidden states and of activated LoRA."""
+
+from tests.simulation.bugs import BUDGET, GROUP, PREFIX, SCHEDULER, SEQUENCE, STEP, Bug
+from tests.simulation.draft_bugs import DRAFTS, MODEL
+
+PROMPT_BUGS = [
+    # Hidden states.
+    Bug(
+        "pooling: a preempted request gives its rows again",
+        STEP,
+        "group.next_hidden = sequence.num_computed",
+        "pass",
+    ),
+    Bug(
+        "pooling: a cache hit skips rows that are wanted",
+        SEQUENCE,
+        "return group.next_hidden",
+        "return len(self.tokens) - 1",
+    ),
+    Bug(
+        "pooling: a chunk gives the rows before the first that is wanted",
+        SEQUENCE,
+        "max(end - max(start, group.next_hidden), 0)",
+        "num_tokens * (end > group.next_hidden)",
+    ),
+    Bug(
+        "pooling: a request takes a block for a next token",
+        SCHEDULER,
+        "not sequence.group.is_pooling",
+        "True",
+    ),
+    Bug("pooling: a text is kept as an answer", DRAFTS, "not sequence.group.is_pooling", "True"),
+    # Activated LoRA.
+    Bug("activation: a chunk passes it", BUDGET, "sequence.num_ready", "num_pending"),
+    Bug("activation: it comes a token late", GROUP, "start <= position", "start < position"),
+    Bug("activation: a block's hash leaves it out", PREFIX, "data += changes[start]", "pass"),
+    Bug("activation: the hash leaves out its position", PREFIX, "at.to_bytes(4)", "b''"),
+    Bug(
+        "activation: the hash leaves out its adapter",
+        PREFIX,
+        "self._scoped(group.adapters_at(at))",
+        "b''",
+    ),
+    Bug(
+        "activation: earlier blocks have the adapter's hashes",
+        PREFIX,
+        "self._first = self._scoped(group.adapters_at(0))",
+        "pass",
+    ),
+    Bug("activation: the draft model's chunk passes it", MODEL, "own.num_ready", "own.num_pending"),
+]
