@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from multigraft.backends.cuda.state_tables import state_sections
+from multigraft.backends.cuda.steps.state_tables import state_sections
 from multigraft.backends.interface import SequenceInput
 from multigraft.model.program import build_program
 from tests.backends import programs

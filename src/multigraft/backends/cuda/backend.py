@@ -17,12 +17,12 @@ from multigraft.backends.cuda.geometry import geometry_of
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.model import CudaModel
 from multigraft.backends.cuda.quantized.packing import formats
-from multigraft.backends.cuda.state_tables import check_slots
 from multigraft.backends.cuda.steps.buckets import Buckets
 from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.cuda.steps.runner import ModelRunner
 from multigraft.backends.cuda.steps.sampler import Sampler
 from multigraft.backends.cuda.steps.split_batch import SCRATCH_SLOTS, in_halves
+from multigraft.backends.cuda.steps.state_tables import check_slots
 from multigraft.backends.cuda.tp.collectives import SINGLE_GPU, TensorParallelGroup
 from multigraft.backends.cuda.weights import Read, Weights
 from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.cuda import linear, lora_fallback, recurrent
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.forward_context import Cache, ForwardContext, Reduce
 from multigraft.backends.cuda.geometry import kind_of
 from multigraft.backends.cuda.kernels import attention, prompts, rows
-from multigraft.backends.cuda.matrix import Table
+from multigraft.backends.cuda.layers import linear, lora_fallback, recurrent
+from multigraft.backends.cuda.layers.forward_context import Cache, ForwardContext, Reduce
+from multigraft.backends.cuda.layers.matrix import Table
 from multigraft.backends.cuda.steps.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops

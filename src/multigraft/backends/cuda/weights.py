@@ -12,7 +12,7 @@ from torch import Tensor
 from multigraft.backends.cuda.adapters import ModuleSlot
 from multigraft.backends.cuda.device import Device, host_tensor
 from multigraft.backends.cuda.kernels import lora
-from multigraft.backends.cuda.matrix import Matrix, Table
+from multigraft.backends.cuda.layers.matrix import Matrix, Table
 from multigraft.backends.cuda.overflow import copy_checked
 from multigraft.backends.cuda.quantized.matrix import QuantizedMatrix
 from multigraft.backends.cuda.quantized.packing import Piece, pack

@@ -6,7 +6,7 @@ import numpy as np
 
 from multigraft.backends.cuda.steps.forward import Launched
 from multigraft.backends.cuda.steps.inputs import Inputs
-from multigraft.backends.cuda.tables import Table, column, spread
+from multigraft.backends.cuda.steps.tables import Table, column, spread
 
 
 class Ahead:

@@ -10,7 +10,7 @@ from multigraft.backends.cuda.geometry import AttentionKind, Geometry
 from multigraft.backends.cuda.kernels import attention, prompts
 from multigraft.backends.cuda.steps.buckets import LONGEST_SHORT, Bucket
 from multigraft.backends.cuda.steps.staging import Views
-from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
+from multigraft.backends.cuda.steps.tables import Table, padded, spread, starts_of
 
 _LEAST_SPLIT, _MOST_SPLITS = 128, 64  # positions in a split of a context, and splits of one
 

@@ -12,7 +12,7 @@ import torch
 
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.steps.staging import Staging
-from multigraft.backends.cuda.tables import Table, column, integers
+from multigraft.backends.cuda.steps.tables import Table, column, integers
 
 Encode = Callable[[Sequence[Any]], "array[int]"]  # checks some items, and gives their integers
 

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.cuda import state_tables
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.kernels import prompts
 from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.model import CudaModel, Values
+from multigraft.backends.cuda.steps import state_tables
 from multigraft.backends.cuda.steps.attention_tiles import Spans
 from multigraft.backends.cuda.steps.buckets import Bucket, Buckets
 from multigraft.backends.cuda.steps.inputs import InputReader, Inputs
 from multigraft.backends.cuda.steps.metadata import DeviceMetadata, HalfTables
 from multigraft.backends.cuda.steps.staging import Staging, Views
-from multigraft.backends.cuda.tables import Table, padded, spread, starts_of
+from multigraft.backends.cuda.steps.tables import Table, padded, spread, starts_of
 
 # A graph cannot read a table that did not fit. A body's are bounded, and a head's grow by the row.
 _STAGING_SIZE, _STAGING_A_ROW = 2**19, 64

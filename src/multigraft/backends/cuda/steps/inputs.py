@@ -13,7 +13,7 @@ from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.steps.device_lists import DeviceLists, checked
 from multigraft.backends.cuda.steps.lora_mapping import Blends, blends_of
-from multigraft.backends.cuda.tables import Table, column, integers, spread, starts_of
+from multigraft.backends.cuda.steps.tables import Table, column, integers, spread, starts_of
 from multigraft.backends.interface import MAX_ADDED_TOKENS, Batch
 
 _SPARE_BLOCKS = 2**18  # for the tables of sequences that have left

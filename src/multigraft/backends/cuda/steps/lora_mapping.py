@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from multigraft.backends.cuda.adapters import DeviceAdapter
 from multigraft.backends.cuda.kernels import lora
-from multigraft.backends.cuda.lora_fallback import Blend, BlendRows
+from multigraft.backends.cuda.layers.lora_fallback import Blend, BlendRows
 from multigraft.backends.cuda.steps.buckets import Bucket
 from multigraft.backends.cuda.steps.staging import Views
-from multigraft.backends.cuda.tables import Table, column, padded, spread, starts_of
+from multigraft.backends.cuda.steps.tables import Table, column, padded, spread, starts_of
 
 _GRAPH_BLEND = 4  # adapters that a graph has room for, on average over its tiles
 _GRAPH_RANK = 512  # the same for their total rank, on average over its rows

@@ -10,7 +10,7 @@ from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.steps.attention_tiles import HostTiles, Spans, Tiles
 from multigraft.backends.cuda.steps.buckets import Bucket
 from multigraft.backends.cuda.steps.lora_mapping import Blends, HostLoraMapping, LoraMapping
-from multigraft.backends.cuda.tables import Table
+from multigraft.backends.cuda.steps.tables import Table
 
 
 class DeviceMetadata(NamedTuple):

@@ -17,7 +17,7 @@ from multigraft.backends.cuda.steps.ahead import Ahead
 from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.cuda.steps.inputs import Inputs
 from multigraft.backends.cuda.steps.sampler import Sampler, Wait
-from multigraft.backends.cuda.tables import Table, column
+from multigraft.backends.cuda.steps.tables import Table, column
 from multigraft.backends.interface import DEFERRED, Batch, SequenceOutput
 
 # Requests for a token or two would waste a pass each, so running ahead waits for some decodes.

@@ -18,7 +18,7 @@ from multigraft.backends.cuda.steps.forward import Launched
 from multigraft.backends.cuda.steps.inputs import Inputs, check_vocab_size
 from multigraft.backends.cuda.steps.scores import ScoredRows, Scoring
 from multigraft.backends.cuda.steps.staging import Staging
-from multigraft.backends.cuda.tables import Table, column, spread, starts_of
+from multigraft.backends.cuda.steps.tables import Table, column, spread, starts_of
 from multigraft.backends.interface import (
     MAX_ADDED_TOKENS,
     SampleSpec,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from multigraft.backends.cuda.tables import Table
+from multigraft.backends.cuda.steps.tables import Table
 from multigraft.backends.interface import Scores
 
 _SCORED_VALUES = 2**24  # at a time, since scoring takes several copies of its logits

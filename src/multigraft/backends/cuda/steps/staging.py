@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.tables import Table
+from multigraft.backends.cuda.steps.tables import Table
 
 Views = Callable[[str], Tensor]  # a replay needs none, so each is made when it is asked for
 

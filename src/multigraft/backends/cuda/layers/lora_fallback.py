@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from multigraft.backends.cuda.adapters import DeviceAdapter, FallbackDelta
-from multigraft.backends.cuda.matrix import Table
+from multigraft.backends.cuda.layers.matrix import Table
 
 Blend = tuple[tuple[DeviceAdapter, float], ...]
 

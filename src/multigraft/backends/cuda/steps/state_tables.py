@@ -8,7 +8,7 @@ import numpy as np
 from multigraft.backends.cuda.kernels.chunked_scan import CHUNK
 from multigraft.backends.cuda.kernels.recurrent import SEGMENT_FIELDS, SEQUENCE_FIELDS
 from multigraft.backends.cuda.steps.device_lists import checked
-from multigraft.backends.cuda.tables import Table, integers, padded
+from multigraft.backends.cuda.steps.tables import Table, integers, padded
 from multigraft.backends.interface import NO_SLOT, Batch, SequenceInput
 
 # A graph launches the chunks' work even if it has no prompt, and the small ones mostly decode.

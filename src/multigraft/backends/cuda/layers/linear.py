@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multigraft.backends.cuda import lora_fallback
 from multigraft.backends.cuda.device import Device
-from multigraft.backends.cuda.forward_context import ForwardContext, Reduce
 from multigraft.backends.cuda.kernels import experts, lora, rows
+from multigraft.backends.cuda.layers import lora_fallback
+from multigraft.backends.cuda.layers.forward_context import ForwardContext, Reduce
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multigraft.backends.cuda.forward_context import ForwardContext
 from multigraft.backends.cuda.kernels import chunked_scan, recurrent, rows
+from multigraft.backends.cuda.layers.forward_context import ForwardContext
 from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 
