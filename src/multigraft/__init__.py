@@ -3,6 +3,17 @@
 from multigraft import compat, errors
 from multigraft.api.lora_request import LoRARequest
 from multigraft.api.outputs import CompletionOutput, Logprob, RequestOutput, Stats
+from multigraft.api.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import RequestOutputKind, SamplingParams
 from multigraft.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from multigraft.entrypoints.async_llm import AsyncEngineArgs, AsyncLLMEngine
@@ -14,14 +25,23 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "Rollout",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "Stats",
     "StructuredOutputsParams",
     "compat",

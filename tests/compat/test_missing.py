@@ -48,7 +48,7 @@ def test_a_librarys_own_code_works(plugin):
         ("Linear()", "linear.LinearBase .*load_adapter"),
         ("Config(1)", "vllm.config.VllmConfig"),
         ("forward(1, 2)", "Sampler.forward"),
-        ("DEFAULT.clone()", "PoolingParams.clone .*transformers"),
+        ("DEFAULT.clone()", "BeamSearchParams.clone .*cumulative_logprob"),
         ("current_platform.is_cuda()", "is_cuda"),
         ("list(vllm.config.NAMES)", "NAMES"),
         ("1 + envs.VLLM_PORT", "VLLM_PORT"),
@@ -107,17 +107,17 @@ def test_an_import_with_no_fallback_succeeds(tmp_path, source):
 
 
 def test_probes_get_the_truth_after_an_import(vllm):
-    from vllm import PoolingParams
+    from vllm import BeamSearchParams
 
-    assert not PoolingParams
-    assert not hasattr(vllm, "PoolingParams")
-    assert getattr(PoolingParams, "clone", None) is None
+    assert not BeamSearchParams
+    assert not hasattr(vllm, "BeamSearchParams")
+    assert getattr(BeamSearchParams, "clone", None) is None
     assert find_spec("vllm.spec_decode") is find_spec("vllm.attention.ops") is None
     assert find_spec("vllm.lora.request")
     assert not any(finder.find_spec("vllm.spec_decode", []) for finder in sys.meta_path)
     found = None
     with suppress(AttributeError):
-        found = vllm.PoolingParams
+        found = vllm.BeamSearchParams
     with suppress(ImportError):
         import vllm.beam_search as found
     assert found is None

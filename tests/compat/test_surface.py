@@ -71,14 +71,13 @@ def test_the_version_is_one_of_vllm(vllm):
 @pytest.mark.parametrize(
     ("line", "kind", "instead"),
     [
-        ("from vllm import PoolingParams as P; P()", ImportError, "transformers"),
+        ("from vllm.pooler import Pooler as P; P()", ImportError, "LLM.embed"),
         ("vllm.sampling_params.BeamSearchParams(2, 8)", ImportError, "cumulative_logprob"),
         ("vllm.sampling_params.LogitsProcessor()", ImportError, "logit_bias"),
         ("import vllm.worker.worker as w; w.Worker()", ImportError, "load_adapter"),
         ("vllm.entrypoints.openai.api_server.build_app(None)", ImportError, "multigraft serve"),
         ("import vllm.new_thing as n; n.f()", ImportError, "vllm.new_thing.f .*from-vllm.md"),
         ("vllm.ModelRegistry.get_supported_archs()", ImportError, "models.md"),
-        ("llm.embed('a')", AttributeError, "LLM.embed .*transformers"),
         ("llm.sleep()", AttributeError, "close"),
         ("llm.llm_engine.model_executor", AttributeError, "load_adapter"),
         ("vllm.LLM('m', pipeline_parallel_size=2)", ValueError, "tensor_parallel_size"),
@@ -104,7 +103,7 @@ def test_what_is_not_supported_names_the_alternative(vllm, engine, line, kind, i
 
 
 def test_a_program_can_probe_for_what_is_missing(vllm, engine):
-    assert not hasattr(vllm, "PoolingParams")
+    assert not hasattr(vllm, "BeamSearchParams")
     assert not hasattr(engine, "sleep")
 
 

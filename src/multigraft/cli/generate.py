@@ -134,7 +134,9 @@ def _tell_cut(num_tokens: int, max_tokens: int | None) -> None:
 
 
 def _require_template(llm: LLM, adapter: str | None) -> None:
-    if not run(llm.engine.adapter_tokenizer(adapter)).has_chat_template:
+    resolved = run(llm.engine.resolve_adapters(adapter))
+    llm.engine.require_generation(resolved)  # A classifier often has no template either.
+    if not resolved.vocabulary.tokenizer.has_chat_template:
         raise InvalidRequestError(
             f"{llm.engine.config.model} has no chat template; use `multigraft generate --raw`, "
             "or a --model or --tokenizer that has one"

@@ -66,7 +66,7 @@ class SamplingParams(sampling_params.SamplingParams):
 
     def __init__(self, *positional: Any, **values: Any) -> None:
         own = {each.name: values.pop(each.name) for each in fields(self) if each.name in values}
-        _check_names(values, _OTHER_PARAMS, [*self.__annotations__])
+        check_names(values, _OTHER_PARAMS, [*self.__annotations__])
         vars(self).update(dict.fromkeys(_REFUSED_PARAMS))
         for name, value in values.items():
             setattr(self, name, value)
@@ -121,7 +121,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 def check_keywords(keywords: Mapping[str, Any], own: Sequence[str]) -> None:
     """Check the keywords that are left once a method has taken its `own`."""
     refuse_unsupported(keywords, _UNSUPPORTED_KEYWORDS)
-    _check_names(keywords, (*_UNSUPPORTED_KEYWORDS, *_IGNORED_KEYWORDS), own)
+    check_names(keywords, (*_UNSUPPORTED_KEYWORDS, *_IGNORED_KEYWORDS), own)
 
 
 def with_tokens(prompt: Any, token_ids: Any) -> Any:
@@ -129,7 +129,7 @@ def with_tokens(prompt: Any, token_ids: Any) -> Any:
     return prompt if token_ids is None else {"prompt": prompt, "prompt_token_ids": token_ids}
 
 
-def _check_names(given: Mapping[str, Any], known: Iterable[str], own: Sequence[str]) -> None:
+def check_names(given: Mapping[str, Any], known: Iterable[str], own: Sequence[str]) -> None:
     for name in sorted(given.keys() - known):
         [nearest] = difflib.get_close_matches(name, own, n=1, cutoff=0)
         raise InvalidRequestError(f"{name!r} is not supported; the nearest is {nearest!r}")

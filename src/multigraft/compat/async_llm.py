@@ -2,12 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
 from typing import Any
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import LoRARequest
 from multigraft.api.outputs import RequestOutput
+from multigraft.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.compat.pooling import TOKENIZE_KEYWORDS, with_tensor
 from multigraft.compat.refusals import Refusing
 from multigraft.compat.shared import Loras, ModelConfig, keep_prefix_cache, read_request
 from multigraft.entrypoints import async_llm
@@ -50,6 +54,21 @@ class AsyncLLMEngine(async_llm.AsyncLLMEngine, Refusing):
         prompt, adapter, order = read_request(prompt, fourth, keywords)
         return super().generate(prompt, sampling_params, request_id, adapter, **order)
 
+    async def encode(  # type: ignore[override]
+        self,
+        prompt: Any = None,
+        pooling_params: PoolingParams | None = None,
+        request_id: Any = None,
+        fourth: Any = None,
+        **keywords: Any,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        own = {name: keywords.pop(name) for name in TOKENIZE_KEYWORDS if name in keywords}
+        prompt, adapter, order = read_request(prompt, fourth, keywords)
+        encoded = super().encode(prompt, pooling_params, request_id, adapter, **order, **own)
+        async with aclosing(encoded) as outputs:
+            async for output in outputs:
+                yield with_tensor(output)
+
     async def add_request(
         self,
         request_id: str,
@@ -58,11 +77,12 @@ class AsyncLLMEngine(async_llm.AsyncLLMEngine, Refusing):
         fourth: Any = None,
         lora_request: Any = None,
         **keywords: Any,
-    ) -> AsyncGenerator[RequestOutput, None]:
+    ) -> AsyncGenerator[Any, None]:
         params = keywords.pop("sampling_params", params)
         if lora_request is not None:
             keywords["lora_request"] = lora_request
-        return self.generate(prompt, params, request_id, fourth, **keywords)
+        start = self.encode if isinstance(params, PoolingParams) else self.generate
+        return start(prompt, params, request_id, fourth, **keywords)
 
     @property
     def tokenizer(self) -> Any:

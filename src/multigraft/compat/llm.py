@@ -6,13 +6,16 @@ from numbers import Integral
 from typing import Any, Self
 
 from multigraft.api.outputs import RequestOutput
+from multigraft.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from multigraft.compat.arguments import check_keywords, with_tokens
 from multigraft.compat.guided import with_guide
 from multigraft.compat.llm_engine import LLMEngine
 from multigraft.compat.missing.patches import refuse_patches
+from multigraft.compat.pooling import with_tensor
 from multigraft.compat.refusals import Refusing
 from multigraft.entrypoints import llm
 from multigraft.entrypoints.async_llm import AsyncEngineArgs
+from multigraft.entrypoints.calls import Adapters, Priorities
 from multigraft.text.chat.template_file import read_template
 from multigraft.utils import checks
 
@@ -31,7 +34,6 @@ class LLM(llm.LLM, Refusing):
         chat_template: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        self._chat_template = None
         if chat_template:
             self._chat_template = read_template("chat_template", os.fspath(chat_template))
         super().__init__(model, tokenizer, **options)
@@ -48,9 +50,9 @@ class LLM(llm.LLM, Refusing):
         sampling_params: llm.Params = None,
         prompt_token_ids: Any = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: llm.Adapters = None,
+        lora_request: Adapters = None,
         *,
-        priority: llm.Priorities = None,
+        priority: Priorities = None,
         guided_options_request: Any = None,
         on_error: str = "raise",
         **keywords: Any,
@@ -79,8 +81,8 @@ class LLM(llm.LLM, Refusing):
         messages: Any,
         sampling_params: llm.Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: llm.Adapters = None,
-        priority: llm.Priorities = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         refuse_patches()
@@ -96,8 +98,24 @@ class LLM(llm.LLM, Refusing):
             **own,
         )
 
+    def encode(
+        self,
+        prompts: Any = None,
+        pooling_params: Any = None,
+        *,
+        prompt_token_ids: Any = None,
+        **keywords: Any,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        if prompt_token_ids is not None:
+            prompts = _paired(prompts, prompt_token_ids)
+        return [*map(with_tensor, super().encode(prompts, pooling_params, **keywords))]
+
     def reset_prefix_cache(self, *_: object, **__: object) -> bool:
         return self.llm_engine.reset_prefix_cache()
+
+    def _pool(self, *arguments: Any, **options: Any) -> list[Any]:
+        refuse_patches()
+        return super()._pool(*arguments, **options)
 
 
 def _paired(prompts: Any, token_ids: Any) -> list[Any]:

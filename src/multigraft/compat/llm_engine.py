@@ -9,12 +9,16 @@ from typing import Any, Self
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import LoRARequest
 from multigraft.api.outputs import CompletionOutput, RequestOutput
+from multigraft.api.pooling_outputs import pooling_output
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import RequestOutputKind, SamplingParams
+from multigraft.compat.pooling import TOKENIZE_KEYWORDS, with_tensor
 from multigraft.compat.refusals import Refusing
 from multigraft.compat.shared import Loras, ModelConfig, keep_prefix_cache, read_request
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
 from multigraft.entrypoints.async_llm import AsyncEngineArgs, named_request
+from multigraft.entrypoints.pooling import tokenize_options
 from multigraft.errors import MultigraftError
 from multigraft.utils import checks
 from multigraft.utils.deferred import run
@@ -25,6 +29,7 @@ class _Unfinished:
     handle: RequestHandle
     is_cumulative: bool
     last: RequestOutput
+    pools: bool
 
     def next_output(self) -> RequestOutput | None:
         try:
@@ -55,7 +60,7 @@ class LLMEngine(Refusing):
         self,
         request_id: str,
         prompt: Any = None,
-        params: SamplingParams | None = None,
+        params: SamplingParams | PoolingParams | None = None,
         fourth: Any = None,
         lora_request: Any = None,
         **keywords: Any,
@@ -63,24 +68,27 @@ class LLMEngine(Refusing):
         params = keywords.pop("sampling_params", params)
         if lora_request is not None:
             keywords["lora_request"] = lora_request
+        pools = isinstance(params, PoolingParams)
+        own = [keywords.pop(name, None) if pools else None for name in TOKENIZE_KEYWORDS]
         prompt, adapter, order = read_request(prompt, fourth, keywords)
+        raw = named_request(request_id, prompt, params, adapter, **order)
         kind = getattr(params, "output_kind", RequestOutputKind.CUMULATIVE)
         handle = self.engine.generate(
-            [named_request(request_id, prompt, params, adapter, **order)],
+            [replace(raw, tokenize=tokenize_options(*own))],
             streaming=kind is not RequestOutputKind.FINAL_ONLY,
             on_output=partial(self._to_poll.put, request_id),
         )
         run(handle.process())
         nothing = RequestOutput(request_id, None, [], lora_request=adapter)
-        request = _Unfinished(handle, kind is not RequestOutputKind.DELTA, nothing)
+        request = _Unfinished(handle, kind is not RequestOutputKind.DELTA, nothing, pools)
         if self._requests.setdefault(request_id, request) is not request:
             raise checks.refuse("request_id", request_id, "one that no unfinished request has")
         self._to_poll.put(request_id)  # The first poll starts the request.
         return request_id
 
-    def step(self) -> list[RequestOutput]:
+    def step(self) -> list[Any]:
         """Wait for new tokens, and return an output for each request that has some."""
-        outputs: list[RequestOutput] = []
+        outputs: list[Any] = []
         with self._stepping:
             while self._requests and not outputs:
                 ids = [self._to_poll.get() for _ in range(max(self._to_poll.qsize(), 1))]
@@ -88,7 +96,9 @@ class LLMEngine(Refusing):
                     if (request := self._requests.get(request_id)) and (
                         output := request.next_output()
                     ):
-                        outputs.append(output)
+                        outputs.append(
+                            with_tensor(pooling_output(output)) if request.pools else output
+                        )
                         if output.finished:
                             self._requests.pop(request_id, None)
         return outputs

@@ -12,6 +12,16 @@ from multigraft.api.outputs import (
     RequestMetrics,
     RequestOutput,
 )
+from multigraft.api.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from multigraft.api.sampling_params import RequestOutputKind
 from multigraft.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from multigraft.compat import guided, small_parts
@@ -19,6 +29,7 @@ from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser, Samp
 from multigraft.compat.async_llm import AsyncLLMEngine
 from multigraft.compat.llm import LLM
 from multigraft.compat.llm_engine import LLMEngine
+from multigraft.compat.pooling import PoolingParams
 from multigraft.engine.inputs import Prompt
 from multigraft.errors import EngineClosedError
 
@@ -31,7 +42,11 @@ def _named(*things: Any) -> dict[str, object]:
 
 
 _ARGS = {"EngineArgs": EngineArgs, "AsyncEngineArgs": EngineArgs}
-_OUTPUTS = _named(RequestOutput, CompletionOutput)
+_OUTPUTS = _named(
+    *(RequestOutput, CompletionOutput, PoolingRequestOutput, PoolingOutput),
+    *(EmbeddingRequestOutput, EmbeddingOutput, ScoringRequestOutput, ScoringOutput),
+    *(ClassificationRequestOutput, ClassificationOutput),
+)
 _PROMPTS = _named(small_parts.TextPrompt, small_parts.TokensPrompt) | {"PromptType": Prompt}
 _LOGPROBS = {
     "Logprob": Logprob,
@@ -45,7 +60,7 @@ _TEARDOWN = dict.fromkeys(
 
 PATHS: dict[str, Mapping[str, object]] = {
     "vllm": {
-        **_named(LLM, LLMEngine, AsyncLLMEngine, SamplingParams),
+        **_named(LLM, LLMEngine, AsyncLLMEngine, SamplingParams, PoolingParams),
         **_ARGS,
         **_OUTPUTS,
         **_PROMPTS,
@@ -73,6 +88,7 @@ PATHS: dict[str, Mapping[str, object]] = {
     ),
     "vllm.model_executor.parallel_utils.parallel_state": _TEARDOWN,
     "vllm.outputs": _OUTPUTS,
+    "vllm.pooling_params": _named(PoolingParams),
     "vllm.renderers.hf": _named(small_parts.resolve_chat_template),
     "vllm.sampling_params": _named(
         SamplingParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams

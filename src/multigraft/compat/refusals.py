@@ -8,7 +8,7 @@ from multigraft.api.vllm_options import NO_PROCESSORS
 _ALTERNATIVES = {
     "guided|structured|logits_?process": NO_PROCESSORS.instead,
     "beam": "sample with n and logprobs=0, and take the highest cumulative_logprob",
-    r"pool|embed|classif|scor|reward|\.encode$": "only text is generated; use transformers for it",
+    "pool|classif|scor|reward": "use LLM.embed, classify, score or encode, with PoolingParams",
     "multi_?modal|assets": "only text is read; use transformers for images and audio",
     r"entrypoints\.": "start the server with `multigraft serve`",
     "sleep|wake_up": "close() frees an engine's memory, and a new one takes it again",

@@ -13,7 +13,7 @@ class TokenBudget:
     """Counts work in tokens at position zero. A later token costs more, for its attention."""
 
     def __init__(self, max_rows: int, break_even_context: float) -> None:
-        self._rows_left = self._max_rows = max_rows
+        self._rows_left = self.max_rows = max_rows
         self._work_left = float(max_rows)
         self.context = break_even_context
 
@@ -23,7 +23,7 @@ class TokenBudget:
 
     @property
     def num_rows(self) -> int:
-        return self._max_rows - self._rows_left
+        return self.max_rows - self._rows_left
 
     @property
     def spare_rows(self) -> int:
@@ -39,7 +39,7 @@ class TokenBudget:
             if not sequence.rules.is_plain:
                 if work > self._work_left:
                     return False
-                work += sequence.step_share() * self._max_rows
+                work += sequence.step_share() * self.max_rows
         if fits := work <= self._work_left:
             self._rows_left -= len(sequences)
             self._work_left -= work
@@ -54,7 +54,7 @@ class TokenBudget:
 
     def take_sampling(self, sequence: Sequence) -> float:
         """Count the work of a slow mask or a long list, and return it."""
-        work = sequence.step_share() * self._max_rows
+        work = sequence.step_share() * self.max_rows
         self._work_left -= work
         return work
 
@@ -63,7 +63,7 @@ class TokenBudget:
         if num_tokens == 1 or not most_work:
             return 1
         work, reach = min(most_work, self._work_left), self.context + position
-        slack = _FINISHING_SLACK * self._max_rows
+        slack = _FINISHING_SLACK * self.max_rows
         if num_tokens <= self._rows_left and self.cost(position, num_tokens) <= work + slack:
             return num_tokens
         affordable = math.sqrt(reach**2 + 2 * self.context * work) - reach
@@ -118,6 +118,8 @@ class Seats:
             return self.budget.take_token(position)
         if sequence.group.is_scoring:  # Its rows pass the LM head too, so each counts one more.
             position += round(self.budget.context)
+        if share := sequence.group.request.hidden_share:
+            position += round(share * self.budget.max_rows * self.budget.context)
         count = self.budget.take_chunk(position, most - given, min(most_work, self.most_work))
         self.tokens[sequence] = given + count
         is_sampled = given + count == num_pending

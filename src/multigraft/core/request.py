@@ -149,6 +149,12 @@ class Request:
     activations: tuple[int, ...] = ()
     # In place of tokens, it wants the hidden states of its prompt from this position on.
     first_hidden: int | None = None
+    hidden_seconds: float = 0.0  # that the listener takes for each of them, as for a large head
     cache_salt: str | None = None
     tenant: Tenant = NO_TENANT
     priority: int = 0  # lower goes first, within the tenant
+
+    @property
+    def hidden_share(self) -> float:
+        """The part of a step's budget that the listener takes for one hidden state."""
+        return self.hidden_seconds / _SECONDS_A_STEP

@@ -164,6 +164,10 @@ class Engine:
         """What these adapters were trained to give, or else the model."""
         return served_by(resolved.blend, self.model).pooler
 
+    def require_generation(self, resolved: ResolvedAdapters) -> None:
+        """Refuse adapters, or a model, that were not trained to write text."""
+        served_by(resolved.blend, self.model).require_generation()
+
     def adapter_tokenizer(self, choice: AdapterChoice) -> Deferred[Tokenizer]:
         if choice is None:
             return self.tokenizer

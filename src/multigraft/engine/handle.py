@@ -9,10 +9,11 @@ from itertools import islice
 
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.core.adapter import StaleAdapterError
-from multigraft.engine.input_processor import InputProcessor, SharedWork
+from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.engine.loop import LoopClient
 from multigraft.engine.output_queue import IndexedOutput, OutputQueue, wake
+from multigraft.engine.shared_work import SharedWork
 from multigraft.errors import (
     EngineClosedError,
     GenerationError,

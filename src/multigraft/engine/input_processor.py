@@ -1,14 +1,9 @@
 """Turns a `RawRequest` into a `ProcessedRequest`, on the caller's side of the engine loop."""
 
-import hashlib
 import json
 import random
-from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
-
-import numpy as np
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
@@ -16,11 +11,22 @@ from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.interface import Sampling
 from multigraft.core.request import Request, SamplingRules, Tenant
-from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, Chat, ProcessedRequest, RawRequest
-from multigraft.engine.pooling.rules import compile_pooling, served_by
+from multigraft.engine.inputs import (
+    MAX_LOGPROB_ENTRIES,
+    Chat,
+    Pair,
+    ProcessedRequest,
+    RawRequest,
+    Side,
+)
+from multigraft.engine.pooling.prompts import PoolingPrompts
+from multigraft.engine.pooling.rules import compile_pooling, require_scores, served_by
+from multigraft.engine.pooling.texts import Texts
+from multigraft.engine.prompts import Context, adds_special_tokens, encode_for_generation
 from multigraft.engine.sampling_rules import compile_rules
+from multigraft.engine.shared_work import SharedWork
 from multigraft.engine.tokenizer_pool import TokenizerPool
-from multigraft.errors import AdapterError, InvalidRequestError, OverloadedError
+from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.blend import Blend, ResolvedAdapters, activations
 from multigraft.lora.registry import AdapterRegistry
 from multigraft.model.load import Model
@@ -33,36 +39,7 @@ from multigraft.text.vocabulary import Vocabularies, Vocabulary
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred
 
-T = TypeVar("T")
-
 _NO_TEXT = SamplingParams(detokenize=False)
-
-
-class SharedWork:
-    """Requests of one call that have the same adapter or parameters are checked once for them."""
-
-    def __init__(self) -> None:
-        self._results: dict[Hashable, Any] = {}
-        self._digests: dict[str, str] = {}
-
-    def digest(self, salt: str | None) -> str | None:
-        """A cache salt may have megabytes, and the scheduler hashes it for every sample."""
-        if not salt:
-            return None
-        if salt not in self._digests:
-            self._digests[salt] = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
-        return self._digests[salt]
-
-    def once(self, key: Hashable, work: Deferred[T]) -> Deferred[T]:
-        if key not in self._results:
-            try:
-                self._results[key] = yield from work
-            except (InvalidRequestError, OverloadedError) as error:
-                self._results[key] = error
-        result: T | Exception = self._results[key]
-        if isinstance(result, Exception):
-            raise result.with_traceback(None)
-        return result
 
 
 class InputProcessor:
@@ -96,38 +73,22 @@ class InputProcessor:
         blend, vocabulary = raw.resolved or (
             yield from shared.once((id(raw.adapter), holds), self.resolve(raw.adapter, holds))
         )
+        if isinstance(raw.params, PoolingParams):
+            return (yield from self._process_pooling(raw, raw.params, blend, vocabulary, shared))
+        served_by(blend, self._model).require_generation()
         if isinstance(raw.prompt, Chat) and isinstance(own := raw.prompt.template(vocabulary), str):
             vocabulary = self._vocabularies.under_template(vocabulary, own)
-        served = served_by(blend, self._model)
-        if isinstance(raw.params, PoolingParams):
-            pooling = compile_pooling(raw.params.checked_copy(), served, self._model)
-            params, text_rules = _NO_TEXT, None
-            rules = SamplingRules(sampling=Sampling(), vocab_size=vocabulary.size)
-        elif not served.pooler.generates:
-            raise served.refuse("generate")
-        else:
-            pooling = None
-            params, rules, text_rules = yield from shared.once(
-                (id(raw.params), vocabulary, raw.markers), self._compile(raw, vocabulary)
-            )
-        text, given, salt = self._read_prompt(raw.prompt, vocabulary)
-        to_encode, limit = text if text and given is None else "", self._max_model_len
-        is_long = len(to_encode) > limit and not raw.tokenize.truncate_to
-        if is_long and len(to_encode) > limit * vocabulary.tokenizer.max_token_chars:
-            raise self._too_long(f"{len(to_encode):,} characters")
-        tokens = yield from self._tokenizers.run(
-            to_encode, lambda: self._tokens(raw, text, given, vocabulary)
+        params, rules, text_rules = yield from shared.once(
+            (id(raw.params), vocabulary, raw.markers), self._compile(raw, vocabulary)
+        )
+        context = Context(self._max_model_len, has_output=True)
+        tokens, text, salt = yield from encode_for_generation(
+            raw, vocabulary, context, self._tokenizers
         )
         salt = shared.digest(salt or raw.tokenize.cache_salt)
         request = self._request(raw, tokens, params, rules, blend, salt)
-        if pooling:
-            wanted = pooling.positions(tokens, 0)
-            request = replace(
-                request, prompt=tokens[: wanted.stop], max_tokens=0, first_hidden=wanted.start
-            )
-        plain = text and str(text)  # A chat's text may be of a subclass that only tokenizers need.
         return ProcessedRequest(
-            raw, request, params, vocabulary.tokenizer, plain, tokens, text_rules, pooling
+            raw, request, params, vocabulary.tokenizer, text, tokens, text_rules
         )
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:
@@ -155,7 +116,7 @@ class InputProcessor:
         """A prompt's tokens, whether or not they fit the context."""
         _, vocabulary = yield from self.resolve(adapter)
         text = prompt.render(vocabulary) if isinstance(prompt, Chat) else prompt
-        adds, tokenizer = _adds_special_tokens(prompt, add_special_tokens), vocabulary.tokenizer
+        adds, tokenizer = adds_special_tokens(prompt, add_special_tokens), vocabulary.tokenizer
         return (
             yield from self._tokenizers.run(text, lambda: tokenizer.encode(text, adds))
         ), tokenizer
@@ -166,6 +127,41 @@ class InputProcessor:
     def close(self) -> None:
         self._grammars.close()
         self._tokenizers.close()
+
+    def _process_pooling(
+        self,
+        raw: RawRequest,
+        params: PoolingParams,
+        blend: Blend,
+        vocabulary: Vocabulary,
+        shared: SharedWork,
+    ) -> Deferred[ProcessedRequest]:
+        is_pair, is_side = isinstance(raw.prompt, Pair), isinstance(raw.prompt, Side)
+
+        def compiled() -> tuple[PoolingPrompts, SamplingRules]:
+            served = served_by(blend, self._model)
+            rules = compile_pooling(params.checked_copy(), served, self._model)
+            if is_pair or is_side:
+                require_scores(rules, served, reads_pairs=is_pair)
+            context = Context(self._max_model_len, has_output=False)
+            texts = Texts(rules, vocabulary, raw.tokenize, context, self._tokenizers)
+            unused = SamplingRules(sampling=Sampling(), vocab_size=vocabulary.size)
+            return PoolingPrompts(rules, texts), unused
+
+        key = id(params), id(blend), raw.tokenize, is_pair, is_side
+        prompts, rules = shared.cached(key, compiled)
+        (tokens, text, salt), wanted = yield from prompts.encode(raw)
+        salt = shared.digest(salt or raw.tokenize.cache_salt)
+        request = replace(
+            self._request(raw, tokens, _NO_TEXT, rules, blend, salt),
+            prompt=tokens if wanted.stop == len(tokens) else tokens[: wanted.stop],
+            max_tokens=0,
+            first_hidden=wanted.start,
+            hidden_seconds=prompts.rules.row_seconds,
+        )
+        return ProcessedRequest(
+            raw, request, _NO_TEXT, vocabulary.tokenizer, text, tokens, None, prompts.rules
+        )
 
     def _compile(
         self, raw: RawRequest, vocabulary: Vocabulary
@@ -197,8 +193,6 @@ class InputProcessor:
         blend: Blend,
         salt: str | None,
     ) -> Request:
-        if not tokens:
-            raise InvalidRequestError("the prompt is empty; it needs at least one token")
         room = self._max_model_len - len(tokens)
         max_tokens = min(params.max_tokens or room, room, self._max_tokens)
         num_entries = len(tokens) * (rules.num_prompt_logprobs + 1)
@@ -221,63 +215,3 @@ class InputProcessor:
             tenant=raw.tenant,
             priority=priority,
         )
-
-    def _read_prompt(
-        self, prompt: object, vocabulary: Vocabulary
-    ) -> tuple[str | None, object, str | None]:
-        """The prompt's text, the tokens that came with it, and its cache salt."""
-        if isinstance(prompt, Chat):
-            return prompt.render(vocabulary), None, None
-        if isinstance(prompt, str | list | tuple | array):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-            raise checks.refuse(
-                "prompt", prompt, "a string, or a dict with prompt or prompt_token_ids"
-            )
-        for key in prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-            if prompt[key] is not None:
-                raise checks.refuse(
-                    "a key of the prompt", key, "prompt, prompt_token_ids or cache_salt"
-                )
-        text, tokens, salt = map(prompt.get, ("prompt", "prompt_token_ids", "cache_salt"))
-        if not isinstance(salt, str | None):
-            raise checks.refuse("cache_salt", salt, "a string")
-        if not isinstance(text, str) and (text is not None or tokens is None):
-            raise checks.refuse("prompt", text, "a string")
-        return text, tokens, salt
-
-    def _tokens(
-        self, raw: RawRequest, text: str | None, given: object, vocabulary: Vocabulary
-    ) -> Sequence[int]:
-        limit, (special, truncate_to, _, keeps_start) = self._max_model_len, raw.tokenize
-        name = "prompt" if given is None else "prompt_token_ids"
-        if given is None and text is not None:
-            given = vocabulary.tokenizer.encode(text, _adds_special_tokens(raw.prompt, special))
-        tokens = given if raw.is_compact and isinstance(given, array) else checks.items(name, given)
-        most = limit if isinstance(raw.params, PoolingParams) else limit - 1
-        if truncate_to:
-            count = most if truncate_to < 0 else truncate_to
-            tokens = tokens[:count] if keeps_start else tokens[-count:]
-        if len(tokens) > most:
-            raise self._too_long(f"{len(tokens):,} tokens")
-        if isinstance(tokens, array) and _are_below(tokens, vocabulary.size):
-            return tokens
-        return array("i", checks.token_ids(name, tokens, vocabulary.size))
-
-    def _too_long(self, size: str) -> InvalidRequestError:
-        """Clients such as LiteLLM know this error by its first words, which are OpenAI's."""
-        return InvalidRequestError(
-            f"This model's maximum context length is {self._max_model_len:,} tokens "
-            f"(max_model_len), with at least one for the output, and the prompt has {size}; "
-            "shorten it"
-        )
-
-
-def _are_below(tokens: "array[int]", size: int) -> bool:
-    """Read as unsigned, a negative id is too large."""
-    return bool(np.frombuffer(tokens, np.uint32).max(initial=0) < size)
-
-
-def _adds_special_tokens(prompt: object, wanted: bool | None) -> bool:
-    """By default not to a chat, whose template has written them."""
-    return not isinstance(prompt, Chat) if wanted is None else wanted

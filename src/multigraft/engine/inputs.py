@@ -45,6 +45,8 @@ class Pair:
     chat_template: str | None = None  # with the roles query and document
     chat_template_kwargs: Mapping[str, Any] | None = None
     base_template: str | None = None  # the server's; it counts only if it has those roles
+    max_tokens_per_query: int = 0  # 0 for no limit
+    max_tokens_per_doc: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Side:
 
     text: str
     role: Literal["query", "document"]
+    max_tokens: int = 0
 
 
 Prompt = str | Mapping[str, Any] | Sequence[int] | Chat | Pair | Side
@@ -62,9 +65,9 @@ class TokenizeOptions(NamedTuple):
     """How a prompt becomes tokens."""
 
     add_special_tokens: bool | None = None  # by default to a text, and not to a chat
-    truncate_to: int | None = None  # -1 for as many tokens as fit
+    truncate_to: int | None = None  # -1 for as many tokens as fit; 0 not even where files say so
     cache_salt: str | None = None
-    # Of a truncated prompt. By default generating keeps the end, and pooling the start.
+    # Of a truncated prompt. By default generating keeps the end, and pooling asks the tokenizer.
     keeps_start: bool | None = None
 
 

@@ -79,7 +79,7 @@ class OutputProcessor:
         processed, rules = self._processed, cast("PoolingRules", self._processed.pooling)
         self._accumulator = self._accumulator or Accumulator(rules, processed.request)
         if (data := self._accumulator.add(hidden, head)) is not None:
-            self._pooled, self._accumulator = Pooled(rules.task, data, rules.pooler.labels), None
+            self._pooled, self._accumulator = Pooled(rules.task, data, rules.labels), None
             self._metrics = replace(self._metrics, first_token_time=time.time())
             self._finish(0, "stop")
 

@@ -2,18 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
 from multigraft.api.engine_config import DEFAULT_MODEL, EngineConfig
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import RequestOutput
+from multigraft.api.pooling_outputs import PoolingOutput, PoolingRequestOutput, pooling_output
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import RequestOutputKind, SamplingParams
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
 from multigraft.engine.inputs import Prompt, RawRequest
+from multigraft.entrypoints.pooling import tokenize_options, with_task
 from multigraft.utils import checks
 from multigraft.utils.deferred import arun
 
@@ -49,20 +53,30 @@ class AsyncLLMEngine:
         request = named_request(
             request_id, prompt, sampling_params, lora_request, priority, arrival_time
         )
-        handle = self.engine.generate([request], streaming=kind is not RequestOutputKind.FINAL_ONLY)
-        if self._handles.setdefault(request_id, handle) is not handle:
-            raise checks.refuse("request_id", request_id, "one that no unfinished request has")
-        try:
-            whole: RequestOutput | None = None
-            cumulative = kind is not RequestOutputKind.DELTA
-            async with aclosing(handle.aoutputs()) as outputs:
-                async for _, delta in outputs:
-                    if delta.finished:
-                        self._forget(request_id, handle)  # The caller need not ask for more.
-                    whole = delta.joined([whole, delta]) if whole and cumulative else delta
-                    yield whole
-        finally:
-            self._forget(request_id, handle)
+        async with aclosing(self._outputs(request, kind)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        lora_request: AdapterChoice = None,
+        *,
+        priority: int = 0,
+        arrival_time: float | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """One output, whose data is empty if it was aborted. Cancelling or closing aborts."""
+        params = with_task(pooling_params, None)
+        request = named_request(request_id, prompt, params, lora_request, priority, arrival_time)
+        options = tokenize_options(truncate_prompt_tokens, tokenization_kwargs)
+        request = replace(request, tokenize=options)
+        async with aclosing(self._outputs(request, RequestOutputKind.FINAL_ONLY)) as outputs:
+            async for output in outputs:
+                yield pooling_output(output)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """A request's last output has the finish reason "abort". An unknown id is ignored."""
@@ -80,6 +94,25 @@ class AsyncLLMEngine:
     def shutdown(self) -> None:
         self.engine.close()
 
+    async def _outputs(
+        self, request: RawRequest, kind: RequestOutputKind
+    ) -> AsyncGenerator[RequestOutput, None]:
+        request_id = request.request_id
+        handle = self.engine.generate([request], streaming=kind is not RequestOutputKind.FINAL_ONLY)
+        if self._handles.setdefault(request_id, handle) is not handle:
+            raise checks.refuse("request_id", request_id, "one that no unfinished request has")
+        try:
+            whole: RequestOutput | None = None
+            cumulative = kind is not RequestOutputKind.DELTA
+            async with aclosing(handle.aoutputs()) as outputs:
+                async for _, delta in outputs:
+                    if delta.finished:
+                        self._forget(request_id, handle)  # The caller need not ask for more.
+                    whole = delta.joined([whole, delta]) if whole and cumulative else delta
+                    yield whole
+        finally:
+            self._forget(request_id, handle)
+
     def _forget(self, request_id: str, handle: RequestHandle) -> None:
         if self._handles.get(request_id) is handle:
             self._handles.pop(request_id, None)
@@ -88,7 +121,7 @@ class AsyncLLMEngine:
 def named_request(
     request_id: str,
     prompt: Prompt,
-    params: SamplingParams | None,
+    params: SamplingParams | PoolingParams | None,
     adapter: AdapterChoice,
     priority: int | None,
     arrival_time: float | None,

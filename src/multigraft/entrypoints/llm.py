@@ -3,29 +3,35 @@
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
-from dataclasses import replace
-from numbers import Integral
 from typing import Any, Self
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import RequestOutput, Stats
+from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.engine.engine import Engine
 from multigraft.engine.handle import RequestHandle
-from multigraft.engine.inputs import Chat, Prompt, RawRequest
+from multigraft.engine.inputs import Chat, Prompt
+from multigraft.entrypoints.calls import (
+    Adapters,
+    Priorities,
+    as_list,
+    new_requests,
+    one_each,
+    raises,
+    read_prompts,
+)
+from multigraft.entrypoints.pooling import PoolingMethods
 from multigraft.entrypoints.progress import Progress
-from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 from multigraft.utils.deferred import run
 
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Adapters = AdapterChoice | Sequence[AdapterChoice]
-Priorities = int | Sequence[int] | None  # Lower goes first, under scheduling_policy="priority".
+Params = SamplingParams | Sequence[SamplingParams | PoolingParams | None] | None
 
 
-class LLM:
+class LLM(PoolingMethods):
     """One model with any number of adapters. `EngineConfig` lists the options."""
 
     def __init__(
@@ -45,12 +51,15 @@ class LLM:
         on_error: str = "raise",
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. With `on_error="return"`, see each one's `error`."""
-        listed = _prompts(prompts)
+        listed = read_prompts(prompts)
         handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
         run(handle.process())
-        with Progress(len(listed), use_tqdm) as progress, closing(handle.outputs()) as outputs:
+        with (
+            Progress[RequestOutput](len(listed), use_tqdm) as progress,
+            closing(handle.outputs()) as outputs,
+        ):
             for index, output in outputs:
-                progress.add(index, output)
+                progress.add(index, output, output)
         return progress.outputs()
 
     async def agenerate(
@@ -63,12 +72,12 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = False,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
-        listed = _prompts(prompts)
+        listed = read_prompts(prompts)
         handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
-        with Progress(len(listed), use_tqdm) as progress:
+        with Progress[RequestOutput](len(listed), use_tqdm) as progress:
             async with aclosing(handle.aoutputs()) as outputs:
                 async for index, output in outputs:
-                    progress.add(index, output)
+                    progress.add(index, output, output)
         return progress.outputs()
 
     def chat(
@@ -98,7 +107,7 @@ class LLM:
         conversations = [listed]
         if listed and checks.is_collection(listed[0]):
             conversations = [
-                _listed(f"messages[{index}]", each) for index, each in enumerate(listed)
+                as_list(f"messages[{index}]", each) for index, each in enumerate(listed)
             ]
         return self.generate(
             [Chat(conversation, options) for conversation in conversations],
@@ -118,8 +127,8 @@ class LLM:
         priority: int = 0,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs that hold only what is new. Closing the iterator aborts the request."""
-        requests = self._requests(
-            [(_listed("prompt", prompt), sampling_params, lora_request)], priority
+        requests = new_requests(
+            self.engine, [as_list("prompt", prompt)], [sampling_params], [lora_request], priority
         )
         handle = self.engine.generate(requests, streaming=True)
         run(handle.process())
@@ -133,8 +142,8 @@ class LLM:
         lora_request: AdapterChoice = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        requests = self._requests(
-            [(_listed("prompt", prompt), sampling_params, lora_request)], priority
+        requests = new_requests(
+            self.engine, [as_list("prompt", prompt)], [sampling_params], [lora_request], priority
         )
         async with aclosing(self.engine.generate(requests, streaming=True).aoutputs()) as outputs:
             async for _, output in outputs:
@@ -181,48 +190,7 @@ class LLM:
         priority: Priorities,
         on_error: str,
     ) -> RequestHandle:
-        raises = checks.choice("on_error", on_error, ("raise", "return")) == "raise"
-        each_params = _one_each("sampling_params", params, len(prompts))
-        each_adapter = _one_each("lora_request", adapters, len(prompts))
-        requests = self._requests(zip(prompts, each_params, each_adapter, strict=True), priority)
-        return self.engine.generate(requests, streaming=False, raises=raises)
-
-    def _requests(
-        self,
-        wanted: Iterable[tuple[Prompt, SamplingParams | None, AdapterChoice]],
-        priority: Priorities,
-    ) -> list[RawRequest]:
-        requests = self.engine.new_requests(wanted)
-        if priority is None or self.engine.config.scheduling_policy != "priority":
-            return requests
-        pairs = zip(requests, _one_each("priority", priority, len(requests)), strict=True)
-        return [replace(request, priority=each) for request, each in pairs]
-
-
-def _prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
-    if isinstance(prompts, str | Mapping | Chat):
-        return [prompts]
-    listed = checks.items("prompts", prompts)
-    if listed and isinstance(listed[0], Integral):
-        return [listed]
-    return [_listed("prompt", prompt) for prompt in listed]
-
-
-def _listed(name: str, value: Any) -> Any:
-    """An array or a column as a list. The engine checks any other value, with its request."""
-    return (
-        checks.items(name, value)
-        if hasattr(value, "__array__") and checks.is_collection(value)
-        else value
-    )
-
-
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if not checks.is_collection(value):
-        return [value] * count
-    values = checks.items(name, value)
-    if len(values) != count:
-        raise InvalidRequestError(
-            f"{name} has {len(values)} entries for {count} prompts; give one value, or one a prompt"
-        )
-    return values
+        each_params = one_each("sampling_params", params, len(prompts))
+        each_adapter = one_each("lora_request", adapters, len(prompts))
+        requests = new_requests(self.engine, prompts, each_params, each_adapter, priority)
+        return self.engine.generate(requests, streaming=False, raises=raises(on_error))

@@ -34,6 +34,7 @@ from multigraft.text.tokenizer_files.gguf.original import has_same_vocabulary, s
 from multigraft.text.tokenizer_files.load import load_tokenizer
 from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.templates import calls_of
+from multigraft.text.truncation import Frame
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -77,6 +78,7 @@ class Tokenizer:
         hf = load_gguf_tokenizer(path) if self.is_gguf else load_tokenizer(path, advice)
         self.path, self.eos_token_id = path, cast("int | None", hf.eos_token_id)
         self.special_tokens = hf.special_tokens_map
+        self.special_ids = frozenset(hf.all_special_ids)
         self._settings = {name: getattr(hf, name) for name in _SETTINGS}
         self._encoder = Encoder(hf)
         self.is_base_vocabulary = not base  # and so takes little memory of its own
@@ -153,6 +155,10 @@ class Tokenizer:
     @property
     def max_token_chars(self) -> int:
         return self._encoder.max_token_chars
+
+    @property
+    def frames(self) -> tuple[Frame, Frame]:
+        return self._encoder.frames
 
     @explained_panics()
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:

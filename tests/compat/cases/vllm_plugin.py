@@ -8,7 +8,7 @@ from typing import Generic, Optional, TypeVar
 
 import pydantic
 import vllm.model_executor.layers.linear
-from vllm import PoolingParams, envs
+from vllm import BeamSearchParams, envs
 from vllm.config import VllmConfig
 from vllm.distributed.weight_transfer.base import WeightSource
 from vllm.entrypoints.openai.protocol import ChatCompletionRequest
@@ -19,7 +19,7 @@ from vllm.utils.func_utils import deprecate_args
 from vllm.v1.sample.sampler import Sampler
 
 T = TypeVar("T")
-DEFAULT = PoolingParams(normalize=True)
+DEFAULT = BeamSearchParams(beam_width=2)
 DEVICE = "cuda" if current_platform.is_cuda() or envs.VLLM_USE_V1 else "other"
 ARCHITECTURES = [*vllm.model_executor.models.ARCHITECTURES, "Own"]
 HAS_OPTION = "option" in inspect.signature(Sampler.forward).parameters
@@ -48,7 +48,7 @@ class Parser(ToolParser):
 
 
 @deprecate_args
-def double(number: int | vllm.PoolingOutput):
+def double(number: int | vllm.BeamSearchOutput):
     return 2 * number
 
 

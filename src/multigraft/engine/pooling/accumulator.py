@@ -18,7 +18,8 @@ class Accumulator:
         self._rules, self._tokens = rules, request.prompt
         self._first = self._position = request.first_hidden or 0
         self._total: list[NDArray[Any]] = []  # one row, once there is any
-        self._rows: list[Floats] = []  # of the output
+        self._rows: Floats | None = None  # of the output, filled in place to spare a long copy
+        self._num_rows = 0
 
     def add(self, hidden: Floats, adapter_head: Head) -> Floats | None:
         """Returns the output after the last row."""
@@ -26,10 +27,15 @@ class Accumulator:
         start, self._position = self._position, self._position + len(hidden)
         is_over = self._position == len(self._tokens)
         if rules.method == "ALL":
-            if (tag := rules.pooler.step_tag_id) is not None:
+            if (tag := rules.step_tag_id) is not None:
                 hidden = hidden[np.equal(self._tokens[start : self._position], tag)]
-            self._rows.append(self._finish(hidden, head))
-            return np.concatenate(self._rows) if is_over else None
+            new = self._finish(hidden, head)
+            if self._rows is None:
+                count = len(self._tokens) if tag is None else self._tokens.count(tag)
+                self._rows = np.empty((count, new.shape[1]), np.float32)
+            self._rows[self._num_rows : self._num_rows + len(new)] = new
+            self._num_rows += len(new)
+            return self._rows if is_over else None
         rows = hidden.astype(np.float64)
         if rules.method == "WEIGHTED_MEAN":
             rows *= np.arange(start + 1, self._position + 1)[:, None]
@@ -52,4 +58,7 @@ class Accumulator:
                 rows = layer(rows)
         if not np.isfinite(rows).all():
             raise GenerationError("the head gave NaN or infinite values; check its weights")
-        return ACTIVATIONS[self._rules.activation](rows[:, : self._rules.width].copy())
+        rules = self._rules
+        # Both give rows in C order, whose sums do not depend on the number of rows.
+        kept = rows.take(rules.columns, 1) if rules.columns else rows[:, : rules.width].copy()
+        return np.ascontiguousarray(ACTIVATIONS[rules.activation](kept)[:, : rules.truncate_dim])

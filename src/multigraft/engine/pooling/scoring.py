@@ -10,9 +10,9 @@ import numpy as np
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import Pooled, RequestOutput
 from multigraft.api.pooling_params import PoolingParams
-from multigraft.engine.input_processor import SharedWork
 from multigraft.engine.inputs import Pair, RawRequest, Side
 from multigraft.engine.output_queue import IndexedOutput
+from multigraft.engine.shared_work import SharedWork
 from multigraft.errors import InvalidRequestError, OverloadedError
 from multigraft.lora.blend import ResolvedAdapters
 from multigraft.model.pooling.pooler import Pooler
@@ -22,6 +22,8 @@ from multigraft.utils.deferred import Deferred
 
 def pairs(queries: object, documents: object, **options: Any) -> list[Pair]:
     """One query with each document, or each query with its own. `options` are a `Pair`'s."""
+    for name in options.keys() & {"max_tokens_per_query", "max_tokens_per_doc"}:
+        options[name] = checks.integer(name, options[name] or 0, 0)
     firsts, seconds = _texts("queries", queries), _texts("documents", documents)
     if len(firsts) == 1:
         firsts *= len(seconds)
@@ -35,7 +37,7 @@ def pairs(queries: object, documents: object, **options: Any) -> list[Pair]:
 
 def _texts(name: str, given: object) -> list[str]:
     listed = checks.items(name, given) if checks.is_collection(given) else [given]
-    texts = [
+    texts: list[Any] = [
         each["prompt"] if isinstance(each, dict) and each.keys() == {"prompt"} else each
         for each in listed
     ]
@@ -104,7 +106,8 @@ class Scoring:
         pair, parts = cast("Pair", raw.prompt), []
         if pair.chat_template is not None or pair.chat_template_kwargs:
             return [self._new(index, raw)]  # Only a classifier takes these, so it is refused.
-        for side in Side(pair.query, "query"), Side(pair.document, "document"):
+        query = Side(pair.query, "query", pair.max_tokens_per_query)
+        for side in query, Side(pair.document, "document", pair.max_tokens_per_doc):
             key = side, id(raw.adapter), id(raw.params), raw.tokenize
             if key not in self._embedded:
                 self._embedded[key] = self._new(index, replace(raw, prompt=side))

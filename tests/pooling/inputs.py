@@ -1,0 +1,55 @@
+"""Models whose tokenizers and files shape a pooling request's prompt."""
+
+import json
+import shutil
+
+import transformers
+from tokenizers.processors import TemplateProcessing
+
+LONG = "The quick brown fox jumps over the lazy dog and runs far away. " * 6
+SCORE_TEMPLATE = (
+    "{% for m in messages if m.role == 'system' %}Task: {{ m.content }}\n{% endfor %}"
+    "<|im_start|>Query: {{ (messages | selectattr('role', 'eq', 'query') | first).content }}\n"
+    "Document: {{ (messages | selectattr('role', 'eq', 'document') | first).content }}"
+    "<|im_end|>\nRelevant:"
+)
+
+
+def framed(base, folder):
+    """A copy whose tokenizer opens and closes each text with a special token."""
+    shutil.copytree(base, folder)
+    own = transformers.AutoTokenizer.from_pretrained(base)
+    backend = own.backend_tokenizer
+    backend.post_processor = TemplateProcessing(
+        single="<|im_start|> $A <|im_end|>",
+        pair="<|im_start|> $A <|im_end|> <|im_start|> $B <|im_end|>",
+        special_tokens=[("<|im_start|>", 1), ("<|im_end|>", 2)],
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>"
+    )
+    tokenizer.chat_template = own.chat_template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def with_sentence_files(folder, inputs, model, **pooling):
+    """Describe a mean of the tokens, in the files of sentence-transformers 5."""
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": path,
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
+    ]
+    pooling |= {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True}
+    (folder / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": modules,
+        "1_Pooling/config.json": pooling,
+        "sentence_bert_config.json": inputs,
+        "config_sentence_transformers.json": model,
+    }.items():
+        (folder / name).write_text(json.dumps(content))
