@@ -21,6 +21,8 @@ from multigraft.lora.inspect import Inspector, Report
 from multigraft.utils.deferred import run
 from multigraft.utils.escaping import escape
 
+_MAX_LABELS = 20  # that the text shows
+
 
 @with_engine_flags
 def check(
@@ -74,6 +76,7 @@ def _lines(report: Report) -> Iterator[str]:
         rows.append(("model", f"{report.model}, quantized with {report.quantization}"))
     if report.digest:
         rows += [
+            *_kind_rows(report),
             ("ranks", ", ".join(map(str, report.ranks))),
             ("targets", ", ".join(report.targets)),
             ("features", ", ".join(report.features) or "plain LoRA"),
@@ -88,6 +91,18 @@ def _lines(report: Report) -> Iterator[str]:
             yield f"  {label:9}{escape(value)}"
     if report.answers:
         yield from _side_by_side(report.answers)
+
+
+def _kind_rows(report: Report) -> Iterator[tuple[str, str]]:
+    yield "kind", report.kind or ""
+    more = len(report.labels) - _MAX_LABELS
+    yield "labels", ", ".join(report.labels[:_MAX_LABELS]) + (f" and {more:,} more" * (more > 0))
+    if report.pooling:
+        last = "no activation" if report.activation == "identity" else report.activation
+        yield "pooling", f"{report.pooling}, {last}"
+    yield "prompts", ", ".join(name for name, text in report.prompts.items() if text)
+    if report.invocation_tokens:
+        yield "from", f'the invocation "{report.invocation}", tokens {report.invocation_tokens}'
 
 
 def _side_by_side(answers: dict[str, str]) -> Iterator[str]:

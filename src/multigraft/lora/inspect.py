@@ -14,10 +14,12 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Inspection, inspect_folder
+from multigraft.lora.source.kinds import describe
 from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
 from multigraft.model.load import Model
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.quantized.schemes import find_scheme
 from multigraft.text.tokenizer import open_tokenizer
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
@@ -30,6 +32,13 @@ class Report:
     model: str | None = None  # the model that the adapter was checked against
     revision: str | None = None  # of that model
     quantization: str | None = None  # of that model, by its files or by the options
+    kind: str | None = None  # "generate", "embed", "classify" or "token_classify"
+    labels: list[str] = field(default_factory=list)
+    pooling: str | None = None  # as vLLM's pooling types are named
+    activation: str | None = None  # for a request that does not set use_activation
+    prompts: dict[str, str] = field(default_factory=dict)  # sentence-transformers', by name
+    invocation_tokens: list[int] = field(default_factory=list)  # of an activated LoRA
+    invocation: str | None = None  # their text
     ranks: list[int] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
@@ -70,7 +79,7 @@ class Inspector:
             if doubt := base_check.confirm(adapter, base):
                 report.warnings.append(f"it {doubt}")
             folder = self._finder.folder(adapter, fresh=True)
-            fill_report(report, inspect_folder(reader, folder), vocabularies)
+            fill_report(report, inspect_folder(reader, folder), reader.model, vocabularies)
         except ModelError as error:
             report.error = f"its base cannot be opened: {error} (--model sets another)"
         except MultigraftError as error:
@@ -90,24 +99,31 @@ class Inspector:
         return reader, BaseCheck.of(config, hub), Vocabularies(model, open_tokenizer(config, hub))
 
 
-def fill_report(report: Report, found: Inspection, vocabularies: Vocabularies) -> None:
-    plan, summary = found.plan, found.summary
-    own = vocabularies.of(found.checked.ref)
+def fill_report(
+    report: Report, found: Inspection, model: Model, vocabularies: Vocabularies
+) -> None:
+    plan, summary, ref = found.plan, found.summary, found.checked.ref
+    own = vocabularies.of(ref)
+    _fill_pooling(report, ref.pooler or model.pooler)
+    if ref.invocation:
+        report.invocation_tokens = list(ref.invocation)
+        report.invocation = own.tokenizer.decode(ref.invocation)
     text_features = _text_features(own, vocabularies.base)
-    report.features = sorted([*plan.features, *text_features])
+    report.features = sorted([*ref.features, *text_features])
     report.ranks = sorted(set(plan.ranks.values()))
     modules = [name for name, *_ in plan.plain] + [each.target.name for each in plan.others]
     report.targets = sorted({re.sub(r"\.\d+$", "", x).rpartition(".")[2] for x in modules})
-    report.vocab_size, report.blends = plan.vocab_size, plan.blends
-    report.num_values, report.num_bytes = plan.num_values, found.num_bytes
+    report.vocab_size, report.blends = plan.vocab_size, ref.blends
+    report.num_values, report.num_bytes = ref.num_values, found.num_bytes
     report.digest = summary.digest
-    own.require_text()
+    if report.kind == "generate":
+        own.require_text()
     if own.tokenizer.size > max(own.size, vocabularies.base.tokenizer.size):
         report.warnings.append(
             f"its tokenizer has {own.tokenizer.size:,} tokens and its embeddings "
             f"{own.size:,}, so a prompt with one of the others is refused"
         )
-    if summary.no_effect and not text_features:
+    if summary.no_effect and not (text_features or "dense" in ref.features):
         report.changes_nothing = True
         report.error = f"it answers as the base does: {summary.no_effect}"
     elif summary.no_effect:
@@ -117,6 +133,14 @@ def fill_report(report: Report, found: Inspection, vocabularies: Vocabularies) -
             f"A or B is all zero in {len(zeros)} of {len(plan.ranks)} modules, such as "
             f"{zeros[0]}, so they add nothing"
         )
+
+
+def _fill_pooling(report: Report, pooler: Pooler) -> None:
+    report.kind = describe(pooler).kind
+    if pooler != Pooler():
+        report.labels, report.prompts = list(pooler.labels), dict(pooler.prompts)
+        report.pooling = pooler.method
+        report.activation = pooler.activation if pooler.use_activation else "identity"
 
 
 def _quantization(outline: Model, config: EngineConfig) -> str | None:

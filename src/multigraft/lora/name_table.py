@@ -18,6 +18,7 @@ from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.source.folder import Version, has_other_weights
 from multigraft.lora.source.hub import Locator
+from multigraft.lora.source.kinds import Described, describe
 from multigraft.lora.source.presence import file_mode
 from multigraft.lora.versions import PresentAdapter, Versions
 from multigraft.model.hub import expand_home
@@ -53,6 +54,8 @@ class Listed(NamedTuple):
     error: str | None = None  # why its present files were refused, if they have been tried
     digest: str | None = None  # of its present files, if that is known
     is_in_memory: bool = False
+    kind: str | None = None  # "generate", "embed", "classify", "token_classify", or else the base's
+    labels: tuple[str, ...] = ()
 
 
 class NameTable:
@@ -166,7 +169,7 @@ class NameTable:
         return bool(self.adapter_dir and self.adapter_dir.has(name))
 
     def listing(self) -> dict[str, Listed]:
-        """Every name that is served. No adapter's files are opened."""
+        """Every name that is served. No adapter's weights are read."""
         listed = {}
         if adapter_dir := self.adapter_dir:
             pushed_digest = adapter_dir.storage.pushed_digest
@@ -182,7 +185,7 @@ class NameTable:
                 listed[name] = self._listed(entry, None)
             elif name in listed:
                 listed[name] = self._listed(entry, listed[name].digest)
-        return listed
+        return {name: each._replace(**self._kind(name)._asdict()) for name, each in listed.items()}
 
     def sweep(self) -> None:
         """Begin to free the adapters in memory that no new request could get."""
@@ -233,6 +236,19 @@ class NameTable:
         is_present = bool(digest and ref and ref == versions.known_ref(entry.real))
         error = versions.known_error(entry.real)
         return Listed(error, digest or pushed_digest, is_in_memory and is_present)
+
+    def _kind(self, name: str) -> Described:
+        """An adapter whose files have not been fetched has none yet."""
+        entry, folder = self._names.get(name), None
+        if entry and not entry.is_subfolder:
+            if not entry.source:
+                return describe(entry.ref.pooler if entry.ref else None)
+            source = entry.source
+            folder = source if isinstance(source, Path) else self._locator.local(source)
+        elif self.adapter_dir:
+            with suppress(AdapterError, OverloadedError):
+                folder = self.adapter_dir.find(name)
+        return self._versions.kinds.of(Path(expand_home(str(folder)))) if folder else Described()
 
     def _log_change(
         self, name: str, entry: NameEntry, state: Hashable, event: str, **fields: object

@@ -25,6 +25,7 @@ from multigraft.lora.source.folder import (
     inspect_folder,
     present_version,
 )
+from multigraft.lora.source.kinds import Kinds
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
 MAX_FOLDERS = 4096  # whose checks are remembered
@@ -66,7 +67,7 @@ class Versions:
         self, reader: AdapterReader, base_check: BaseCheck, vocabularies: Vocabularies
     ) -> None:
         self.reader, self.vocabulary_of, self._base_check = reader, vocabularies.of, base_check
-        self._vocabularies = vocabularies
+        self._vocabularies, self.kinds = vocabularies, Kinds(reader)
         self._folder: Callable[[str], _Folder] = lru_cache(MAX_FOLDERS)(lambda _: _Folder())
         self._warnings: Callable[[str], list[str]] = lru_cache(MAX_FOLDERS)(lambda _: [])
         self._weights = WeakValueDictionary[AdapterRef, Adapter]()
@@ -106,7 +107,7 @@ class Versions:
         report, base = Report(name), base_of(found.checked.base, found.checked.revision)
         if doubt := self._base_check.confirm(name, base):
             report.warnings.append(f"it {doubt}")
-        fill_report(report, found, self._vocabularies)
+        fill_report(report, found, self.reader.model, self._vocabularies)
         return report
 
     def known_error(self, real: str) -> str | None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import AdapterError
 from multigraft.lora.history.pushed_files import GGUF_FILE, TORCHTUNE_MARK, stored_name
+from multigraft.lora.peft.head import may_classify
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.finder import Finder
@@ -21,10 +22,11 @@ from multigraft.lora.source.folder import (
     settled_version,
 )
 from multigraft.lora.source.hub import find_folder
-from multigraft.lora.source.in_memory import saved_state
-from multigraft.lora.source.text_files import text_in, text_of
+from multigraft.lora.source.in_memory import classifier_files, saved_state
+from multigraft.lora.source.text_files import read_within, text_in, text_of
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILE, open_weights
 from multigraft.lora.trainers.config import origin_of
+from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
 
 _CHUNK_BYTES = 1 << 20
@@ -70,7 +72,12 @@ def folder_contents(source: str, tokenizer: object) -> Contents:
         texts = {**text_of(tokenizer).read(), **ends}
     if version.is_gguf:
         return Contents([*_held(texts), File(GGUF_FILE, version.weights.size, path)], confirm)
-    if origin_of(read_config(folder), folder).has_torchtune_copy:
+    config = read_config(folder)
+    for name in (stamp.name for stamp in version.pooling):
+        if name != CONFIG or may_classify(config):
+            with errors_about(folder / name):
+                texts[name] = read_within(folder, name)
+    if origin_of(config, folder).has_torchtune_copy:
         texts[TORCHTUNE_MARK] = b""
     files = [*_held(texts), File(CONFIG_FILE, version.config.size, folder / CONFIG_FILE)]
     if path.name == PICKLED_FILE:
@@ -84,6 +91,7 @@ def live_contents(
     """The files that PEFT would save, and the model's end tokens if the base lacks any of them."""
     config, arrays, ends = saved_state(source, vocab_size)
     files = {} if tokenizer is None else dict(text_of(tokenizer).read())
+    files |= classifier_files(source)
     if ends - base_ends:
         files["generation_config.json"] = json.dumps({"eos_token_id": sorted(ends)}).encode()
     files[CONFIG_FILE] = json.dumps(config, indent=2).encode()

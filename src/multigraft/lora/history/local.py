@@ -22,6 +22,7 @@ from multigraft.lora.history.storage import (
     versions_among,
 )
 from multigraft.lora.source.folder import is_adapter
+from multigraft.lora.source.pooling_files import is_module_folder
 from multigraft.lora.source.presence import file_mode, is_absence
 from multigraft.utils.deferred import Deferred
 from multigraft.utils.disk import flush
@@ -206,8 +207,9 @@ def disk_errors() -> Iterator[None]:
 
 
 def _has_subfolders(folder: Path) -> bool:
-    """Other than the one that a push may hold."""
-    return any(path.is_dir() and path.name != TEMPLATES_FOLDER for path in folder.iterdir())
+    """Other than those that a push may hold."""
+    names = (path.name for path in folder.iterdir() if path.is_dir())
+    return any(name != TEMPLATES_FOLDER and not is_module_folder(name) for name in names)
 
 
 def _take(lock: int, name: str) -> None:

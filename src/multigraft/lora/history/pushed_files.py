@@ -4,6 +4,7 @@ import re
 
 from multigraft.errors import AdapterError
 from multigraft.lora.source.folder import CONFIG_FILE
+from multigraft.lora.source.pooling_files import POOLING_PATTERNS, is_pooling_file
 from multigraft.lora.source.text_files import TEXT_PATTERNS
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILES
 
@@ -24,7 +25,10 @@ def stored_name(sent: str) -> str:
         return GGUF_FILE
     if _TEMPLATE.fullmatch(sent) or (sent in (*_NAMES, TORCHTUNE_MARK) and "*" not in sent):
         return sent
+    if is_pooling_file(sent):
+        return sent
     raise AdapterError(
         f"a push cannot hold the file {sent[:100]!r}; it takes {', '.join(_NAMES)}, "
-        "where * is up to 64 of A-Z, a-z, 0-9 and _"
+        f"where * is up to 64 of A-Z, a-z, 0-9 and _, and {', '.join(POOLING_PATTERNS)}, "
+        "where * is a number"
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,17 @@ class HeadTensors:
         return (Dense(np.ascontiguousarray(weight, np.float32), bias),)
 
 
+def has_classifier(model: Model) -> bool:
+    """A reranker that answers yes or no has no trained head, only rows of its LM head."""
+    return model.pooler.kind != "embed" and not model.pooler.reads_lm_head
+
+
+def may_classify(settings: Mapping[str, Any]) -> bool:
+    """By a config alone. Reward models are often saved with the task of a causal LM."""
+    modules = f"{settings.get('modules_to_save')} {settings.get('target_modules')}"
+    return settings.get("task_type") != "CAUSAL_LM" or any(x in modules for x in HEAD_NAMES)
+
+
 def is_of_head(path: str) -> bool:
     return path.partition(".")[0] in HEAD_NAMES
 
@@ -62,7 +74,7 @@ def plan_head(
                 "DeepSpeed ZeRO-3 or FSDP, gather the weights before saving"
             )
         width = weight.shape[0]
-    elif model.pooler.kind == "embed":
+    elif not has_classifier(model):
         raise without_head(model)
     else:
         width = model.pooler.width

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import CLASSIFYING_TASKS, PeftConfig
-from multigraft.lora.peft.head import is_of_head, plan_head, without_head
+from multigraft.lora.peft.head import has_classifier, is_of_head, plan_head, without_head
 from multigraft.lora.peft.keys import (
     ENDINGS,
     PREFIX,
@@ -73,7 +73,7 @@ class TensorMapper:
         keyed = [(path, parse_key(path), info) for path, info in named if not is_of_head(path)]
         tuned = {self._name_map.to_engine(key.module) for _, key, _ in keyed if key}
         self._targets = trainer_targets(model.spec, layout.targets, tuned)
-        if is_classifier and not self.head and model.pooler.kind == "embed":
+        if is_classifier and not self.head and not has_classifier(model):
             raise without_head(model)
         if not self.has_lm_head:
             self._targets = {k: v for k, v in self._targets.items() if k != self._names.head}

@@ -59,6 +59,7 @@ class AdapterPlan:
     structure_digest: bytes  # of all that decides the outputs, except the tensors' values
     task_type: str | None
     has_lm_head: bool  # False if it was trained on a classifier, or on the bare trunk
+    changes_lm_head: bool
     head: HeadTensors | None
     invocation: tuple[int, ...]
 
@@ -166,8 +167,6 @@ class AdapterReader:
         if invocation := config.alora_invocation_tokens:
             check_activated(config, features | ({"classifier"} if head else set()), spec.vocab_size)
             features.add("activated")
-        if head:
-            features.add("classifier")
         structure = self.structure_digest(modules, infos)
         if head or invocation:  # Other adapters keep the digests by which stored outputs resume.
             roles = head and [head.scale, {k: infos.index(x) for k, x in head.tensors.items()}]
@@ -184,7 +183,7 @@ class AdapterReader:
         for module in modules:
             (plain if _is_plain(module) else others).append(module)
         return AdapterPlan(
-            *(infos, num_values, vocab_size, frozenset(features), ranks, blends and not head),
+            *(infos, num_values, vocab_size, frozenset(features), ranks, blends),
             runs=list(runs_of(infos)),
             plain=[
                 (m.target.name, m.tensors["a"].name, m.tensors["b"].name, m.scale) for m in plain
@@ -196,6 +195,7 @@ class AdapterReader:
             structure_digest=structure,
             task_type=config.task_type,
             has_lm_head=mapper.has_lm_head,
+            changes_lm_head=bool(lm_head and lm_head.tensors),
             head=head,
             invocation=invocation,
         )

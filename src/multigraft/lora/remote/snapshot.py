@@ -12,6 +12,7 @@ from multigraft.lora.remote.pointer import POINTER_FILE, target_of
 from multigraft.lora.remote.store import Objects
 from multigraft.lora.source.folder import CONFIG_FILE
 from multigraft.lora.source.gguf import has_gguf_name
+from multigraft.lora.source.pooling_files import is_pooling_file
 from multigraft.lora.source.text_files import TEXT_PATTERNS
 from multigraft.lora.source.weights import WEIGHTS_FILES
 
@@ -83,7 +84,7 @@ def _needed(url: str, objects: Objects) -> list[str]:
             "add a slash and the name of one"
         )
     names = [*weights, *([CONFIG_FILE] if CONFIG_FILE in objects else [])]
-    return [*names, *filter(_is_text, objects)] if names else []
+    return [*names, *filter(_is_text, objects), *filter(is_pooling_file, objects)] if names else []
 
 
 def _is_text(name: str) -> bool:

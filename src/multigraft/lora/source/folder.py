@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
+from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError, TextFiles
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.peft.config import PeftConfig, parse_peft_config
 from multigraft.lora.peft.plan import AdapterPlan, AdapterReader, WeightsSummary, errors_about
@@ -23,8 +23,16 @@ from multigraft.lora.source.gguf import (
     may_be_lora,
     read_gguf_config,
 )
+from multigraft.lora.source.pooling import Pooling, pooling_of
+from multigraft.lora.source.pooling_files import pooling_names
 from multigraft.lora.source.presence import raise_if_shortage
-from multigraft.lora.source.text_files import joint_digest, text_in, text_names, with_text
+from multigraft.lora.source.text_files import (
+    joint_digest,
+    read_within,
+    text_in,
+    text_names,
+    with_text,
+)
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
 from multigraft.model.damage import describe_absence, describe_damage
@@ -54,6 +62,7 @@ class Version(NamedTuple):
     config: FileStamp
     weights: FileStamp
     text: tuple[FileStamp, ...]
+    pooling: tuple[FileStamp, ...] = ()
 
     @property
     def is_gguf(self) -> bool:
@@ -109,7 +118,8 @@ def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
         checked, peft_config = _check(reader, folder, version), _peft_config(folder, version)
         with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
             summary = reader.inspect(plan := reader.plan(peft_config, infos), values())
-        digest = joint_digest(summary.digest, checked.ref.text)
+        pooling = _pooling(reader, folder, version, plan, checked.ref.text)
+        digest = joint_digest(pooling.digest(summary.digest), checked.ref.text)
         return Inspection(checked, plan, summary._replace(digest=digest), version.weights.size)
 
     version = settled_version(folder)
@@ -126,9 +136,18 @@ def folder_digest(reader: AdapterReader, ref: AdapterRef, version: Version) -> s
     def digest() -> str:
         peft_config = _peft_config(folder, version)
         with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
-            return joint_digest(reader.digest(reader.plan(peft_config, infos), values()), ref.text)
+            of_weights = reader.digest(plan := reader.plan(peft_config, infos), values())
+        pooling = _pooling(reader, folder, version, plan, ref.text)
+        return joint_digest(pooling.digest(of_weights), ref.text)
 
     return _unless_changed(folder, version, digest)
+
+
+def folder_pooler(reader: AdapterReader, folder: Path, version: Version) -> Pooler | None:
+    """Without the pad token of the folder's tokenizer, which is not read."""
+    with open_weights(folder / version.weights.name, version.is_gguf) as (infos, _):
+        plan = reader.plan(_peft_config(folder, version), infos)
+    return _pooling(reader, folder, version, plan, None).pooler
 
 
 def planned_ref(
@@ -137,22 +156,7 @@ def planned_ref(
     return AdapterRef(
         *(source, version, plan.num_values, read, plan.vocab_size, plan.features, plan.blends),
         last_trained_token=plan.last_trained_token,
-        pooler=_pooler(plan),
         invocation=plan.invocation,
-    )
-
-
-def _pooler(plan: AdapterPlan) -> Pooler | None:
-    if not plan.head:
-        return None if plan.has_lm_head else Pooler(generates=False)
-    width, by_token = plan.head.width, plan.task_type == "TOKEN_CLS"
-    return Pooler(
-        kind="token_classify" if by_token else "classify",
-        generates=False,
-        method="ALL" if by_token else "LAST",
-        width=width,
-        activation="softmax" if width > 1 else "identity",
-        labels=tuple(f"LABEL_{index}" for index in range(width)),
     )
 
 
@@ -170,17 +174,32 @@ def _check(reader: AdapterReader, folder: Path, version: Version) -> CheckedAdap
     peft_config = _peft_config(folder, version)
     with open_weights(folder / version.weights.name, version.is_gguf) as (infos, _):
         plan = reader.plan(peft_config, infos)
-    # A read makes the plan again. That takes a millisecond, and keeps a thousand refs small.
-    read = partial(_unless_changed, folder, version, partial(_read, reader, folder, version))
     text = text_in(folder, [stamp.name for stamp in version.text]) if version.weights.name else None
+    # A read makes the plan again. That takes a millisecond, and keeps a thousand refs small.
+    read = partial(_unless_changed, folder, version, partial(_read, reader, folder, version, text))
     ref = with_text(planned_ref(str(folder), version, plan, read), text)
+    ref = _pooling(reader, folder, version, plan, text).ref(ref)
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
 
 
-def _read(reader: AdapterReader, folder: Path, version: Version) -> Adapter:
+def _read(reader: AdapterReader, folder: Path, version: Version, text: TextFiles | None) -> Adapter:
     peft_config = _peft_config(folder, version)
     with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
-        return reader.read(reader.plan(peft_config, infos), values())
+        adapter = reader.read(plan := reader.plan(peft_config, infos), values())
+    return _pooling(reader, folder, version, plan, text).adapter(adapter)
+
+
+def _pooling(
+    reader: AdapterReader, folder: Path, version: Version, plan: AdapterPlan, text: TextFiles | None
+) -> Pooling:
+    names = {stamp.name for stamp in (*version.text, *version.pooling)}
+
+    def read(name: str) -> bytes | None:
+        with errors_about(name):
+            return read_within(folder.resolve(), name) if name in names else None
+
+    with errors_about(folder):
+        return pooling_of(reader.model, plan, read, text)
 
 
 def _peft_config(folder: Path, version: Version) -> PeftConfig:
@@ -219,7 +238,7 @@ def _settled_version(folder: Path, is_suspect: Callable[[Version], bool]) -> Ver
 
 
 def _age_ns(version: Version) -> int:
-    stamps = version.config, version.weights, *version.text
+    stamps = version.config, version.weights, *version.text, *version.pooling
     # A file server's clock may be ahead of this one.
     return abs(time.time_ns() - max(stamp.ctime_ns for stamp in stamps))
 
@@ -252,7 +271,10 @@ def present_version(folder: Path) -> Version:
     gguf = None if weights else _gguf_in(folder, names)
     config = _stamp(folder, gguf or CONFIG_FILE)
     text = tuple(_stamp(folder, name) for name in text_names(folder, names))
-    return Version(config, config if gguf else _stamp(folder, weights or WEIGHTS_FILE), text)
+    if gguf:
+        return Version(config, config, text)
+    pooling = tuple(_stamp_of_any(folder, name) for name in pooling_names(folder, names))
+    return Version(config, _stamp(folder, weights or WEIGHTS_FILE), text, pooling)
 
 
 def _gguf_in(folder: Path, names: set[str]) -> str | None:
@@ -279,6 +301,14 @@ def _stamp(folder: Path, name: str) -> FileStamp:
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
         raise AdapterError(f"{path} is not a regular file; save the adapter again")
     return FileStamp(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _stamp_of_any(folder: Path, name: str) -> FileStamp:
+    """Damage to the file is an error only for an adapter that reads it."""
+    try:
+        return _stamp(folder, name)
+    except AdapterError:
+        return FileStamp(name, 0, 0, 0, 0)
 
 
 def _absent(folder: Path, name: str) -> AdapterError:

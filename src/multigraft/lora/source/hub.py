@@ -21,6 +21,7 @@ from multigraft.lora.base_model.check import BaseModelId, base_in
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.folder import CONFIG_FILE, read_config
 from multigraft.lora.source.gguf import has_gguf_name
+from multigraft.lora.source.pooling_files import HUB_PATTERNS
 from multigraft.lora.source.text_files import TEXT_PATTERNS
 from multigraft.lora.source.weights import WEIGHTS_FILES
 from multigraft.model.gguf.source import is_gguf
@@ -115,7 +116,7 @@ def find_folder(source: str, hub: Hub, fresh: bool = False) -> Path:
         return gguf
     subfolder = location.subfolder if location else ""
     has_weights = holds_any([subfolder + name for name in WEIGHTS_FILES])
-    files = CONFIG_FILE, WEIGHTS_FILES[0], *TEXT_PATTERNS
+    files = CONFIG_FILE, WEIGHTS_FILES[0], *TEXT_PATTERNS, *HUB_PATTERNS
     _, folder = _fetch(source, location, hub, files, has_weights)
     for preferred, other in pairwise(WEIGHTS_FILES if location else ()):
         if (folder / preferred).exists():

@@ -16,7 +16,9 @@ from multigraft.lora.peft.plan import AdapterReader, errors_about
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import tensor_info
 from multigraft.lora.source.folder import CheckedAdapter, planned_ref
+from multigraft.lora.source.pooling import pooling_of
 from multigraft.lora.source.text_files import text_of, with_text
+from multigraft.model.files import CONFIG
 from multigraft.model.stored import DTYPES
 
 
@@ -35,12 +37,14 @@ def copy_adapter(
         ]
         plan = reader.plan(peft_config, infos)
         values = b"".join(arrays[info.name].tobytes() for info in infos)
-        adapter = reader.read(plan, io.BytesIO(values))
-    ref = planned_ref(name, adapter.digest, plan, lambda: adapter)
+        text = None if tokenizer is None else text_of(tokenizer)
+        files = {**(text.read() if text else {}), **classifier_files(source)}
+        pooling = pooling_of(reader.model, plan, files.get, text)
+        adapter = pooling.adapter(reader.read(plan, io.BytesIO(values)))
+    ref = pooling.ref(planned_ref(name, adapter.digest, plan, lambda: adapter))
     if ends := ends - reader.model.eos_token_ids:
         ref = replace(ref, version=(ref.version, ends), end_tokens=ends)
-    if tokenizer is not None:
-        text = text_of(tokenizer)
+    if text:
         ref = replace(with_text(ref, text), version=(ref.version, text.digest))
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
 
@@ -60,6 +64,16 @@ def saved_state(
     copies = quantized_copies({str(key): _is_float(tensor) for key, tensor in state.items()})
     arrays = {str(key): _array(key, x) for key, x in state.items() if key not in copies}
     return settings, arrays, frozenset() if is_pair else _end_tokens(source)
+
+
+def classifier_files(source: Any) -> dict[str, bytes]:
+    """What a live classifier's config says of its head, which PEFT does not save."""
+    bare = source.get_base_model() if hasattr(source, "get_base_model") else source
+    if not (name := type(bare).__name__).endswith("Classification"):
+        return {}
+    settings = {key: getattr(bare.config, key, None) for key in ("id2label", "problem_type")}
+    settings["pad_token_id"] = getattr(bare.config.get_text_config(), "pad_token_id", None)
+    return {CONFIG: json.dumps(settings | {"architectures": [name]}).encode()}
 
 
 def _active_adapter(model: Any, vocab_size: int) -> tuple[Any, dict[str, Any]]:

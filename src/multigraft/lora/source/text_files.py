@@ -103,14 +103,14 @@ def _read(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
     for name in names:
         try:
             with errors_about(folder / name):
-                files[name] = _read_within(folder, name)
+                files[name] = read_within(folder, name)
         except AdapterError:
             if name not in spare:
                 raise
     return files
 
 
-def _read_within(folder: Path, name: str) -> bytes:
+def read_within(folder: Path, name: str) -> bytes:
     """A client can see what these files hold, so a link must not lead to the server's own."""
     path = Path(os.path.realpath(folder / name))
     if not path.is_relative_to(folder) and not any(map(path.is_relative_to, _caches(folder))):

@@ -1,0 +1,39 @@
+"""The files beside an adapter that name its labels, or describe it to sentence-transformers."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from multigraft.model.files import CONFIG
+from multigraft.model.pooling.sentence_files import MODULES
+
+_NAMES = CONFIG, MODULES, "config_sentence_transformers.json", "sentence_bert_config.json"
+# sentence-transformers names a module's folder after its place and its class.
+_IN_MODULES = (
+    *(f"*_{kind}/{CONFIG}" for kind in ("Pooling", "Dense", "Normalize", "LogitScore")),
+    "*_Dense/model.safetensors",
+)
+_PLACE = r"[0-9]{1,2}"
+_FILE = re.compile("|".join(re.escape(x).replace(r"\*", _PLACE) for x in (*_NAMES, *_IN_MODULES)))
+_FOLDER = re.compile(rf"{_PLACE}_(Pooling|Dense|Normalize|LogitScore)")
+POOLING_PATTERNS = (*_NAMES, *_IN_MODULES)
+# A plain * would also match the modules of every checkpoint in a repository's subfolders.
+HUB_PATTERNS = (*_NAMES, *(f"[0-9]{pattern}" for pattern in _IN_MODULES))
+
+
+def is_pooling_file(name: str) -> bool:
+    return bool(_FILE.fullmatch(name))
+
+
+def is_module_folder(name: str) -> bool:
+    return bool(_FOLDER.fullmatch(name))
+
+
+def pooling_names(folder: Path, listing: set[str]) -> Iterator[str]:
+    """Those of the files that the folder has, given its listing."""
+    yield from (name for name in _NAMES if name in listing)
+    for module in sorted(filter(is_module_folder, listing)) if MODULES in listing else ():
+        with suppress(OSError):  # The error comes from the module that misses its files.
+            names = sorted(f"{module}/{path.name}" for path in (folder / module).iterdir())
+            yield from filter(is_pooling_file, names)
