@@ -6,9 +6,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from multigraft.api.sampling_params import SamplingParams
@@ -60,12 +62,25 @@ def _add_answers(
         return llm.generate(asked, params, lora_request=adapter, use_tqdm=False)[0].outputs[0].text
 
     with LLM(**options) as llm:
-        usual = answer(llm, None)
+        usual = cache(partial(answer, llm, None))
         for report in reports:
             try:
-                report.answers = {"base": usual, "adapter": answer(llm, report.adapter)}
+                if report.kind == "generate":
+                    report.answers = {"base": usual(), "adapter": answer(llm, report.adapter)}
+                else:
+                    report.answers = {"adapter": _pooled(llm, report, prompt)}
             except MultigraftError as error:
                 report.error = str(error)
+
+
+def _pooled(llm: LLM, report: Report, prompt: str) -> str:
+    [output] = llm.encode(prompt, lora_request=report.adapter, use_tqdm=False)
+    values, labels = np.asarray(output.outputs.data), report.labels
+    if not labels:
+        return f"{values.shape[-1]:,} dimensions: {np.round(values.ravel()[:4], 4)} ..."
+    if values.ndim > 1:
+        return " ".join(labels[index] for index in values.argmax(1))
+    return "\n".join(f"{values[i]:.4f} {labels[i]}" for i in np.argsort(-values)[:_MAX_LABELS])
 
 
 def _lines(report: Report) -> Iterator[str]:
@@ -114,5 +129,5 @@ def _side_by_side(answers: dict[str, str]) -> Iterator[str]:
             [name, "-" * width, *(x for line in lines for x in textwrap.wrap(line, width))]
         )
     yield ""
-    for left, right in zip_longest(*columns, fillvalue=""):
-        yield f"  {left:{width}} | {right}".rstrip()
+    for cells in zip_longest(*columns, fillvalue=""):
+        yield "  " + " | ".join(cell.ljust(width) for cell in cells).rstrip()

@@ -245,6 +245,8 @@ class NameTable:
                 return describe(entry.ref.pooler if entry.ref else None)
             source = entry.source
             folder = source if isinstance(source, Path) else self._locator.local(source)
+        elif url := self.url(name):  # `find` would count as a use of the cached copy.
+            folder = self._mirror.disk.link(url)
         elif self.adapter_dir:
             with suppress(AdapterError, OverloadedError):
                 folder = self.adapter_dir.find(name)

@@ -19,7 +19,7 @@ A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"alora_invocation_tokens": [1], "task_type": "CAUSAL_LM"}, "activated LoRA"),
+        ({"alora_invocation_tokens": [1], "task_type": None}, "PEFT never activates"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
         ({"init_lora_weights": "olora"}, "init_lora_weights is 'olora'"),
     ],

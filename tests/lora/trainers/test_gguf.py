@@ -134,7 +134,7 @@ Q = "blk.0.attn_q.weight"
         ({"general.type": "mmproj"}, {}, "is a multimodal projector"),
         ({"general.type": None, "general.architecture": "controlvector"}, {}, "control vector"),
         ({"adapter.type": "ia3"}, {}, "adapter.type is 'ia3'"),
-        ({"adapter.alora.invocation_tokens": [1, 2]}, {}, "activated LoRA is not supported"),
+        ({"adapter.alora.invocation_tokens": [1, 10**6]}, {}, "alora_invocation_tokens holds"),
         ({"adapter.lora.alpha": "16"}, {}, "adapter.lora.alpha is '16'"),
         ({"adapter.lora.alpha": float("nan")}, {}, "adapter.lora.alpha is nan"),
         ({}, {f"{Q}.lora_b": None}, rf"{Q}\.lora_b is missing"),
