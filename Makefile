@@ -26,6 +26,8 @@ ECOSYSTEM := \
 	tests/compat/test_trl.py \
 	tests/lora/history/test_remote.py \
 	tests/lora/remote/test_commands.py \
+	tests/pooling/test_adapter_families.py \
+	tests/pooling/test_adapter_sentence_transformers.py \
 	tests/server/rollouts/test_endurance.py \
 	tests/server/sdks \
 	tests/server/test_page.py \

@@ -29,6 +29,8 @@ def test_each_kind_equals_peft(family, tmp_path):
             is_embedder = task == "FEATURE_EXTRACTION"
             model = making.load(base, task, **{} if is_embedder else {"num_labels": 3})
             made = making.adapt(model, tmp_path / task, task, target_modules=TARGETS)
-            params = PoolingParams(use_activation=False, task="token_embed" if is_embedder else None)
+            params = PoolingParams(
+                use_activation=False, task="token_embed" if is_embedder else None
+            )
             [output] = llm.encode({"prompt_token_ids": TOKENS}, params, lora_request=made.path)
             np.testing.assert_allclose(output.outputs.data, made(TOKENS), atol=1e-3, err_msg=task)

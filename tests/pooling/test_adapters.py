@@ -220,7 +220,12 @@ def test_the_hub_and_a_push_carry_the_files(llm, report, router, embedder, tmp_p
     weight = add_modules(folder, embedder(TOKENS).shape[1])
     assert_close(pooled(llm, folder), np.tanh(weight @ embedder(TOKENS).mean(0)))
     pushes = [(path, folder_contents(str(path), None)) for path in (folder, router.path)]
-    pushes.append((router.path, live_contents(router.model, None, router.model.config.vocab_size, frozenset())))
+    pushes.append(
+        (
+            router.path,
+            live_contents(router.model, None, router.model.config.vocab_size, frozenset()),
+        )
+    )
     with mock_hub(tmp_path / "cache") as hub:
         for number, (path, contents) in enumerate(pushes):
             for file in contents.files:

@@ -137,7 +137,9 @@ def fill_report(
 
 def _fill_pooling(report: Report, pooler: Pooler) -> None:
     report.kind = describe(pooler).kind
-    if pooler != Pooler():
+    if pooler.refusal:
+        report.warnings.append(f"it gives no embeddings or scores: {pooler.refusal}")
+    elif pooler != Pooler():
         report.labels, report.prompts = list(pooler.labels), dict(pooler.prompts)
         report.pooling = pooler.method
         report.activation = pooler.activation if pooler.use_activation else "identity"

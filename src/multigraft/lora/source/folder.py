@@ -35,10 +35,12 @@ from multigraft.lora.source.text_files import (
 )
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
-from multigraft.model.damage import describe_absence, describe_damage
+from multigraft.model.damage import describe_absence, describe_damage, describe_renaming
+from multigraft.model.files import CONFIG
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.json_file import read_json
 from multigraft.model.pooling.pooler import Pooler
+from multigraft.model.pooling.sentence_files import MODULES
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -195,6 +197,12 @@ def _pooling(
     names = {stamp.name for stamp in (*version.text, *version.pooling)}
 
     def read(name: str) -> bytes | None:
+        if (
+            name in (CONFIG, MODULES)
+            and name not in names
+            and (fix := describe_renaming(folder, name))
+        ):
+            raise AdapterError(f"it has no {name}; {fix}")
         with errors_about(name):
             return read_within(folder.resolve(), name) if name in names else None
 
