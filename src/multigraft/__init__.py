@@ -3,6 +3,7 @@
 from multigraft import compat, errors
 from multigraft.api.lora_request import LoRARequest
 from multigraft.api.outputs import CompletionOutput, Logprob, RequestOutput, Stats
+from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -33,6 +34,7 @@ __all__ = [
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolerConfig",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",

@@ -63,6 +63,17 @@ def test_old_names_of_parameters(vllm, llm):
         vllm.PoolingParams(dimension=2)
 
 
+def test_a_pooling_runner_with_a_pooler_config(vllm, llm, mistral):
+    from vllm.config import PoolerConfig
+
+    config = PoolerConfig(pooling_type="MEAN", use_activation=False)
+    with vllm.LLM(mistral, runner="pooling", pooler_config=config, dtype="float32") as pooling:
+        [mean] = pooling.embed(PROMPTS[0])
+    params = vllm.PoolingParams(use_activation=False)
+    [rows] = llm.encode(PROMPTS[0], params, pooling_task="token_embed")
+    assert mean.outputs.embedding == pytest.approx(rows.outputs.data.mean(0).tolist(), abs=1e-5)
+
+
 def test_both_engines_take_pooling_params(vllm, llm, mistral):
     from vllm.pooling_params import PoolingParams
 

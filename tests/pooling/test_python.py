@@ -119,6 +119,12 @@ def test_special_tokens_survive_a_cut(made, monkeypatch, side, as_ids):
     assert output.prompt_token_ids == made.tokenizer.encode(LONG, **keywords)
 
 
+def test_only_pooling_reads_a_closing_eos(made):
+    [written], [pooled] = made.llm.generate("a", greedy(1)), made.llm.embed("a")
+    assert pooled.prompt_token_ids[-1] == made.tokenizer.eos_token_id
+    assert made.tokenizer.eos_token_id not in written.prompt_token_ids
+
+
 def test_a_long_text_is_cut_only_when_asked(made):
     with pytest.raises(InvalidRequestError, match=r"\(max_model_len\), and .*truncate_prompt"):
         made.llm.embed(LONG * 4)

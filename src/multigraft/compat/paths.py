@@ -12,6 +12,7 @@ from multigraft.api.outputs import (
     RequestMetrics,
     RequestOutput,
 )
+from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -66,6 +67,8 @@ PATHS: dict[str, Mapping[str, object]] = {
         **_PROMPTS,
         **_VERSION,
     },
+    "vllm.config": _named(PoolerConfig),
+    "vllm.config.pooler": _named(PoolerConfig),
     "vllm.distributed": _TEARDOWN,
     "vllm.distributed.parallel_state": _TEARDOWN,
     "vllm.engine.arg_utils": _ARGS,

@@ -8,7 +8,6 @@ from multigraft.model.library import import_transformers
 from multigraft.text.added_tokens import without_post_processor
 from multigraft.text.chat.turn_markers import TurnMarkers
 from multigraft.text.token_bytes import TokenBytes
-from multigraft.text.truncation import Frame
 
 if TYPE_CHECKING:
     import tokenizers
@@ -64,11 +63,6 @@ class Encoder:
     def max_token_chars(self) -> int:
         """The length of the longest token. Text that the tokenizer drops is not counted."""
         return max(map(len, self.backend.get_vocab()))
-
-    @cached_property
-    def frames(self) -> tuple[Frame, Frame]:
-        """The special tokens around one text, and around a pair."""
-        return Frame.of(self.backend, "a"), Frame.of(self.backend, "a", "a")
 
     @cached_property
     def without_post_processor(self) -> "tokenizers.Tokenizer":

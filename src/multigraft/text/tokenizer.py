@@ -79,6 +79,8 @@ class Tokenizer:
         self.path, self.eos_token_id = path, cast("int | None", hf.eos_token_id)
         self.special_tokens = hf.special_tokens_map
         self.special_ids = frozenset(hf.all_special_ids)
+        # The special tokens around a text and around a pair, with any EOS that `encode` leaves out.
+        self.frames = cast("tuple[Frame, Frame]", hf.saved_frames)
         self._settings = {name: getattr(hf, name) for name in _SETTINGS}
         self._encoder = Encoder(hf)
         self.is_base_vocabulary = not base  # and so takes little memory of its own
@@ -155,10 +157,6 @@ class Tokenizer:
     @property
     def max_token_chars(self) -> int:
         return self._encoder.max_token_chars
-
-    @property
-    def frames(self) -> tuple[Frame, Frame]:
-        return self._encoder.frames
 
     @explained_panics()
     def encode(self, text: str, add_special_tokens: bool = True, name: str = "prompt") -> list[int]:

@@ -179,7 +179,10 @@ def blended_vocabulary(by_adapter: Mapping[str, Vocabulary], base: Vocabulary) -
     # A copy of the base's tokenizer may split words otherwise, and its adapter was trained so.
     rules = {each.tokenizer.fingerprint: each for each in by_adapter.values()}
     rules.pop(base.tokenizer.fingerprint, None)
-    chosen = next(iter(found.values()), rules.popitem()[1] if len(rules) == 1 else base)
+    # It may also close a text with a token that only pooling reads.
+    framed = [each for each in by_adapter.values() if each.tokenizer.frames != base.tokenizer.frames]
+    usual = framed[0] if framed and not rules else base
+    chosen = next(iter(found.values()), rules.popitem()[1] if len(rules) == 1 else usual)
     return replace(chosen, lacks_tokens_of=adapter)
 
 

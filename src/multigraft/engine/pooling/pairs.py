@@ -27,10 +27,7 @@ _QWEN3_ENDING = re.compile(r"<\|im_end\|>\n<\|im_start\|>assistant\s*(<think>\s*
 class Pairs:
     def __init__(self, rules: PoolingRules, texts: Texts) -> None:
         self._rules, self._texts = rules, texts
-        tokenizer = texts.vocabulary.tokenizer
-        answers = [tokenizer.token_name(token) for token in rules.pooler.answer_tokens]
-        has_markers = tokenizer.token_bytes.added.keys() >= {"<|im_start|>", "<think>"}
-        self._is_qwen3 = answers == ["yes", "no"] and has_markers
+        self._is_qwen3 = rules.pooler.pair_format == "qwen3"
         # One query often comes with many documents, so the work on the last one is kept.
         self._shortened: dict[tuple[str, int], str] = {}
         self._encoded: dict[str, list[int]] = {}
@@ -55,7 +52,7 @@ class Pairs:
                 "chat_template_kwargs; give a chat_template with the roles query and document"
             )
         query = self._rules.prompt() + pair.query
-        if texts.pooler.answer_tokens:  # As in vLLM, a language model reads the two as one text.
+        if texts.pooler.pair_format == "joined":
             return (yield from texts.plain(query + document))
         if query not in self._encoded:
             self._encoded = {query: (yield from texts.encode(query, False))}

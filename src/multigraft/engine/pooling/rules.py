@@ -117,6 +117,8 @@ class PoolingRules:
 
 def compile_pooling(params: PoolingParams, served: Served, model: Model) -> PoolingRules:
     pooler = served.pooler
+    if pooler.refusal:
+        raise InvalidRequestError(f"{served.subject} can only write text: {pooler.refusal}")
     if (task := params.task or pooler.kind) not in _TASKS[pooler.kind]:
         raise served.refuse(task)
     hidden_size, embeds = model.spec.hidden_size, pooler.kind == "embed"

@@ -67,7 +67,10 @@ class Texts:
     def encode(self, text: str, adds: bool) -> Deferred[list[int]]:
         if self.truncation.length is None:
             self.context.check_text(text, self._tokenizer)
-        return self._pool.run(text, lambda: self._tokenizer.encode(self._cased(text), adds))
+        before, after, _ = self._tokenizer.frames[0] if adds else Frame()
+        return self._pool.run(
+            text, lambda: [*before, *self._tokenizer.encode(self._cased(text), False), *after]
+        )
 
     def plain(self, text: str) -> Deferred[Sequence[int]]:
         adds = self.adds_special_tokens(True)

@@ -17,6 +17,7 @@ from multigraft.text.tokenizer_files.folder import (
     readable_folder,
     vocabulary_files,
 )
+from multigraft.text.truncation import Frame
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -104,9 +105,14 @@ def _find_cause(folder: Path, failure: Exception) -> object:
 
 
 def _leave_prompts_open(hf: Any) -> None:
-    """Training with `add_eos_token` ends each sample. A prompt that ended so gets no answer."""
+    """Training with `add_eos_token` ends each sample. A prompt that ended so gets no answer.
+
+    A classifier or an embedding model may read that very token, so `saved_frames` keep it.
+    """
     backend = hf.backend_tokenizer
     backend.no_padding()
+    backend.no_truncation()
+    hf.saved_frames = Frame.of(backend, "a"), Frame.of(backend, "a", "a")
     plain, framed = (backend.encode("a", add_special_tokens=adds).ids for adds in (False, True))
     if plain and framed[-len(plain) - 1 :] == [*plain, hf.eos_token_id]:
         hf.add_bos_token = len(framed) > len(plain) + 1

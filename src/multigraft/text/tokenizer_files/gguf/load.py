@@ -20,6 +20,7 @@ from multigraft.text.tokenizer_files.gguf.rules import (
     stripped_sides,
 )
 from multigraft.text.tokenizer_files.gguf.tokens import Metadata, Tokens, read_tokens
+from multigraft.text.truncation import Frame
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -85,14 +86,19 @@ def _fill(hf: Any, metadata: Metadata) -> None:
     )
     for role, name in tokens.roles.items():
         setattr(hf, f"{role}_token", name)
-    # add_eos_token is for training: a prompt that ended so would get no answer.
+    before, after = [], []
+    # add_eos_token is only for pooling: a prompt that ended so would get no answer.
+    if metadata.get("ggml.add_eos_token", bool, False) and "eos" in tokens.roles:
+        after = [tokens.ids[tokens.roles["eos"]]]
     if metadata.get("ggml.add_bos_token", bool, rules.adds_bos) and "bos" in tokens.roles:
         bos = tokens.roles["bos"]
+        before = [tokens.ids[bos]]
         # A template cannot spell a name with a space or a colon, so the token has an alias there.
-        alias = {"id": "bos", "ids": [tokens.ids[bos]], "tokens": [bos]}
+        alias = {"id": "bos", "ids": before, "tokens": [bos]}
         backend.post_processor = processors.TemplateProcessing(
             "bos $A", "bos $A bos:1 $B:1", [alias]
         )
+    hf.saved_frames = Frame(before, after), Frame(before, after, after + before)
     hf.chat_template = _chat_template(metadata)
 
 
