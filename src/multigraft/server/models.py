@@ -85,7 +85,7 @@ class Models:
             clash = yield from self._clash(name)
             limits = {"max_model_len": self._engine.max_model_len, "error": clash}
             cards.append(self._card(name, self._root, None) | limits)
-        for name, (message, digest, is_in_memory) in adapters.items():
+        for name, (message, digest, is_in_memory, *_) in adapters.items():
             if name not in self.base_names and client.may_use(name):
                 error = message and str(self.public(AdapterError(message), client, [name]))
                 state = {"digest": digest, "in_memory": is_in_memory, "error": error}
