@@ -3,19 +3,24 @@
 `batch.py` runs with the batch command's tests, and `tool_calls.py` with the server's.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 
 from multigraft import SamplingParams
+from tests.conftest import SMOLLM
 from tests.server.running import serving
 from tests.without_torch import WITHOUT_TORCH
 
 ROOT = Path(__file__).parents[1]
+ROUTER = ROOT / "examples/classifiers/tickets"
 QUESTION = "Who wrote The Hobbit?"
 PIRATE = re.compile(r"Yo ho|Arr|Ahoy|matey|sea dog")
 
@@ -76,3 +81,20 @@ def test_training_an_adapter(llm, tmp_path, monkeypatch):
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
     outputs = llm.generate([QUESTION] * 2, params, lora_request=[None, tmp_path])
     assert len({output.outputs[0].cumulative_logprob for output in outputs}) == 2
+
+
+def test_the_classifier_answers_as_peft_does():
+    lines = run(sys.executable, "examples/classify.py").splitlines()
+    queues, probs, tickets = zip(*(line.split(maxsplit=2) for line in lines), strict=True)
+    assert queues == ("billing", "bug", "shipping")
+
+    labels = json.loads((ROUTER / "config.json").read_text())["id2label"]
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(
+        SMOLLM, dtype="float32", id2label={int(index): name for index, name in labels.items()}
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    inputs = tokenizer(list(tickets), padding=True, return_tensors="pt")
+    expected = peft.PeftModel.from_pretrained(base, ROUTER)(**inputs).logits.softmax(-1).max(-1)
+    assert queues == tuple(base.config.id2label[index] for index in expected.indices.tolist())
+    # The script computes in bf16.
+    assert [*map(float, probs)] == pytest.approx(expected.values.tolist(), abs=0.01)
