@@ -49,7 +49,7 @@ class Device(Hashes):
             raise MemoryError
         outputs = super().run(batch)
         for row, each in enumerate(batch if self._defers else ()):
-            is_plain = len(each.sample_specs) == 1 and not each.targets
+            is_plain = (len(each.sample_specs) == 1 or each.num_hidden) and not each.targets
             if each.may_defer and is_plain and self._happens("deferred", 2):
                 outputs[row] = DEFERRED
         if self._happens("NaN row", 0.3):
