@@ -39,7 +39,9 @@ def test_embeddings_and_their_scores(tiny_model, tmp_path, form):
             assert_allclose([each.outputs.embedding for each in outputs], wanted, atol=1e-3)
         scores = [each.outputs.score for each in llm.score(TEXTS[0], TEXTS)]
     documents = reference.encode_document(TEXTS, batch_size=1)
-    assert_allclose(scores, reference.similarity(reference.encode_query(TEXTS[0]), documents)[0], atol=1e-3)
+    assert_allclose(
+        scores, reference.similarity(reference.encode_query(TEXTS[0]), documents)[0], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("template", [None, SCORE_TEMPLATE], ids=["pair", "template"])
@@ -71,7 +73,11 @@ def test_qwen3_rerankers_prompt(tiny_model, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 1}
     config = transformers.Qwen3Config(
-        vocab_size=len(tokenizer), num_attention_heads=2, num_key_value_heads=1, initializer_range=0.2, **sizes
+        vocab_size=len(tokenizer),
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        initializer_range=0.2,
+        **sizes,
     )
     torch.manual_seed(0)
     (model := transformers.Qwen3ForCausalLM(config)).save_pretrained(folder)

@@ -25,7 +25,7 @@ from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
 from multigraft.engine.loop import LoopClient
 from multigraft.engine.output_queue import OutputQueue
-from multigraft.engine.pooling.rules import served_by
+from multigraft.engine.pooling.rules import require_generation, served_by
 from multigraft.engine.pooling.scoring import Scoring
 from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
@@ -166,7 +166,7 @@ class Engine:
 
     def require_generation(self, resolved: ResolvedAdapters) -> None:
         """Refuse adapters, or a model, that were not trained to write text."""
-        served_by(resolved.blend, self.model).require_generation()
+        require_generation(resolved.blend, self.model)
 
     def adapter_tokenizer(self, choice: AdapterChoice) -> Deferred[Tokenizer]:
         if choice is None:

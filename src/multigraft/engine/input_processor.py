@@ -20,7 +20,12 @@ from multigraft.engine.inputs import (
     Side,
 )
 from multigraft.engine.pooling.prompts import PoolingPrompts
-from multigraft.engine.pooling.rules import compile_pooling, require_scores, served_by
+from multigraft.engine.pooling.rules import (
+    compile_pooling,
+    require_generation,
+    require_scores,
+    served_by,
+)
 from multigraft.engine.pooling.texts import Texts
 from multigraft.engine.prompts import Context, adds_special_tokens, encode_for_generation
 from multigraft.engine.sampling_rules import compile_rules
@@ -75,7 +80,7 @@ class InputProcessor:
         )
         if isinstance(raw.params, PoolingParams):
             return (yield from self._process_pooling(raw, raw.params, blend, vocabulary, shared))
-        served_by(blend, self._model).require_generation()
+        require_generation(blend, self._model)
         if isinstance(raw.prompt, Chat) and isinstance(own := raw.prompt.template(vocabulary), str):
             vocabulary = self._vocabularies.under_template(vocabulary, own)
         params, rules, text_rules = yield from shared.once(
@@ -140,7 +145,7 @@ class InputProcessor:
 
         def compiled() -> tuple[PoolingPrompts, SamplingRules]:
             served = served_by(blend, self._model)
-            rules = compile_pooling(params.checked_copy(), served, self._model)
+            rules = compile_pooling(params.checked_copy(), served, self._model, is_pair)
             if is_pair or is_side:
                 require_scores(rules, served, reads_pairs=is_pair)
             context = Context(self._max_model_len, has_output=False)

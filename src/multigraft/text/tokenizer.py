@@ -80,7 +80,7 @@ class Tokenizer:
         self.special_tokens = hf.special_tokens_map
         self.special_ids = frozenset(hf.all_special_ids)
         # The special tokens around a text and around a pair, with any EOS that `encode` leaves out.
-        self.frames = cast("tuple[Frame, Frame]", hf.saved_frames)
+        self.frames = cast("tuple[Frame, Frame]", vars(hf).pop("saved_frames"))
         self._settings = {name: getattr(hf, name) for name in _SETTINGS}
         self._encoder = Encoder(hf)
         self.is_base_vocabulary = not base  # and so takes little memory of its own

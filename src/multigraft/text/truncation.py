@@ -1,7 +1,7 @@
 """Cut tokens to a length as transformers does, so that those around the text survive."""
 
 from collections.abc import Sequence
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from operator import eq
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -29,7 +29,8 @@ class Frame(NamedTuple):
                 runs[-1] += [token for _, token in run]
             else:
                 runs.append([])
-        return cls(runs[0], runs[-1], *runs[1:-1])
+        before, *rest = runs
+        return cls(before, rest.pop() if rest else [], [*chain(*rest)])
 
     @classmethod
     def common(cls, first: Sequence[int], second: Sequence[int]) -> Self:

@@ -180,7 +180,9 @@ def blended_vocabulary(by_adapter: Mapping[str, Vocabulary], base: Vocabulary) -
     rules = {each.tokenizer.fingerprint: each for each in by_adapter.values()}
     rules.pop(base.tokenizer.fingerprint, None)
     # It may also close a text with a token that only pooling reads.
-    framed = [each for each in by_adapter.values() if each.tokenizer.frames != base.tokenizer.frames]
+    framed = [
+        each for each in by_adapter.values() if each.tokenizer.frames != base.tokenizer.frames
+    ]
     usual = framed[0] if framed and not rules else base
     chosen = next(iter(found.values()), rules.popitem()[1] if len(rules) == 1 else usual)
     return replace(chosen, lacks_tokens_of=adapter)

@@ -44,6 +44,7 @@ class Served(NamedTuple):
     pooler: Pooler
     head: Head  # the model's, if the pooler is too; an adapter's is known only once it is loaded
     subject: str  # for messages
+    is_models: bool = False
 
     def refuse(self, task: str) -> InvalidRequestError:
         use: str = self.pooler.kind
@@ -53,10 +54,6 @@ class Served(NamedTuple):
             use = "score"
         return InvalidRequestError(f"{self.subject} cannot {_VERBS[task]}: it {_USES[use]}")
 
-    def require_generation(self) -> None:
-        if not self.pooler.generates:
-            raise self.refuse("generate")
-
 
 def served_by(blend: Blend, model: Model) -> Served:
     poolers = {ref.pooler for ref, _ in blend if ref.pooler}
@@ -65,7 +62,15 @@ def served_by(blend: Blend, model: Model) -> Served:
     subject = "this adapter" if blend else "this model"
     if poolers:
         return Served(poolers.pop(), (), subject)
-    return Served(model.pooler, model.head, subject)
+    return Served(model.pooler, model.head, subject, is_models=True)
+
+
+def require_generation(blend: Blend, model: Model) -> None:
+    """Adapters that write text blend, whatever each would give for pooling."""
+    parts: list[Blend] = [(each,) for each in blend]
+    for part in parts or [blend]:
+        if not (served := served_by(part, model)).pooler.generates:
+            raise served.refuse("generate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +120,9 @@ class PoolingRules:
         return range(stop - 1, stop)
 
 
-def compile_pooling(params: PoolingParams, served: Served, model: Model) -> PoolingRules:
+def compile_pooling(
+    params: PoolingParams, served: Served, model: Model, reads_pairs: bool
+) -> PoolingRules:
     pooler = served.pooler
     if pooler.refusal:
         raise InvalidRequestError(f"{served.subject} can only write text: {pooler.refusal}")
@@ -134,9 +141,9 @@ def compile_pooling(params: PoolingParams, served: Served, model: Model) -> Pool
     dimensions = params.dimensions or (pooler.dimensions if embeds else None)
     weights = sum(each.weight.size for each in served.head) or pooler.width * hidden_size
     weights += _WEIGHTS_A_VALUE * max(width, hidden_size)
-    uses_activation = (
-        pooler.use_activation if params.use_activation is None else params.use_activation
-    )
+    # An adapter's only output is raw, as a reward is, but for a pair it is a reranker's score.
+    by_default = pooler.use_activation or (reads_pairs and not served.is_models)
+    uses_activation = by_default if params.use_activation is None else params.use_activation
     activation = "normalize" if params.use_activation and embeds else pooler.activation
     return PoolingRules(
         task=task,
