@@ -6,6 +6,7 @@ from typing import Any
 from multigraft.jobs.lines import COMPLETIONS_URL, Line
 from multigraft.jobs.records import Record
 from multigraft.server.openai.bodies import CompletionBody
+from multigraft.server.pooling.paths import POOLING_PATHS
 
 _DEFAULT_LIMIT = CompletionBody.model_fields["max_tokens"].default
 _AT_CONTEXT = "model_context_window_exceeded"  # in an answer of /v1/messages
@@ -40,6 +41,10 @@ def cut_at(line: Line, record: Record) -> int | None:
         }:
             num_in += num_cached
             choices = [{"finish_reason": "length" if reason == _AT_CONTEXT else "stop"}]
+        case {"usage": {"prompt_tokens": int(num_in)}} if line.url in POOLING_PATHS:
+            is_fitted = _integer(line.body.get("truncate_prompt_tokens")) == -1
+            is_full = num_in >= (record.max_model_len or 0)
+            return record.max_model_len if is_fitted and is_full else None
         case _:
             return None
     # Where no context is recorded, it was at least as long as the mean sequence.

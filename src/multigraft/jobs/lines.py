@@ -9,6 +9,14 @@ from multigraft.errors import InvalidRequestError
 from multigraft.jobs.providers.bodies import from_mistral, translate
 from multigraft.server.errors import to_json
 from multigraft.server.http.body_limits import MAX_BODY_BYTES
+from multigraft.server.pooling.paths import (
+    CLASSIFY_PATH,
+    EMBEDDINGS_PATH,
+    POOLING_PATH,
+    POOLING_PATHS,
+    RERANK_PATHS,
+    SCORE_PATHS,
+)
 from multigraft.utils import checks
 
 MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 16)  # with room for the fields around the body
@@ -19,9 +27,15 @@ CustomId = str | int
 
 # Azure's paths have no version, and Zhipu's have another.
 _URL = re.compile(
-    r"/?(?:openai/)?(?:v\d+/)?(chat/completions|completions|messages|responses)/?", re.I
+    r"/?(?:openai/)?(?:v\d+/)?"
+    r"(chat/completions|completions|messages|responses|embeddings|classify|score|rerank|pooling)/?",
+    re.I | re.A,
 )
 _MESSAGES_URL, _RESPONSES_URL = "/v1/messages", "/v1/responses"
+_URLS = (
+    *(CHAT_URL, COMPLETIONS_URL, _RESPONSES_URL, _MESSAGES_URL),
+    *(EMBEDDINGS_PATH, CLASSIFY_PATH, SCORE_PATHS[0], RERANK_PATHS[0], POOLING_PATH),
+)
 # OpenAI's names come first, and then those of Anthropic, Bedrock and Google.
 _BODY_KEYS = ("body", "params", "modelInput", "request")
 _ID_KEYS = ("custom_id", "recordId", "key")
@@ -115,7 +129,7 @@ def _request(fields: dict[str, Any], key: str) -> tuple[str, dict[str, Any], str
             raise InvalidRequestError(f"{name} has no effect beside {key}; move it inside")
     for name in ("stream", "stream_options"):  # A file takes whole answers.
         given.pop(name, None)
-    if key == "body" and url == _RESPONSES_URL:
+    if key == "body" and url in (_RESPONSES_URL, *POOLING_PATHS):
         return url, given, _digest([url, given])
     if key == "body" and url == _MESSAGES_URL:
         # Outputs are stored with the digest that this line had when it was sent as a chat.
@@ -124,17 +138,22 @@ def _request(fields: dict[str, Any], key: str) -> tuple[str, dict[str, Any], str
         url, body = None, translate(given)
     else:
         body = from_mistral(given)
-    url = url or (COMPLETIONS_URL if "prompt" in body and "messages" not in body else CHAT_URL)
+    url = url or _implied_url(body)
     return url, body, _digest([url, given])
+
+
+def _implied_url(body: dict[str, Any]) -> str:
+    """Mistral's lines have no url."""
+    urls = {"messages": CHAT_URL, "prompt": COMPLETIONS_URL, "input": EMBEDDINGS_PATH}
+    return next((url for field, url in urls.items() if field in body), CHAT_URL)
 
 
 def _url(value: Any) -> str | None:
     if value is None or value in (CHAT_URL, COMPLETIONS_URL):
         return cast("str | None", value)
     if not (match := isinstance(value, str) and _URL.fullmatch(value)):
-        urls = f"{CHAT_URL}, {COMPLETIONS_URL}, {_RESPONSES_URL} or {_MESSAGES_URL}"
-        raise checks.refuse("url", value, urls)
-    return f"/v1/{match[1].lower()}"
+        raise checks.refuse("url", value, f"{', '.join(_URLS[:-1])} or {_URLS[-1]}")
+    return next(url for url in _URLS if url.removeprefix("/v1") == f"/{match[1].lower()}")
 
 
 def _digest(content: object) -> str:

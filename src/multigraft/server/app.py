@@ -18,12 +18,10 @@ from multigraft.errors import MultigraftError
 from multigraft.server.anthropic.routes import COUNT_TOKENS_PATH, messages_routes
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
-from multigraft.server.generation.response import GenerationResponse
-from multigraft.server.http.body_limits import forget_body
+from multigraft.server.generation.response import GenerationResponse, accept, labelled
 from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
 from multigraft.server.http.probes import probe_routes
-from multigraft.server.http.request_id import sent_id
 from multigraft.server.http.routing import routed_path
 from multigraft.server.model_routes import model_routes, update_routes
 from multigraft.server.openai import bodies
@@ -31,6 +29,8 @@ from multigraft.server.openai.generate import GenerateBody, GenerateBuilder
 from multigraft.server.openai.invocations import INVOCATIONS_PATH, Invocation, adapter_in_header
 from multigraft.server.openai.responses.routes import responses_routes
 from multigraft.server.openai.responses.stored_routes import COUNT_PATH
+from multigraft.server.pooling.bodies import PoolingBody
+from multigraft.server.pooling.routes import pooling_response, pooling_routes
 from multigraft.server.rollouts.routes import Rollouts
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
@@ -79,6 +79,7 @@ def build_app(service: GenerationService) -> ASGIApp:
         _generation_routes,
         responses_routes,
         messages_routes,
+        pooling_routes,
         _text_routes,
         model_routes,
     ):
@@ -100,18 +101,9 @@ def build_app(service: GenerationService) -> ASGIApp:
 def _generation_routes(service: GenerationService) -> APIRouter:
     router = APIRouter()
 
-    def accept(body: bodies.GenerationBody, request: Request) -> None:
-        request.scope["asked"] = service.asked(vars(body))
-        forget_body(request)
-
     def respond(body: bodies.CompletionBody | bodies.ChatBody, request: Request) -> Response:
-        accept(body, request)
-        builder = service.response_builder(body)
-        if label := sent_id(request.scope, getattr(body, "request_id", None)):
-            request.scope["request_id"] = label
-            # The engine and the log go by the bill's id, which stays unique.
-            builder.id = builder.id_prefix + label
-        return GenerationResponse(service, builder)
+        accept(service, body, request)
+        return labelled(service, service.response_builder(body), request.scope)
 
     @router.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
@@ -124,13 +116,15 @@ def _generation_routes(service: GenerationService) -> APIRouter:
     @router.post(INVOCATIONS_PATH)
     async def invocations(body: Invocation, request: Request) -> Response:
         body.model = adapter_in_header(request.scope) or body.model
+        if isinstance(body, PoolingBody):
+            return pooling_response(service, body, request)
         return respond(body, request)
 
     if service.settings.has_generate_route:
 
         @router.post("/generate")
         async def generate(body: GenerateBody, request: Request) -> Response:
-            accept(body, request)
+            accept(service, body, request)
             return GenerationResponse(
                 service, GenerateBuilder(body, body.model or service.models.base_names[0])
             )

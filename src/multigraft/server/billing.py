@@ -2,10 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from multigraft.api.outputs import RequestMetrics, RequestOutput
 from multigraft.engine.token_counts import TokenCounts
+
+
+def observed_times(output: RequestOutput) -> RequestMetrics | None:
+    """An output that is pooled has no first token, and must not count in the latencies of one."""
+    times = output.metrics
+    return replace(times, first_token_time=None) if times and output.pooled else times
 
 
 @dataclass(eq=False)
@@ -27,7 +33,7 @@ class Bill:
         for sample in output.outputs:
             if sample.finish_reason:
                 self.finish_reasons[sample.finish_reason] += 1
-                self.times = output.metrics or self.times
+                self.times = observed_times(output) or self.times
 
     def tokens(self) -> dict[str, int]:
         counts = self.counts

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
 
@@ -16,16 +16,18 @@ from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
 from multigraft.lora.history.pins import split_pin
 from multigraft.server.capacity import heap
-from multigraft.server.capacity.footprint import Footprint, tokenizing_bytes
+from multigraft.server.capacity.footprint import Footprint, GenerationFootprint, tokenizing_bytes
 from multigraft.server.capacity.queue import MemoryBound, SampleBound
 from multigraft.server.capacity.turns import Lines, Pacer, Turns
 from multigraft.server.client import Client
-from multigraft.server.generation.builder import ResponseBuilder
+from multigraft.server.generation.builder import GenerationBuilder, ResponseBuilder
 from multigraft.server.http.body_limits import Body
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
 from multigraft.server.openai.chat import ChatCompletionBuilder
 from multigraft.server.openai.completions import CompletionBuilder
+from multigraft.server.pooling.builders import PoolingBuilder
+from multigraft.server.pooling.footprint import PoolingFootprint
 from multigraft.server.settings import ServerSettings
 from multigraft.server.telemetry.asked import read_asked
 from multigraft.server.telemetry.metrics.report import Metrics
@@ -33,7 +35,6 @@ from multigraft.server.telemetry.record import Asked
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, arun
 
-_TRACED_PARAMS = ("temperature", "top_p", "max_tokens", "n")
 _WATCHDOG_SECONDS = 0.25
 _TRIM_BYTES = 32 << 20
 _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from the steps.
@@ -130,9 +131,9 @@ class GenerationService:
         self, builder: ResponseBuilder, body: Body, asked: Asked
     ) -> AsyncGenerator[IndexedOutput, None]:
         self.check_health()
-        client, count = body.memory.client, len(builder.prompts) * (builder.body.n or 1)
-        with self._samples.hold(client, count):
-            footprint = Footprint(builder, body, self.engine)
+        client = body.memory.client
+        with self._samples.hold(client, builder.num_samples):
+            footprint = self._footprint(builder, body)
             handle = await self._admit(builder, body, footprint)
             self._handles.add(handle)
             adapters = asked.adapters = [*dict.fromkeys(map(self._unpinned, asked.names))]
@@ -149,6 +150,12 @@ class GenerationService:
                             yield output
             finally:
                 self._handles.discard(handle)
+
+    def _footprint(self, builder: ResponseBuilder, body: Body) -> Footprint:
+        if isinstance(builder, GenerationBuilder):
+            return GenerationFootprint(builder, body, self.engine)
+        is_held_whole = self.settings.is_replica or self.settings.is_batch_job
+        return PoolingFootprint(cast("PoolingBuilder", builder), body, self.engine, is_held_whole)
 
     def _unpinned(self, model: str) -> str:
         """An adapter whose own name ends like a digest keeps that name."""
@@ -177,12 +184,8 @@ class GenerationService:
         body = builder.body
         adapter = yield from self.models.choose(client, body.model, body.lora_weights)
         resolved = yield from self.engine.resolve_adapters(adapter)
-        builder.params, options = (
-            builder.checked_params(resolved.vocabulary),
-            body.tokenize_options(),
-        )
-        shown = {name: getattr(builder.params, name) for name in _TRACED_PARAMS}
-        builder.bill.params = {name: value for name, value in shown.items() if value is not None}
+        builder.check(self.engine, resolved)
+        options = body.tokenize_options()
         body.cache_salt = None  # `options` has it, and it may be long.
         if client.key_digest:  # Otherwise `cached_tokens` would show what another key has sent.
             options = options._replace(cache_salt=client.key_digest + (options.cache_salt or ""))
@@ -192,6 +195,7 @@ class GenerationService:
             RawRequest(f"{builder.bill.id}-{index}", prompt, *shared, *origin, is_compact=True)
             for index, prompt in enumerate(builder.prompts)
         ]
+        requests = yield from builder.planned(self.engine, requests)
         caller = self if self.settings.is_batch_job else None
         handle = self.engine.generate(requests, streaming=True, caller=caller)
         builder.tokenizers = handle.tokenizers

@@ -1,17 +1,19 @@
-"""How much memory a completion or a chat takes, at each stage of its way."""
+"""How much memory a request takes, at each stage of its way."""
 
+from abc import ABC, abstractmethod
 from array import array
+from functools import cache
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
-from multigraft.engine.inputs import Chat, ProcessedRequest
-from multigraft.server.generation.builder import ResponseBuilder
+from multigraft.engine.inputs import Chat, Pair, ProcessedRequest, Prompt
+from multigraft.server.generation.builder import GenerationBuilder, ResponseBuilder
 from multigraft.server.http.body_limits import Body
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
 
 _REQUEST_BYTES = 48 << 10  # its connection, tasks and handle, and the outputs that it has not read
 # What a response holds while its socket is full: unsent pieces, and the objects of the next.
-_WRITING_BYTES = 384 << 10
+WRITING_BYTES = 384 << 10
 _JSON_BYTES = 512  # of those, for each logprob
 _PROMPT_BYTES, _SAMPLE_BYTES = 3 << 10, 2 << 10
 _ID_BYTES = 4
@@ -33,38 +35,70 @@ def tokenizing_bytes(text_bytes: int) -> int:
     return _TOKENIZING_BYTES * min(text_bytes, MAX_TEXT_BYTES)
 
 
-class Footprint:
+class Footprint(ABC):
     """Keeps a request's reservation up to date. Each step raises if the request does not fit."""
 
-    def __init__(self, builder: ResponseBuilder, body: Body, engine: Engine) -> None:
+    def __init__(
+        self, builder: ResponseBuilder, body: Body, engine: Engine, list_bytes: int = 0
+    ) -> None:
         """Call this once the body's bytes and JSON have been dropped."""
         self._builder, self._memory, self._engine = builder, body.memory, engine
-        prompts, fields, shape = builder.prompts, builder.body, body.shape
+        prompts, shape = builder.prompts, body.shape
         num_ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, array))
-        if is_chat := isinstance(prompts[0], Chat):
-            sizes = [shape.text_bytes - len(fields.cache_salt or "")]
+        if isinstance(prompts[0], Chat):
+            sizes = [shape.text_bytes - len(builder.body.cache_salt or "")]
         else:
-            sizes = [_utf8_size(prompt) for prompt in prompts if isinstance(prompt, str)]
+            size_of = cache(_utf8_size)  # One query may be in every pair.
+            sizes = [sum(map(size_of, _texts(prompt))) for prompt in prompts]
             sizes = [size for size in sizes if size <= MAX_TEXT_BYTES]  # Others get a refusal.
         self.longest_text = max(sizes, default=0)
         self.is_small = len(prompts) == 1 and self.longest_text <= _SHORT_TEXT_BYTES
-        self._rendered_bytes = shape.char_bytes if is_chat else 0  # for each character
-        self._prompt_bytes = self._output_bytes = self._later_token_bytes = 0
-        self._num_tokens = self._num_reserved_tokens = self._num_chars = 0  # of the outputs
-        self._longest = self._longest_scored = self._list_bytes = self._num_logprobs = 0
+        self._char_bytes = shape.char_bytes
+        self._prompt_bytes = self._longest = 0
 
         # Until a text is tokenized, each of its bytes counts as a token.
-        num_ids_of_texts = sum(min(size, engine.max_model_len) for size in sizes)
-        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or ()
-        num_list_chars = sum(map(len, (*stops, *(fields.bad_words or ()))))
+        id_bytes = (num_ids + sum(min(size, engine.max_model_len) for size in sizes)) * _ID_BYTES
+        joined_bytes = sum(sizes) * shape.char_bytes if isinstance(prompts[0], Pair) else 0
         self._memory.resize(
             body=_REQUEST_BYTES + shape.parsed_bytes(num_ids),
-            prompts=len(prompts) * _PROMPT_BYTES + (num_ids + num_ids_of_texts) * _ID_BYTES,
-            lists=_LIST_BYTES * min(num_list_chars, _MAX_LIST_CHARS),
+            prompts=len(prompts) * _PROMPT_BYTES + id_bytes + joined_bytes,
+            lists=list_bytes,
         )
 
     def add_prompt(self, processed: ProcessedRequest) -> None:
         """This only counts, so it is safe on a worker thread."""
+        length = len(processed.request.prompt)
+        self._longest = max(self._longest, length)
+        self._prompt_bytes += _PROMPT_BYTES + max(length, _given_ids(processed)) * _ID_BYTES
+        if processed.text is not processed.raw.prompt:  # It was rendered.
+            self._prompt_bytes += len(processed.text or "") * self._char_bytes
+
+    @abstractmethod
+    def reserve_outputs(self) -> None:
+        """Reserve what the outputs can take, even if the client reads none of them."""
+
+    def add_output(self, delta: RequestOutput) -> None:  # noqa: B027
+        """Count what a whole response holds past its reservation."""
+
+    def _reserve(self, num_running: int, **parts: int) -> None:
+        running_bytes = num_running * self._longest * _RUNNING_ID_BYTES
+        self._memory.resize(prompts=self._prompt_bytes + running_bytes, **parts)
+
+
+class GenerationFootprint(Footprint):
+    _builder: GenerationBuilder
+
+    def __init__(self, builder: GenerationBuilder, body: Body, engine: Engine) -> None:
+        fields = builder.body
+        stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or ()
+        num_list_chars = sum(map(len, (*stops, *(fields.bad_words or ()))))
+        super().__init__(builder, body, engine, _LIST_BYTES * min(num_list_chars, _MAX_LIST_CHARS))
+        self._output_bytes = self._later_token_bytes = 0
+        self._num_tokens = self._num_reserved_tokens = self._num_chars = 0  # of the outputs
+        self._longest_scored = self._list_bytes = self._num_logprobs = 0
+
+    def add_prompt(self, processed: ProcessedRequest) -> None:
+        super().add_prompt(processed)
         request, rules = processed.request, processed.request.rules
         num_ahead = request.max_tokens
         if processed.params.max_tokens is None and not self._builder.body.stream:
@@ -72,9 +106,6 @@ class Footprint:
         length, num_outputs = len(request.prompt), rules.num_samples * num_ahead
         text_rules = processed.text_rules  # All of the prompts share these and `rules`.
         self._list_bytes = rules.num_bytes + (text_rules.num_bytes if text_rules else 0)
-        self._longest = max(self._longest, length)
-        self._prompt_bytes += _PROMPT_BYTES + max(length, _given_ids(processed)) * _ID_BYTES
-        self._prompt_bytes += len(processed.text or "") * self._rendered_bytes
         self._num_reserved_tokens += num_outputs
         self._output_bytes += rules.num_samples * _SAMPLE_BYTES + num_outputs * _TOKEN_BYTES
         for count, width in (length, rules.num_prompt_logprobs), (num_outputs, rules.num_logprobs):
@@ -87,21 +118,14 @@ class Footprint:
             self._longest_scored = max(self._longest_scored, request.max_tokens)
 
     def reserve_outputs(self) -> None:
-        """Reserve what the outputs can take, even if the client reads none of them."""
-        builder = self._builder
-        num_samples = len(builder.prompts) * builder.params.n
-        num_running = min(num_samples, self._engine.config.max_num_seqs)
-        self._prompt_bytes += num_running * self._longest * _RUNNING_ID_BYTES
+        num_running = min(self._builder.num_samples, self._engine.config.max_num_seqs)
         self._output_bytes += min(self._longest_scored, self._num_reserved_tokens) * _PLACED_BYTES
         self._output_bytes += min(
-            self._output_bytes + self._num_logprobs * _JSON_BYTES, _WRITING_BYTES
+            self._output_bytes + self._num_logprobs * _JSON_BYTES, WRITING_BYTES
         )
-        self._memory.resize(
-            prompts=self._prompt_bytes, outputs=self._output_bytes, lists=self._list_bytes
-        )
+        self._reserve(num_running, outputs=self._output_bytes, lists=self._list_bytes)
 
     def add_output(self, delta: RequestOutput) -> None:
-        """Count what a whole response holds past its reservation."""
         if self._builder.body.stream:
             return
         for sample in delta.outputs:
@@ -116,6 +140,12 @@ class Footprint:
 
 def _position_bytes(width: int) -> int:
     return _POSITION_BYTES + width * _LOGPROB_BYTES
+
+
+def _texts(prompt: Prompt) -> tuple[str, ...]:
+    if isinstance(prompt, Pair):
+        return prompt.query, prompt.document
+    return (prompt,) if isinstance(prompt, str) else ()
 
 
 def _utf8_size(text: str) -> int:

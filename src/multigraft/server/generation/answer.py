@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.api.sampling_params import SamplingParams
-from multigraft.server.generation.builder import Object, ResponseBuilder
+from multigraft.server.generation.builder import GenerationBuilder, Object
 from multigraft.server.generation.turn import AnswerReader, ChatTurn
 from multigraft.text.tool_calls.events import Event
 from multigraft.text.vocabulary import Vocabulary
 
 
-class AnswerBuilder(ResponseBuilder):
+class AnswerBuilder(GenerationBuilder):
     """A protocol translates its body into a `ChatTurn`, and the turn's events into its own."""
 
     def __init__(self, turn: ChatTurn, model: str) -> None:

@@ -14,10 +14,17 @@ class _IsLazyError(Exception):
     """The value holds an iterator."""
 
 
+class Encoded:
+    """A value whose JSON is made elsewhere, in pieces of ASCII."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self.pieces = pieces
+
+
 def _default(value: object) -> list[int]:
     if isinstance(value, array):
         return value.tolist()
-    raise _IsLazyError if isinstance(value, Iterator) else TypeError(type(value).__name__)
+    raise _IsLazyError if isinstance(value, Iterator | Encoded) else TypeError(type(value).__name__)
 
 
 # It writes ASCII, so that a lone surrogate in a text cannot fail the encoding.
@@ -31,6 +38,9 @@ def lazy_list(items: Iterator[T], num_values: int) -> Iterable[T]:
 
 def json_pieces(value: Any) -> Iterator[str]:
     """An array or an iterator stands for a list. An iterator is read as the pieces are."""
+    if isinstance(value, Encoded):
+        yield from value.pieces
+        return
     if not isinstance(value, Iterator):
         try:
             whole = _encode(value)

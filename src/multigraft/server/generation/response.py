@@ -1,19 +1,23 @@
-"""Sends a completion or a chat, whole or as a stream, and aborts it if the client leaves."""
+"""Sends a response, whole or as a stream, and aborts its request if the client leaves."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from multigraft.server.client import Client
 from multigraft.server.errors import envelope, error_response
 from multigraft.server.generation.builder import ResponseBuilder
-from multigraft.server.generation.framing import FRAMINGS
+from multigraft.server.generation.framing import FRAMINGS, Framing
 from multigraft.server.generation.pieces import json_pieces, take
+from multigraft.server.http.body_limits import forget_body
+from multigraft.server.http.request_id import sent_id
 from multigraft.server.http.routing import routed_path
+from multigraft.server.openai.bodies import RequestBody
 from multigraft.server.service import GenerationService
 from multigraft.server.telemetry.asked import find_adapters
 
@@ -29,7 +33,7 @@ class GenerationResponse(Response):
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._framing = FRAMINGS[routed_path(scope)]
+        self._framing = FRAMINGS.get(routed_path(scope), Framing())
         scope["builder"] = self._builder
         scope["bill"] = self._builder.bill  # for the log
         async with asyncio.TaskGroup() as group:
@@ -48,12 +52,12 @@ class GenerationResponse(Response):
                 self._service.deltas(builder, scope["body"], scope["asked"])
             ) as outputs:
                 async for prompt, delta in outputs:
-                    if builder.body.stream:
+                    if builder.is_streamed:
                         pieces = self._framing.pieces(builder.chunks(prompt, delta))
                         await self._send(await self._write(pieces, client, send), send)
                     else:
                         builder.collect(prompt, delta)
-            if builder.body.stream:
+            if builder.is_streamed:
                 pieces = self._framing.pieces(builder.last_chunks())
                 last = await self._write(pieces, client, send) + self._framing.end
             else:
@@ -66,7 +70,7 @@ class GenerationResponse(Response):
             await find_adapters(scope, self._service.engine)
             if not self._has_started:
                 return await error_response(shown)(scope, receive, send)
-            if not builder.body.stream:  # Only a broken connection can tell the client now.
+            if not builder.is_streamed:  # Only a broken connection can tell the client now.
                 raise
             event = self._framing.error_event(envelope(shown, scope))
             last = self._framing.last(builder.error_chunks(event))
@@ -88,7 +92,7 @@ class GenerationResponse(Response):
     async def _send(self, data: bytes, send: Send, is_last: bool = False) -> None:
         if not self._has_started:
             self._has_started = True
-            if self._builder.body.stream:
+            if self._builder.is_streamed:
                 headers = [
                     (b"content-type", self._framing.content_type),
                     (b"cache-control", b"no-cache"),
@@ -98,6 +102,20 @@ class GenerationResponse(Response):
                 headers.append((b"content-type", b"application/json"))
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def accept(service: GenerationService, body: RequestBody, request: Request) -> None:
+    request.scope["asked"] = service.asked(vars(body))
+    forget_body(request)
+
+
+def labelled(service: GenerationService, builder: ResponseBuilder, scope: Scope) -> Response:
+    """A response whose `id` ends with the client's own, if it has sent one."""
+    if label := sent_id(scope, getattr(builder.body, "request_id", None)):
+        scope["request_id"] = label
+        # The engine and the log go by the bill's id, which stays unique.
+        builder.id = builder.id_prefix + label
+    return GenerationResponse(service, builder)
 
 
 async def disconnect(receive: Receive) -> None:

@@ -14,12 +14,13 @@ from multigraft.server.generation.framing import FRAMINGS
 from multigraft.server.http.auth import find_client, is_allowed_host
 from multigraft.server.http.body_limits import Body, BodyReader
 from multigraft.server.http.routing import routed_path
+from multigraft.server.pooling.paths import POOLING_PATHS
 from multigraft.server.rollouts.access import PUSH_PATH, ROLLOUT_PATHS, require_access
 from multigraft.server.settings import ServerSettings
 from multigraft.server.tenants.access import TenantAccess
 from multigraft.utils.tenant_threads import work_for
 
-QUEUED_PATHS = (*FRAMINGS,)
+QUEUED_PATHS = (*FRAMINGS, *POOLING_PATHS)
 _PROBE_PATHS = ("/health", "/ping")
 _OPEN_PATHS = ("/", *_PROBE_PATHS, "/metrics")
 _OPEN_FOLDER = "/page/"

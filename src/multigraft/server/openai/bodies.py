@@ -1,6 +1,7 @@
 """Request bodies: OpenAI's fields and vLLM's. `api/request_fields.py` lists all the others."""
 
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationError, WrapValidator
@@ -62,21 +63,50 @@ class StreamOptions(CheckedFields):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(ConstraintFields):
-    """The fields that completions and chats share. A field of None takes the model's default."""
+Prompts = Annotated[
+    str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
+    one_of("a string, a list of token ids, or a list of either kind"),
+]
+
+
+def listed_prompts(given: Any) -> list[Any]:
+    is_list = given and isinstance(given, list) and not isinstance(given[0], int)
+    return list(given) if is_list else [given]
+
+
+def compact(prompt: str | list[int]) -> str | Sequence[int]:
+    try:
+        return prompt if isinstance(prompt, str) else array("i", prompt)
+    except OverflowError:  # The engine will name the token.
+        return prompt
+
+
+class RequestBody(CheckedFields):
+    """The fields of every request that the engine runs."""
 
     model: ModelName | None = None
     lora_weights: Weights | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    echo: bool | None = None
-    return_token_ids: bool | None = None
-    return_tokens_as_token_ids: bool | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     cache_salt: str | None = None
     priority: Any = None  # The engine checks it, and only under scheduling_policy="priority".
+
+    def tokenize_options(self) -> TokenizeOptions:
+        keeps_start = self.truncation_side == "right" if self.truncation_side else None
+        return TokenizeOptions(
+            self.add_special_tokens, self.truncate_prompt_tokens, self.cache_salt, keeps_start
+        )
+
+
+class GenerationBody(RequestBody, ConstraintFields):
+    """The fields that completions and chats share. A field of None takes the model's default."""
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
@@ -103,12 +133,6 @@ class GenerationBody(ConstraintFields):
     prompt_logprobs: NumLogprobs | None = None
     skip_special_tokens: bool | None = None
 
-    def tokenize_options(self) -> TokenizeOptions:
-        keeps_start = self.truncation_side == "right"
-        return TokenizeOptions(
-            self.add_special_tokens, self.truncate_prompt_tokens, self.cache_salt, keeps_start
-        )
-
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         given |= {"structured_outputs": self.constraint()} | own
@@ -131,10 +155,7 @@ _SAMPLING_FIELDS = GenerationBody.model_fields.keys() & SamplingParams.__annotat
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
-        one_of("a string, a list of token ids, or a list of either kind"),
-    ]
+    prompt: Prompts
     max_tokens: int | None = 16
     logprobs: NumLogprobs | None = None
 
@@ -155,7 +176,7 @@ class ChatFields(CheckedFields):
 
     def chat(self, settings: ServerSettings) -> Chat:
         served, own = settings.chat, dict(self.chat_template_kwargs or {})
-        template = _checked_template(own.pop("chat_template", None) or self.chat_template, served)
+        template = checked_template(own.pop("chat_template", None) or self.chat_template, served)
         defaults = served.default_chat_template_kwargs
         own = {key: value for key, value in own.items() if value is not None or key not in defaults}
         given = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
@@ -177,7 +198,7 @@ class ChatFields(CheckedFields):
         return Chat(self.messages, options, base_template, requires_tools=False)
 
 
-def _checked_template(template: object, served: ChatOptions) -> str | None:
+def checked_template(template: object, served: ChatOptions) -> str | None:
     if not template:
         return None
     if not served.trust_request_chat_template:

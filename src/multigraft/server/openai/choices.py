@@ -8,7 +8,7 @@ from typing import ClassVar
 from multigraft.api.logprobs import PackedLogprobs, packed
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.engine.inputs import Prompt
-from multigraft.server.generation.builder import Object, ResponseBuilder
+from multigraft.server.generation.builder import GenerationBuilder, Object
 from multigraft.server.openai.bodies import GenerationBody
 from multigraft.server.openai.flags import ChatOptions
 from multigraft.text.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ NO_PROMPT_FIELDS: Object = {"prompt_token_ids": None, "prompt_logprobs": None}
 _UNUSED: Object = {"kv_transfer_params": None}
 
 
-class ChoicesBuilder(ResponseBuilder):
+class ChoicesBuilder(GenerationBuilder):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 

@@ -15,7 +15,13 @@ from multigraft.engine.inputs import MAX_LOGPROB_ENTRIES, ProcessedRequest
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.builder import Object
 from multigraft.server.generation.pieces import lazy_list
-from multigraft.server.openai.bodies import MAX_CHOICES, MAX_PROMPTS, CompletionBody
+from multigraft.server.openai.bodies import (
+    MAX_CHOICES,
+    MAX_PROMPTS,
+    CompletionBody,
+    compact,
+    listed_prompts,
+)
 from multigraft.server.openai.choices import NO_PROMPT_FIELDS, ChoicesBuilder, finite
 from multigraft.server.openai.flags import ChatOptions
 from multigraft.server.openai.offsets import Offsets, PlacedToken
@@ -32,16 +38,13 @@ class CompletionBuilder(ChoicesBuilder):
     def __init__(
         self, body: CompletionBody, model: str, engine: Engine, served: ChatOptions
     ) -> None:
-        given: Any = body.prompt
-        prompts = (
-            given if given and isinstance(given, list) and not _is_token(given[0]) else [given]
-        )
+        prompts = listed_prompts(body.prompt)
         if len(prompts) > MAX_PROMPTS or len(prompts) * (body.n or 1) > MAX_CHOICES:
             raise InvalidRequestError(
                 f"prompt holds {len(prompts):,} prompts with n={body.n or 1}; a request may have "
                 f"{MAX_PROMPTS:,} prompts and {MAX_CHOICES:,} choices"
             )
-        super().__init__(body, model, [*map(_compact, prompts)], served)
+        super().__init__(body, model, [*map(compact, prompts)], served)
         body.prompt = ""  # Its lists take ten times the memory of the arrays.
         self._engine = engine
         self._wants_no_tokens = body.max_tokens == 0 and not body.max_completion_tokens
@@ -165,14 +168,3 @@ class CompletionBuilder(ChoicesBuilder):
             name = self.token_name(tokenizer, token)
             top[name] = max(finite(value), top.get(name, -math.inf))
         return top
-
-
-def _compact(prompt: str | list[int]) -> str | Sequence[int]:
-    try:
-        return prompt if isinstance(prompt, str) else array("i", prompt)
-    except OverflowError:  # The engine will name the token.
-        return prompt
-
-
-def _is_token(value: object) -> bool:
-    return isinstance(value, int)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.errors import InvalidRequestError
-from multigraft.server.generation.builder import Object, ResponseBuilder
+from multigraft.server.generation.builder import GenerationBuilder, Object
 from multigraft.server.openai.bodies import GenerationBody
 from multigraft.text.vocabulary import Vocabulary
 
@@ -17,7 +17,7 @@ class GenerateBody(GenerationBody):
     max_tokens: int | None = 16
 
 
-class GenerateBuilder(ResponseBuilder):
+class GenerateBuilder(GenerationBuilder):
     id_prefix = "gen-"
     body: GenerateBody
 

@@ -1,4 +1,4 @@
-"""SageMaker's `/invocations`, which takes a chat or a completion."""
+"""SageMaker's `/invocations`, whose fields show which route's body it has."""
 
 from typing import Annotated
 
@@ -9,17 +9,34 @@ from starlette.types import Scope
 
 from multigraft.server.http.routing import routed_path
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
+from multigraft.server.pooling.bodies import QUERY_FIELDS, InvocationBody, RerankBody, ScoreBody
 
 INVOCATIONS_PATH = "/invocations"
 
+_MARKS = {
+    "query": "Rerank",
+    **dict.fromkeys(QUERY_FIELDS, "Score"),
+    **dict.fromkeys(("input", "task", "encoding_format"), "Pooling"),
+}
+
 
 def _kind(fields: object) -> str:
-    return "Chat" if isinstance(fields, dict) and "messages" in fields else "Completion"
+    if not isinstance(fields, dict):
+        return "Completion"
+    given = {name for name in _MARKS if fields.get(name) is not None}
+    if "messages" in fields:
+        return "Pooling" if given & {"task", "encoding_format"} else "Chat"
+    kinds = (kind for name, kind in _MARKS.items() if name in given)
+    return "Completion" if "prompt" in fields else next(kinds, "Completion")
 
 
 Invocation = Annotated[
     Annotated[
-        Annotated[ChatBody, Tag("Chat")] | Annotated[CompletionBody, Tag("Completion")],
+        Annotated[ChatBody, Tag("Chat")]
+        | Annotated[CompletionBody, Tag("Completion")]
+        | Annotated[InvocationBody, Tag("Pooling")]
+        | Annotated[ScoreBody, Tag("Score")]
+        | Annotated[RerankBody, Tag("Rerank")],
         Discriminator(_kind),
     ],
     Body(),

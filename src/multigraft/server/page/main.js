@@ -3,7 +3,7 @@
 import { canChat, explain, listModels } from "./api.js";
 import { Column } from "./column.js";
 import { watchFigures } from "./figures.js";
-import { Picker } from "./picker.js";
+import { Picker, writes } from "./picker.js";
 
 // A browser opens six connections to a host, and the figures need one of them.
 const MAX_STREAMS = 5;
@@ -35,8 +35,10 @@ async function refresh() {
     picker.show([base, ...adapters]);
     if (!(await canChat())) Object.assign(byId("chat"), { checked: false, disabled: true });
     if (!byId("base").textContent) {
-      const usable = adapters.filter((card) => !card.error).slice(0, NUM_FIRST_ADAPTERS);
-      [base, ...usable].filter((card) => !columns.has(card.id)).forEach(toggle);
+      const usable = adapters.filter((card) => writes(card) && !card.error);
+      [base, ...usable.slice(0, NUM_FIRST_ADAPTERS)]
+        .filter((card) => writes(card) && !columns.has(card.id))
+        .forEach(toggle);
     }
     byId("base").textContent = base.id;
   } catch (error) {

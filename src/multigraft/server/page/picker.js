@@ -7,6 +7,7 @@ const list = document.getElementById("models");
 const template = document.getElementById("row").content.firstElementChild;
 
 export const title = (card) => (card.parent ? card.id : "Base model");
+export const writes = (card) => card.kind === "generate";
 
 export class Picker {
   #cards = [];
@@ -56,7 +57,7 @@ export class Picker {
     box.tabIndex = at ? -1 : 0; // The list is one stop for Tab, and the arrows move within it.
     box.addEventListener("change", () => this.#toggle(card));
     name.textContent = title(card);
-    note.textContent = card.error ? "error" : "";
+    note.textContent = card.error ? "error" : writes(card) ? "" : card.kind;
     row.title = card.error ?? card.id;
     return row;
   }

@@ -13,10 +13,11 @@ from multigraft.engine.engine import Engine
 from multigraft.errors import MultigraftError
 from multigraft.lora.history.pins import split_pin
 from multigraft.server.models import MAX_BLEND
+from multigraft.server.pooling.bodies import QUERY_FIELDS
 from multigraft.server.telemetry.record import Asked
 from multigraft.utils.deferred import arun
 
-_PROMPT_FIELDS = ("prompt", "messages", "input")
+_PROMPT_FIELDS = ("prompt", "messages", "input", "query", *QUERY_FIELDS)
 _MAX_NAME = 1100  # No path under --adapter-dir is longer, with its pin.
 _FIND_SECONDS = 0.5  # for which an error waits for --adapter-dir
 
@@ -28,7 +29,7 @@ def read_asked(fields: Mapping[str, Any], base_names: list[str], prompt_length: 
         model = base_names[0] if model is None else ""
     names = [*islice(blend, MAX_BLEND)] if isinstance(blend, dict) else []
     names = names or ([model] if model and model not in base_names else [])
-    prompt = next((fields[key] for key in _PROMPT_FIELDS if key in fields), None)
+    prompt = next((fields[key] for key in _PROMPT_FIELDS if fields.get(key) is not None), None)
     return Asked(
         model[:255],
         [name[:_MAX_NAME] for name in names],

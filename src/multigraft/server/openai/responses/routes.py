@@ -53,6 +53,8 @@ def responses_routes(service: GenerationService) -> APIRouter:
         body, tenant = given.body, client.tenant
         try:
             adapter = yield from service.models.choose(client, body.model, body.lora_weights)
+            if not counts:
+                engine.require_generation((yield from engine.resolve_adapters(adapter)))
             if body.truncation == "auto":
                 yield from truncate(turn_of(given), given.conversation, engine, adapter, tenant)
             if not counts:

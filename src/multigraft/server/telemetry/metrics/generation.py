@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.server.billing import observed_times
 
 Observer = Callable[[int, RequestOutput], None]  # takes a prompt's index, and an output
 
@@ -53,12 +54,18 @@ class GenerationMetrics:
 
     @contextmanager
     def watching(
-        self, num_prompts: int, params: SamplingParams, on_finished: Callable[[str, int], None]
+        self,
+        num_prompts: int,
+        params: SamplingParams | None,
+        on_finished: Callable[[str, int], None],
     ) -> Iterator[Observer]:
-        """Follow one request. `on_finished` takes a finish reason and a number of samples."""
+        """Follow one request, which has `params` if it generates.
+
+        `on_finished` takes a finish reason and a number of samples.
+        """
         last_times: dict[int, float] = {}  # by prompt
         lengths: defaultdict[int, Tally[int]] = defaultdict(Tally)  # by prompt and sample
-        num_unfinished, ending = num_prompts * params.n, "abort"
+        num_unfinished, ending = num_prompts * (params.n if params else 1), "abort"
 
         def finish(reason: str, count: int) -> None:
             nonlocal num_unfinished
@@ -89,17 +96,21 @@ class GenerationMetrics:
             if num_unfinished:
                 finish(ending, num_unfinished)
 
-    def _finish(self, output: RequestOutput, params: SamplingParams, lengths: list[int]) -> None:
+    def _finish(
+        self, output: RequestOutput, params: SamplingParams | None, lengths: list[int]
+    ) -> None:
         longest = max(lengths)
         self._sizes["prompt_tokens"].observe(len(output.prompt_token_ids))
-        self._sizes["max_num_generation_tokens"].observe(longest)
-        for length in lengths:
-            self._sizes["generation_tokens"].observe(length)
-        for name, histogram in self._params.items():
-            if value := getattr(params, name):
-                histogram.observe(value)
+        if params:
+            self._sizes["max_num_generation_tokens"].observe(longest)
+            for length in lengths:
+                self._sizes["generation_tokens"].observe(length)
+            for name, histogram in self._params.items():
+                if value := getattr(params, name):
+                    histogram.observe(value)
+        times = observed_times(output)
         for name, ends in _TIMES.items():
-            start, end = (getattr(output.metrics, each, None) for each in ends)
+            start, end = (getattr(times, each, None) for each in ends)
             if start and end:
                 self._times[name].observe(end - start)
                 if name == "request_decode_time" and longest > 1:

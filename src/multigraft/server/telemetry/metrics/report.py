@@ -18,7 +18,7 @@ from starlette.responses import Response
 from multigraft.engine.engine import Engine
 from multigraft.engine.token_counts import TokenCounts
 from multigraft.server.client import Client
-from multigraft.server.generation.builder import ResponseBuilder
+from multigraft.server.generation.builder import GenerationBuilder, ResponseBuilder
 from multigraft.server.http.transport.stderr import num_dropped_lines
 from multigraft.server.telemetry.metrics.engine_state import (
     adapters_in_use,
@@ -59,9 +59,10 @@ class Metrics:
     ) -> Iterator[Observer]:
         """Count one request, and yield the function to call with each of its outputs."""
         on_finished = partial(self._ledger.add_finished, builder.bill)
+        params = builder.params if isinstance(builder, GenerationBuilder) else None
         with (
             self._ledger.counting(builder.bill, tenant, adapters, counts),
-            self._generation.watching(len(builder.prompts), builder.params, on_finished) as observe,
+            self._generation.watching(len(builder.prompts), params, on_finished) as observe,
         ):
             yield observe
 
