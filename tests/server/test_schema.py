@@ -10,7 +10,13 @@ from schemathesis import GenerationMode
 # Random values seldom make a request that passes every check, so each field is also tried alone.
 VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [1]}
 VALID |= {"max_tokens": 2}
-RESPONSE = {"input": "Hi", "max_output_tokens": 2}
+OTHERS = {
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
+    "/v1/embeddings": {"input": "Hi"},
+    "/pooling": {"input": "Hi"},
+    "/score": {"queries": "Hi", "documents": "Ho"},
+    "/v1/rerank": {"query": "Hi", "documents": ["Ho"]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +32,10 @@ def schema(api):
         "/v1/chat/completions",
         "/v1/responses",
         "/v1/messages",
+        "/v1/embeddings",
+        "/pooling",
+        "/score",
+        "/v1/rerank",
         "/tokenize",
         "/detokenize",
     ],
@@ -45,7 +55,7 @@ def test_no_body_gets_a_500(api, schema, path, mode):
     def check(case):
         responses = [case.call(base_url=api.url)]
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            case.body = (RESPONSE if path == "/v1/responses" else VALID) | {name: value}
+            case.body = OTHERS.get(path, VALID) | {name: value}
             responses.append(case.call(base_url=api.url))
         for response in responses:
             statuses[response.status_code] += 1

@@ -138,14 +138,8 @@ def _request(fields: dict[str, Any], key: str) -> tuple[str, dict[str, Any], str
         url, body = None, translate(given)
     else:
         body = from_mistral(given)
-    url = url or _implied_url(body)
+    url = url or (COMPLETIONS_URL if "prompt" in body and "messages" not in body else CHAT_URL)
     return url, body, _digest([url, given])
-
-
-def _implied_url(body: dict[str, Any]) -> str:
-    """Mistral's lines have no url."""
-    urls = {"messages": CHAT_URL, "prompt": COMPLETIONS_URL, "input": EMBEDDINGS_PATH}
-    return next((url for field, url in urls.items() if field in body), CHAT_URL)
 
 
 def _url(value: Any) -> str | None:
