@@ -14,6 +14,7 @@ import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from multigraft import LLM
 from tests.cluster.namespace import namespace
 from tests.cluster.rig import (
     KEY,
@@ -27,6 +28,7 @@ from tests.cluster.rig import (
     started,
     until,
 )
+from tests.pooling.making import classifier
 
 ROOM = 4
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -92,6 +94,26 @@ def test_answers_equal_one_engines(cluster, alone):
     chunks = cluster.openai.completions.create(model="t3", prompt=PROMPT, stream=True, **options)
     assert "".join(chunk.choices[0].text for chunk in chunks) == alone("t3", 200)
     until(lambda: "model='t3' prompt_tokens=4 completion_tokens=200" in cluster.log.read_text())
+
+
+def test_classes_and_embeddings_equal_one_engines(cluster, tiny_model, tenants, tmp_path):
+    path = classifier(tiny_model, tmp_path / "router", ["billing", "bug"]).path
+    with LLM(tiny_model, num_threads=1) as llm:
+        [classified] = llm.classify(PROMPT, lora_request=path, use_tqdm=False)
+        [embedded] = llm.embed(PROMPT, lora_request=tenants / "t3", use_tqdm=False)
+
+    def probs(model):
+        return cluster.post("/classify", model=model, input=PROMPT).json()["data"][0]["probs"]
+
+    cluster.post("/v1/load_lora_adapter", lora_name="router", lora_path=str(path))
+    try:
+        assert at_once(probs, ["router"] * 24) == [classified.outputs.probs] * 24
+        assert cluster.text("router") == 400
+    finally:
+        cluster.post("/v1/unload_lora_adapter", lora_name="router")
+    answer = cluster.openai.embeddings.create(model="t3", input=[PROMPT] * 512)  # in many pieces
+    assert [each.embedding for each in answer.data] == [embedded.outputs.embedding] * 512
+    until(lambda: "model='t3' prompt_tokens=2048 completion_tokens=0" in cluster.log.read_text())
 
 
 def test_the_ingress_serves_proxies_and_browsers(cluster, alone):

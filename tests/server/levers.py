@@ -41,9 +41,9 @@ def main():
         if not is_pulled("slow"):
             real_assign(*arguments)
 
-    def read(reader, path, version):
+    def read(reader, path, *arguments):
         wait_at(f"read-{path.name}")
-        return real_read(reader, path, version)
+        return real_read(reader, path, *arguments)
 
     def encode(self, text, *arguments, **options):
         if len(text) > 256 << 10:

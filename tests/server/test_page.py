@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.conftest import SMOLLM
+from tests.pooling.making import classifier
 from tests.server.running import serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "adapters"
@@ -91,6 +92,15 @@ def ask(page, prompt, max_tokens):
 def completion(server, prompt, max_tokens, model=None):
     body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
     return server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+
+def test_a_classifier_is_not_picked_at_first(tiny_model, make_adapter, tmp_path, visit):
+    classifier(tiny_model, tmp_path / "router")
+    make_adapter(tiny_model, path=tmp_path / "writer")
+    with serving(tiny_model, "--adapter-dir", tmp_path) as server:
+        page = visit(server)
+        expect(page.locator("article h2")).to_have_text(["Base model", "writer"])
+        expect(page.get_by_title("router")).to_contain_text("classify")
 
 
 def test_answers_stand_side_by_side_and_stack_on_a_phone(server, visit):

@@ -19,6 +19,7 @@ from multigraft.errors import AdapterError, InvalidRequestError, MultigraftError
 from multigraft.lora.history.pins import split_pin
 from multigraft.lora.peft.config import FLOAT32_MAX
 from multigraft.lora.source.adapter_dir import open_adapter_dir
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.server.client import Client
 from multigraft.server.paths import hide_paths, spellings
 from multigraft.server.settings import ServerSettings
@@ -80,16 +81,17 @@ class Models:
 
     def cards(self, client: Client) -> Deferred[list[dict[str, Any]]]:
         adapters = yield from self._engine.served_adapters()
-        cards = []
+        cards, of_base = [], _shown(self._engine.model.pooler)
         for name in self.base_names:
             clash = yield from self._clash(name)
             limits = {"max_model_len": self._engine.max_model_len, "error": clash}
-            cards.append(self._card(name, self._root, None) | limits)
-        for name, (message, digest, is_in_memory, *_) in adapters.items():
+            cards.append(self._card(name, self._root, None) | limits | of_base)
+        for name, (message, digest, is_in_memory, kind, labels) in adapters.items():
             if name not in self.base_names and client.may_use(name):
                 error = message and str(self.public(AdapterError(message), client, [name]))
                 state = {"digest": digest, "in_memory": is_in_memory, "error": error}
-                cards.append(self._card(name, name, self.base_names[0]) | state)
+                gives = {"kind": kind, "labels": labels or None} if kind else of_base
+                cards.append(self._card(name, name, self.base_names[0]) | state | gives)
         return cards
 
     def card(self, client: Client, model: str) -> Deferred[dict[str, Any]]:
@@ -97,8 +99,8 @@ class Models:
         if model in cards:
             return cards[model]
         # A pinned version is served and is not listed. Any other name fails as a request's would.
-        yield from self._engine.resolve_adapters((yield from self._served(client, model)))
-        state = {"digest": None, "in_memory": None, "error": None}
+        found = yield from self._engine.resolve_adapters((yield from self._served(client, model)))
+        state = dict.fromkeys(("digest", "in_memory", "error")) | _shown(self._engine.pooler(found))
         return self._card(model, split_pin(model)[0], self.base_names[0]) | state
 
     def catch_up(self) -> int:
@@ -171,3 +173,8 @@ class Models:
                 "rename the folder, or give the base another name with --served-model-name"
             )
         return None
+
+
+def _shown(pooler: Pooler) -> dict[str, Any]:
+    kind = "generate" if pooler.generates else pooler.kind
+    return {"kind": kind, "labels": pooler.labels or None}

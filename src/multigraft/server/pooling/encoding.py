@@ -37,7 +37,7 @@ class Encoding:
         """A value past the type's range would become infinite, or NaN."""
         if not self.is_base64 or self.dtype == "float32":
             return
-        most = float(ml_dtypes.finfo(_DTYPES[self.dtype]).max)
+        most = float(ml_dtypes.finfo(_DTYPES[self.dtype]).max)  # type: ignore[no-untyped-call]
         if max(data.max(initial=0), -data.min(initial=0)) > most:
             raise InvalidRequestError(
                 f"embed_dtype is {self.dtype}, which holds values up to {most:g}, and the output "

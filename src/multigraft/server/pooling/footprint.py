@@ -24,13 +24,15 @@ class PoolingFootprint(Footprint):
         """A replica and a batch job hold a response's JSON whole, and a server sends its pieces."""
         super().__init__(builder, body, engine)
         self._is_held_whole = is_held_whole
-        self._num_values = self._largest = 0
+        self._num_values = 0
+        self._sizes: dict[str, int] = {}  # A prompt comes again if its adapter is rewritten.
 
     def add_prompt(self, processed: ProcessedRequest) -> None:
         super().add_prompt(processed)
         rules = cast("PoolingRules", processed.pooling)
         size = rules.width * (len(processed.request.prompt) if rules.method == "ALL" else 1)
-        self._num_values, self._largest = self._num_values + size, max(self._largest, size)
+        self._num_values += size - self._sizes.get(processed.raw.request_id, 0)
+        self._sizes[processed.raw.request_id] = size
         if self._num_values > MAX_POOLED_VALUES:
             raise InvalidRequestError(
                 f"the prompts give over {MAX_POOLED_VALUES:,} values, the most that a request may "
@@ -42,7 +44,7 @@ class PoolingFootprint(Footprint):
         num_running = min(count, engine.config.max_num_seqs)
         held = count * _OUTPUT_BYTES + self._num_values * _VALUE_BYTES
         # A prompt's rows are copied into one array as it ends.
-        held += self._largest * _VALUE_BYTES
+        held += max(self._sizes.values()) * _VALUE_BYTES
         held += num_running * engine.model.spec.hidden_size * _SUM_BYTES
         written = count * _OUTPUT_BYTES
         written += self._num_values * _JSON_BYTES if self._builder.writes_outputs else 0
