@@ -106,6 +106,12 @@ def test_keys_that_other_converters_omit_or_add(pair, tmp_path, kind, changes, a
     assert_alike(tokenizer, original.backend_tokenizer)
 
 
+def test_add_eos_token_closes_only_a_pooled_text(pair, tmp_path):
+    tokenizer = Tokenizer(edited(pair("qwen2")[1], tmp_path / "a.gguf", {"add_eos_token": True}))
+    assert tokenizer.frames[0].after == [tokenizer.eos_token_id]
+    assert tokenizer.eos_token_id not in tokenizer.encode("a")
+
+
 @pytest.mark.parametrize("kind", [2, 3, 4])
 def test_padding_of_any_type_is_no_token(pair, tmp_path, kind):
     original, path = pair("qwen2")
