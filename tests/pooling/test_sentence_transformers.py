@@ -69,7 +69,8 @@ def test_the_older_settings(tmp_path):
 
 
 def classifying(folder):
-    return CrossEncoder(trunk(folder), num_labels=1, activation_fn=torch.nn.Tanh())
+    first = Transformer(trunk(folder, adds_end=True), transformer_task="sequence-classification")
+    return CrossEncoder(modules=[first], activation_fn=torch.nn.Tanh())
 
 
 def answering(folder):

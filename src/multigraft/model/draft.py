@@ -51,6 +51,8 @@ def is_base(options: EngineConfig, config: EngineConfig) -> bool:
 def open_draft(options: EngineConfig, config: EngineConfig, base: Model, hub: Hub) -> Model:
     is_own = is_base(options, config)
     model = base if is_own else open_configured(options, hub)
+    if not (is_own or model.pooler.generates):
+        raise ModelError(f"{options.model} writes no text, so it cannot be a draft model")
     # A back end would keep the files' own wider format.
     return replace(model, quantized={}) if is_own and options.integer_format else model
 
