@@ -29,6 +29,7 @@ ECOSYSTEM := \
 	tests/pooling/test_adapter_families.py \
 	tests/pooling/test_adapter_sentence_transformers.py \
 	tests/pooling/test_library_inputs.py \
+	tests/pooling/test_sentence_transformers.py \
 	tests/server/rollouts/test_endurance.py \
 	tests/server/sdks \
 	tests/server/test_page.py \

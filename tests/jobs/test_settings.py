@@ -167,6 +167,17 @@ def test_a_nested_adapter_is_known_by_its_content(choice):
     assert "the adapter 'run/last' has changed" in answer("--adapter-dir", "adapters")
 
 
+def test_only_lines_that_pool_depend_on_the_pooler():
+    write_base(Path("base"))
+    mean = "--pooler-config", '{"pooling_type": "MEAN"}'
+    write(Path("in"), [line("a")])
+    assert answer() == 0
+    embedding = {"custom_id": "b", "url": "/v1/embeddings", "body": {"input": "0123"}}
+    write(Path("in"), [line("a"), embedding])
+    assert answer(*mean) == 0
+    assert "the pooler has changed" in answer()
+
+
 def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     """A new option that changes answers must go into each line's metadata."""
     by_content = "model tokenizer revision tokenizer_revision max_model_len hf_config_path"

@@ -1,7 +1,6 @@
 """Whole checkpoints that classify, embed or rerank, against transformers."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    AutoTokenizer,
 )
 
 from multigraft.api.pooler_config import PoolerConfig
@@ -152,14 +152,19 @@ def test_the_other_ways_to_name_a_rerankers_tokens(chat, tmp_path):
         assert llm.generate(PROMPT, use_tqdm=False)[0].outputs[0].token_ids
 
 
-def test_qwens_reranker_is_known_by_its_name(tiny_model, tmp_path):
-    module = small.random_module("qwen3", vocab_size=49152)
-    module.save_pretrained(folder := tmp_path / "Qwen3-Reranker-0.6B")
-    for path in tiny_model.glob("tokenizer*"):
-        shutil.copy(path, folder)
-    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    logits = run(module)[-1, [vocabulary["no"], vocabulary["yes"]]]
+def test_qwens_reranker_is_known_by_its_name(tmp_path):
+    module = small.random_module("qwen3", vocab_size=400)
+    folder = small.small_model("qwen3", tmp_path / "Qwen3-Reranker-0.6B", module)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["no", "yes"])
+    tokenizer.save_pretrained(folder)
+    logits = run(module)[-1, tokenizer.convert_tokens_to_ids(["no", "yes"])]
     assert_close(pool(folder), logits.softmax(0)[1:])
+
+
+def test_a_classifier_is_no_draft_model(chat, rater):
+    with pytest.raises(ModelError, match="cannot be a draft model"):
+        start(chat[0], spec_model=str(rater[0]))
 
 
 def test_a_gguf_file_says_how_it_pools(chat, tmp_path):

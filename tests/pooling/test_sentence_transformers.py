@@ -98,8 +98,10 @@ def test_cross_encoders(make, tmp_path):
 
 @pytest.mark.parametrize(
     "family",
-    "gemma gemma2 gemma3 gpt2 gpt_oss llama3 mistral mixtral olmo3 phi3 qwen3 qwen3_5 qwen3_moe "
-    "qwen3_next smollm3".split(),
+    [
+        *("gemma", "gemma2", "gemma3", "gpt2", "gpt_oss", "llama3", "mistral", "mixtral", "olmo3"),
+        *("phi3", "qwen3", "qwen3_5", "qwen3_moe", "qwen3_next", "smollm3"),
+    ],
 )
 def test_each_familys_classifier(family, tmp_path):
     module = saved(AutoModelForSequenceClassification, family, tmp_path / "model", num_labels=3)

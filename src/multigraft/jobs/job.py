@@ -16,6 +16,7 @@ from multigraft.jobs.input import InputFile
 from multigraft.jobs.lines import Line
 from multigraft.jobs.output import OutputFile
 from multigraft.jobs.records import Digests, Record
+from multigraft.server.pooling.paths import POOLING_PATHS
 
 _GO_ON = "the same command then goes on"
 
@@ -64,8 +65,9 @@ class BatchJob:
 
     def succeed(self, line: Line, body: object, models: Digests) -> None:
         self._pin(models)
+        pooler = {"pooler": self.identity.pooler} if line.url in POOLING_PATHS else {}
         metadata = {
-            "setup": self.identity.setup,
+            "setup": {**self.identity.setup, **pooler},
             "models": models,
             "max_model_len": self._context,
             # Other lines do not depend on it, so it can be added for the lines that needed it.
@@ -142,6 +144,8 @@ class BatchJob:
 
     def _check_setup(self, record: Record) -> None:
         setup, parser = self.identity.setup, self.identity.tool_call_parser
+        if "pooler" in record.setup:
+            setup = {**setup, "pooler": self.identity.pooler}
         # An output of the first release has no digest of a vocabulary such as tekken.json.
         for name in sorted((setup.keys() - {"vocabulary"}) | record.setup.keys()):
             before, now = (each.get(name, "the default") for each in (record.setup, setup))
