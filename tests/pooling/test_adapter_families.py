@@ -14,7 +14,10 @@ MAPPINGS = {
     "TOKEN_CLS": transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     "FEATURE_EXTRACTION": transformers.MODEL_MAPPING,
 }
-TARGETS = ["q_proj", "v_proj", "o_proj", "qkv_proj", "in_proj_qkv", "c_attn", "Wqkv"]
+OPTIONS = {
+    "target_modules": ["q_proj", "v_proj", "o_proj", "qkv_proj", "in_proj_qkv", "c_attn", "Wqkv"],
+    "exclude_modules": r".*(vision|audio)_tower\.(encoder|layers).*",  # PEFT refuses Gemma 4's.
+}
 
 
 # Qwen 1 has no class in transformers at all.
@@ -28,7 +31,7 @@ def test_each_kind_equals_peft(family, tmp_path):
         for task in tasks:
             is_embedder = task == "FEATURE_EXTRACTION"
             model = making.load(base, task, **{} if is_embedder else {"num_labels": 3})
-            made = making.adapt(model, tmp_path / task, task, target_modules=TARGETS)
+            made = making.adapt(model, tmp_path / task, task, **OPTIONS)
             params = PoolingParams(
                 use_activation=False, task="token_embed" if is_embedder else None
             )

@@ -22,6 +22,7 @@ from multigraft.utils.deferred import run
 from tests.model.mock_hub import mock_hub
 from tests.model.small import small_model
 from tests.pooling import making
+from tests.pooling.making import add_modules
 
 TOKENS, INVOCATION = list(range(20, 40)), [7, 8]
 LABELS = ["bug", "billing", "other"]
@@ -96,22 +97,6 @@ def sigmoid(x):
 
 def softmax(x):
     return np.exp(x) / np.exp(x).sum()
-
-
-def add_modules(folder, width):
-    """Mean pooling and a Dense module, in the files of sentence-transformers."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
-    listed = [{"type": f"sentence_transformers.models.{k}", "path": x} for k, x in paths.items()]
-    weight = torch.randn(5, width, generator=torch.Generator().manual_seed(0)) / 8
-    for name, config in {
-        "modules.json": listed,
-        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
-        "2_Dense/config.json": {"out_features": 5, "bias": False},
-    }.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(config))
-    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
-    return weight.numpy()
 
 
 @pytest.mark.parametrize(
@@ -266,7 +251,10 @@ def test_a_chat_adapter_keeps_its_digest_beside_a_stray_config(report, base, tmp
     (tmp_path / CONFIG).write_text(json.dumps(config))
     (tmp_path / "config.json").symlink_to(tmp_path / "gone")
     # Stored batch outputs hold this value, which e5a7203 gave.
-    assert report(tmp_path).digest == "RELEASED"
+    assert (
+        report(tmp_path).digest
+        == "bf4a5eef3d8236153bab77ee5c6e2755e4913d498485741280acf83c036362a9"
+    )
 
 
 def test_a_listing_has_the_kinds_of_folders_that_nobody_has_used(llm, copy, embedder, judge):

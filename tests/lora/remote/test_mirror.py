@@ -18,6 +18,7 @@ from multigraft.lora.remote.store import StoreError
 from multigraft.utils.deferred import run
 from tests.lora.conftest import Saved
 from tests.lora.gguf_lora import save_gguf
+from tests.pooling.making import add_modules
 from tests.server.rig import until
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -53,6 +54,14 @@ def test_only_needed_files_are_fetched_once(start, bucket, saved, tmp_path):
     assert bucket.gate.fetched() == [CONFIG, WEIGHTS, "generation_config.json"]
     assert {path.stat().st_mode & 0o77 for path in (tmp_path / "cache").iterdir()} == {0}
     saved.assert_equals(read(registry, saved.path.as_uri()))
+
+
+def test_the_modules_of_sentence_transformers_are_fetched(start, bucket, saved):
+    weight = add_modules(saved.path, 16)
+    bucket.put("run/checkpoint-1/1_Pooling/config.json", b"of another adapter")
+    [dense] = read(start(), bucket.upload(saved.path, "run")).head
+    assert (dense.weight == weight).all()
+    assert not any("checkpoint" in name for name in bucket.gate.fetched())
 
 
 def test_a_gguf_file_and_its_folder(start, bucket, llama, tmp_path):

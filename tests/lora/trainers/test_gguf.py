@@ -114,6 +114,10 @@ def test_scales(llama, save, convert, options, keys):
     saved.assert_equals(read(llama.model, convert(saved.live, keys)))
 
 
+def test_an_activated_lora(check, convert):
+    assert check(convert(None, {"adapter.alora.invocation_tokens": [1, 2]})).invocation == (1, 2)
+
+
 def test_the_digest_is_of_what_decides_the_answers(llama, convert):
     def digest(*arguments):
         return read(llama.model, convert(*arguments)).digest

@@ -22,6 +22,7 @@ from multigraft.errors import AdapterError, ServerError
 from multigraft.server.rollouts.form import MAX_FILES
 from multigraft.server.rollouts.uploads import MAX_UPLOADS
 from tests.lora.gguf_lora import save_gguf
+from tests.pooling.making import add_modules
 from tests.server.adapters.helpers import CONFIG, WEIGHTS, poison, save
 from tests.server.rig import refusal, tokens, until
 from tests.server.rollouts.helpers import (
@@ -113,6 +114,16 @@ def test_torchtunes_copy_goes_as_an_empty_file(root, push, version, tmp_path):
     (folder / "adapter_0.pt").write_bytes(b"a pickle")
     push(folder, "tuned")
     assert (root / "tuned/adapter_model.pt").read_bytes() == b""
+
+
+def test_the_modules_of_sentence_transformers(push, root, version, local, tmp_path):
+    for seed in range(4):
+        add_modules(folder := shutil.copytree(version(seed), tmp_path / str(seed)), 64)
+        digest = push(folder, "sentences").digest
+        if not seed:
+            first = (root / "sentences").resolve()
+    assert digest == local(folder)[0] != local(version(seed))[0]
+    assert not first.exists()  # Its subfolders do not keep an old version from being deleted.
 
 
 def test_a_live_model_and_its_files(rig, push, live, local, tiny_model, tmp_path):

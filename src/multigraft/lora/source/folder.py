@@ -24,23 +24,20 @@ from multigraft.lora.source.gguf import (
     read_gguf_config,
 )
 from multigraft.lora.source.pooling import Pooling, pooling_of
-from multigraft.lora.source.pooling_files import pooling_names
+from multigraft.lora.source.pooling_files import pooling_names, read_file
 from multigraft.lora.source.presence import raise_if_shortage
 from multigraft.lora.source.text_files import (
     joint_digest,
-    read_within,
     text_in,
     text_names,
     with_text,
 )
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
-from multigraft.model.damage import describe_absence, describe_damage, describe_renaming
-from multigraft.model.files import CONFIG
+from multigraft.model.damage import describe_absence, describe_damage
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.json_file import read_json
 from multigraft.model.pooling.pooler import Pooler
-from multigraft.model.pooling.sentence_files import MODULES
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -195,19 +192,8 @@ def _pooling(
     reader: AdapterReader, folder: Path, version: Version, plan: AdapterPlan, text: TextFiles | None
 ) -> Pooling:
     names = {stamp.name for stamp in (*version.text, *version.pooling)}
-
-    def read(name: str) -> bytes | None:
-        if (
-            name in (CONFIG, MODULES)
-            and name not in names
-            and (fix := describe_renaming(folder, name))
-        ):
-            raise AdapterError(f"it has no {name}; {fix}")
-        with errors_about(name):
-            return read_within(folder.resolve(), name) if name in names else None
-
     with errors_about(folder):
-        return pooling_of(reader.model, plan, read, text)
+        return pooling_of(reader.model, plan, partial(read_file, folder, names), text)
 
 
 def _peft_config(folder: Path, version: Version) -> PeftConfig:

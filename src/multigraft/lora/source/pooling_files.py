@@ -1,10 +1,14 @@
 """The files beside an adapter that name its labels, or describe it to sentence-transformers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from multigraft.errors import AdapterError
+from multigraft.lora.peft.plan import errors_about
+from multigraft.lora.source.text_files import read_within
+from multigraft.model.damage import describe_renaming
 from multigraft.model.files import CONFIG
 from multigraft.model.pooling.sentence_files import MODULES
 
@@ -37,3 +41,13 @@ def pooling_names(folder: Path, listing: set[str]) -> Iterator[str]:
         with suppress(OSError):  # The error comes from the module that misses its files.
             names = sorted(f"{module}/{path.name}" for path in (folder / module).iterdir())
             yield from filter(is_pooling_file, names)
+
+
+def read_file(folder: Path, present: Collection[str], name: str) -> bytes | None:
+    if name in present:
+        with errors_about(name):
+            return read_within(folder.resolve(), name)
+    # Without one of these files, defaults would silently take its place.
+    if name in (CONFIG, MODULES) and (advice := describe_renaming(folder, name)):
+        raise AdapterError(f"it has no {name}; {advice}")
+    return None
