@@ -106,7 +106,8 @@ def test_text_for_a_terminal(check, tiny_model, make_adapter):
     path = make_adapter(tiny_model, rank=3, base_model_name_or_path="a\x1b[2J\nb")
     code, text = check(path, "--model", tiny_model, "--prompt", "Hi", "--max-tokens", 2)
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert (code, lines[:3]) == (0, [f"{path}: ok", r"base a\x1b[2J\nb", "ranks 3"])
+    assert (code, lines[:2]) == (0, [f"{path}: ok", r"base a\x1b[2J\nb"])
+    assert lines[2:4] == ["kind generate", "ranks 3"]
     assert "base | adapter" in lines
     code, text = check(path)
     assert code == 1 and "cannot be served" in text and "--model sets another" in text
