@@ -18,9 +18,19 @@ def targets(work: Workload) -> tuple[str, ...] | None:
 
 
 def write_adapter(
-    folder: Path, shape: Shape, work: Workload, seed: int, magnitudes: dict | None = None
+    folder: Path,
+    shape: Shape,
+    work: Workload,
+    seed: int,
+    magnitudes: dict | None = None,
+    *,
+    num_labels: int = 0,
+    invocation: list[int] | None = None,
 ) -> None:
-    """Write a LoRA adapter, or a DoRA adapter if each module's `magnitudes` are given."""
+    """Write a LoRA adapter, or a DoRA adapter if each module's `magnitudes` are given.
+
+    `num_labels` makes it a classifier, and `invocation` an activated LoRA.
+    """
     rank, modules, tensors = RANKS[work.adapter_prefix], shape.modules(targets(work)), {}
     rng = np.random.default_rng([seed, rank])
     for module, (inputs, outputs) in modules.items():
@@ -30,11 +40,15 @@ def write_adapter(
         tensors[f"base_model.model.{module}.lora_B.weight"] = lora_b.astype(np.float16)
         if magnitudes:
             tensors[f"base_model.model.{module}.lora_magnitude_vector"] = magnitudes[module]
+    if num_labels:
+        width = shape.config["hidden_size"]
+        head = rng.standard_normal((num_labels, width), np.float32) / width**0.5
+        tensors["base_model.model.score.weight"] = head.astype(np.float16)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if num_labels else "CAUSAL_LM",
         "base_model_name_or_path": shape.model,
         "r": rank,
         "lora_alpha": 2 * rank,
@@ -42,6 +56,8 @@ def write_adapter(
         "bias": "none",
         "use_dora": bool(magnitudes),
     }
+    settings |= {"modules_to_save": ["score"]} if num_labels else {}
+    settings |= {"alora_invocation_tokens": invocation} if invocation else {}
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
 
 
