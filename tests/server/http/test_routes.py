@@ -33,7 +33,7 @@ def test_an_invocation_is_the_request_that_its_body_is(api, path, stream):
         assert api.http.post("/invocations", json=fields | fault).json() == expected
 
 
-@pytest.mark.parametrize("fields", [{}, [], "text", {"input": "Hi"}])
+@pytest.mark.parametrize("fields", [{}, [], "text", {"inputs": "Hi"}])
 def test_an_invocation_of_neither_kind_is_refused(api, fields):
     refusal(api.http.post("/invocations", json=fields), 400)
 
