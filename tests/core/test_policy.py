@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from multigraft.backends.interface import DEFERRED
 from multigraft.core.request import NO_TENANT, Tenant
 from multigraft.core.sequence import Sequence
 from tests.core.world import Blank, World, request
@@ -211,3 +212,26 @@ def test_a_step_tries_few_of_the_calls_that_do_not_fit(options, has_priorities, 
     monkeypatch.setattr(Sequence, "__init__", lambda *each: tried.append(lookup(*each)))
     engine.run(10)
     assert engine.scheduler.num_waiting > 1900 and len(tried) <= 2 * 10
+
+
+@pytest.mark.parametrize("tenants", [(A, B), (NO_TENANT, NO_TENANT)], ids=["tenants", "calls"])
+def test_a_deferred_prompt_is_charged_once(tenants):
+    computed = Counter()
+
+    class Deferring(Blank):
+        def run(self, batch):
+            outputs = super().run(batch)
+            for index, each in enumerate(batch):
+                if each.may_defer and each.tokens[0] == 0:
+                    outputs[index] = DEFERRED
+                else:
+                    computed[each.tokens[0]] += len(each.tokens)
+            return outputs
+
+    world = World(Deferring, break_even_context=CONTEXT, num_blocks=20_000, shares_cache=False)
+    for token, tenant in enumerate(tenants):
+        for _ in range(400):
+            world.add(request([token] * 16, 1, tenant=tenant), caller=token)
+    for _ in range(30):
+        world.step()
+    assert computed[0] == pytest.approx(computed[1], rel=0.15)

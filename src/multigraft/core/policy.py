@@ -85,6 +85,12 @@ class _FairQueue:
                     yield work
                     num_free = step.seats.num_free
 
+    def refund(self, call: Call, work: float, quantum: float) -> None:
+        if call in self._served:  # Its credit is limited now, or the next step would cut this off.
+            self._served.remove(call)
+            call.work = max(call.work, self._clock - quantum)
+        call.work -= work
+
     def _newcomers(self, step: _Step, backlog: _Backlog) -> _Grants:
         # More calls in a cache that is running out would only be preempted, and computed twice.
         if step.is_crowded and any(call.preempted and not call.running for call in self.started):
@@ -214,6 +220,12 @@ class Policy:
             del queues[call.priority]
         if not queues:
             del self._shares[call.tenant]
+
+    def refund(self, call: Call, work: float) -> None:
+        """Take back the charge for work that a later step will be asked for again."""
+        share = self._shares[call.tenant]
+        share.work -= work / share.weight
+        share.queues[call.priority].refund(call, work, self._quantum)
 
     def divide(self, seats: Seats, start: Start, is_crowded: bool) -> None:
         """Hand out a step. `is_crowded` says that the cache is running out."""

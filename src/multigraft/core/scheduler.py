@@ -103,6 +103,12 @@ class Scheduler:
         self.drafts.assign(plan, budget)
         return plan
 
+    def defer(self, sequence: Sequence, num_tokens: int) -> None:
+        """The back end computes these tokens once, though the next step plans them again."""
+        if not sequence.group.ended:
+            budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
+            self.policy.refund(sequence.group.call, budget.cost(sequence.num_computed, num_tokens))
+
     def finish(self, sequence: Sequence) -> None:
         group = sequence.group
         self._free(sequence, finished=True)

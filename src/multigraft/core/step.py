@@ -26,6 +26,7 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
         for (sequence, count), output in zip(plan, outputs, strict=True):
             sequence.may_defer = not output.deferred
             if output.deferred:
+                scheduler.defer(sequence, count)
                 continue
             try:
                 if not sequence.draft:
