@@ -1,7 +1,8 @@
 """The interface between the scheduler and a back end."""
 
+import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -53,6 +54,13 @@ class Sampling:
     min_p: float = 0.0
     top_k: int = 0  # 0 keeps all. Ties at a cut are all kept.
     top_p: float = 1.0
+    # The numbers above as float64, so that a batch's are joined without reading each.
+    packed: bytes = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        penalties = self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+        numbers = *penalties, self.temperature, self.min_p, self.top_k, self.top_p
+        object.__setattr__(self, "packed", struct.pack("7d", *numbers))
 
     @property
     def reads_history(self) -> bool:

@@ -90,7 +90,7 @@ class Cache:
             parts.append((table, cached, num_new))
         sequence.num_computed = position
         sequence.blocks = [
-            [0] * table.first(position) + table.acquire(cached, num_new)
+            (*[0] * table.first(position), *table.acquire(cached, num_new))
             for table, cached, num_new in parts
         ]
         self._measure(sequence)
@@ -109,8 +109,9 @@ class Cache:
             if not table.has_room((), num_new):
                 return False
             parts.append((table, blocks, num_new))
-        for table, blocks, num_new in parts:
-            blocks += table.acquire((), num_new)
+        sequence.blocks = [
+            blocks + tuple(table.acquire((), num_new)) for table, blocks, num_new in parts
+        ]
         self._measure(sequence)
         return True
 
@@ -180,7 +181,7 @@ class Cache:
         count = math.ceil(length / self._block_size)
         for table, blocks in zip(self.tables, sequence.blocks, strict=True):
             table.release(blocks[count:])
-            del blocks[count:]
+        sequence.blocks = [blocks[:count] for blocks in sequence.blocks]
         self._measure(sequence)
 
     def _measure(self, sequence: Sequence) -> None:

@@ -26,7 +26,8 @@ class Sequence:
         self.seniority = group.number, sample
         self.tokens = array("i", group.request.prompt)
         self.num_computed = 0
-        self.blocks: list[list[int]] = []  # a table for each window
+        # A table for each window. They are immutable, so a back end can skip those it has seen.
+        self.blocks: list[tuple[int, ...]] = []
         self.capacity = 0  # the positions that every table covers; 0 unless it is running
         self.state = NO_SLOT
         self.state_writes: abc.Sequence[tuple[int, int]] = ()  # of the step that is planned
@@ -212,8 +213,10 @@ class Sequence:
             allowed = _intersection(allowed, unbanned) if allowed else unbanned
         return banned, allowed
 
-    def _weights_at(self, position: int) -> list[tuple[object, float]]:
-        return [(each.weights, strength) for each, strength in self.group.adapters_at(position)]
+    def _weights_at(self, position: int) -> tuple[tuple[object, float], ...]:
+        return tuple(
+            (each.weights, strength) for each, strength in self.group.adapters_at(position)
+        )
 
     def _uniform(self) -> float:
         """Hash the seed, the sample and the position, so that no other request changes it."""

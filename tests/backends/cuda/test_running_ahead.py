@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -119,7 +118,8 @@ def test_draft_puts_off_running_ahead(monkeypatch, passes):
     assert passes == [[7], [1], [1], [1]]
 
 
-def test_lists_follow_every_change_and_only_changes_are_sent():
+@pytest.mark.parametrize("given", [lambda items: items, tuple], ids=["in place", "tuples"])
+def test_lists_follow_every_change_and_only_changes_are_sent(given):
     rng, sent = random.Random(0), []
     lists, held = DeviceLists(Device(PLACE, torch.float32), 64), {key: [] for key in range(6)}
 
@@ -132,10 +132,10 @@ def test_lists_follow_every_change_and_only_changes_are_sent():
             del items[rng.choice([rng.randrange(40), *[99] * 5]) :]
             items += rng.choices(range(1000), k=rng.randrange(4))
         keys = rng.sample([*held], 3)
-        update = partial(lists.update, keys, [held[key] for key in keys], encode)
-        for key, offset in zip(keys, update()[0], strict=True):
+        offsets, _ = lists.update(keys, own := [given(held[key]) for key in keys], encode)
+        for key, offset in zip(keys, offsets, strict=True):
             assert lists.buffer[offset:][: len(held[key])].tolist() == held[key]
     sent.clear()
     held[keys[0]].append(5)
-    update()
+    lists.update(keys, [given(held[keys[0]]), *own[1:]], encode)
     assert sent == [5]

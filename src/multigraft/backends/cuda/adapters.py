@@ -46,6 +46,7 @@ class FallbackDelta(NamedTuple):
 class DeviceAdapter:
     number: int  # never used again, unlike an address
     memory: Tensor
+    address: int  # of `memory`
     width: int  # the highest rank that the LoRA kernels apply, padded; 0 if they apply nothing
     fallback: Mapping[str, FallbackDelta]
 
@@ -102,7 +103,7 @@ class AdapterPool:
         }
         rank = int(headers[:, 0].max(initial=1)) if in_kernels else 0
         width = -(-rank // _RANK_BLOCK) * _RANK_BLOCK
-        return DeviceAdapter(next(self._numbers), memory, width, fallback)
+        return DeviceAdapter(next(self._numbers), memory, memory.data_ptr(), width, fallback)
 
     def _fits_kernels(self, name: str, delta: ModuleDelta) -> bool:
         slot = self._slots.get(name)

@@ -47,9 +47,9 @@ class DraftSequence(Sequence):
         parts = self.ahead.tokens[-1:], start, self.blocks, self._adapters, (self._spec(),)
         return SequenceInput(*parts, state=state, state_writes=writes)
 
-    def _weights_at(self, position: int) -> list[tuple[object, float]]:
+    def _weights_at(self, position: int) -> tuple[tuple[object, float], ...]:
         adapters = self.group.adapters_at(position) if self._carries_adapters else ()
-        return [(each.draft_weights, strength) for each, strength in adapters]
+        return tuple((each.draft_weights, strength) for each, strength in adapters)
 
     def _known(self, tokens: abc.Sequence[int]) -> abc.Sequence[int]:
         """The model's last token stands in for those that it lacks, such as an adapter's."""

@@ -18,12 +18,12 @@ class Ahead:
         self._indices = dict(zip(inputs.keys.tolist(), itertools.count()))
         self._tokens = np.concatenate([sampled, inputs.tokens[len(sampled) :]])
         self._of_inputs = inputs.blends.of_inputs
-        self._blends = dict(zip(inputs.blends.numbers(), itertools.count()))
+        self._blends = dict(zip(inputs.blends.numbers, itertools.count()))
 
     def find(self, inputs: Inputs) -> Table:
         """The index that each input had in this pass, or -1 if it was not computed in it."""
         found = column(map(self._indices.get, inputs.keys.tolist(), itertools.repeat(-1)))
-        blends = column([self._blends.get(each, -1) for each in inputs.blends.numbers()])
+        blends = column([self._blends.get(each, -1) for each in inputs.blends.numbers])
         is_same = (
             (inputs.starts == self._starts[found])
             & (inputs.counts == self.launched.num_rows[found])

@@ -4,7 +4,7 @@ import itertools
 import sys
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from operator import ne
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,12 @@ class DeviceLists:
 
         The keys must differ. If this raises, the caller must `clear`.
         """
-        changed, replaced, differ = [], [], map(ne, map(self._copies.get, keys), lists)
-        for index in itertools.compress(itertools.count(), differ):
-            items, old = lists[index][: self._longest], self._copies.get(keys[index], ())
+        # Only an immutable list is its own copy, and it needs no comparing.
+        changed, replaced, may_differ = [], [], map(is_not, map(self._copies.get, keys), lists)
+        for index in itertools.compress(itertools.count(), may_differ):
+            if (old := self._copies.get(keys[index])) == lists[index]:
+                continue
+            items, old = lists[index][: self._longest], old or ()
             known = min(len(items), len(old))
             if not known or items[:known] != old[:known]:
                 known = 0

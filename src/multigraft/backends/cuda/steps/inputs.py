@@ -1,6 +1,5 @@
 """A batch as columns, so that a step does little in Python for each input."""
 
-import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -110,7 +109,7 @@ class InputReader:
             geometry.vocab_size, *sizes, *[spec.vocab_size for own in specs for spec in own]
         )
         check_vocab_size(vocab_size, geometry.vocab_size)
-        joined = integers(array("i", [*itertools.chain.from_iterable(tokens)]))
+        joined = integers(_joined(tokens))
         if joined.min() < 0 or joined.max() >= geometry.num_embeddings:
             for own, blend in zip(tokens, adapters, strict=True):
                 limit = geometry.num_embeddings + MAX_ADDED_TOKENS * bool(blend)
@@ -139,6 +138,13 @@ class InputReader:
             are_kept[replaced] = False
             capacities = np.minimum(capacities, held)
         return offsets, Blocks(capacities, are_kept)
+
+
+def _joined(lists: Sequence[Sequence[int]]) -> "array[int]":
+    joined = array("i")
+    for each in lists:
+        joined.extend(each)
+    return joined
 
 
 def check_vocab_size(size: int, own: int) -> None:

@@ -34,26 +34,26 @@ class Blends(NamedTuple):
     with_fallback: list[int]
     members: NDArray[np.void]  # the adapters that the LoRA kernels apply, blend after blend
     sizes: Table  # how many of those each blend has
-
-    def numbers(self) -> list[tuple[tuple[int, float], ...]]:
-        """What identifies each blend without keeping its adapters alive."""
-        return [(*[(each.number, s) for each, s in blend],) for blend in self.distinct]
+    numbers: list[tuple[float, ...]]  # identify each blend without keeping its adapters alive
 
 
 def blends_of(adapters: Iterable[Sequence[tuple[Any, float]]]) -> Blends:
     found: dict[Blend, int] = {}
     of_inputs = column([found.setdefault(tuple(each), len(found)) for each in adapters])
     members, sizes, with_fallback = [], [0] * len(found), dict[int, None]()
+    numbers: list[tuple[float, ...]] = [()] * len(found)
     for index, blend in enumerate(found):
         for adapter, strength in blend:
             if not isinstance(adapter, DeviceAdapter):
                 raise TypeError("an adapter was not prepared by this back end")
+            numbers[index] += adapter.number, strength
             if adapter.width:
-                members.append((adapter.memory.data_ptr(), strength, 0, adapter.width, 0))
+                members.append((adapter.address, strength, 0, adapter.width, 0))
                 sizes[index] += 1
             if adapter.fallback:
                 with_fallback[index] = None
-    return Blends(of_inputs, [*found], [*with_fallback], np.array(members, _MEMBER), column(sizes))
+    tables = np.array(members, _MEMBER), column(sizes)
+    return Blends(of_inputs, [*found], [*with_fallback], *tables, numbers)
 
 
 class HostLoraMapping:

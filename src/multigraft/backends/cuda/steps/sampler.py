@@ -30,10 +30,6 @@ Wait = Callable[[], list[SequenceOutput]]
 
 _TINY, _HUGE = 1e-30, 1e30  # parameters are held within these, to stay normal in float32
 _STAGING_SIZE, _LISTS_SIZE = 2**21, 2**20
-_NUMBERS = attrgetter(
-    *("top_k", "temperature", "min_p", "top_p"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
 
 
 class Sampler:
@@ -106,9 +102,9 @@ class Sampler:
         rules, sizes, uniforms, num_logprobs, _, _, banned, allowed = zip(*specs, strict=True)
         check_vocab_size(min(sizes), self._vocab_size)
         owners, places = spread(inputs.num_samples)
-        values = np.fromiter(itertools.chain.from_iterable(map(_NUMBERS, rules)), np.float64)
+        values = np.frombuffer(b"".join([each.packed for each in rules]), np.float64)
         numbers = values.reshape(len(specs), -1).T
-        (top_k, temperature, min_p, top_p), penalties = numbers[:4], numbers[4:]
+        penalties, (temperature, min_p, top_k, top_p) = numbers[:3], numbers[3:]
 
         table = np.empty((sampling.SPEC_FIELDS.value, len(specs)), np.int32)
         floats, masks = table.view(np.float32), bytearray()
@@ -137,7 +133,7 @@ class Sampler:
             limit = self._vocab_size + MAX_ADDED_TOKENS * any(inputs.blends.distinct)
             kept = self._keep_lists(keys, own, max(limit, inputs.vocab_size))
             penalties = penalties[:, edited].astype(np.float32)
-            penalties[0] = _normal(numbers[4, edited])
+            penalties[0] = _normal(numbers[0, edited])
             num_prompt = column([spec.num_prompt_tokens for spec in own]).clip(0)
             fields = edited, table[1, edited], *kept, num_prompt, *penalties.view(np.int32)
             sections["edits"] = np.array(fields).T.ravel()

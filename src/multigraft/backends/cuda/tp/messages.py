@@ -8,7 +8,7 @@ from typing import Any
 
 from multigraft.backends.interface import Batch, SampleSpec, Sampling, SequenceInput
 
-_SAMPLING_FIELDS = attrgetter(*(field.name for field in fields(Sampling)))
+_SAMPLING_FIELDS = attrgetter(*(field.name for field in fields(Sampling) if field.init))
 
 
 def pack(batch: Batch, number_of: Callable[[object], int]) -> list[tuple[Any, ...]]:
