@@ -96,7 +96,7 @@ class Device:
 
     def fetch(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         """Start a copy to the host. The returned function waits for it, and not for later work."""
-        size = 1 << max(tensor.nbytes, _LEAST_FETCH_BYTES).bit_length()
+        size = 1 << (max(tensor.nbytes, _LEAST_FETCH_BYTES) - 1).bit_length()
         spare = self._spare_for_fetches.setdefault(size, [])
         buffer = spare.pop() if spare else self.pinned(size, torch.uint8)
         copy = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
