@@ -48,9 +48,8 @@ class Footprint(ABC):
         if isinstance(prompts[0], Chat):
             sizes = [shape.text_bytes - len(builder.body.cache_salt or "")]
         else:
-            size_of = cache(_utf8_size)  # One query may be in every pair.
+            size_of = cache(_tokenized_bytes)  # One query may be in every pair.
             sizes = [sum(map(size_of, _texts(prompt))) for prompt in prompts]
-            sizes = [size for size in sizes if size <= MAX_TEXT_BYTES]  # Others get a refusal.
         self.longest_text = max(sizes, default=0)
         self.is_small = len(prompts) == 1 and self.longest_text <= _SHORT_TEXT_BYTES
         self._char_bytes = shape.char_bytes
@@ -148,8 +147,9 @@ def _texts(prompt: Prompt) -> tuple[str, ...]:
     return (prompt,) if isinstance(prompt, str) else ()
 
 
-def _utf8_size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+def _tokenized_bytes(text: str) -> int:
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return size if size <= MAX_TEXT_BYTES else 0  # A longer text gets a refusal.
 
 
 def _given_ids(processed: ProcessedRequest) -> int:
