@@ -79,7 +79,7 @@ def test_patterns_that_are_invalid_or_never_end(saved, check, pattern):
         (lambda t: (t.pop(A), t.pop(B)), f"{A} is missing"),
         (lambda t: t.update({f"other.{A}": t.pop(A)}), f"other.{A} is not a tensor"),
         (lambda t: t.update({f"module.{A}": t[A].clone()}), "name one tensor"),
-        (lambda t: t.update({"base_model.model.qa_outputs.weight": torch.ones(2, 16)}), "qa_outputs.weight"),
+        (lambda t: t.update({"base_model.model.qa.weight": torch.ones(2, 16)}), "qa.weight"),
         (lambda t: t.update({f"{Q}.modules_to_save.weight": torch.ones(16, 16)}), "to_save.weight"),
         (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(16)}), "bias cannot be applied"),
         (lambda t: t.update({f"{Q}.lora_magnitude_vector": torch.ones(16)}), "vector .* turn on"),
