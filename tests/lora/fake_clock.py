@@ -1,10 +1,10 @@
-"""A clock for `lora/source/folder.py` that moves only while that module sleeps."""
+"""A clock for `lora/source/version.py` that moves only while that module sleeps."""
 
 import os
 import sched
 from pathlib import Path
 
-from multigraft.lora.source import folder
+from multigraft.lora.source import version
 
 
 class FakeClock:
@@ -13,9 +13,9 @@ class FakeClock:
     def __init__(self, root, monkeypatch):
         self._root, self._now_ns, self._written_ns = root, 0, {}
         self._events = sched.scheduler(self.time_ns, lambda _: None)
-        self._real_stamp = folder._stamp
-        monkeypatch.setattr(folder, "time", self)
-        monkeypatch.setattr(folder, "_stamp", self._stamp)
+        self._real_stamp = version.stamp_of
+        monkeypatch.setattr(version, "time", self)
+        monkeypatch.setattr(version, "stamp_of", self._stamp)
 
     def time_ns(self):
         return self._now_ns

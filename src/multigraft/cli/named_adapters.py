@@ -10,7 +10,7 @@ import typer
 
 from multigraft.cli.options import Options
 from multigraft.errors import InvalidRequestError
-from multigraft.lora.source.folder import CONFIG_FILE
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.model.files import CONFIG
 from multigraft.model.hub import expand_home, is_hub_id
 from multigraft.server.settings import ServerSettings

@@ -17,8 +17,9 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.remote.url import is_url
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
-from multigraft.lora.source.folder import Version, inspect_folder, present_version
+from multigraft.lora.source.folder import inspect_folder
 from multigraft.lora.source.text_files import text_names
+from multigraft.lora.source.version import Version, present_version
 from multigraft.model.configured import (
     config_file,
     generation_file,

@@ -16,10 +16,10 @@ from multigraft.lora.history.history import no_such_version, unique_digest
 from multigraft.lora.remote.mirror import Mirror
 from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.adapter_dir import AdapterDir
-from multigraft.lora.source.folder import Version, has_other_weights
 from multigraft.lora.source.hub import Locator
 from multigraft.lora.source.kinds import Described, describe
 from multigraft.lora.source.presence import file_mode
+from multigraft.lora.source.version import Version, has_other_weights
 from multigraft.lora.versions import PresentAdapter, Versions
 from multigraft.model.hub import expand_home
 from multigraft.utils.fork import after_fork

@@ -25,9 +25,9 @@ from multigraft.lora.history.pins import split_pin
 from multigraft.lora.name_table import Listed, NameEntry, NameTable, name_taken, unknown_name
 from multigraft.lora.remote.mirror import REQUEST_SECONDS, Mirror
 from multigraft.lora.remote.url import is_url
-from multigraft.lora.source.folder import Version
 from multigraft.lora.source.hub import Locator, may_be_on_hub, pin, source_text
 from multigraft.lora.source.in_memory import copy_adapter
+from multigraft.lora.source.version import Version
 from multigraft.lora.versions import Held, PresentAdapter, Versions
 from multigraft.model.hub import Hub
 from multigraft.text.vocabulary import Vocabulary, blended_vocabulary

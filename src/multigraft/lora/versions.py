@@ -19,13 +19,12 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.remote.naming import naming_urls, with_urls
 from multigraft.lora.source.folder import (
     CheckedAdapter,
-    Version,
     check_folder,
     folder_digest,
     inspect_folder,
-    present_version,
 )
 from multigraft.lora.source.kinds import Kinds
+from multigraft.lora.source.version import Version, present_version
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
 MAX_FOLDERS = 4096  # whose checks are remembered

@@ -10,7 +10,6 @@ from huggingface_hub import constants
 from multigraft.api.lora_request import ServedName
 from multigraft.core.adapter import StaleAdapterError
 from multigraft.errors import AdapterError
-from multigraft.lora.source import folder
 from multigraft.lora.source.adapter_dir import LocalDir, adapter_names
 from multigraft.lora.source.hub import find_base, find_folder, pin
 from multigraft.model.hub import Hub
@@ -73,7 +72,7 @@ def test_a_folder_without_one_clear_lora(convert, check, tmp_path):
     ],
 )
 def test_a_damaged_file_is_named(convert, check, monkeypatch, damage, said):
-    monkeypatch.setattr(folder, "_SETTLE_NS", 0)
+    monkeypatch.setattr("multigraft.lora.source.version._SETTLE_NS", 0)
     path = convert("sql/a.gguf").path
     path.write_bytes(damage(path.read_bytes()))
     for source in path, path.parent:

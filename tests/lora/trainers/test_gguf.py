@@ -175,7 +175,7 @@ def sound(tmp_path_factory):
 
 def read_or_refuse(model, path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folder, "_MAX_WAIT_NS", -1)
+        patch.setattr("multigraft.lora.source.version._MAX_WAIT_NS", -1)
         try:
             read(model, path)
         except AdapterError as error:

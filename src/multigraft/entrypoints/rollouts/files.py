@@ -15,15 +15,11 @@ from multigraft.lora.peft.head import may_classify
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.finder import Finder
-from multigraft.lora.source.folder import (
-    CONFIG_FILE,
-    present_version,
-    read_config,
-    settled_version,
-)
+from multigraft.lora.source.folder import read_config
 from multigraft.lora.source.hub import find_folder
 from multigraft.lora.source.in_memory import classifier_files, saved_state
 from multigraft.lora.source.text_files import read_within, text_in, text_of
+from multigraft.lora.source.version import CONFIG_FILE, present_version, settled_version
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILE, open_weights
 from multigraft.lora.trainers.config import origin_of
 from multigraft.model.files import CONFIG

@@ -3,9 +3,9 @@
 import re
 
 from multigraft.errors import AdapterError
-from multigraft.lora.source.folder import CONFIG_FILE
 from multigraft.lora.source.pooling_files import POOLING_PATTERNS, is_pooling_file
 from multigraft.lora.source.text_files import TEXT_PATTERNS
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILES
 
 GGUF_FILE = "adapter.gguf"

@@ -19,8 +19,8 @@ from multigraft.lora.remote.store import StoreError
 from multigraft.lora.remote.stored_versions import RemoteVersions
 from multigraft.lora.remote.url import is_key, split_bucket
 from multigraft.lora.source.adapter_dir import is_valid_name
-from multigraft.lora.source.folder import CONFIG_FILE
 from multigraft.lora.source.gguf import has_gguf_name
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import WEIGHTS_FILES
 from multigraft.utils.deferred import Deferred, run, wait
 from multigraft.utils.fork import after_fork

@@ -24,7 +24,7 @@ from multigraft.lora.remote.refresh import Health, Refresh, run_into
 from multigraft.lora.remote.snapshot import Snapshot, take_snapshot
 from multigraft.lora.remote.store import StoreError, endpoint, require_library
 from multigraft.lora.remote.url import is_url, path_or_url
-from multigraft.lora.source.folder import CONFIG_FILE
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.fork import after_fork
 from multigraft.utils.pool import WorkerPool

@@ -10,10 +10,10 @@ from multigraft.errors import AdapterError
 from multigraft.lora.remote import store
 from multigraft.lora.remote.pointer import POINTER_FILE, target_of
 from multigraft.lora.remote.store import Objects
-from multigraft.lora.source.folder import CONFIG_FILE
 from multigraft.lora.source.gguf import has_gguf_name
 from multigraft.lora.source.pooling_files import is_pooling_file
 from multigraft.lora.source.text_files import TEXT_PATTERNS
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import WEIGHTS_FILES
 
 SETTLE_SECONDS = 3.0  # how long an uploader gets for a small file

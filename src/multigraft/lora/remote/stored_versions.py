@@ -27,7 +27,7 @@ from multigraft.lora.remote.pointer import POINTER_FILE, pointer_to
 from multigraft.lora.remote.snapshot import config_last, take_snapshot
 from multigraft.lora.remote.store import StoreError
 from multigraft.lora.remote.url import is_key
-from multigraft.lora.source.folder import CONFIG_FILE
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import WEIGHTS_FILES
 from multigraft.utils.deferred import Deferred, run, wait
 from multigraft.utils.pool import WorkerPool

@@ -19,10 +19,11 @@ from multigraft.api.lora_request import LoRARequest
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.lora.base_model.check import BaseModelId, base_in
 from multigraft.lora.remote.url import is_url, path_or_url
-from multigraft.lora.source.folder import CONFIG_FILE, read_config
+from multigraft.lora.source.folder import read_config
 from multigraft.lora.source.gguf import has_gguf_name
 from multigraft.lora.source.pooling_files import HUB_PATTERNS
 from multigraft.lora.source.text_files import TEXT_PATTERNS
+from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import WEIGHTS_FILES
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.hub import Hub, expand_home, holds_any, is_hub_id

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.peft.head import may_classify
 from multigraft.lora.peft.plan import AdapterReader
-from multigraft.lora.source.folder import Version, folder_pooler, present_version, read_config
+from multigraft.lora.source.folder import folder_pooler, read_config
+from multigraft.lora.source.version import Version, present_version
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.pooling.sentence_files import MODULES
 

@@ -18,7 +18,7 @@ from multigraft.lora.history.pushed_files import (
     TORCHTUNE_MARK,
     stored_name,
 )
-from multigraft.lora.source.folder import CONFIG_FILE
+from multigraft.lora.source.version import CONFIG_FILE
 
 MAX_FILES = 64
 _MAX_BOUNDARY_BYTES = 70  # by RFC 2046
