@@ -1,8 +1,5 @@
 """Small whole checkpoints, and what an engine pools from them."""
 
-import json
-import shutil
-
 import numpy as np
 import torch
 
@@ -44,25 +41,6 @@ def run(module, tokens=TOKENS):
     with torch.no_grad():
         output = module(input_ids=torch.tensor([tokens]), use_cache=False)
     return (output.logits if "logits" in output else output.last_hidden_state)[0]
-
-
-def changed(source, folder, files):
-    """A copy, in which each dict changes a JSON file's keys and any other value replaces it."""
-    shutil.copytree(source, folder)
-    for name, value in files.items():
-        (path := folder / name).parent.mkdir(exist_ok=True)
-        if isinstance(value, dict) and path.exists():
-            value = json.loads(path.read_text()) | value
-        path.write_bytes(value if isinstance(value, bytes) else json.dumps(value).encode())
-    return folder
-
-
-def modules(*kinds):
-    """A modules.json as sentence-transformers wrote it before version 5.4."""
-    return [
-        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
-        for index, kind in enumerate(("Transformer", *kinds))
-    ]
 
 
 def assert_close(found, wanted):

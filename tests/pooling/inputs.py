@@ -1,6 +1,5 @@
 """Models whose tokenizers and files shape a pooling request's prompt."""
 
-import json
 import shutil
 
 import transformers
@@ -31,25 +30,3 @@ def framed(base, folder):
     tokenizer.chat_template = own.chat_template
     tokenizer.save_pretrained(folder)
     return tokenizer
-
-
-def with_sentence_files(folder, inputs, model, **pooling):
-    """Describe a mean of the tokens, in the files of sentence-transformers 5."""
-    modules = [
-        {
-            "idx": index,
-            "name": str(index),
-            "path": path,
-            "type": f"sentence_transformers.models.{kind}",
-        }
-        for index, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
-    ]
-    pooling |= {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True}
-    (folder / "1_Pooling").mkdir()
-    for name, content in {
-        "modules.json": modules,
-        "1_Pooling/config.json": pooling,
-        "sentence_bert_config.json": inputs,
-        "config_sentence_transformers.json": model,
-    }.items():
-        (folder / name).write_text(json.dumps(content))

@@ -1,6 +1,5 @@
 """Adapters that classify, embed or wait for an invocation, made by PEFT, which is their oracle."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 import peft
 import torch
 import transformers
-from safetensors.torch import save_file
 
 CLASSES = {
     "SEQ_CLS": transformers.AutoModelForSequenceClassification,
@@ -74,19 +72,3 @@ def adapt(model, path, task, seed=0, **options):
                 parameter += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(path)
     return Made(Path(path), model.eval())
-
-
-def add_modules(folder, width):
-    """Mean pooling and a Dense module, in the files of sentence-transformers."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
-    listed = [{"type": f"sentence_transformers.models.{k}", "path": x} for k, x in paths.items()]
-    weight = torch.randn(5, width, generator=torch.Generator().manual_seed(0)) / 8
-    for name, config in {
-        "modules.json": listed,
-        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
-        "2_Dense/config.json": {"out_features": 5, "bias": False},
-    }.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(config))
-    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
-    return weight.numpy()

@@ -44,11 +44,8 @@ def test_an_embedder(llm, tiny_model, tmp_path, mode, has_dense, task):
 
 def test_a_cross_encoder_that_scores_yes_and_no(llm, tiny_model, tmp_path):
     model = train(CrossEncoder(str(tiny_model)), "CAUSAL_LM")
-    model[
-        0
-    ].processor.chat_template = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}Relevant?"
-    )
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}Relevant?"
+    model[0].processor.chat_template = template
     model.save_pretrained(str(tmp_path), create_model_card=False)
     outputs = llm.score("Where is the cat?", TEXTS, lora_request=tmp_path)
     expected = CrossEncoder(str(tmp_path)).predict([("Where is the cat?", x) for x in TEXTS])

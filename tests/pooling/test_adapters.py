@@ -22,7 +22,7 @@ from multigraft.utils.deferred import run
 from tests.model.mock_hub import mock_hub
 from tests.model.small import small_model
 from tests.pooling import making
-from tests.pooling.making import add_modules
+from tests.pooling.files import add_mean_and_dense
 
 TOKENS, INVOCATION = list(range(20, 40)), [7, 8]
 LABELS = ["bug", "billing", "other"]
@@ -202,7 +202,7 @@ def test_a_live_model_and_a_state_dict(llm, report, router):
 
 def test_the_hub_and_a_push_carry_the_files(llm, report, router, embedder, tmp_path):
     folder = shutil.copytree(embedder.path, tmp_path / "sentence")
-    weight = add_modules(folder, embedder(TOKENS).shape[1])
+    weight = add_mean_and_dense(folder, embedder(TOKENS).shape[1])
     assert_close(pooled(llm, folder), np.tanh(weight @ embedder(TOKENS).mean(0)))
     pushes = [(path, folder_contents(str(path), None)) for path in (folder, router.path)]
     pushes.append(
@@ -225,7 +225,7 @@ def test_the_digest_covers_what_changes_an_output(report, copy, embedder, judge,
     sentence = shutil.copytree(embedder.path, tmp_path / "sentence")
     activated = shutil.copytree(judge.path, tmp_path / "activated")
     digests = [report(each).digest for each in (copy, sentence, activated)]
-    add_modules(sentence, embedder(TOKENS).shape[1])
+    add_mean_and_dense(sentence, embedder(TOKENS).shape[1])
     digests.append(report(sentence).digest)
     for folder, name, changes in [
         (copy, "config.json", {"problem_type": "regression"}),

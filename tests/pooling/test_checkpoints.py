@@ -19,23 +19,13 @@ from tests.model import small
 from tests.model.gguf.convert import convert
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized import written
-from tests.pooling.bases import (
-    TOKENS,
-    assert_close,
-    changed,
-    modules,
-    pool,
-    pooled,
-    run,
-    saved,
-    start,
-)
+from tests.pooling.bases import TOKENS, assert_close, pool, pooled, run, saved, start
+from tests.pooling.files import MEAN, changed, modules
 
 LABELS = {0: "low", 1: "middle", 2: "high"}
 PROMPT = {"prompt_token_ids": TOKENS}
 NO, YES = (small.PIECES.index(letter) for letter in (b"n", b"y"))
 BY_TOKENS = {"classifier_from_token": ["n", "y"], "method": "from_2_way_softmax"}
-MEAN = {"modules.json": modules("Pooling"), "1_Pooling/config.json": {"pooling_mode": "mean"}}
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from multigraft import LLM, PoolingParams
 from tests.pooling import making
-from tests.pooling.inputs import LONG, SCORE_TEMPLATE, framed, with_sentence_files
+from tests.pooling.files import add_mean
+from tests.pooling.inputs import LONG, SCORE_TEMPLATE, framed
 
 TEXTS = ["Where is my PARCEL?", "ΟΔΥΣΣΕΥΣ İstanbul", LONG, " x"]
 PROMPTS = {"query": "Query: ", "document": "Passage:\n", "topic": "About "}
@@ -30,7 +31,7 @@ def test_embeddings_and_their_scores(tiny_model, tmp_path, form):
     else:
         (folder / "chat_template.jinja").unlink()
     model = {"prompts": PROMPTS, "default_prompt_name": "topic"}
-    with_sentence_files(folder, inputs, model, include_prompt=form != "without prompt")
+    add_mean(folder, inputs, model, include_prompt=form != "without prompt")
     reference = SentenceTransformer(str(folder), device="cpu")
     with LLM(folder, dtype="float32") as llm:
         for name in (None, "query"):

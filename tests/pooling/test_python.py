@@ -14,7 +14,8 @@ from multigraft.cli.generate import _require_template  # noqa: F401
 from multigraft.errors import InvalidRequestError
 from tests.engine.rig import greedy, tokens
 from tests.pooling import making
-from tests.pooling.inputs import LONG, SCORE_TEMPLATE, framed, with_sentence_files
+from tests.pooling.files import add_mean
+from tests.pooling.inputs import LONG, SCORE_TEMPLATE, framed
 
 TEXTS = ["Where is my parcel?", "Thanks, that helped a lot"]
 LABELS = "billing", "shipping", "other"
@@ -29,7 +30,7 @@ def made(tiny_model, tmp_path_factory):
     embedder = making.embedder(base, folder / "embedder")
     prompted = shutil.copytree(embedder.path, folder / "prompted")
     prompts = {"query": "Query: ", "document": "Passage: ", "topic": "About "}
-    with_sentence_files(
+    add_mean(
         prompted,
         {"max_seq_length": 20, "do_lower_case": True},
         {"prompts": prompts, "default_prompt_name": "topic"},

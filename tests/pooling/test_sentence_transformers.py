@@ -10,7 +10,8 @@ from tokenizers import processors
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.model import small
-from tests.pooling.bases import assert_close, changed, pooled, run, saved, start
+from tests.pooling.bases import assert_close, pooled, run, saved, start
+from tests.pooling.files import changed
 
 TEXTS = ["The Cat sat.", "A much longer text, which Goes on past the limit."]
 PROMPTS = {"query": "Find: ", "document": ""}

@@ -22,7 +22,7 @@ from multigraft.errors import AdapterError, ServerError
 from multigraft.server.rollouts.form import MAX_FILES
 from multigraft.server.rollouts.uploads import MAX_UPLOADS
 from tests.lora.gguf_lora import save_gguf
-from tests.pooling.making import add_modules
+from tests.pooling.files import add_mean_and_dense
 from tests.server.adapters.helpers import CONFIG, WEIGHTS, poison, save
 from tests.server.rig import refusal, tokens, until
 from tests.server.rollouts.helpers import (
@@ -118,7 +118,7 @@ def test_torchtunes_copy_goes_as_an_empty_file(root, push, version, tmp_path):
 
 def test_the_modules_of_sentence_transformers(push, root, version, local, tmp_path):
     for seed in range(4):
-        add_modules(folder := shutil.copytree(version(seed), tmp_path / str(seed)), 64)
+        add_mean_and_dense(folder := shutil.copytree(version(seed), tmp_path / str(seed)), 64)
         digest = push(folder, "sentences").digest
         if not seed:
             first = (root / "sentences").resolve()
