@@ -9,6 +9,7 @@ from multigraft.core.adapter import StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.source import weights
 from tests.lora.fake_clock import FakeClock
+from tests.pooling.files import MEAN, add_files
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +119,14 @@ def test_a_trainer_between_its_config_and_its_template(llama, saved, save, check
     clock.after(0.2, template.write_text, "new")
     ref = check(saved.path)
     assert ref.text.read() == {template.name: b"new"}
+
+
+def test_a_trainer_between_its_config_and_its_pooling(llama, saved, save, check, clock):
+    add_files(saved.path, MEAN)
+    check(saved.path)
+    save(llama.graft(seed=1), saved.path)
+    clock.after(0.2, add_files, saved.path, {"1_Pooling/config.json": {"pooling_mode": "max"}})
+    assert check(saved.path).pooler.method == "MAX"
 
 
 def test_a_folder_that_keeps_changing_is_taken_after_a_bounded_wait(

@@ -141,7 +141,7 @@ def _read(reader: AdapterReader, folder: Path, version: Version, text: TextFiles
 def _pooling(
     reader: AdapterReader, folder: Path, version: Version, plan: AdapterPlan, text: TextFiles | None
 ) -> Pooling:
-    names = {stamp.name for stamp in (*version.text, *version.pooling)}
+    names = {stamp.name for stamp in version.others}
     with errors_about(folder):
         return pooling_of(reader.model, plan, partial(read_file, folder, names), text)
 

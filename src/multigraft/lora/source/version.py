@@ -42,6 +42,10 @@ class Version(NamedTuple):
     pooling: tuple[FileStamp, ...] = ()
 
     @property
+    def others(self) -> tuple[FileStamp, ...]:
+        return self.text + self.pooling
+
+    @property
     def is_gguf(self) -> bool:
         """Such a file is its own config."""
         return self.config.name != CONFIG_FILE
@@ -85,7 +89,7 @@ def settled_version(folder: Path, before: object = None) -> Version:
 
 
 def _age_ns(version: Version) -> int:
-    stamps = version.config, version.weights, *version.text, *version.pooling
+    stamps = version.config, version.weights, *version.others
     # A file server's clock may be ahead of this one.
     return abs(time.time_ns() - max(stamp.ctime_ns for stamp in stamps))
 
@@ -99,8 +103,8 @@ def _may_be_half_saved(folder: Path, now: Version, before: object) -> bool:
     lead_ns = now.weights.ctime_ns - now.config.ctime_ns
     if not isinstance(before, Version):
         return lead_ns > _SETTLE_NS  # a fresh copy often has its config a little older
-    # Trainer writes the tokenizer after the config, so an old tokenizer file may yet be replaced.
-    if any(each in before.text and each.ctime_ns >= before.config.ctime_ns for each in now.text):
+    # A tokenizer, labels and Dense modules are saved after the config, so old ones may yet change.
+    if any(x in before.others and x.ctime_ns >= before.config.ctime_ns for x in now.others):
         return True
     return lead_ns > 0 or now.config == before.config or now.weights == before.weights
 
