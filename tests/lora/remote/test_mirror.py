@@ -18,7 +18,7 @@ from multigraft.lora.remote.store import StoreError
 from multigraft.utils.deferred import run
 from tests.lora.conftest import Saved
 from tests.lora.gguf_lora import save_gguf
-from tests.pooling.making import add_modules
+from tests.pooling.files import add_mean_and_dense
 from tests.server.rig import until
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -57,7 +57,7 @@ def test_only_needed_files_are_fetched_once(start, bucket, saved, tmp_path):
 
 
 def test_the_modules_of_sentence_transformers_are_fetched(start, bucket, saved):
-    weight = add_modules(saved.path, 16)
+    weight = add_mean_and_dense(saved.path, 16)
     bucket.put("run/checkpoint-1/1_Pooling/config.json", b"of another adapter")
     [dense] = read(start(), bucket.upload(saved.path, "run")).head
     assert (dense.weight == weight).all()
