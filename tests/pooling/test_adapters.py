@@ -193,7 +193,7 @@ def test_a_live_model_and_a_state_dict(llm, report, router):
     state = peft.get_peft_model_state_dict(router.model)
     llm.load_adapter("pair", (router.model.peft_config["default"], state))
     listed = run(llm.engine.served_adapters())
-    assert (listed["live"].kind, listed["live"].labels) == ("classify", tuple(LABELS))
+    assert listed["live"].pooler.labels == tuple(LABELS)
     assert listed["live"].digest == report(router.path).digest != listed["pair"].digest
     for name in ("live", "pair"):
         assert_close(pooled(llm, name), router(TOKENS))
@@ -263,10 +263,11 @@ def test_a_listing_has_the_kinds_of_folders_that_nobody_has_used(llm, copy, embe
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llm.engine._registry.table, "adapter_dir", LocalDir(copy.parent))
         listed = run(llm.engine.served_adapters())
-    assert {name: (each.kind, each.labels) for name, each in listed.items()} == {
+    poolers = {name: each.pooler for name, each in listed.items()}
+    assert poolers.pop("judge") is None
+    assert {name: (each.purpose, each.labels) for name, each in poolers.items()} == {
         "copy": ("classify", tuple(LABELS)),
         "embedder": ("embed", ()),
-        "judge": (None, ()),
     }
 
 

@@ -139,6 +139,7 @@ def test_the_other_ways_to_name_a_rerankers_tokens(chat, tmp_path):
     files["1_LogitScore/config.json"] = {"true_token_id": YES, "false_token_id": NO}
     with start(changed(folder, tmp_path / "model", files)) as llm:
         assert_close(pooled(llm), (logits[[YES]] - logits[NO]).sigmoid())
+        assert llm.engine.model.pooler.purpose == "classify"
         assert llm.generate(PROMPT, use_tqdm=False)[0].outputs[0].token_ids
 
 

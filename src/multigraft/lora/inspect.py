@@ -14,7 +14,6 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Inspection, inspect_folder
-from multigraft.lora.source.kinds import describe
 from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
@@ -136,7 +135,7 @@ def fill_report(
 
 
 def _fill_pooling(report: Report, pooler: Pooler) -> None:
-    report.kind = describe(pooler).kind
+    report.kind = pooler.purpose
     if pooler.refusal:
         report.warnings.append(f"it gives no embeddings or scores: {pooler.refusal}")
     elif pooler != Pooler():

@@ -17,11 +17,11 @@ from multigraft.lora.remote.mirror import Mirror
 from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.source.hub import Locator
-from multigraft.lora.source.kinds import Described, describe
 from multigraft.lora.source.presence import file_mode
 from multigraft.lora.source.version import Version, has_other_weights
 from multigraft.lora.versions import PresentAdapter, Versions
 from multigraft.model.hub import expand_home
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.utils.fork import after_fork
 
 
@@ -54,8 +54,7 @@ class Listed(NamedTuple):
     error: str | None = None  # why its present files were refused, if they have been tried
     digest: str | None = None  # of its present files, if that is known
     is_in_memory: bool = False
-    kind: str | None = None  # "generate", "embed", "classify", "token_classify", or else the base's
-    labels: tuple[str, ...] = ()
+    pooler: Pooler | None = None  # None for the base's
 
 
 class NameTable:
@@ -185,7 +184,7 @@ class NameTable:
                 listed[name] = self._listed(entry, None)
             elif name in listed:
                 listed[name] = self._listed(entry, listed[name].digest)
-        return {name: each._replace(**self._kind(name)._asdict()) for name, each in listed.items()}
+        return {name: each._replace(pooler=self._pooler(name)) for name, each in listed.items()}
 
     def sweep(self) -> None:
         """Begin to free the adapters in memory that no new request could get."""
@@ -237,12 +236,12 @@ class NameTable:
         error = versions.known_error(entry.real)
         return Listed(error, digest or pushed_digest, is_in_memory and is_present)
 
-    def _kind(self, name: str) -> Described:
+    def _pooler(self, name: str) -> Pooler | None:
         """An adapter whose files have not been fetched has none yet."""
         entry, folder = self._names.get(name), None
         if entry and not entry.is_subfolder:
             if not entry.source:
-                return describe(entry.ref.pooler if entry.ref else None)
+                return entry.ref.pooler if entry.ref else None
             source = entry.source
             folder = source if isinstance(source, Path) else self._locator.local(source)
         elif url := self.url(name):  # `find` would count as a use of the cached copy.
@@ -250,7 +249,7 @@ class NameTable:
         elif self.adapter_dir:
             with suppress(AdapterError, OverloadedError):
                 folder = self.adapter_dir.find(name)
-        return self._versions.kinds.of(Path(expand_home(str(folder)))) if folder else Described()
+        return self._versions.poolers.of(Path(expand_home(str(folder)))) if folder else None
 
     def _log_change(
         self, name: str, entry: NameEntry, state: Hashable, event: str, **fields: object

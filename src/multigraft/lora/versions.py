@@ -23,7 +23,7 @@ from multigraft.lora.source.folder import (
     folder_digest,
     inspect_folder,
 )
-from multigraft.lora.source.kinds import Kinds
+from multigraft.lora.source.poolers import Poolers
 from multigraft.lora.source.version import Version, present_version
 from multigraft.text.vocabulary import Vocabularies, Vocabulary
 
@@ -66,7 +66,7 @@ class Versions:
         self, reader: AdapterReader, base_check: BaseCheck, vocabularies: Vocabularies
     ) -> None:
         self.reader, self.vocabulary_of, self._base_check = reader, vocabularies.of, base_check
-        self._vocabularies, self.kinds = vocabularies, Kinds(reader)
+        self._vocabularies, self.poolers = vocabularies, Poolers(reader)
         self._folder: Callable[[str], _Folder] = lru_cache(MAX_FOLDERS)(lambda _: _Folder())
         self._warnings: Callable[[str], list[str]] = lru_cache(MAX_FOLDERS)(lambda _: [])
         self._weights = WeakValueDictionary[AdapterRef, Adapter]()

@@ -81,17 +81,17 @@ class Models:
 
     def cards(self, client: Client) -> Deferred[list[dict[str, Any]]]:
         adapters = yield from self._engine.served_adapters()
-        cards, of_base = [], _shown(self._engine.model.pooler)
+        cards, of_base = [], self._engine.model.pooler
         for name in self.base_names:
             clash = yield from self._clash(name)
             limits = {"max_model_len": self._engine.max_model_len, "error": clash}
-            cards.append(self._card(name, self._root, None) | limits | of_base)
-        for name, (message, digest, is_in_memory, kind, labels) in adapters.items():
+            cards.append(self._card(name, self._root, None) | limits | _shown(of_base))
+        for name, (message, digest, is_in_memory, pooler) in adapters.items():
             if name not in self.base_names and client.may_use(name):
                 error = message and str(self.public(AdapterError(message), client, [name]))
                 state = {"digest": digest, "in_memory": is_in_memory, "error": error}
-                gives = {"kind": kind, "labels": labels or None} if kind else of_base
-                cards.append(self._card(name, name, self.base_names[0]) | state | gives)
+                state |= _shown(pooler or of_base)
+                cards.append(self._card(name, name, self.base_names[0]) | state)
         return cards
 
     def card(self, client: Client, model: str) -> Deferred[dict[str, Any]]:
@@ -176,5 +176,4 @@ class Models:
 
 
 def _shown(pooler: Pooler) -> dict[str, Any]:
-    kind = "generate" if pooler.generates else pooler.kind
-    return {"kind": kind, "labels": pooler.labels or None}
+    return {"kind": pooler.purpose, "labels": pooler.labels or None}

@@ -47,10 +47,8 @@ class Served(NamedTuple):
     is_models: bool = False
 
     def refuse(self, task: str) -> InvalidRequestError:
-        use: str = self.pooler.kind
-        if self.pooler.generates and use == "embed":
-            use = "generate"
-        elif use == "classify" and self.pooler.width == 1:
+        use = self.pooler.purpose
+        if use == "classify" and self.pooler.width == 1:
             use = "score"
         return InvalidRequestError(f"{self.subject} cannot {_VERBS[task]}: it {_USES[use]}")
 

@@ -79,5 +79,10 @@ class Pooler:
     pools_prompt: bool = True  # whether that text's tokens count in a mean or a maximum
 
     @property
+    def purpose(self) -> str:
+        """The kind that users see. Any model that writes text can embed, so that is not shown."""
+        return "generate" if self.generates and self.kind == "embed" else self.kind
+
+    @property
     def reads_lm_head(self) -> bool:
         return bool(self.answer_tokens or self.answer_words)
