@@ -3,7 +3,7 @@
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -28,8 +28,6 @@ from multigraft.model.configured import (
 )
 from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model
-from multigraft.model.pooling.pooler import Pooler
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
@@ -53,7 +51,8 @@ class Identity:
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
-        self.pooler = _pooler_digest(model)  # Only the lines that pool depend on it.
+        # Only the lines that pool depend on it, and not on whether the model also writes text.
+        self.pooler = _short(replace(model.pooler, generates=True).digest(model.head).encode())
         self._alike = cache(self._has_same_layers)
         # The engine cuts a context that was not asked for to what its cache holds.
         self.longest_context = config.max_model_len or model.spec.max_positions
@@ -143,16 +142,6 @@ class Identity:
 
 def _canonical(overrides: dict[str, object]) -> str | None:
     return json.dumps(overrides, sort_keys=True) if overrides else None
-
-
-def _pooler_digest(model: Model) -> str:
-    """Fields at their defaults are left out, so that a new field changes no digest."""
-    usual = asdict(Pooler(generates=model.pooler.generates))
-    own = {name: value for name, value in asdict(model.pooler).items() if value != usual[name]}
-    parts = [json.dumps(own, sort_keys=True).encode()]
-    for weight, bias, activation in model.head:
-        parts += weight.tobytes(), b"" if bias is None else bias.tobytes(), activation.encode()
-    return _short(b"\0".join(parts))
 
 
 def _read_digest(reader: AdapterReader, folder: Path, _: Version) -> str:

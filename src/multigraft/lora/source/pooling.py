@@ -1,9 +1,8 @@
 """What an adapter gives in place of text, by its tensors, the files beside them and its base."""
 
 import hashlib
-import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from multigraft.core.adapter import Adapter, AdapterRef, TextFiles
 from multigraft.errors import AdapterError
@@ -26,14 +25,7 @@ class Pooling:
     def digest(self, of_weights: str) -> str:
         if not self.pooler or self.pooler.refusal:
             return of_weights
-        usual = asdict(Pooler())  # A field that is added later then changes no digest.
-        fields = {key: value for key, value in asdict(self.pooler).items() if value != usual[key]}
-        layers = [(x.weight.shape, x.bias is None, x.activation) for x in self.dense]
-        digest = hashlib.sha256(json.dumps([of_weights, fields, layers], sort_keys=True).encode())
-        for layer in self.dense:
-            digest.update(layer.weight.tobytes())
-            digest.update(b"" if layer.bias is None else layer.bias.tobytes())
-        return digest.hexdigest()
+        return hashlib.sha256((of_weights + self.pooler.digest(self.dense)).encode()).hexdigest()
 
     def ref(self, ref: AdapterRef) -> AdapterRef:
         if not self.pooler:

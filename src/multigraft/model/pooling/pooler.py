@@ -1,7 +1,9 @@
 """How a model or an adapter turns hidden states into an embedding, or into scores for labels."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -86,3 +88,14 @@ class Pooler:
     @property
     def reads_lm_head(self) -> bool:
         return bool(self.answer_tokens or self.answer_words)
+
+    def digest(self, head: Head) -> str:
+        """Fields at their defaults are left out, so that a new field changes no digest."""
+        usual = asdict(Pooler())
+        fields = {key: value for key, value in asdict(self).items() if value != usual[key]}
+        layers = [(x.weight.shape, x.bias is None, x.activation) for x in head]
+        digest = hashlib.sha256(json.dumps([fields, layers], sort_keys=True).encode())
+        for layer in head:
+            digest.update(layer.weight.tobytes())
+            digest.update(b"" if layer.bias is None else layer.bias.tobytes())
+        return digest.hexdigest()
