@@ -269,6 +269,7 @@ def test_a_config_that_cannot_be_followed_is_refused(rater, config, cause, tmp_p
         ({"modules.json": modules("Pooling", "Dense")}, "2_Dense/config.json is missing"),
         ({"modules.json": [*modules(), modules("Pooling")[1] | {"path": "../a"}]}, "path"),
         ({"modules.json": b"[{"}, "not valid JSON"),
+        ({"modules.json": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
         ({"1_Pooling/config.json": {"pooling_mode": ["mean", "max"]}}, "several"),
         ({"config_sentence_transformers.json": {"default_prompt_name": "a"}}, "default_prompt"),
         ({"sentence_bert_config.json": {"config_args": {"is_causal": False}}}, "config_args"),
@@ -280,10 +281,12 @@ def test_pooling_files_that_cannot_be_followed_are_refused(chat, files, cause, t
         start(changed(chat[0], tmp_path / "model", MEAN | files), runner="pooling")
 
 
-def test_such_a_model_still_writes_text(chat, tmp_path):
-    with start(changed(chat[0], tmp_path / "model", {"modules.json": modules("LSTM")})) as llm:
+@pytest.mark.parametrize(("kind", "cause"), [("LSTM", "LSTM"), ("LogitScore", "true_token_id")])
+def test_such_a_model_still_writes_text(chat, tmp_path, kind, cause):
+    files = {"modules.json": modules(kind), f"1_{kind}/config.json": {"true_token_id": 10**6}}
+    with start(changed(chat[0], tmp_path / "model", files)) as llm:
         assert llm.generate(PROMPT, use_tqdm=False)[0].outputs[0].token_ids
-        with pytest.raises(InvalidRequestError, match="LSTM"):
+        with pytest.raises(InvalidRequestError, match=cause):
             pooled(llm)
 
 

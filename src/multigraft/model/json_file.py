@@ -4,8 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from multigraft.errors import MultigraftError
-from multigraft.model.damage import describe_absence, describe_damage
+from multigraft.errors import ModelError, MultigraftError
+from multigraft.model.damage import (
+    HEAD_BYTES,
+    describe_absence,
+    describe_damage,
+    describe_signature,
+)
 
 
 def read_json(path: Path, error: type[MultigraftError], max_bytes: int = 2**26) -> dict[str, Any]:
@@ -29,4 +34,20 @@ def read_json(path: Path, error: type[MultigraftError], max_bytes: int = 2**26) 
         raise error(f"{path} is not valid JSON: {detail}") from cause
     if not isinstance(value, dict):
         raise error(f"{path} holds a JSON {type(value).__name__}; expected an object")
+    return value
+
+
+def parse_json(name: str, data: bytes) -> object:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as cause:
+        damage = describe_signature(data[:HEAD_BYTES])
+        detail = f"it {damage}" if damage else f"{cause}; save it again"
+        raise ModelError(f"{name} is not valid JSON: {detail}") from cause
+
+
+def parse_object(name: str, data: bytes | None) -> dict[str, Any]:
+    """The object in a file that has been read. One that is absent is empty."""
+    if not isinstance(value := {} if data is None else parse_json(name, data), dict):
+        raise ModelError(f"{name} holds a JSON {type(value).__name__}; expected an object")
     return value

@@ -180,7 +180,7 @@ def _open_gguf(
         n for n, each in found.tensors.items() if isinstance(each, Gathered) and each.is_rounded
     )
     _log_gguf(file.path, file.rare_types, tuple(mixed))
-    named, _ = describe(source, found.settings, found.spec.hidden_size, None)
+    named, _ = describe(source, found.settings, found.spec, None)
     pooler, head = (named, ()) if named.reads_lm_head else (found.pooler, found.head)
     return Model(
         *(source, found.spec, found.program, checkpoint.read, found.eos_token_ids),
@@ -237,7 +237,7 @@ def _outline(
     program = build_program(spec)
     check_sizes(program, folder / CONFIG)
     try:
-        pooler, head = describe(source, settings, spec.hidden_size, fetch)
+        pooler, head = describe(source, settings, spec, fetch)
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from error
     model = Model(source, spec, program, read, ends, defaults, settings=settings)

@@ -1,6 +1,5 @@
 """A classifier's labels, activation and pad token, from its config, its tokenizer and its base."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,8 +11,9 @@ from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.head import has_classifier
 from multigraft.lora.peft.plan import AdapterPlan
 from multigraft.model.files import CONFIG
+from multigraft.model.json_file import parse_object
 from multigraft.model.load import Model
-from multigraft.model.pooling.labels import classifier
+from multigraft.model.pooling.labels import classifier, pad_token_id
 from multigraft.model.pooling.pooler import Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES
 
@@ -54,9 +54,8 @@ def classifier_of(
     if pad is None and text:
         pad = _pad_tokens[text] if text in _pad_tokens else _tokenizer_pad(read)
         _pad_tokens[text] = pad
-    text_config = model.settings.get("text_config") or {}
-    pads = pad, base.pad_token_id, *(x.get("pad_token_id") for x in (text_config, model.settings))
-    return replace(pooler, pad_token_id=next((x for x in pads if type(x) is int), None))
+    pads = pad, base.pad_token_id, pad_token_id(model.settings)
+    return replace(pooler, pad_token_id=next((x for x in pads if x is not None), None))
 
 
 def _names_activation(config: Mapping[str, Any]) -> bool:
@@ -89,13 +88,8 @@ def _tokens(settings: Mapping[str, Any], read: ReadFile) -> Iterator[tuple[str, 
 
 
 def _object(read: ReadFile, name: str) -> dict[str, Any]:
-    try:
-        value = {} if (data := read(name)) is None else json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"its {name} is not valid JSON ({error}); save it again") from error
-    if not isinstance(value, dict):
-        raise AdapterError(f"its {name} holds no JSON object; save it again")
-    return value
+    with as_adapter_error():
+        return parse_object(name, read(name))
 
 
 @contextmanager

@@ -77,15 +77,13 @@ def _pooler(
         with as_adapter_error():
             files = {x: data for x in _module_files(modules) if (data := read(x)) is not None}
             trained = pooler if pooler.kind != "embed" else None
-            pooler, dense = read_sentence_files(files, model.spec.hidden_size, trained)
+            pooler, dense = read_sentence_files(files, model.spec, trained)
         pooler = replace(pooler, generates=plan.has_lm_head and base.generates)
     if pooler.reads_lm_head and plan.changes_lm_head:
         raise AdapterError(
             "it changes the LM head, from whose rows a reranker's scores are made; "
             "merge it with PEFT and serve that as the model"
         )
-    if max(pooler.answer_tokens, default=0) >= model.spec.vocab_size:
-        raise AdapterError(f"{MODULES} scores tokens that the base does not have")
     return pooler, dense
 
 

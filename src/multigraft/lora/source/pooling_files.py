@@ -10,9 +10,9 @@ from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.source.text_files import read_within
 from multigraft.model.damage import describe_renaming
 from multigraft.model.files import CONFIG
-from multigraft.model.pooling.sentence_files import MODULES
+from multigraft.model.pooling.sentence_files import MODULES, TOP_FILES
 
-_NAMES = CONFIG, MODULES, "config_sentence_transformers.json", "sentence_bert_config.json"
+_NAMES = CONFIG, *TOP_FILES
 # sentence-transformers names a module's folder after its place and its class.
 _IN_MODULES = (
     *(f"*_{kind}/{CONFIG}" for kind in ("Pooling", "Dense", "Normalize", "LogitScore")),

@@ -10,11 +10,11 @@ import numpy as np
 
 from multigraft.errors import ModelError
 from multigraft.model.causality import refuse_own_code
-from multigraft.model.damage import describe_damage
 from multigraft.model.pooling.labels import classifier
 from multigraft.model.pooling.pooler import Dense, Floats, Head, Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES, file_names, read_sentence_files
 from multigraft.model.quantized.tensor import Tensors
+from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES, StoredTensor
 
 Settings = Mapping[str, Any]
@@ -28,7 +28,7 @@ _LAYERS = ("score",), ("classifier",), ("score.0", "score.2")
 
 
 def describe(
-    name: str, settings: Settings, hidden_size: int, fetch: Callable[[Sequence[str]], Path] | None
+    name: str, settings: Settings, spec: Spec, fetch: Callable[[Sequence[str]], Path] | None
 ) -> tuple[Pooler, Head]:
     """The pooler, and any layers that are not among the weights. `name` is the model's."""
     if answering := _from_tokens(settings):
@@ -38,7 +38,7 @@ def describe(
         try:
             if not trained:
                 refuse_own_code(settings, "AutoModel")
-            pooler, head = read_sentence_files(_sentence_files(fetch), hidden_size, trained)
+            pooler, head = read_sentence_files(_sentence_files(fetch), spec, trained)
         except ModelError as error:
             if trained:
                 raise
@@ -150,12 +150,9 @@ def _from_tokens(settings: Settings) -> Pooler | None:
 def _sentence_files(fetch: Callable[[Sequence[str]], Path]) -> dict[str, bytes]:
     def read(name: str) -> bytes:
         try:
-            data = (folder / name).read_bytes()
+            return (folder / name).read_bytes()
         except OSError as error:
             raise ModelError(f"{name} cannot be read: {error.strerror}") from error
-        if data.startswith(b"version https://git-lfs"):
-            raise ModelError(f"{name} {describe_damage(folder / name)}")
-        return data
 
     folder = fetch([MODULES])
     fetch(names := file_names(read(MODULES)))

@@ -17,9 +17,6 @@ _TORCH_ACTIVATIONS = {"Identity": "identity", "ReLU": "relu", "Sigmoid": "sigmoi
 
 def classifier(config: Mapping[str, Any], width: int, kind: Kind = "classify") -> Pooler:
     """The pooler of a head with `width` outputs. The caller puts a file's name before an error."""
-    text = config.get("text_config")
-    pad = config.get("pad_token_id")
-    pad = text.get("pad_token_id") if pad is None and isinstance(text, dict) else pad
     return Pooler(
         kind=kind,
         generates=False,
@@ -27,8 +24,14 @@ def classifier(config: Mapping[str, Any], width: int, kind: Kind = "classify") -
         width=width,
         activation=_activation(config, width),
         labels=_labels(config.get("id2label"), width),
-        pad_token_id=pad if type(pad) is int and kind == "classify" else None,
+        pad_token_id=pad_token_id(config) if kind == "classify" else None,
     )
+
+
+def pad_token_id(config: Mapping[str, Any]) -> int | None:
+    text, pad = config.get("text_config"), config.get("pad_token_id")
+    pad = text.get("pad_token_id") if pad is None and isinstance(text, dict) else pad
+    return pad if type(pad) is int else None
 
 
 def torch_activation(key: str, name: object) -> str:

@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from multigraft.errors import InvalidRequestError, ModelError
+from multigraft.model.json_file import parse_json, parse_object
 from multigraft.model.pooling.labels import classifier, torch_activation
 from multigraft.model.pooling.pooler import Dense, Floats, Head, Method, Pooler
 from multigraft.model.safetensors_header import parse_header, read_header
+from multigraft.model.spec import Spec
 from multigraft.model.stored import DTYPES
 from multigraft.utils import checks
 
 MODULES = "modules.json"
 _MODEL, _INPUT = "config_sentence_transformers.json", "sentence_bert_config.json"
 _TOKENIZER, _WEIGHTS = "tokenizer_config.json", "model.safetensors"
+TOP_FILES = MODULES, _MODEL, _INPUT
 _KINDS = "Transformer", "Pooling", "Dense", "Normalize", "Dropout", "LogitScore"
 _ORDER = r"Transformer( Pooling( Dense)*( Normalize)*| LogitScore)?"
 _MAX_MODULES = 16
@@ -45,15 +48,13 @@ Files = Mapping[str, bytes]  # by their paths in the folder, with "/"
 
 def file_names(modules: bytes) -> list[str]:
     """The files that go with this modules.json, itself included. Some may not exist."""
-    names = [MODULES, _MODEL, _INPUT, _TOKENIZER]
+    names = [*TOP_FILES, _TOKENIZER]
     for kind, prefix in _modules(modules)[1:]:
         names += [f"{prefix}config.json", *[prefix + _WEIGHTS] * (kind == "Dense")]
     return names
 
 
-def read_sentence_files(
-    files: Files, hidden_size: int, trained: Pooler | None = None
-) -> tuple[Pooler, Head]:
+def read_sentence_files(files: Files, spec: Spec, trained: Pooler | None) -> tuple[Pooler, Head]:
     """The pooler, and its Dense modules. An error begins with the name of a file.
 
     `trained` is the pooler of a classifier's own head, if the weights have one. With LogitScore,
@@ -61,25 +62,27 @@ def read_sentence_files(
     """
     pooler, head = trained, list[Dense]()
     for kind, prefix in _modules(files[MODULES])[1:]:
-        config = _object(files, name := f"{prefix}config.json", is_needed=kind != "Normalize")
+        if (name := f"{prefix}config.json") not in files and kind != "Normalize":
+            raise ModelError(f"{name} is missing, and {MODULES} calls for it; copy that folder too")
+        config = parse_object(name, files.get(name))
         with _about(name):
             if kind == "Pooling":
                 pooler = _pooling(config)
             elif kind == "LogitScore":
-                pooler = _logit_score(config)
+                pooler = _logit_score(config, spec.vocab_size)
             elif pooler and kind == "Normalize":
                 _expect(config, "module_input_name", "sentence_embedding")
                 _expect(config, "module_output_name", "sentence_embedding")
                 pooler = replace(pooler, activation="normalize")
             elif pooler:
-                head.append(_dense(config, files, prefix, pooler.width or hidden_size))
+                head.append(_dense(config, files, prefix, pooler.width or spec.hidden_size))
                 pooler = replace(pooler, width=len(head[-1].weight))
                 if config.get("module_output_name") == "scores":
                     scores = classifier({}, pooler.width)
                     pooler = replace(scores, method=pooler.method, pools_prompt=pooler.pools_prompt)
     if not pooler:
         raise ModelError(f"{MODULES} has no Pooling module, and the weights have no classifier")
-    model, inputs, tokenizer = (_object(files, name) for name in (_MODEL, _INPUT, _TOKENIZER))
+    model, inputs, tokenizer = (parse_object(x, files.get(x)) for x in (_MODEL, _INPUT, _TOKENIZER))
     with _about(_MODEL):
         pooler = _with_model_config(pooler, model)
     with _about(_INPUT):
@@ -88,8 +91,8 @@ def read_sentence_files(
 
 def _modules(data: bytes) -> list[tuple[str, str]]:
     """Each module's class, and the prefix of its files."""
+    listed = parse_json(MODULES, data)
     with _about(MODULES):
-        listed = _parse(data)
         if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise ModelError("expected a list of modules")
         if len(listed) > _MAX_MODULES:
@@ -131,9 +134,9 @@ def _pooling(config: Mapping[str, Any]) -> Pooler:
     )
 
 
-def _logit_score(config: Mapping[str, Any]) -> Pooler:
+def _logit_score(config: Mapping[str, Any], vocab_size: int) -> Pooler:
     keys = ["true_token_id", *["false_token_id"] * (config.get("false_token_id") is not None)]
-    tokens = tuple(checks.integer(key, config.get(key), 0) for key in keys)
+    tokens = tuple(checks.integer(key, config.get(key), 0, vocab_size - 1) for key in keys)
     return replace(classifier({}, 1), answer_tokens=tokens)
 
 
@@ -214,22 +217,6 @@ def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 def _expect(config: Mapping[str, Any], key: str, *values: object) -> None:
     if config.get(key) not in (None, *values):
         raise checks.refuse(key, config[key], " or ".join(map(repr, values or [None])))
-
-
-def _object(files: Files, name: str, is_needed: bool = False) -> dict[str, Any]:
-    if is_needed and name not in files:
-        raise ModelError(f"{name} is missing, and {MODULES} calls for it; copy that folder too")
-    with _about(name):
-        if not isinstance(value := _parse(files.get(name, b"{}")), dict):
-            raise ModelError("expected an object")
-        return value
-
-
-def _parse(data: bytes) -> object:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"it is not valid JSON: {error}") from error
 
 
 @contextmanager
