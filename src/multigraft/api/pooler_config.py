@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, Final, Self
 
 from multigraft.api.flag_values import json_object
+from multigraft.api.pooling_params import TASKS
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
 SEQUENCE_TYPES: Final = "CLS", "LAST", "MEAN"
 TOKEN_TYPES = "ALL", "STEP"
-_TASKS = "embed", "classify", "score", "token_embed", "token_classify"
 _RIVALS = (
     ("pooling_type", "seq_pooling_type"),
     ("pooling_type", "tok_pooling_type"),
@@ -44,7 +44,7 @@ def _unchunked(name: str, value: object) -> None:
 
 
 _CHECKS: Mapping[str, Callable[[str, Any], Any]] = {
-    "task": partial(checks.choice, choices=_TASKS),
+    "task": partial(checks.choice, choices=(*TASKS, "score")),
     "pooling_type": partial(_type, choices=SEQUENCE_TYPES + TOKEN_TYPES),
     "seq_pooling_type": partial(_type, choices=SEQUENCE_TYPES),
     "tok_pooling_type": partial(_type, choices=TOKEN_TYPES),

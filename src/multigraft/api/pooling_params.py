@@ -1,11 +1,12 @@
 """What a request asks for in place of text, with vLLM's names."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self, get_args
 
 from multigraft.utils import checks
 
-TASKS = "embed", "classify", "token_embed", "token_classify"
+Task = Literal["embed", "classify", "token_embed", "token_classify"]
+TASKS: tuple[str, ...] = get_args(Task)
 
 
 @dataclass(kw_only=True)

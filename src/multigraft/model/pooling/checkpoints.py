@@ -11,7 +11,7 @@ import numpy as np
 from multigraft.errors import ModelError
 from multigraft.model.causality import refuse_own_code
 from multigraft.model.pooling.labels import classifier
-from multigraft.model.pooling.pooler import Dense, Floats, Head, Kind, Pooler
+from multigraft.model.pooling.pooler import HEAD_NAMES, Dense, Floats, Head, Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES, file_names, read_sentence_files
 from multigraft.model.quantized.tensor import Tensors
 from multigraft.model.spec import Spec
@@ -24,7 +24,7 @@ _METHODS = "from_2_way_softmax", "no_post_processing"
 _QWEN_STEP_TAG = 151651  # <extra_0>, which ends each step for Qwen's process reward models
 _QWEN_RERANKER = r"(?i)(.*/)?Qwen3-Reranker-[\d.]+B/?"
 # The names of a head's layers. Qwen's reward models have two, with a ReLU between them.
-_LAYERS = ("score",), ("classifier",), ("score.0", "score.2")
+_LAYERS = *((name,) for name in HEAD_NAMES), ("score.0", "score.2")
 
 
 def describe(
@@ -63,7 +63,7 @@ def is_trunk(settings: Settings) -> bool:
 
 
 def head_tensors(tensors: Tensors) -> Tensors:
-    return {k: each for k, each in tensors.items() if k.startswith(("score.", "classifier."))}
+    return {k: each for k, each in tensors.items() if k.partition(".")[0] in HEAD_NAMES}
 
 
 def read_head(tensors: Tensors, hidden_size: int, width: int) -> Head:

@@ -48,6 +48,7 @@ class Dense(NamedTuple):
 
 
 Head = tuple[Dense, ...]
+HEAD_NAMES = "score", "classifier"  # in transformers' classes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ class _IsLazyError(Exception):
     """The value holds an iterator."""
 
 
-class Encoded:
+class RawJson:
     """A value whose JSON is made elsewhere, in pieces of ASCII."""
 
     def __init__(self, pieces: Iterable[str]) -> None:
@@ -24,7 +24,7 @@ class Encoded:
 def _default(value: object) -> list[int]:
     if isinstance(value, array):
         return value.tolist()
-    raise _IsLazyError if isinstance(value, Iterator | Encoded) else TypeError(type(value).__name__)
+    raise _IsLazyError if isinstance(value, Iterator | RawJson) else TypeError(type(value).__name__)
 
 
 # It writes ASCII, so that a lone surrogate in a text cannot fail the encoding.
@@ -38,7 +38,7 @@ def lazy_list(items: Iterator[T], num_values: int) -> Iterable[T]:
 
 def json_pieces(value: Any) -> Iterator[str]:
     """An array or an iterator stands for a list. An iterator is read as the pieces are."""
-    if isinstance(value, Encoded):
+    if isinstance(value, RawJson):
         yield from value.pieces
         return
     if not isinstance(value, Iterator):

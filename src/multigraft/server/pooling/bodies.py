@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from multigraft.api.pooling_params import PoolingParams
+from multigraft.api.pooling_params import PoolingParams, Task
 from multigraft.engine.inputs import Pair, Prompt
 from multigraft.engine.pooling.scoring import pairs
 from multigraft.errors import InvalidRequestError
@@ -96,7 +96,7 @@ class EmbeddingBody(InputBody):
 
 
 class TaskBody(EmbeddingBody):
-    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
+    task: Task | None = None
 
 
 class InvocationBody(TaskBody):

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from multigraft.errors import InvalidRequestError
 from multigraft.model.pooling.pooler import Floats
-from multigraft.server.generation.pieces import Encoded
+from multigraft.server.generation.pieces import RawJson
 
 DtypeName = Literal["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]
 Endianness = Literal["native", "big", "little"]
@@ -44,8 +44,8 @@ class Encoding:
                 "has a larger one; use float32"
             )
 
-    def __call__(self, data: Floats) -> Encoded:
-        return Encoded(self._base64(data.reshape(-1)) if self.is_base64 else _floats(data))
+    def __call__(self, data: Floats) -> RawJson:
+        return RawJson(self._base64(data.reshape(-1)) if self.is_base64 else _floats(data))
 
     def _base64(self, values: Floats) -> Iterator[str]:
         yield '"'
