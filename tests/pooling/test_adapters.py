@@ -242,6 +242,12 @@ def test_the_digest_covers_what_changes_an_output(report, copy, embedder, judge,
     assert len({*digests} - {None}) == len(digests)
 
 
+def test_check_gives_an_embedders_digest_over_a_base_that_only_pools(base, report, embedder):
+    with LLM(base, runner="pooling", num_threads=1, max_model_len=64) as llm:
+        [output] = llm.embed([TOKENS], lora_request=embedder.path)
+    assert output.adapter_digest == report(embedder.path).digest
+
+
 def test_a_chat_adapter_keeps_its_digest_beside_a_stray_config(report, base, tmp_path):
     name = "base_model.model.model.layers.0.self_attn.q_proj"
     outputs, inputs = load_file(base / "model.safetensors")[f"{name[17:]}.weight"].shape

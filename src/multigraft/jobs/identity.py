@@ -51,8 +51,8 @@ class Identity:
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
-        # Only the lines that pool depend on it, and not on whether the model also writes text.
-        self.pooler = _short(replace(model.pooler, generates=True).digest(model.head).encode())
+        # Only the lines that pool depend on it.
+        self.pooler = _short(model.pooler.digest(model.head).encode())
         self._alike = cache(self._has_same_layers)
         # The engine cuts a context that was not asked for to what its cache holds.
         self.longest_context = config.max_model_len or model.spec.max_positions

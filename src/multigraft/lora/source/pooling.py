@@ -58,7 +58,9 @@ def pooling_of(model: Model, plan: AdapterPlan, read: ReadFile, text: TextFiles 
         if not (plan.has_lm_head and base.generates):
             raise
         return Pooling(model, Pooler(refusal=str(error)))
-    if pooler == base and not (plan.head or dense):
+    # An embedder keeps its pooler, or its digest would depend on whether the base writes text.
+    is_embedder = pooler.kind == "embed" and not plan.has_lm_head
+    if pooler == base and not (plan.head or dense or is_embedder):
         return Pooling(model)
     return Pooling(model, pooler, dense)
 

@@ -92,7 +92,7 @@ class Pooler:
 
     def digest(self, head: Head) -> str:
         """Fields at their defaults are left out, so that a new field changes no digest."""
-        usual = asdict(Pooler())
+        usual = asdict(Pooler(generates=self.generates))  # which changes no pooled value
         fields = {key: value for key, value in asdict(self).items() if value != usual[key]}
         layers = [(x.weight.shape, x.bias is None, x.activation) for x in head]
         digest = hashlib.sha256(json.dumps([fields, layers], sort_keys=True).encode())
