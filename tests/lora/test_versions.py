@@ -1,15 +1,17 @@
 """A ref stands for one version of a folder, however the folder is rewritten."""
 
+import errno
 import os
 import shutil
+from unittest.mock import Mock, patch
 
 import pytest
 
 from multigraft.core.adapter import StaleAdapterError
-from multigraft.errors import AdapterError
+from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.source import weights
 from tests.lora.fake_clock import FakeClock
-from tests.pooling.files import MEAN, add_files
+from tests.pooling.files import MEAN, add_files, add_mean_and_dense
 
 
 @pytest.fixture(autouse=True)
@@ -127,6 +129,20 @@ def test_a_trainer_between_its_config_and_its_pooling(llama, saved, save, check,
     save(llama.graft(seed=1), saved.path)
     clock.after(0.2, add_files, saved.path, {"1_Pooling/config.json": {"pooling_mode": "max"}})
     assert check(saved.path).pooler.method == "MAX"
+
+
+def test_a_passing_failure_does_not_take_an_adapters_head(saved, check):
+    def failing(number):
+        read = Mock(side_effect=OSError(number, os.strerror(number)))
+        return patch("multigraft.lora.source.pooling_files.read_within", read)
+
+    add_mean_and_dense(saved.path, 16)
+    with failing(errno.EMFILE), pytest.raises(OverloadedError):
+        check(saved.path)
+    ref = check(saved.path)
+    with failing(errno.EIO), pytest.raises(AdapterError, match=r"modules\.json cannot be read"):
+        ref.read()
+    assert ref.read().head
 
 
 def test_a_folder_that_keeps_changing_is_taken_after_a_bounded_wait(

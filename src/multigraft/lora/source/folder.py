@@ -124,18 +124,30 @@ def _check(reader: AdapterReader, folder: Path, version: Version) -> CheckedAdap
     with open_weights(folder / version.weights.name, version.is_gguf) as (infos, _):
         plan = reader.plan(peft_config, infos)
     text = text_in(folder, [stamp.name for stamp in version.text]) if version.weights.name else None
+    pooling = _pooling(reader, folder, version, plan, text)
     # A read makes the plan again. That takes a millisecond, and keeps a thousand refs small.
-    read = partial(unless_changed, folder, version, partial(_read, reader, folder, version, text))
-    ref = with_text(planned_ref(str(folder), version, plan, read), text)
-    ref = _pooling(reader, folder, version, plan, text).ref(ref)
+    read = partial(_read, reader, folder, version, text, pooling.pooler)
+    ref = planned_ref(str(folder), version, plan, partial(unless_changed, folder, version, read))
+    ref = pooling.ref(with_text(ref, text))
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
 
 
-def _read(reader: AdapterReader, folder: Path, version: Version, text: TextFiles | None) -> Adapter:
+def _read(
+    reader: AdapterReader,
+    folder: Path,
+    version: Version,
+    text: TextFiles | None,
+    checked: Pooler | None,
+) -> Adapter:
     peft_config = _peft_config(folder, version)
     with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
         adapter = reader.read(plan := reader.plan(peft_config, infos), values())
-    return _pooling(reader, folder, version, plan, text).adapter(adapter)
+    if not checked or checked.refusal:
+        return adapter
+    pooling = _pooling(reader, folder, version, plan, text)
+    if pooling.pooler and pooling.pooler.refusal:  # Its requests count on the head.
+        raise AdapterError(f"{folder}: {pooling.pooler.refusal}")
+    return pooling.adapter(adapter)
 
 
 def _pooling(

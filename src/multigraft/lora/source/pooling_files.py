@@ -7,6 +7,7 @@ from pathlib import Path
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.plan import errors_about
+from multigraft.lora.source.presence import raise_if_shortage
 from multigraft.lora.source.text_files import read_within
 from multigraft.model.damage import describe_renaming
 from multigraft.model.files import CONFIG
@@ -46,7 +47,11 @@ def pooling_names(folder: Path, listing: set[str]) -> Iterator[str]:
 def read_file(folder: Path, present: Collection[str], name: str) -> bytes | None:
     if name in present:
         with errors_about(name):
-            return read_within(folder.resolve(), name)
+            try:
+                return read_within(folder.resolve(), name)
+            except OSError as error:
+                raise_if_shortage(error)
+                raise
     # Without one of these files, defaults would silently take its place.
     if name in (CONFIG, MODULES) and (advice := describe_renaming(folder, name)):
         raise AdapterError(f"it has no {name}; {advice}")
