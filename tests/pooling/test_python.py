@@ -3,6 +3,7 @@
 import asyncio
 import math
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from multigraft import LLM, AsyncLLMEngine, PoolingParams
 from multigraft.cli.generate import _require_template  # noqa: F401
-from multigraft.errors import InvalidRequestError
+from multigraft.errors import InvalidRequestError, OverloadedError
 from tests.engine.rig import greedy, tokens
 from tests.pooling import making
 from tests.pooling.files import add_mean
@@ -159,6 +160,20 @@ def test_embeddings_score_by_cosine_and_read_a_query_once(made, monkeypatch):
     wanted = [cosine(query, prompted_mean(made, "Passage: ", x)) for x in [*TEXTS, TEXTS[0]]]
     assert_allclose([each.outputs.score for each in outputs], wanted, atol=1e-3)
     assert sizes == [3]
+
+
+def test_a_cosine_never_mixes_two_versions_of_an_adapter(made, monkeypatch):
+    def rewritten(requests, **options):
+        """The engine resolves a request again when its files have changed."""
+        requests[-1] = replace(requests[-1], adapter=made.embedder.path, resolved=None)
+        return generate(requests, **options)
+
+    generate = made.llm.engine.generate
+    monkeypatch.setattr(made.llm.engine, "generate", rewritten)
+    kept, mixed = made.llm.score("a", TEXTS, lora_request=made.prompted, on_error="return")
+    assert not kept.error and mixed.error and math.isnan(mixed.outputs.score)
+    with pytest.raises(OverloadedError, match="rewritten"):
+        made.llm.score("a", TEXTS, lora_request=made.prompted)
 
 
 @pytest.mark.parametrize("length", [None, 11, 12, 30])

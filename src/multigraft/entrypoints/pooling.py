@@ -150,6 +150,8 @@ class PoolingMethods:
         ):
             for each in outputs:
                 for index, output in scoring.add(*each) if scoring else [each]:
+                    if output.error and raises(on_error):
+                        raise output.error
                     progress.add(index, output, convert(pooling_output(output)))
         return progress.outputs()
 

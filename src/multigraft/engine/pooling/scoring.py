@@ -81,7 +81,7 @@ class Scoring:
         self._embedded.clear()
 
     def add(self, index: int, output: RequestOutput) -> Iterator[IndexedOutput]:
-        """The pairs that this output completes, by index. Each `pooled.data` has one value."""
+        """The pairs that this output completes, by index: one value each, or an error."""
         self._outputs[index] = output
         for pair in self._readers[index]:
             request_id, parts = self._pairs[pair]
@@ -120,6 +120,9 @@ def _scored(outputs: Sequence[RequestOutput]) -> RequestOutput:
     if len(outputs) == 1 or len(vectors) < 2:
         return next((each for each in outputs if not each.pooled), outputs[0])
     query, document = outputs
+    if query.adapter_digest != document.adapter_digest:
+        problem = "the adapter was rewritten between a query and its document; try again"
+        return replace(document, pooled=None, error=OverloadedError(problem))
     first, second = (vector.astype(np.float64) for vector in vectors)
     norms = np.sqrt(np.square(first).sum() * np.square(second).sum())
     cosine = (first * second).sum(keepdims=True) / max(norms, 1e-12)

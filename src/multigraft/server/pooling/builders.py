@@ -111,6 +111,8 @@ class ScoreBuilder(PoolingBuilder):
         if delta.pooled:
             self.begin(prompt, delta)  # A text that is embedded once counts once, as on the bill.
             for pair, scored in self._scoring.add(prompt, delta):
+                if scored.error:
+                    raise scored.error
                 self._scores[pair] = float(cast("Pooled", scored.pooled).data[0])
 
     def item(self, index: int) -> Object:
