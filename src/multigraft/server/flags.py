@@ -134,7 +134,7 @@ def read_settings(
     return ServerSettings(
         response_store_bytes=response_store_bytes,
         response_store_seconds=store_seconds,
-        names=checks.texts("--served-model-name", served_model_name or []),
+        names=[*dict.fromkeys(checks.texts("--served-model-name", served_model_name or []))],
         key_digests=[key_digest(key.encode(errors="surrogateescape")) for key in api_key or []],
         tenants_file=None if tenants is None else _tenants_file(tenants),
         allowed_hosts=[*map(_host, checks.texts("--allowed-hosts", allowed_hosts or []))],
