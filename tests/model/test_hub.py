@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 
 from multigraft import LLM
@@ -15,6 +15,7 @@ from multigraft.model.load import open_model, outline_model
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized.written import edit_config, gptq
 from tests.model.small import save_tokenizer, small_model
+from tests.pooling.making import add_modules
 
 NAME, INDEX = "owner/tiny", "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -240,3 +241,26 @@ def test_modelscope_is_refused_and_a_folder_ignores_it_and_the_revision(tmp_path
         LLM("qwen/Qwen-7B", revision="v1.1.8")
     with LLM(small_model("qwen1", tmp_path), revision="v1.1.8") as llm:
         assert llm.generate("hello", use_tqdm=False)[0].outputs[0].token_ids
+
+
+def test_pooling_files_that_were_never_fetched_are_missed_offline(
+    remote, folder, monkeypatch, caplog
+):
+    add_modules(folder, outline_model(NAME, Hub(), None, None).spec.hidden_size)
+    for name in ("owner/listed", "owner/partial", "owner/embedder"):
+        remote.push(name, folder)
+    snapshot_download("owner/listed", allow_patterns=["config.json"])
+    snapshot_download("owner/partial", allow_patterns=["config.json", "modules.json"])
+    hf_hub_download("owner/embedder", "config.json")  # as transformers does, with no listing
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def pooler(name):
+        return outline_model(name, Hub(), None, None).pooler
+
+    assert "lacks modules.json" in pooler("owner/listed").refusal
+    assert "lacks tokenizer_config.json" in pooler("owner/partial").refusal
+    assert pooler("owner/listed").generates
+    assert not pooler(NAME).refusal
+    assert not caplog.text
+    assert not pooler("owner/embedder").refusal
+    assert "has no modules.json" in caplog.text

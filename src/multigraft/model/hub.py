@@ -85,6 +85,11 @@ class Hub:
         """The paths of a repository's files. If the hub fails, cached ones that `suffice`."""
         return self._repository(repository, revision).names(suffice)
 
+    def has(self, source: str, revision: str | None, name: str) -> bool | None:
+        """Whether `source` has a file that `folder` did not give. None if the hub cannot say."""
+        repository = self._repositories.get((source, revision))
+        return repository.has(name) if repository else False
+
     def tokenizer_folder(self, source: str, revision: str | None) -> Path:
         # The template for tools is also named, since a wildcard needs the hub's listing.
         templates = (f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "*"))

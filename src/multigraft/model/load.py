@@ -33,6 +33,7 @@ from multigraft.model.json_file import read_json
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.overrides import Settings, overridden
+from multigraft.model.pooling.cached import fetch_sentence_files
 from multigraft.model.pooling.checkpoints import describe, head_tensors, is_trunk, read_head
 from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.pooling.sentence_files import MODULES
@@ -100,7 +101,8 @@ def open_model(
     if path := find_gguf(source, hub, revision):
         return _open_gguf(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
-    folder, model = _outline(source, fetch, max_model_len, config_file, overrides or {})
+    has = partial(hub.has, source, revision)
+    folder, model = _outline(source, fetch, has, max_model_len, config_file, overrides or {})
     if pools and model.pooler.refusal:
         raise ModelError(f"{source}: {model.pooler.refusal}")
     named = find_scheme(model.settings, config_file or folder / CONFIG)
@@ -141,7 +143,8 @@ def outline_model(
     if path := find_gguf(source, hub, revision):
         return _open_gguf(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=holds_any([CONFIG]))
-    return _outline(source, fetch, max_model_len, config_file, overrides or {})[1]
+    has = partial(hub.has, source, revision)
+    return _outline(source, fetch, has, max_model_len, config_file, overrides or {})[1]
 
 
 def _is_pooling(model: Model, folder: Path, pools: bool) -> bool:
@@ -216,6 +219,7 @@ def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -
 def _outline(
     source: str,
     fetch: Fetch,
+    has: Callable[[str], bool | None],
     max_model_len: int | None,
     config_file: Path | None,
     overrides: Settings,
@@ -237,7 +241,8 @@ def _outline(
     program = build_program(spec)
     check_sizes(program, folder / CONFIG)
     try:
-        pooler, head = describe(source, settings, spec, fetch)
+        fetch_all = partial(fetch_sentence_files, source, settings, fetch, has)
+        pooler, head = describe(source, settings, spec, fetch_all)
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from error
     model = Model(source, spec, program, read, ends, defaults, settings=settings)

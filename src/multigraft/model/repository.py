@@ -8,7 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from tqdm.auto import tqdm
 
 from multigraft.errors import ModelError
@@ -35,7 +42,7 @@ class Repository:
         self._listing: list[str] = []
         self._is_settled = False  # whether later fetches must keep to the commit in `_folder`
         with self._explaining():
-            self._folder = self._cached()
+            self._folder = self._cached(revision, [])  # Even a partial copy may do.
             try:
                 self._list(revision)
             except errors.RevisionNotFoundError:
@@ -74,6 +81,15 @@ class Repository:
                 self._list(folder.name if folder and self._is_settled else self._revision)
         return self._listing
 
+    def has(self, name: str) -> bool | None:
+        """Whether the commit has a file that is not cached. None if nothing at hand says so."""
+        if self._listing:
+            return name in self._listing
+        commit = self._folder.name if self._folder else self._revision
+        if not self._cached(commit, [name]):  # A snapshot's download records the commit's files.
+            return True
+        return False if try_to_load_from_cache(self._name, name, self._cache_dir, commit) else None
+
     def _complete(self, patterns: Sequence[str]) -> Path:
         folder = self._folder
         if not folder or not (self._is_settled or folder.name == self._commit):
@@ -109,15 +125,15 @@ class Repository:
             elif pattern in self._listing or not 0 < len(self._listing) < _MAX_LISTED:
                 yield pattern
 
-    def _cached(self) -> Path | None:
+    def _cached(self, revision: str | None, needed: list[str]) -> Path | None:
         with suppress(errors.LocalEntryNotFoundError):
             return Path(
                 snapshot_download(
                     self._name,
-                    revision=self._revision,
+                    revision=revision,
                     cache_dir=self._cache_dir,
                     local_files_only=True,
-                    allow_patterns=[],  # With any pattern, a partial copy would be refused.
+                    allow_patterns=needed,
                 )
             )
         return None

@@ -34,16 +34,16 @@ def describe(
     if answering := _from_tokens(settings):
         return answering, ()
     trained = _trained(settings)
-    if fetch and (fetch([MODULES]) / MODULES).is_file():
-        try:
+    try:
+        if fetch and (fetch([MODULES]) / MODULES).is_file():
             if not trained:
                 refuse_own_code(settings, "AutoModel")
             pooler, head = read_sentence_files(_sentence_files(fetch), spec, trained)
-        except ModelError as error:
-            if trained:
-                raise
-            return Pooler(refusal=str(error)), ()  # It may still write text.
-        return replace(pooler, generates=not trained), head
+            return replace(pooler, generates=not trained), head
+    except ModelError as error:
+        if trained:
+            raise
+        return Pooler(refusal=str(error)), ()  # It may still write text.
     if trained:
         return trained, ()
     if settings["model_type"] == "qwen3" and re.fullmatch(_QWEN_RERANKER, name):
