@@ -17,7 +17,9 @@ from multigraft.entrypoints.rollouts.files import folder_contents, live_contents
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.history.pushed_files import stored_name
 from multigraft.lora.inspect import Inspector
+from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.adapter_dir import LocalDir
+from multigraft.lora.source.poolers import Poolers
 from multigraft.utils.deferred import run
 from tests.model.mock_hub import mock_hub
 from tests.model.small import small_model
@@ -348,6 +350,27 @@ def test_what_would_apply_before_the_invocation(report, base, tmp_path, options,
     making.adapt(making.load(base, "CAUSAL_LM"), tmp_path, "CAUSAL_LM", **options)
     edit(tmp_path / CONFIG, alora_invocation_tokens=INVOCATION)
     assert f"is an activated LoRA and uses {feature}" in report(tmp_path).error
+
+
+def test_check_compares_an_activated_loras_copy_of_the_embeddings(llm, report, judge, tmp_path):
+    judge.model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert not report(tmp_path).error
+    edit_tensors(tmp_path, lambda x: {k: v + ("embed_tokens" in k) for k, v in x.items()})
+    assert "changes the weight of model.embed_tokens" in report(tmp_path).error
+    with pytest.raises(AdapterError, match=r"changes the weight of model\.embed_tokens"):
+        llm.generate("a", lora_request=tmp_path)
+
+
+def test_check_warns_of_a_softmax_that_no_config_chose(report, copy):
+    assert not report(copy).warnings
+    (copy / "config.json").unlink()
+    [warning] = report(copy).warnings
+    assert "problem_type" in warning
+
+
+def test_a_refused_classifier_is_not_listed_as_writing_text(llm, copy):
+    edit(copy / "config.json", id2label={"0": "one of three"})
+    assert Poolers(AdapterReader(llm.engine.model, None, None)).of(copy).kind == "classify"
 
 
 def test_check_shows_each_kind(base, router, embedder, judge, monkeypatch, capsys):

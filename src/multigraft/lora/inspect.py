@@ -142,6 +142,13 @@ def _fill_pooling(report: Report, pooler: Pooler) -> None:
         report.labels, report.prompts = list(pooler.labels), dict(pooler.prompts)
         report.pooling = pooler.method
         report.activation = pooler.activation if pooler.use_activation else "identity"
+    is_unnamed = pooler.labels[:1] == ("LABEL_0",)
+    if is_unnamed and (pooler.kind, pooler.activation) == ("classify", "softmax"):
+        report.warnings.append(
+            "no config.json names its labels, and it gives a softmax over them, which is wrong for "
+            "a multi-label classifier or a regression; set id2label and problem_type, and call "
+            "model.config.save_pretrained on its folder"
+        )
 
 
 def _quantization(outline: Model, config: EngineConfig) -> str | None:

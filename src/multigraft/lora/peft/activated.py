@@ -1,6 +1,6 @@
 """Activated LoRA leaves the tokens before its invocation to the base, so it can hold only LoRA."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 
 from multigraft.backends.interface import ModuleDelta
 from multigraft.errors import AdapterError
@@ -24,9 +24,9 @@ def check_activated(config: PeftConfig, features: Collection[str], vocab_size: i
         )
 
 
-def check_frozen_copies(deltas: Mapping[str, ModuleDelta]) -> None:
+def check_frozen_copies(deltas: Iterable[tuple[str, ModuleDelta]]) -> None:
     """PEFT saves the embeddings beside LoRA on the LM head, and they must be the base's."""
-    for name, delta in deltas.items():
+    for name, delta in deltas:
         if delta.rows is not None:
             raise _applies_before(f"changes the weight of {name}")
 

@@ -95,7 +95,7 @@ class AdapterReader:
         except ModelError as error:
             raise AdapterError(f"it needs the base model's weights, and {error}") from error
         if plan.invocation:
-            check_frozen_copies(deltas)
+            check_frozen_copies(deltas.items())
         return Adapter(digest, deltas, plan.head.read(arrays, self.model.head) if plan.head else ())
 
     def digest(self, plan: AdapterPlan, file: BufferedIOBase) -> str:
@@ -107,6 +107,9 @@ class AdapterReader:
         arrays = StoredArrays(plan.runs, file)
         digest = hash_values(plan.structure_digest, plan.runs, file, checks=True)
         check_parameters(plan.others, arrays, self.model.read)
+        if plan.invocation:
+            copies = [module for module in plan.others if "weight" in module.tensors]
+            check_frozen_copies(module_deltas(copies, arrays, self.model.read))
         pairs = {name: [a, b] for name, a, b, _ in plan.plain} | {
             module.target.name: [module.tensors[role].name for role in module.lora_roles]
             for module in plan.others

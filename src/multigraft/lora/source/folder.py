@@ -65,7 +65,7 @@ def check_folder(
 
 
 def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
-    """Read all of the adapter. The base's weights are read only if A and B have no effect."""
+    """Read all of the adapter. The base's weights are read only to compare with them."""
 
     def inspect() -> Inspection:
         checked, peft_config = _check(reader, folder, version), _peft_config(folder, version)
