@@ -15,7 +15,6 @@ from multigraft.model.load import open_model, outline_model
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized.written import edit_config, gptq
 from tests.model.small import save_tokenizer, small_model
-from tests.pooling.making import add_modules
 
 NAME, INDEX = "owner/tiny", "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -246,7 +245,10 @@ def test_modelscope_is_refused_and_a_folder_ignores_it_and_the_revision(tmp_path
 def test_pooling_files_that_were_never_fetched_are_missed_offline(
     remote, folder, monkeypatch, caplog
 ):
-    add_modules(folder, outline_model(NAME, Hub(), None, None).spec.hidden_size)
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    listed = [{"type": f"sentence_transformers.models.{k}", "path": x} for k, x in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    outline_model(NAME, Hub(), None, None)  # pushed before it had that file
     for name in ("owner/listed", "owner/partial", "owner/embedder"):
         remote.push(name, folder)
     snapshot_download("owner/listed", allow_patterns=["config.json"])
