@@ -1,6 +1,8 @@
 """Whole checkpoints that classify, embed or rerank, against transformers."""
 
 import json
+import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -288,6 +290,15 @@ def test_such_a_model_still_writes_text(chat, tmp_path, kind, cause):
         assert llm.generate(PROMPT, use_tqdm=False)[0].outputs[0].token_ids
         with pytest.raises(InvalidRequestError, match=cause):
             pooled(llm)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(os.mkfifo, "not a regular file"), (partial(os.symlink, "gone"), "broken")]
+)
+def test_a_pooling_file_that_is_no_file_is_named(chat, tmp_path, make, cause):
+    make(changed(chat[0], folder := tmp_path / "model", MEAN) / "sentence_bert_config.json")
+    with start(folder) as llm, pytest.raises(InvalidRequestError, match=cause):
+        pooled(llm)
 
 
 def test_older_files_from_the_hub_as_windows_saves_them(chat, tmp_path):

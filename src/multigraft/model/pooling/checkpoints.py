@@ -1,5 +1,6 @@
 """Find how a whole checkpoint pools, from its config and the files beside it."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from multigraft.errors import ModelError
 from multigraft.model.causality import refuse_own_code
+from multigraft.model.damage import describe_damage
 from multigraft.model.pooling.labels import classifier
 from multigraft.model.pooling.pooler import HEAD_NAMES, Dense, Floats, Head, Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES, file_names, read_sentence_files
@@ -150,10 +152,12 @@ def _from_tokens(settings: Settings) -> Pooler | None:
 def _sentence_files(fetch: Callable[[Sequence[str]], Path]) -> dict[str, bytes]:
     def read(name: str) -> bytes:
         try:
+            if not (folder / name).is_file():  # Opening a pipe would hang.
+                raise ModelError(f"{name} {describe_damage(folder / name)}")
             return (folder / name).read_bytes()
         except OSError as error:
             raise ModelError(f"{name} cannot be read: {error.strerror}") from error
 
     folder = fetch([MODULES])
     fetch(names := file_names(read(MODULES)))
-    return {name: read(name) for name in names if (folder / name).exists()}
+    return {name: read(name) for name in names if os.path.lexists(folder / name)}
