@@ -123,10 +123,10 @@ def test_the_listing_opens_no_adapter(local, root, monkeypatch):
     place(local, root, 4, "saved again")
     monkeypatch.setattr(folder_source, "open_weights", None)
     assert local.listing() == {
-        "pushed": (None, local.digest(0), False),
-        "used": (None, local.digest(1), True),
-        "unused": (None, None, False),
-        "saved again": (None, None, False),
+        "pushed": (None, local.digest(0), False, None),
+        "used": (None, local.digest(1), True, None),
+        "unused": (None, None, False, None),
+        "saved again": (None, None, False, None),
     }
 
 
