@@ -19,7 +19,7 @@ class BlockingRegistry(AdapterRegistry):
             BaseCheck(BaseModelId(model.name), hub),
         )
         vocabulary = Vocabulary(
-            SimpleNamespace(fingerprint="", vocabulary_fingerprint="", chat_template=""),
+            SimpleNamespace(frames=(), fingerprint="", vocabulary_fingerprint="", chat_template=""),
             0,
             frozenset(),
         )
