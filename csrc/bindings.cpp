@@ -89,7 +89,8 @@ SampleSpec to_sample_spec(const nb::tuple& source) {
 }
 
 SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners) {
-  require(source.size() == 11, "expected a SequenceInput");
+  // Its later fields serve only a back end that runs ahead.
+  require(source.size() >= 11, "expected a SequenceInput");
   SequenceInput input;
   read(source[0], input.tokens);
   read(source[1], input.start);

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +96,7 @@ def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
         {
             field.name: getattr(good.sample_specs[0].sampling, field.name)
             for field in fields(Sampling)
+            if field.init
         },
     )
     places = [
@@ -110,12 +112,17 @@ def test_any_work_is_run_or_refused(index, machine, is_adapted, data):
     }
     for part, name in data.draw(st.lists(st.sampled_from(places), min_size=1, max_size=4)):
         part[name] = data.draw(special.get(name, near(part[name])))
-    sample_spec = SampleSpec(**parts[1] | {"sampling": Sampling(**parts[2])})
+    sample_spec = SampleSpec(**parts[1] | {"sampling": SimpleNamespace(**parts[2])})
     before = data.draw(st.sampled_from([0, 0, 1, 17, 18]))
     specs = [*good.sample_specs * before, sample_spec]
     with suppress(*REFUSALS):
-        [(_, tokens, _)] = runner.run([SequenceInput(**parts[0] | {"sample_specs": specs})])
+        [(_, tokens, *_)] = runner.run([SequenceInput(**parts[0] | {"sample_specs": specs})])
         assert all(-1 <= x < spec.vocab_size for x, spec in zip(tokens, specs, strict=True))
+    with suppress(*REFUSALS):
+        count = data.draw(small)
+        pooling = SequenceInput(**parts[0] | {"sample_specs": (), "num_hidden": count})
+        [(*_, hidden)] = runner.run([pooling])
+        assert len(hidden) == 4 * count * PROGRAMS[index][-1].src.width
     assert runner.run([good]) == expected
 
 
@@ -185,7 +192,7 @@ def test_any_program_is_run_or_refused(program, machine, quantization, data):
             patch.setattr(_native, name, meddler.meddling(getattr(_native, name)))
         Binding(program, read, *machine, quantization if machine[1] else None, 1)
         runner = runner_of(meddler.model, program=program)
-        [(_, [token], _)] = runner.run([good_input(program=program)])
+        [(_, [token], *_)] = runner.run([good_input(program=program)])
         assert -1 <= token < VOCAB_SIZE
 
 
@@ -320,7 +327,7 @@ def test_any_quantized_matrix_is_run_or_refused(machine, own, data):
     with pytest.MonkeyPatch.context() as patch, suppress(*REFUSALS):
         patch.setattr(_native, "Model", lambda *_: meddler)
         Binding(GPT2, read, machine[0], True, None, 1, tensors)
-        [(_, [token], _)] = runner_of(meddler.model, program=GPT2).run([good_input(program=GPT2)])
+        [(_, [token], *_)] = runner_of(meddler.model, program=GPT2).run([good_input(program=GPT2)])
         assert -1 <= token < VOCAB_SIZE
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from multigraft.server.client import key_digest
+from multigraft.server.pooling.paths import RERANK_PATHS, SCORE_PATHS
 from tests.server.rig import LONG, body, refusal, rigged, tokens, until
 
 HEX_KEY = "0f" * 32
@@ -37,6 +38,9 @@ WITH_MODEL = {
     "/v1/responses/input_tokens": {"input": "Hi"},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5]},
+    **{path: {"input": "Hi"} for path in ("/v1/embeddings", "/classify", "/pooling")},
+    **{path: {"text_1": "Hi", "text_2": "Ho"} for path in SCORE_PATHS},
+    **{path: {"query": "Hi", "documents": ["Ho"]} for path in RERANK_PATHS},
 }
 
 
@@ -151,9 +155,9 @@ def test_a_tenant_lists_only_its_own(rig):
 
 @pytest.mark.parametrize("path", WITH_MODEL)
 def test_anothers_adapter_looks_like_one_that_does_not_exist(rig, path):
-    usual = WITH_MODEL[path]
+    usual, status = WITH_MODEL[path], 400 if path == "/classify" else 200  # None has a head.
     for key, name in ((RIVAL, "rival-a"), (RIVAL, "rival-loaded"), (ACME, "acme-a"), (SMALL, None)):
-        assert post(rig, key, path, **usual, model=name).status_code == 200
+        assert post(rig, key, path, **usual, model=name).status_code == status
 
     def answers(name):
         requests = [

@@ -4,6 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from multigraft.backends.interface import Batch
+
 PAGE_TOKENS: int
 
 def instruction_sets() -> list[str]: ...
@@ -209,5 +211,5 @@ class Runner:
         /,
     ) -> None: ...
     def run(
-        self, batch: Sequence[tuple[object, ...]], /
+        self, batch: Batch, /
     ) -> list[tuple[bool, list[int], list[tuple[float, int, list[int], list[float]]], bytes]]: ...

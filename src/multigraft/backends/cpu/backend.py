@@ -19,7 +19,6 @@ from multigraft.backends.interface import (
     Batch,
     ModuleDelta,
     Scores,
-    SequenceInput,
     SequenceOutput,
     StepResult,
 )
@@ -42,9 +41,6 @@ def default_rows(program: Program) -> int:
     mixtures = (op for op in program if isinstance(op, Experts))
     wanted = (_EXPERT_ROWS * len(op.experts) // op.routing.top_k for op in mixtures)
     return min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS)
-
-
-_FIELDS = SequenceInput._fields.index("key")  # that the native runner reads
 
 
 class CpuBackend:
@@ -98,7 +94,7 @@ class CpuBackend:
         return self._binding.adapter(modules)
 
     def run(self, batch: Batch) -> StepResult:
-        outputs, width = self._runner.run([each[:_FIELDS] for each in batch]), self._hidden_size
+        outputs, width = self._runner.run(batch), self._hidden_size
         return [
             SequenceOutput(
                 *(finite, tokens, [Scores(*each) for each in scores]),
