@@ -73,6 +73,24 @@ def test_a_half_finished_output_is_finished_whole(tmp_path, monkeypatch, context
         assert name not in new or (found, found["error"]) == (wanted, None)
 
 
+def test_pooling_files_beside_an_adapter_change_only_the_lines_that_pool(tmp_path, monkeypatch):
+    write_folders(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    flags = "-i", "input", "-o", "vectors", "--model", "base", "--adapter-dir", "adapters"
+    line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"model": "plain", "input": [3, 4]}}
+    write(Path("input"), [line])
+    assert batch(*flags) == 0
+
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    listed = [{"path": at, "type": f"sentence_transformers.models.{kind}"} for at, kind in modules]
+    Path("adapters/plain/modules.json").write_text(json.dumps(listed))
+    Path("adapters/plain/1_Pooling").mkdir()
+    Path("adapters/plain/1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    assert "the adapter 'plain' has changed" in batch(*flags)
+    output = Path(shutil.copyfile(STORED / "output.jsonl", "output"))
+    assert "1 of 12 lines failed" in finish(output, 48)
+
+
 @pytest.mark.parametrize(
     ("stores_head", "model"), [(False, "f633891dcc4692dc"), (True, "f6a0b179b22833c3")]
 )

@@ -62,7 +62,7 @@ class Identity:
             if call_format == settings.formats.calls
         )
         self.tool_call_parser = next(names, BY_TEMPLATE)
-        self._locate, self._digest = cache(self._finder.folder), cache(_read_digest)
+        self._locate, self._digest = cache(self._finder.folder), cache(self._read_digest)
         self.migrated = cache(self._migrated)
 
     @cached_property
@@ -114,6 +114,11 @@ class Identity:
         self._dir.fetch(name)
         return self._dir.find(name)
 
+    def _read_digest(self, reader: AdapterReader, folder: Path, _: Version) -> str:
+        """The first release, whose readers are the others, read no pooling files."""
+        found = inspect_folder(reader, folder)
+        return found.summary.digest if reader is self._reader else found.text_digest
+
     def _pinned(self, name: str, prefix: str, reader: AdapterReader) -> str | None:
         if not prefix or not self._folder(name):
             return None
@@ -142,10 +147,6 @@ class Identity:
 
 def _canonical(overrides: dict[str, object]) -> str | None:
     return json.dumps(overrides, sort_keys=True) if overrides else None
-
-
-def _read_digest(reader: AdapterReader, folder: Path, _: Version) -> str:
-    return inspect_folder(reader, folder).summary.digest
 
 
 def _tokenizer_digests(path: Path) -> dict[str, str | None]:

@@ -120,7 +120,10 @@ class BatchJob:
     def _input_entry(self, number: int, record: Record) -> IndexEntry:
         """The input line of a success, which must be what this run would have made."""
         self._check_setup(record)
-        self._pin({name: self.identity.migrated(name, old) for name, old in record.models.items()})
+        models = record.models
+        if "pooler" not in record.setup:  # The first release wrote no line that pools.
+            models = {name: self.identity.migrated(name, old) for name, old in models.items()}
+        self._pin(models)
         entry = self.index.with_id(record.custom_id)
         if entry is None:
             problem = f"{self._source.name} has no such line"

@@ -44,6 +44,7 @@ class Inspection(NamedTuple):
     plan: AdapterPlan
     summary: WeightsSummary
     num_bytes: int  # of the weights' file
+    text_digest: str  # of all that decides generated text, so without its pooler
 
 
 def is_adapter(folder: Path) -> bool:
@@ -72,8 +73,9 @@ def inspect_folder(reader: AdapterReader, folder: Path) -> Inspection:
         with open_weights(folder / version.weights.name, version.is_gguf) as (infos, values):
             summary = reader.inspect(plan := reader.plan(peft_config, infos), values())
         pooling = _pooling(reader, folder, version, plan, checked.ref.text)
-        digest = joint_digest(pooling.digest(summary.digest), checked.ref.text)
-        return Inspection(checked, plan, summary._replace(digest=digest), version.weights.size)
+        text_digest = joint_digest(summary.digest, text := checked.ref.text)
+        summary = summary._replace(digest=joint_digest(pooling.digest(summary.digest), text))
+        return Inspection(checked, plan, summary, version.weights.size, text_digest)
 
     version = settled_version(folder)
     return unless_changed(folder, version, inspect)
