@@ -144,7 +144,8 @@ class NullDriver:
             **dict.fromkeys(idle, _nothing),
             "Stream": _Stream,
             "Event": _Event,
-            "CUDAGraph": self._graph,
+            # It must be a class, since libraries name it in their annotations.
+            "CUDAGraph": type("CUDAGraph", (), {"__new__": lambda _: self._graph()}),
             "graph": self._capturing,
             "is_current_stream_capturing": lambda: self._captured is not None,
         }
