@@ -115,7 +115,8 @@ def draw_blend(rng, setup, refs):
     """Like the input processor, allow only a blend that fits an empty engine."""
     if rng.random() > setup.adapter_share:
         return ()
-    if rng.random() < 0.75:
+    # Only at this limit can blends be too many for a step, so it gets more of them.
+    if rng.random() < (0.4 if setup.config.max_loras == 2 else 0.75):
         return ((rng.choice([refs[0], *refs]), rng.choice([1.0, 1.0, 1.0, 0.5])),)
     first, second = rng.sample(refs, 2)
     fits = first.num_values + second.num_values <= setup.adapter_values
