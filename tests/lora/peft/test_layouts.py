@@ -166,7 +166,7 @@ def test_a_blend_adds_the_scaled_differences(families):
 def test_what_a_plan_says(llama, save, check, options, features, blends):
     path = save(llama.graft(**options)).path
     blind = AdapterReader(dataclasses.replace(llama.model, read=None), None, None)
-    _, plan, contents, _ = inspect_folder(blind, path)
+    _, plan, contents, *_ = inspect_folder(blind, path)
     adapter = check(path).read()
     assert (plan.features, plan.blends, set(plan.ranks.values())) == (features, blends, {4})
     assert contents == (adapter.digest, [], None)
