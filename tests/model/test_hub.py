@@ -263,6 +263,6 @@ def test_pooling_files_that_were_never_fetched_are_missed_offline(
     assert "lacks tokenizer_config.json" in pooler("owner/partial").refusal
     assert pooler("owner/listed").generates
     assert not pooler(NAME).refusal
+    assert "has no modules.json" in pooler("owner/embedder").refusal
+    assert pooler("owner/embedder").generates
     assert not caplog.text
-    assert not pooler("owner/embedder").refusal
-    assert "has no modules.json" in caplog.text

@@ -1,6 +1,5 @@
 """Without the hub, a file that was never fetched must not pass for one that a model lacks."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,8 +7,6 @@ from multigraft.errors import ModelError
 from multigraft.model.files import Fetch
 from multigraft.model.pooling.checkpoints import Settings, is_trunk
 from multigraft.model.pooling.sentence_files import MODULES
-
-logger = logging.getLogger("multigraft")
 
 _REMEDY = "start it once with the hub in reach, or pass a folder that has all its files"
 
@@ -25,11 +22,7 @@ def fetch_sentence_files(
     missing = {name: has(name) for name in names if not (folder / name).exists()}
     if uncached := [name for name, exists in missing.items() if exists]:
         raise ModelError(f"its cached copy lacks {uncached[0]}, which says how it pools; {_REMEDY}")
-    # transformers caches no listing, and a warning for every chat model would be noise.
+    # transformers caches no listing, so only a model that looks like an embedder is doubted.
     if missing.get(MODULES, False) is None and (is_trunk(settings) or "embed" in source.lower()):
-        logger.warning(
-            "The cached copy of %r has no %s, so an embedding is the last token, normalized. If "
-            "the model has that file, %s.",
-            *(source, MODULES, _REMEDY),
-        )
+        raise ModelError(f"its cached copy has no {MODULES}, which may say how it pools; {_REMEDY}")
     return folder
