@@ -14,10 +14,9 @@ from torch import Tensor
 
 from multigraft.backends.cuda.capture import CAPTURE_LOCK, GraphPool, streams_of
 from multigraft.backends.cuda.kernels import card
-from multigraft.backends.cuda.pinned import POOL, keep_forever
+from multigraft.backends.cuda.pinned import POOL, buffer_size, keep_forever
 
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
-_LEAST_FETCH_BYTES = 1 << 16  # so that most fetches share buffers, since pinning memory is slow
 
 
 def host_tensor(array: NDArray[Any]) -> Tensor:
@@ -96,7 +95,7 @@ class Device:
 
     def fetch(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         """Start a copy to the host. The returned function waits for it, and not for later work."""
-        size = 1 << (max(tensor.nbytes, _LEAST_FETCH_BYTES) - 1).bit_length()
+        size = buffer_size(tensor.nbytes)
         spare = self._spare_for_fetches.setdefault(size, [])
         buffer = spare.pop() if spare else self.pinned(size, torch.uint8)
         copy = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)

@@ -21,6 +21,11 @@ def keep_forever(value: T) -> T:
     return value
 
 
+def buffer_size(num_bytes: int) -> int:
+    """Sizes are few, so that most uses share buffers, since pinning memory is slow."""
+    return 1 << (max(num_bytes, _LEAST_BYTES) - 1).bit_length()
+
+
 class PinnedPool:
     """Buffers of bytes, in powers of two. Any thread or finalizer may take or give one."""
 
@@ -28,7 +33,7 @@ class PinnedPool:
         self._spare = defaultdict[int, list[Tensor]](list)
 
     def take(self, num_bytes: int) -> Tensor:
-        size = 1 << (max(num_bytes, _LEAST_BYTES) - 1).bit_length()
+        size = buffer_size(num_bytes)
         try:
             return self._spare[size].pop()
         except IndexError:

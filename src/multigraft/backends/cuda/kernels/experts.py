@@ -112,19 +112,25 @@ def grouped_gemm(x: Tensor, weights: Tensor, biases: Tensor | None, routes: Rout
     return y
 
 
+@triton.jit
+def expert_tile(counts, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """This program's expert, and which of that expert's tiles of rows it takes."""
+    each = tl.arange(0, BLOCK)
+    num_tiles = (tl.load(counts + each, each < EXPERTS, 0) + ROWS - 1) // ROWS
+    earlier = tl.cumsum(num_tiles, 0) <= tl.program_id(0)
+    return tl.sum(earlier.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(earlier, num_tiles, 0))
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _grouped_gemm(
     x, weights, biases, y, counts, pairs, num_rows, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, PAIRS_A_ROW: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    each = tl.arange(0, BLOCK)
-    num_tiles = (tl.load(counts + each, each < EXPERTS, 0) + ROWS - 1) // ROWS
-    earlier = tl.cumsum(num_tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, tile = expert_tile(counts, EXPERTS, BLOCK, ROWS)
     if expert >= EXPERTS:
         return
-    place = (tl.program_id(0) - tl.sum(tl.where(earlier, num_tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    place = tile * ROWS + tl.arange(0, ROWS)
     live = (place < tl.load(counts + expert))[:, None]
     pair = tl.load(pairs + expert * num_rows + place[:, None], live, 0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from multigraft.backends.cuda.kernels import card
-from multigraft.backends.cuda.kernels.experts import Routes
+from multigraft.backends.cuda.kernels.experts import Routes, expert_tile
 from multigraft.model.quantized import values
 
 PLANE = tl.constexpr(64)
@@ -183,13 +183,9 @@ def _quantized_gemm(
         pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
         live, row = pair < num_rows, output
     else:
-        each = tl.arange(0, BLOCK)
-        num_tiles = (tl.load(counts + each, each < EXPERTS, 0) + ROWS - 1) // ROWS
-        earlier = tl.cumsum(num_tiles, 0) <= tl.program_id(0)
-        expert = tl.sum(earlier.to(tl.int32))
+        expert, tile = expert_tile(counts, EXPERTS, BLOCK, ROWS)
         if expert >= EXPERTS:
             return
-        tile = tl.program_id(0) - tl.sum(tl.where(earlier, num_tiles, 0))
         place = tile * ROWS + tl.arange(0, ROWS)[None, :]
         live, row = place < tl.load(counts + expert), expert * outputs + output
         pair = tl.load(pairs + expert * num_rows + place, live, 0)
