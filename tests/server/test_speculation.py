@@ -1,5 +1,6 @@
 """A server that speculates, against one that does not."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,6 +13,13 @@ from tests.server.running import serving
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 FLAGS = ("--served-model-name", "base", "--num-threads", 1, "--api-key=mine", "--api-key=other")
 FLAGS += ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+# On a tiny model, noise in the steps' times can make drafts look useless, so these are not timed.
+UNTIMED = """
+from multigraft.cli.main import main
+from multigraft.core.speculation.cost import StepCost
+StepCost.record = lambda *_: None
+main()
+"""
 SCHEMA = {
     "type": "object",
     "properties": {"what to say": {"enum": ["good morning to you", "guten Morgen, schöne Grüße"]}},
@@ -26,7 +34,8 @@ def servers(tiny_model):
     options = [(), ("--speculative-config", '{"method": "none"}')]
     with ExitStack() as stack:
         with ThreadPoolExecutor() as pool:
-            starts = [serving(tiny_model, *FLAGS, *each) for each in options]
+            command = [sys.executable, "-c", UNTIMED, "serve"]
+            starts = [serving(tiny_model, *FLAGS, *each, command=command) for each in options]
             servers = [*pool.map(stack.enter_context, starts)]
         for server in servers:
             server.http.headers["Authorization"] = "Bearer mine"
