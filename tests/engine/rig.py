@@ -127,6 +127,10 @@ class Rig:
         until(lambda: commands.qsize() >= wanted or future.done())
         return future
 
+    def await_bystanders(self):
+        for bystander in self._bystanders:
+            bystander.result(PATIENCE_SECONDS)
+
     def _ask_bystander(self):
         return self.generate("A bystander asks", greedy(12, logprobs=1))[0].outputs
 

@@ -59,6 +59,7 @@ def beside_a_bystander(rig, params):
     """The request's outputs, which begin together with a bystander's 12 tokens."""
     with rig.held():
         call = rig.start(rig.generate, "Hi", params)
+    rig.await_bystanders()
     return call.result()[0].outputs
 
 
