@@ -1,13 +1,15 @@
 """The interface between the scheduler and a back end."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from multigraft.backends.cache_size import CacheSize
+from multigraft.model.operands import Buffer, Weight
+from multigraft.model.vision.tower import Tower
 
 NO_TOKEN = NO_SLOT = -1
 MAX_ADDED_TOKENS = 2**16  # by which an adapter may grow the vocabulary
@@ -81,6 +83,13 @@ class SampleSpec(NamedTuple):
     allowed: bytes = b""  # a bit a token, lowest bit first; empty allows all
 
 
+class ImageRows(NamedTuple):
+    """Neighbouring tokens of one crop. Under bidirectional attention they reach its end."""
+
+    first: int  # an index in the input's tokens
+    embeddings: NDArray[Any]  # float32 (rows, the model's hidden size), contiguous
+
+
 class SequenceInput(NamedTuple):
     """One sequence's part of a step.
 
@@ -105,6 +114,10 @@ class SequenceInput(NamedTuple):
     state_writes: Sequence[tuple[int, int]] = ()
     # In place of logits, this many of its last rows give their hidden states after the final norm.
     num_hidden: int = 0
+    images: Sequence[ImageRows] = ()  # in order
+    # Rotary positions part from cache positions under M-RoPE. They are the cache positions plus
+    # this number, or else int32 (3, tokens), for the axes of a `Rotary`, in an input with images.
+    rotary_positions: int | NDArray[Any] = 0
     # The same in each step of a sequence, so that a back end finds what it has kept of it. What was
     # kept is checked against the input, so a wrong key costs only time.
     key: int = 0
@@ -140,6 +153,32 @@ class DeviceLostError(Exception):
     """No step can run again. Any other exception from a step leaves the back end usable."""
 
 
+class Encoding(Protocol):
+    """One crop on its way through a tower. Dropping it frees its memory."""
+
+    def run(self, stage: int, rows: range) -> None:
+        """Take these patches through one of the tower's `stages`.
+
+        Stages come in order, and a stage's rows in order, in multiples of the patches of a token.
+        How they are divided changes no bit on a CPU. After an exception, it is dropped.
+        """
+
+    def result(self) -> NDArray[Any]:
+        """The embeddings after the last stage, as float32 (tokens, the model's hidden size)."""
+
+
+class TowerBackend(Protocol):
+    """A tower's weights. The engine thread encodes with them between two steps."""
+
+    def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:
+        """As `Backend.prepare_adapter`, for the modules of the tower's ops."""
+
+    def start(
+        self, inputs: Mapping[Buffer, NDArray[Any]], adapters: Sequence[tuple[object, float]]
+    ) -> Encoding:
+        """`inputs` are what `Tower.inputs` gave. Several encodings may be under way at once."""
+
+
 class Backend(Protocol):
     """Runs a program over a paged KV cache and state slots. Only the engine thread calls `run`."""
 
@@ -157,6 +196,9 @@ class Backend(Protocol):
 
         A loader thread calls this while steps run. Dropping the result frees the memory.
         """
+
+    def load_tower(self, tower: Tower, read: Callable[[Weight], NDArray[Any]]) -> TowerBackend:
+        """Another thread calls this while steps run. A tower is never quantized."""
 
     def run(self, batch: Batch) -> StepResult:
         """A step writes only its inputs' own positions and slots, so it can be repeated."""

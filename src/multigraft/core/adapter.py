@@ -9,10 +9,19 @@ from multigraft.model.pooling.pooler import Head, Pooler
 
 
 @dataclass(frozen=True)
+class TowerDeltas:
+    """What an adapter changes in the vision tower. It stays on the host until an image needs it."""
+
+    digest: str  # of these changes alone
+    modules: Mapping[str, ModuleDelta]  # none that changes nothing, such as one whose B is zero
+
+
+@dataclass(frozen=True)
 class Adapter:
     digest: str  # of the content alone: no name, path or time goes into it
     modules: Mapping[str, ModuleDelta]
     head: Head = ()  # of its pooler
+    tower: TowerDeltas | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class AdapterRef:
     end_tokens: frozenset[int] = field(default=frozenset(), compare=False)  # of a live model
     pooler: Pooler | None = field(default=None, compare=False)  # None for the model's
     invocation: tuple[int, ...] = field(default=(), compare=False)  # of an activated LoRA
+    no_images: str = field(default="", compare=False)  # why it must get no image, if that is so
     tenant: str = field(default="", compare=False)  # in whose turn it is read
     name: str = field(default="", compare=False)  # by which it was asked for, if not by its path
 
@@ -52,6 +62,7 @@ class LoadedAdapter:
     draft_weights: object = None  # the same from a draft model's back end, if it carries adapters
     name: str = field(default="", kw_only=True)  # by which it was loaded, for the log
     head: Head = field(default=(), kw_only=True, compare=False)
+    tower: TowerDeltas | None = field(default=None, kw_only=True, compare=False)
 
 
 class StaleAdapterError(AdapterError):

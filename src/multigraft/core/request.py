@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import AdapterRef
+from multigraft.core.images.spans import ImageSpan
 
 # Masks and lists take the engine thread's time, so a sample pays for them from the step's budget.
 # The whole budget buys this much time, and each token has a little for nothing.
@@ -145,6 +146,7 @@ class Request:
     max_tokens: int  # already cut to the context
     seed: int = 0  # from 0 to 2**64 - 1
     adapters: tuple[tuple[AdapterRef, float], ...] = ()
+    images: tuple[ImageSpan, ...] = ()  # in order; their tokens are `Vision.image_token`
     # The position from which each adapter applies, if any of them is an activated LoRA.
     activations: tuple[int, ...] = ()
     # In place of tokens, it wants the hidden states of its prompt from this position on.

@@ -129,6 +129,8 @@ class Sequence:
             self.state,
             self.state_writes,
             num_hidden,
+            (),
+            0,
             self._key,
             self.may_defer,
         )

@@ -24,6 +24,7 @@ class Chat:
     options: Mapping[str, Any] = field(default_factory=dict)  # of `Tokenizer.render_chat`
     base_template: str | None = None  # replaces the base's, and yields to an adapter's own
     requires_tools: bool = True  # whether the model has to see `tools`, to choose among them
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # over the engine's
 
     def template(self, vocabulary: Vocabulary) -> Any:
         """The chat template that replaces the tokenizer's, or None."""

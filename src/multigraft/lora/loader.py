@@ -118,7 +118,9 @@ class Loader:
             size = ref.num_values * sum(backend.bytes_per_value for backend in self._backends)
             seconds = round(time.monotonic() - start, 3)
             log_event("load", name, digest=adapter.digest, bytes=size, seconds=seconds)
-            return LoadedAdapter(adapter.digest, *copies, name=name, head=adapter.head)
+            return LoadedAdapter(
+                adapter.digest, *copies, name=name, head=adapter.head, tower=adapter.tower
+            )
         if not isinstance(failure, StaleAdapterError):  # Its requests go on with the new files.
             log_event("failure", name, reason=str(failure))
         return failure

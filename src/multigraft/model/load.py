@@ -48,6 +48,7 @@ from multigraft.model.quantized.schemes import (
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
+from multigraft.model.vision.tower import Vision
 
 logger = logging.getLogger("multigraft")
 
@@ -75,6 +76,9 @@ class Model:
     pooler: Pooler = field(default_factory=Pooler)
     head: Head = field(default=(), repr=False)  # of the pooler
     head_tensors: Tensors = field(default_factory=dict, repr=False)  # a classifier's, used or not
+    vision: Vision | None = None  # `read` gives its tower's weights too
+    # Why there is no `vision`, as the end of "this model reads no images: ".
+    no_vision: str = "it has no vision tower"
 
     def untied(self) -> "Model":
         return self.with_tied_head(False)

@@ -60,12 +60,13 @@ def _find(values: Iterable[Any], kind: type[_T]) -> Iterator[_T]:
 
 @dataclass(frozen=True)
 class Embed(_Op):
-    """dst = scale * tokens[token] + positions[position]"""
+    """dst = scale * tokens[token] + positions[position], or else an image's embedding as it is."""
 
     dst: Buffer
     tokens: Weight
     positions: Weight | None = None
     scale: float = 1.0
+    takes_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -175,12 +176,17 @@ class ScaleByPosition(_Op):
 
 @dataclass(frozen=True)
 class Rope(_Op):
-    """Rotate the first `num_heads` heads of `qkv` in place: value i pairs with value i + pairs."""
+    """Rotate the first `num_heads` heads of `qkv` in place: value i pairs with value i + pairs.
+
+    In a tower a head may have several equal sections. Each is then rotated like a head of its own,
+    by its share of the cosines and of the sines.
+    """
 
     qkv: Buffer
     angles: Buffer
     num_heads: int
     head_size: int
+    num_sections: int = 1
 
 
 @dataclass(frozen=True)
@@ -203,10 +209,56 @@ class Attend(_Op):
     soft_cap: float = 0.0
     slopes: tuple[float, ...] = ()  # one a head, or none
     sinks: Weight | None = None  # (heads,)
+    # Whether a row of an `ImageRows` also sees the later ones. The window limits only the past.
+    is_bidirectional: bool = False
 
     @property
     def kv_values(self) -> int:
         return self.qkv.width - self.dst.width
+
+
+@dataclass(frozen=True)
+class AttendAll(_Op):
+    """A tower's attention, in which each row of a crop sees all of them and nothing is cached."""
+
+    qkv: Buffer
+    dst: Buffer
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Clamp(_Op):
+    """dst = src held within low to high, which are one number each. Only dst may be narrow."""
+
+    src: Buffer
+    dst: Buffer
+    low: Weight
+    high: Weight
+
+
+@dataclass(frozen=True)
+class Standardize(_Op):
+    """buffer = (buffer * factor - mean) * scale, by column. The buffer is not narrow."""
+
+    buffer: Buffer
+    factor: float
+    mean: Weight
+    scale: Weight
+
+
+@dataclass(frozen=True)
+class Merge(_Op):
+    """Each `count` rows of src become one of dst: side by side, or their mean if as wide as src.
+
+    A tower has one, after its last attention. Later ops act on these rows. Only dst may be narrow.
+    """
+
+    src: Buffer
+    dst: Buffer
+    count: int
 
 
 @dataclass(frozen=True)
@@ -349,6 +401,20 @@ Op = (
     | SelectiveScan
     | Experts
     | Select
+)
+
+TowerOp = (
+    Norm
+    | NormHeads
+    | Linear
+    | Gather
+    | Activate
+    | Gate
+    | Rope
+    | AttendAll
+    | Clamp
+    | Standardize
+    | Merge
 )
 
 # One `Select` follows the last op that stores KV or state, and the last op is the `Linear` that

@@ -37,6 +37,7 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # radians a position, one for each rotated pair
     magnitude: float = 1.0
+    axes: tuple[int, ...] = ()  # M-RoPE: which of a token's three positions each pair follows
 
 
 def is_number(value: Any) -> bool:
