@@ -1,10 +1,11 @@
 """vLLM's command lines: the table of flags, their spellings, and `--config`."""
 
 import gc
+import pickle
 import re
 import shlex
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def documented(flag):
         ("--device-memory-utilization 0.5", "--gpu-memory-utilization=0.5"),
         ("-dp 1 -pp 1 -n 1 -r 0 --middleware ''", ""),
         ("-dp 4", "--replicas=4"),
-        ("-O.level=3 -cc.mode 3 model -cc.custom_ops+ +a,b --limit-mm-per-prompt.image=0", "model"),
+        ("-O.level=3 -cc.mode 3 model -cc.custom_ops+ +a,b --ec-manager-config.a=0", "model"),
         (
             """--hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c 4k --hf-overrides.d+ x,y""",
             """'--hf-overrides={"a": {"b": 1, "c": 4000}, "d": ["x", "y"]}'""",
@@ -162,6 +163,69 @@ def test_a_replaced_flag_has_a_line_in_the_log(opened, tiny_model, caplog):
 def test_sizes(opened, text, size):
     assert opened("model", "--max-model-len", text)[0].max_model_len == size
     assert EngineConfig(max_model_len=text).max_model_len == size
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        """--limit-mm-per-prompt '{"image": 2, "video": 0}'""",
+        """--limit-mm-per-prompt '{"image": {"count": 2, "width": 512}, "audio": {"count": 1}}'""",
+        "--limit-mm-per-prompt image=2,audio=0",
+        "--limit_mm_per_prompt=image=2",
+        "--limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video 0",
+        "--limit-mm-per-prompt.image.count=2",
+    ],
+)
+def test_spellings_of_the_limit_on_images(opened, line):
+    config, _ = opened("model", *shlex.split(line))
+    assert config == EngineConfig(model="model", limit_mm_per_prompt={"image": 2})
+    assert config.max_images == 2
+
+
+def test_options_for_images_in_a_file(opened, tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "limit-mm-per-prompt:\n  image: 3\nallowed-media-domains: [B.example, a.example]\n"
+        "allowed-local-media-path: ''\nmm-processor-cache-gb: 0\nlanguage-model-only: false\n"
+        "mm-processor-kwargs: {size: {longest_edge: 512}}\nenable-tower-connector-lora: true\n"
+        "media-io-kwargs: {video: {num_frames: 4}, image: {rgba_background_color: [0, 0, 9]}}\n"
+    )
+    config, _ = opened("model", "--config", file)
+    assert (config.max_images, config.image_cache_bytes, config.no_images) == (3, 0, "")
+    assert config.allowed_media_domains == ("a.example", "b.example")
+    assert config.allowed_local_media_path is None
+    assert config.processor_options == {"size": {"longest_edge": 512}}
+    assert config.image_background == (0, 0, 9)
+    assert {pickle.loads(pickle.dumps(config)), replace(config)} == {config}
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--language-model-only", "language_model_only"),
+        ("--limit-mm-per-prompt.image 0", "limit_mm_per_prompt"),
+        ("--media-io-kwargs.image.image_mode L", "'image_mode'"),
+    ],
+)
+def test_a_server_that_can_read_no_image_still_starts(opened, line, reason):
+    assert reason in opened("model", *line.split())[0].no_images
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"limit_mm_per_prompt": {"image": -1}}, "image is -1"),
+        ({"limit_mm_per_prompt": "image=two"}, "a JSON object"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "write it as 'image'"),
+        ({"media_io_kwargs": {"image": {"rgba_background_color": "red"}}}, "red, green, blue"),
+        ({"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 256]}}}, "0 to 255"),
+        ({"allowed_media_domains": [1]}, "a string"),
+        ({"mm_processor_cache_gb": -1}, "from 0"),
+        ({"default_mm_loras": {"image": "a"}}, "name one in each request"),
+    ],
+)
+def test_bad_options_for_images(options, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        EngineConfig.from_options(options)
 
 
 def test_the_command_line_replaces_a_files_values(tmp_path):

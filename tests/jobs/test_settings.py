@@ -183,12 +183,13 @@ def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     by_content = "model tokenizer revision tokenizer_revision max_model_len hf_config_path"
     by_effect = """quantization quantization_config load_format hf_overrides rope_scaling rope_theta
         override_generation_config runner convert task pooler_config override_pooler_config"""
-    limits = "max_logprobs max_lora_rank allow_base_mismatch"
+    limits = """max_logprobs max_lora_rank allow_base_mismatch language_model_only
+        limit_mm_per_prompt allowed_media_domains allowed_local_media_path"""
     places = "download_dir hf_token device tensor_parallel_size enforce_eager num_threads"
     sizes = """max_num_seqs max_num_batched_tokens block_size kv_cache_memory_bytes max_loras
         adapter_memory_bytes enable_prefix_caching gpu_memory_utilization max_cpu_loras
         request_memory_bytes long_prefill_token_threshold scheduling_policy
-        adapter_cache_dir adapter_cache_bytes"""
+        adapter_cache_dir adapter_cache_bytes mm_processor_cache_gb"""
     drafts = """speculative_config spec_method spec_model spec_tokens speculative_model
         num_speculative_tokens"""
     others = f"{by_content} {by_effect} {limits} {places} {sizes} {drafts}".split()

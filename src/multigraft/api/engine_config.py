@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
+from multigraft.api import image_options
 from multigraft.api.flag_values import NOTHING, json_object, parse_size
 from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
@@ -195,6 +196,27 @@ class EngineConfig:
     allow_base_mismatch: bool = _option(
         False, checks.flag, "Serve adapters that were made for another base model."
     )
+    language_model_only: bool = _option(False, checks.flag, "Refuse images.")
+    limit_mm_per_prompt: str | None = _option(
+        None, image_options.limits, 'The most images in a prompt, as JSON: {"image": 2}.'
+    )
+    mm_processor_kwargs: str | None = _option(
+        None, _json, "Settings of the model's image processor, as JSON."
+    )
+    media_io_kwargs: str | None = _option(
+        None,
+        image_options.io_options,
+        'What shows through a transparent image: {"image": {"rgba_background_color": [R, G, B]}}.',
+    )
+    mm_processor_cache_gb: float = _option(
+        0.5, partial(checks.number, low=0, high=2**20), "The most GiB of cached image embeddings."
+    )
+    allowed_media_domains: tuple[str, ...] | None = _option(
+        None, image_options.domains, "Hosts from which a request's images are fetched; * for any."
+    )
+    allowed_local_media_path: str | None = _option(
+        None, _text_or_none, "A folder whose images a request may name with file://."
+    )
     speculative_config: str | None = _option(
         None, to_json, "How tokens are drafted, as JSON: method, model, quantization and so on."
     )
@@ -260,6 +282,38 @@ class EngineConfig:
         older = {"rope_scaling": scaling, "rope_theta": self.rope_theta}
         given = {key: value for key, value in older.items() if value}
         return given | json_object("hf_overrides", self.hf_overrides or {})
+
+    @property
+    def max_images(self) -> int:
+        limits = json.loads(self.limit_mm_per_prompt or "{}")
+        return int(limits.get("image", image_options.DEFAULT_MAX_IMAGES))
+
+    @property
+    def no_images(self) -> str:
+        """Why these options rule out every image, if they do. Text is served all the same."""
+        if self.language_model_only:
+            return "language_model_only is set"
+        if not self.max_images:
+            return "limit_mm_per_prompt allows none"
+        for key in sorted(self._image_io.keys() - {image_options.BACKGROUND}):
+            return f"media_io_kwargs has {key!r} for images, which is not supported"
+        return ""
+
+    @property
+    def processor_options(self) -> dict[str, Any]:
+        return json_object("mm_processor_kwargs", self.mm_processor_kwargs or {})
+
+    @property
+    def image_background(self) -> tuple[int, ...] | None:
+        return tuple(self._image_io.get(image_options.BACKGROUND, ())) or None
+
+    @property
+    def image_cache_bytes(self) -> int:
+        return int(self.mm_processor_cache_gb * 2**30)
+
+    @property
+    def _image_io(self) -> dict[str, Any]:
+        return dict(json.loads(self.media_io_kwargs or "{}").get("image", {}))
 
     @property
     def generation_folder(self) -> str | None:

@@ -56,6 +56,9 @@ TABLE = (
         --num-speculative-tokens="""),
     Row(HONOURED, "adapters", "--max-loras= --max-cpu-loras= --max-lora-rank=", """
         --lora-modules... VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_ALLOW_RUNTIME_LORA_UPDATING="""),
+    Row(HONOURED, "images", """
+        --language-model-only --limit-mm-per-prompt= --mm-processor-kwargs= --media-io-kwargs=
+        --mm-processor-cache-gb= --allowed-media-domains... --allowed-local-media-path="""),
     Row(HONOURED, "chats", "--served-model-name... --reasoning-parser=", """
         --chat-template= --chat-template-content-format= --default-chat-template-kwargs=
         --trust-request-chat-template --response-role= --return-tokens-as-token-ids
@@ -128,21 +131,19 @@ TABLE = (
         --safetensors-prefetch-block-size= --model-loader-extra-config= --pt-load-map-location=
         --max-parallel-loading-workers= --use-tqdm-on-load --allow-deprecated-quantization
         --qlora-adapter-name-or-path= --fail-on-environ-validation"""),
-    Row(HARMLESS, "adapters are always on, in every layout", """
+    Row(HARMLESS, "adapters are always on, in every layout, and on the vision tower too", """
         --enable-lora --lora-dtype= --lora-extra-vocab-size= --fully-sharded-loras
         --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras
-        --enable-lora-bias --max-lora-cls-labels="""),
-    Row(HARMLESS, "only text is read, and a request with an image or audio is refused", """
-        --language-model-only --limit-mm-per-prompt= --allowed-local-media-path=
-        --allowed-media-domains... --media-io-kwargs= --mm-processor-kwargs= --mm-processor-device=
-        --mm-processor-cache-gb= --mm-processor-cache-type= --disable-mm-preprocessor-cache
+        --enable-lora-bias --max-lora-cls-labels= --enable-tower-connector-lora"""),
+    Row(HARMLESS, "images are prepared, cached and encoded in one way, and video is refused", """
+        --mm-processor-device= --mm-processor-cache-type= --disable-mm-preprocessor-cache
         --mm-hasher-algorithm= --mm-shm-cache-max-object-size-mb= --mm-tensor-ipc=
         --mm-ipc-gpu-memory-gb= --mm-device-do-normalize --mm-encoder-tp-mode=
         --mm-encoder-attn-backend= --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path=
         --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin=
         --interleave-mm-strings --skip-mm-profiling --disable-chunked-mm-input
-        --video-pruning-rate= --video-pruning-method= --enable-tower-connector-lora
-        --ec-manager-config= --enable-mm-processor-stats""", "--trust-request-mm-kwargs"),
+        --video-pruning-rate= --video-pruning-method= --ec-manager-config=
+        --enable-mm-processor-stats""", "--trust-request-mm-kwargs"),
     Row(HARMLESS, "the log's lines and the metrics are fixed", """
         --disable-log-stats --disable-log-requests --aggregate-engine-logging --logging-config=
         --enable-logging-iteration-details --show-hidden-metrics-for-version= --kv-cache-metrics
@@ -172,9 +173,11 @@ TABLE = (
         --sse-keep-alive-interval=0"""),
     Row(REPLACED, "there is no profiler, and /metrics has the figures", "--profiler-config="),
 
-    Row(REFUSED, "only decoders of text are served, so use transformers for other models", """
-        -dc,--diffusion-config= --mm-encoder-only --enable-mm-embeds --default-mm-loras=
-        --ec-transfer-config=""", "--omni"),
+    Row(REFUSED, "only decoders that write text are served, so use transformers for other models",
+        "-dc,--diffusion-config=", "--omni"),
+    Row(REFUSED, "each engine encodes its own images, so send the image itself", """
+        --mm-encoder-only --enable-mm-embeds --ec-transfer-config="""),
+    Row(REFUSED, "an image chooses no adapter, so name one in each request", "--default-mm-loras="),
     Row(REFUSED, "one engine runs on one machine, so set tensor_parallel_size", """
         -pp,--pipeline-parallel-size=1 -pcp,--prefill-context-parallel-size=1 -n,--nnodes=1
         -r,--node-rank=0"""),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import Field, fields
 from functools import wraps
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
@@ -44,6 +44,7 @@ def with_flags(name: str, flags: Collection[inspect.Parameter]) -> Callable[[Com
 
 def _engine_flag(option: Field[Any]) -> inspect.Parameter:
     kind = (get_args(option.type) or [option.type])[0]
+    kind = list[str] if get_origin(kind) is tuple else kind
     parse = option.metadata.get("parse")
     flag = typer.Option(help=option.metadata["help"], parser=parse, metavar=parse and "SIZE")
     annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]

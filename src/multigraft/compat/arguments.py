@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_origin
 
 from multigraft.api import sampling_params
 from multigraft.api.engine_config import EngineConfig
@@ -136,6 +136,8 @@ def check_names(given: Mapping[str, Any], known: Iterable[str], own: Sequence[st
 
 
 def _add_flag(parser: argparse.ArgumentParser, name: str, kind: Any, **options: Any) -> None:
+    if get_origin(kind) is tuple:
+        kind, options["nargs"] = str, "+"
     options |= {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
     with suppress(argparse.ArgumentError):  # The program has defined it already.
         parser.add_argument(f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, []), **options)

@@ -36,7 +36,10 @@ from multigraft.text.tool_calls.formats import CALL_FORMATS
 
 BY_TEMPLATE = "auto"  # the name of the tool parser where no flag gives one
 
-_OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode", "reasoning_config")
+_OPTIONS = (
+    *("dtype", "seed", "generation_config", "logprobs_mode", "reasoning_config"),
+    *("mm_processor_kwargs", "media_io_kwargs"),
+)
 _GENERATION = "generation_config.json"
 
 
