@@ -18,14 +18,37 @@ ACTIVATIONS = {
 }
 
 
-def forward(program, read, tokens, adapters=(), cached=lambda x: x, vocab_size=0, hidden=False):
+def forward(
+    program,
+    read,
+    tokens,
+    adapters=(),
+    cached=lambda x: x,
+    vocab_size=0,
+    hidden=False,
+    images=(),
+    rotary_positions=0,
+):
     """The logits, or the final hidden states, at every position of one whole sequence.
 
     `adapters` holds (changes by module, strength) pairs. `cached` rounds keys and values.
+    `images` and `rotary_positions` are as in a `SequenceInput`.
     """
-    modules = _Modules(read, adapters)
-    positions, buffers = np.arange(len(tokens)), {}
-    kv, value = {}, modules.value
+    sequence = tokens, images, rotary_positions
+    buffers = _run(program, _Modules(read, adapters), {}, *sequence, cached, vocab_size)
+    return buffers[program[-1].src if hidden else program[-1].dst]
+
+
+def encode(tower_ops, read, inputs, adapters=()):
+    """One crop's embeddings. `inputs` are what `Tower.inputs` gave."""
+    buffers = {buffer: values.astype(np.float64) for buffer, values in inputs.items()}
+    return _run(tower_ops, _Modules(read, adapters), buffers)[tower_ops[-1].dst]
+
+
+def _run(program, modules, buffers, tokens=(), images=(), rotary=0, cached=None, vocab_size=0):
+    positions, kv, value = np.arange(len(tokens)), {}, modules.value
+    by_axis = np.tile(positions + rotary, (3, 1)) if np.ndim(rotary) == 0 else rotary
+    spans = [slice(first, first + len(embeddings)) for first, embeddings in images]
 
     def part(columns):
         return buffers[columns.buffer][:, columns.start : columns.start + columns.width]
@@ -39,8 +62,11 @@ def forward(program, read, tokens, adapters=(), cached=lambda x: x, vocab_size=0
                 buffers[op.dst] = op.scale * modules.embed(op.tokens, list(tokens))
                 if op.positions:
                     buffers[op.dst] += modules.embed(op.positions, positions)
+                for span, (_, embeddings) in zip(spans, images, strict=True):
+                    if op.takes_images:
+                        buffers[op.dst][span] = embeddings
             case ops.Angles():
-                angles = np.outer(positions, op.rotary.frequencies)
+                angles = by_axis[list(op.rotary.axes) or [0]].T * np.array(op.rotary.frequencies)
                 buffers[op.dst] = op.rotary.magnitude * np.hstack([np.cos(angles), np.sin(angles)])
             case ops.Norm():
                 put(op, modules.norm(op, buffers[op.src], op.num_groups))
@@ -73,7 +99,19 @@ def forward(program, read, tokens, adapters=(), cached=lambda x: x, vocab_size=0
             case ops.Attend():
                 queries, new = np.hsplit(buffers[op.qkv], [op.dst.width])
                 kv[op.layer] = cached(new) if new.size else kv[op.layer]
-                buffers[op.dst] = _attend(op, queries, kv[op.layer], value)
+                buffers[op.dst] = _attend(op, queries, kv[op.layer], value, spans)
+            case ops.AttendAll():
+                q, k, v = _heads(op, *np.hsplit(buffers[op.qkv], [op.dst.width]))
+                shares = np.exp(log_softmax(op.scale * q @ k.swapaxes(1, 2)))
+                buffers[op.dst] = np.hstack(shares @ v)
+            case ops.Clamp():
+                buffers[op.dst] = buffers[op.src].clip(value(op.low), value(op.high))
+            case ops.Standardize():
+                centred = buffers[op.buffer] * op.factor - value(op.mean)
+                buffers[op.buffer] = centred * value(op.scale)
+            case ops.Merge():
+                x = buffers[op.src].reshape(-1, op.count, op.src.width)
+                buffers[op.dst] = x.mean(1) if op.dst.width == op.src.width else x.reshape(len(x), -1)
             case ops.Activate():
                 x, up = np.hsplit(buffers[op.src], [op.dst.width])
                 buffers[op.dst] = ACTIVATIONS[op.function](x) * (up if up.size else 1)
@@ -84,7 +122,7 @@ def forward(program, read, tokens, adapters=(), cached=lambda x: x, vocab_size=0
                 buffers = {buffer: buffers[buffer] for buffer in op.buffers}
             case _:
                 raise TypeError(op)
-    return buffers[program[-1].src if hidden else program[-1].dst]
+    return buffers
 
 
 class _Modules:
@@ -226,22 +264,32 @@ def _selective_scan(op, xbc, dt, value):
 
 
 def _rope(op, qkv, angles):
-    heads = np.hsplit(qkv, [op.head_size * (i + 1) for i in range(op.num_heads)])
-    cos, sin = np.hsplit(angles, 2)
-    for i in range(op.num_heads):
-        x, y, rest = np.hsplit(heads[i], [cos.shape[1], angles.shape[1]])
+    count, size = op.num_heads * op.num_sections, op.head_size // op.num_sections
+    heads = np.hsplit(qkv, [size * (i + 1) for i in range(count)])
+    shares = np.hsplit(angles, 2 * op.num_sections)
+    for i in range(count):
+        cos, sin = shares[i % op.num_sections :: op.num_sections]
+        x, y, rest = np.hsplit(heads[i], [cos.shape[1], 2 * cos.shape[1]])
         heads[i] = np.hstack([x * cos - y * sin, y * cos + x * sin, rest])
     return np.hstack(heads)
 
 
-def _attend(op, queries, kv, value):
-    count = len(queries)
-    q = _per_head(queries, op.num_heads, op.num_heads).swapaxes(0, 1)  # (heads, rows, head size)
+def _heads(op, queries, kv):
+    """Queries, keys and values, each as (heads, rows, head size)."""
+    q = _per_head(queries, op.num_heads, op.num_heads).swapaxes(0, 1)
     k, v = (_per_head(x, op.num_kv_heads, op.num_heads).swapaxes(0, 1) for x in np.hsplit(kv, 2))
+    return q, k, v
+
+
+def _attend(op, queries, kv, value, spans):
+    count, (q, k, v) = len(queries), _heads(op, queries, kv)
     distances = np.subtract.outer(np.arange(count), np.arange(count))
+    seen = distances >= 0
+    for span in spans if op.is_bidirectional else ():
+        seen[span, span] = True
     scores = _soft_cap(op.scale * q @ k.swapaxes(1, 2), op.soft_cap)
     scores = scores - np.multiply.outer(op.slopes or [0.0], distances)
-    scores = np.where((distances >= 0) & (distances < (op.window or count)), scores, -np.inf)
+    scores = np.where(seen & (distances < (op.window or count)), scores, -np.inf)
     sinks = value(op.sinks)[:, None, None] if op.sinks else -np.inf
     scores = np.concatenate([scores, np.full((op.num_heads, count, 1), sinks)], axis=2)
     return np.hstack(np.exp(log_softmax(scores))[:, :, :-1] @ v)
