@@ -105,6 +105,12 @@ class AdapterPool:
         width = -(-rank // _RANK_BLOCK) * _RANK_BLOCK
         return DeviceAdapter(next(self._numbers), memory, memory.data_ptr(), width, fallback)
 
+    def dummy(self) -> dict[str, ModuleDelta]:
+        """An adapter that changes nothing, and makes every linear layer launch the LoRA kernels."""
+        name, slot = next(iter(self._slots.items()))
+        outputs, inputs = slot.shape
+        return {name: ModuleDelta(np.zeros((64, inputs)), np.zeros((outputs, 64)))}
+
     def _fits_kernels(self, name: str, delta: ModuleDelta) -> bool:
         slot = self._slots.get(name)
         if slot is None or delta.rows is not None or delta.input_gain is not None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
-import numpy as np
 import torch
 
 from multigraft.api.engine_config import EngineConfig
@@ -21,14 +20,14 @@ from multigraft.backends.cuda.steps.buckets import Buckets
 from multigraft.backends.cuda.steps.forward import Forward
 from multigraft.backends.cuda.steps.runner import ModelRunner
 from multigraft.backends.cuda.steps.sampler import Sampler
-from multigraft.backends.cuda.steps.split_batch import SCRATCH_SLOTS, in_halves
+from multigraft.backends.cuda.steps.split_batch import SCRATCH_SLOTS, can_halve, in_halves
 from multigraft.backends.cuda.steps.state_tables import check_slots
 from multigraft.backends.cuda.tp.collectives import SINGLE_GPU, TensorParallelGroup
+from multigraft.backends.cuda.vision.tower import CudaTower
 from multigraft.backends.cuda.weights import Read, Weights
 from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
 from multigraft.backends.interface import (
     Batch,
-    DeviceLostError,
     ModuleDelta,
     SampleSpec,
     Sampling,
@@ -38,6 +37,7 @@ from multigraft.backends.interface import (
 from multigraft.errors import EngineClosedError, ModelError
 from multigraft.model import ops
 from multigraft.model.cache import cache_layout
+from multigraft.model.vision.tower import Tower
 from multigraft.utils import checks, fork
 
 _MAX_ROWS = 8192
@@ -59,7 +59,7 @@ class CudaBackend:
         tp_group: TensorParallelGroup = SINGLE_GPU,
         quantized: QuantizedWeights = NONE_QUANTIZED,
     ) -> None:
-        dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
+        dtype = dtype_of(config)
         self.bytes_per_value: int = dtype.itemsize
         self.max_rows = config.max_num_batched_tokens or _MAX_ROWS
         self.block_size = math.ceil(config.block_size / _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
@@ -81,7 +81,7 @@ class CudaBackend:
             )
             weights = Weights(self._device, read, held_as, quantized)
             model = CudaModel(program, weights, tp_group.partial_ops, tp_group.all_reduce)
-            self._slots, self._pool = model.slots, AdapterPool(self._device, model.slots)
+            self._pool = AdapterPool(self._device, model.slots)
             self._sampler = Sampler(
                 self._device, self._geometry.vocab_size, config.logprobs_mode, tp_group.broadcast
             )
@@ -115,8 +115,11 @@ class CudaBackend:
             with self._device.current():
                 return self._pool.prepare(modules)
         except Exception:
-            self._check_device()
+            self._device.raise_if_lost()
             raise
+
+    def load_tower(self, tower: Tower, read: Read) -> CudaTower:
+        return CudaTower(tower, read, self._device, self.spare_bytes)
 
     def run(self, batch: Batch) -> list[SequenceOutput]:
         num_rows = sum([len(seq_input.tokens) for seq_input in batch])
@@ -140,10 +143,11 @@ class CudaBackend:
                 return self._runner.run(batch, may_run_ahead) if batch else []
         except torch.OutOfMemoryError:
             # Other ranks would wait for this one in the middle of the step.
-            if num_rows == 1 or self._tp_group.world_size > 1:
+            is_alone = self._tp_group.world_size == 1
+            if not (is_alone and can_halve(batch, self._geometry.is_bidirectional)):
                 raise
         except Exception:
-            self._check_device()
+            self._device.raise_if_lost()
             raise
         return self._in_halves(batch)  # out here, the failed step's memory is free again
 
@@ -151,17 +155,10 @@ class CudaBackend:
         def run(half: Batch) -> list[SequenceOutput]:
             return self._run(half, sum(len(each.tokens) for each in half), may_run_ahead=False)
 
-        return in_halves(batch, run, self._scratch)
+        return in_halves(batch, run, self._scratch, self._geometry.is_bidirectional)
 
     def _mark_forked(self) -> None:
         self._is_forked = True
-
-    def _check_device(self) -> None:
-        try:
-            with self._device.current():
-                self._device.check()
-        except RuntimeError as error:
-            raise DeviceLostError(f"the GPU is lost: {str(error).splitlines()[0]}") from error
 
     def _plan_memory(self, program: ops.Program, config: EngineConfig, unused: int) -> None:
         """`unused` is how much of the free memory lies beyond gpu_memory_utilization."""
@@ -187,6 +184,7 @@ class CudaBackend:
                     "max_num_batched_tokens or adapter_memory_bytes"
                 )
         checks.integer("kv_cache_memory_bytes", cache_bytes, least, free)
+        self.spare_bytes = free - reserve - self.adapter_budget_bytes - cache_bytes  # for a tower
         self.cache_size = sizer.divide(cache_bytes, config, self._geometry.max_length)
 
     def _step_bytes(self, num_graphed_ops: int) -> int:
@@ -229,11 +227,12 @@ class CudaBackend:
         return SequenceInput([0] * length, 0, blocks, adapters, [sample_spec])
 
     def _dummy_adapter(self) -> DeviceAdapter:
-        name, slot = next(iter(self._slots.items()))
-        outputs, inputs = slot.shape
-        return self.prepare_adapter(
-            {name: ModuleDelta(np.zeros((64, inputs)), np.zeros((outputs, 64)))}
-        )
+        return self.prepare_adapter(self._pool.dummy())
+
+
+def dtype_of(config: EngineConfig) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
+    return dtype
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from multigraft.backends.cuda.capture import CAPTURE_LOCK, GraphPool, streams_of
 from multigraft.backends.cuda.kernels import card
 from multigraft.backends.cuda.pinned import POOL, buffer_size, keep_forever
+from multigraft.backends.interface import DeviceLostError
 
 _INTERPRETED_CORES, _INTERPRETED_BYTES = 4, 1 << 30
 
@@ -172,6 +173,13 @@ class Device:
         """Raises if the device is lost: after a fault, every call to it fails."""
         if self.is_gpu:
             torch.cuda.default_stream(self.torch_device).synchronize()
+
+    def raise_if_lost(self) -> None:
+        try:
+            with self.current():
+                self.check()
+        except RuntimeError as error:
+            raise DeviceLostError(f"the GPU is lost: {str(error).splitlines()[0]}") from error
 
     def empty_cache(self) -> None:
         if self.is_gpu:

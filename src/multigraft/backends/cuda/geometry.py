@@ -21,11 +21,13 @@ class AttentionKind(NamedTuple):
     num_kv_heads: int
     head_size: int
     suits_sdpa: bool
+    is_bidirectional: bool
 
 
 def kind_of(op: ops.Attend) -> AttentionKind:
     group = op.num_heads // op.num_kv_heads
-    return AttentionKind(op.window, group, op.num_kv_heads, op.head_size, prompts.supports(op))
+    heads = group, op.num_kv_heads, op.head_size
+    return AttentionKind(op.window, *heads, prompts.supports(op), op.is_bidirectional)
 
 
 class Tiling(NamedTuple):
@@ -42,6 +44,9 @@ class Geometry:
     num_embeddings: int
     windows: tuple[int, ...]  # of each block table
     has_state: bool
+    image_width: int  # of an image's embeddings; 0 if the model takes none
+    has_mrope: bool
+    is_bidirectional: bool  # in any layer
     tilings: Mapping[AttentionKind, Tiling]
     sdpa_kinds: frozenset[AttentionKind]  # in which a long sequence is a `Prompt`, with no tiles
     body_kinds: tuple[AttentionKind, ...]  # of the attention before the `Select`
@@ -64,6 +69,9 @@ def geometry_of(program: ops.Program, device: Device, block_size: int, max_lengt
         num_embeddings=first.tokens.shape[0],
         windows=layout.windows,
         has_state=any(isinstance(op, ops.Convolve) or op.state_values for op in program),
+        image_width=first.dst.width * first.takes_images,
+        has_mrope=any(isinstance(op, ops.Angles) and op.rotary.axes for op in program),
+        is_bidirectional=any(kind.is_bidirectional for kind in kinds(program)),
         tilings={
             kind: Tiling(
                 attention.shapes(kind.group, kind.head_size, device.dtype, device.torch_device),

@@ -1,7 +1,6 @@
 """Binds each op of the list to its weights and kernels, once, and runs the forward pass."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from typing import assert_never
 
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor
 
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import kind_of
 from multigraft.backends.cuda.kernels import attention, prompts, rows
 from multigraft.backends.cuda.layers import linear, lora_fallback, recurrent
-from multigraft.backends.cuda.layers.forward_context import Cache, ForwardContext, Reduce
+from multigraft.backends.cuda.layers.common import bind_common
+from multigraft.backends.cuda.layers.forward_context import Bound, Cache, ForwardContext, Reduce
 from multigraft.backends.cuda.layers.matrix import Table
 from multigraft.backends.cuda.steps.metadata import DeviceMetadata
 from multigraft.backends.cuda.weights import Weights
@@ -22,7 +21,6 @@ from multigraft.model import ops
 from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Buffer, Weight
 
-Bound = Callable[[ForwardContext], None]
 Values = Mapping[Buffer, Tensor]
 
 
@@ -97,20 +95,17 @@ def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | N
             is_short = op.tokens.shape[0] < next(tables).shape[0]
             return partial(_embed, op, weights.table(op.tokens), positions, is_short)
         case ops.Angles():
-            return partial(
-                _angles, op, device.tensor(np.array(op.rotary.frequencies), torch.float32)
-            )
-        case ops.Norm() | ops.NormHeads():
-            bias = weights.vector(op.bias) if op.bias else None
-            return partial(_norm, op, device, weights.vector(op.weight), bias)
+            frequencies = device.tensor(np.array(op.rotary.frequencies), torch.float32)
+            axes = np.array(op.rotary.axes or [0] * len(frequencies))
+            return partial(_angles, op, frequencies, device.tensor(axes, torch.int64))
+        case ops.Rope() if _fused_rope(program, index + 1):
+            return lambda _: None
+        case ops.Norm() | ops.NormHeads() | ops.Rope() | ops.Activate() | ops.Gate() | ops.Gather():
+            return bind_common(op, weights)
         case ops.Linear():
             last = index == len(program) - 1
             routes = any(isinstance(o, ops.Experts) and o.router == op.dst for o in program)
             return linear.LinearLayer(op, weights, last or routes, last, reduce)
-        case ops.Rope():
-            if _fused_rope(program, index + 1):
-                return lambda _: None
-            return lambda context: rows.rotate(op, context[op.qkv], context[op.angles])
         case ops.Attend():
             writer = max(
                 i
@@ -120,12 +115,6 @@ def _bind(program: ops.Program, index: int, weights: Weights, reduce: Reduce | N
             slopes = device.tensor(np.array(op.slopes), torch.float32) if op.slopes else None
             sinks = weights.vector(op.sinks) if op.sinks else None
             return partial(_attend, op, _fused_rope(program, index), writer, slopes, sinks)
-        case ops.Activate():
-            return partial(_activate, op, device.dtype)
-        case ops.Gate():
-            return partial(_gate, op, device.dtype if op.dst.narrow else torch.float32)
-        case ops.Gather():
-            return _bind_gather(op, device)
         case ops.Scale():
             return partial(_scale, op, float(weights.read(op.weight).item()))
         case ops.ScaleByPosition():
@@ -168,38 +157,18 @@ def _embed(
         x *= op.scale
     if op.positions and positions is not None:
         x += look_up(op.positions, positions, context.positions)
+    if op.takes_images and (images := context.metadata.images):
+        x.index_copy_(0, *images)
     context[op.dst] = x
 
 
-def _angles(op: ops.Angles, frequencies: Tensor, context: ForwardContext) -> None:
-    angles = context.positions[:, None] * frequencies
+def _angles(op: ops.Angles, frequencies: Tensor, axes: Tensor, context: ForwardContext) -> None:
+    given = context.metadata.rotary_positions
+    positions = context.positions if given is None else given
+    by_pair = positions[:, None] if positions.ndim == 1 else positions.T.index_select(1, axes)
+    angles = by_pair * frequencies
     both = torch.cat([angles.cos(), angles.sin()], 1)
     context[op.dst] = both if op.rotary.magnitude == 1 else both * op.rotary.magnitude
-
-
-def _norm(
-    op: ops.Norm | ops.NormHeads,
-    device: Device,
-    weight: Tensor,
-    bias: Tensor | None,
-    context: ForwardContext,
-) -> None:
-    changed = list(
-        lora_fallback.norm_vectors(context.lora.fallback, op.weight.module, weight, bias)
-    )
-    if isinstance(op, ops.NormHeads):
-        src = dst = context[op.qkv][:, op.column : op.column + op.num_heads * len(weight)]
-        addend = None
-    else:
-        src, addend = (context[op.src], None) if changed else context.take_sum(op.src)
-        dst = device.empty(*src.shape, dtype=None if op.dst.narrow else torch.float32)
-    originals = [src[own] for own, _, _ in changed]
-    rows.norm(op, src, dst, weight, bias, addend)
-    for x, (own, own_weight, own_bias) in zip(originals, changed, strict=True):
-        rows.norm(op, x, y := torch.empty_like(x, dtype=dst.dtype), own_weight, own_bias)
-        dst[own] = y
-    if isinstance(op, ops.Norm):
-        context.put(op.dst, dst, op.accumulate)
 
 
 def _attend(
@@ -220,30 +189,6 @@ def _attend(
             prompts.attend(op, qkv, dst, cache, metadata.blocks[op.window], tiles)
         else:
             attention.attend(op, qkv, dst, cache, metadata.blocks[op.window], slopes, sinks, tiles)
-
-
-def _activate(op: ops.Activate, dtype: torch.dtype, context: ForwardContext) -> None:
-    context[op.dst] = rows.activate(op.function, context[op.src], op.dst.width, dtype)
-
-
-def _gate(op: ops.Gate, dtype: torch.dtype, context: ForwardContext) -> None:
-    y = rows.gate(op.function, context.columns(op.gate), context.columns(op.src), dtype)
-    context.put(op.dst, y, op.accumulate)
-
-
-def _bind_gather(op: ops.Gather, device: Device) -> Bound:
-    """Neighbouring parts from one buffer take one launch, since there may be two for each head."""
-    sources = []
-    for buffer, parts in itertools.groupby(op.parts, lambda part: part.buffer):
-        columns = np.hstack([np.arange(start, start + width) for _, start, width in parts])
-        sources.append((buffer, device.tensor(columns, torch.int32)))
-
-    def gather(context: ForwardContext) -> None:
-        pieces = [context[buffer].index_select(1, columns) for buffer, columns in sources]
-        y = torch.cat(pieces, 1) if pieces[1:] else pieces[0]
-        context[op.dst] = y.to(device.dtype) if op.dst.narrow else y
-
-    return gather
 
 
 def _scale(op: ops.Scale, factor: float, context: ForwardContext) -> None:

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache. One kernel serves prefill and decode.
+"""Attention over the paged KV cache. One kernel serves prefill and decode.
 
 A program takes one tile: some tokens of one sequence, all the query heads of one KV head, and
 one split of the context. The last split to finish joins the others' results with its own.
@@ -16,8 +16,9 @@ from multigraft.backends.cuda.kernels import card
 from multigraft.model.ops import Attend
 
 # A tile is: first row, tokens (0 for padding), first position, offset of its sequence's blocks,
-# split, splits, and the place of its first split among the partial results.
-TILE_FIELDS = tl.constexpr(7)
+# split, splits, the place of its first split among the partial results, and its reach: the end of
+# the image whose rows it has, or 0 if they are causal.
+TILE_FIELDS = tl.constexpr(8)
 _LOG2_E = math.log2(math.e)
 
 
@@ -77,18 +78,18 @@ def attend(
     partials = qkv.new_empty((size, padded + 4), dtype=torch.float32)
     _attend[op.num_kv_heads, len(tiles.table) // TILE_FIELDS.value](
         qkv, dst, cache, blocks, tiles.table, slopes, sinks, partials, tiles.arrivals, op.scale,
-        op.qkv.width, op.soft_cap, op.window, op.num_heads, op.num_kv_heads, op.head_size,
-        cache.shape[2], shape.queries, shape.keys, padded, _LOG2_E, num_warps=shape.warps,
-        num_stages=shape.stages, maxnreg=shape.registers,
+        op.qkv.width, op.soft_cap, op.window, op.is_bidirectional, op.num_heads, op.num_kv_heads,
+        op.head_size, cache.shape[2], shape.queries, shape.keys, padded, _LOG2_E,
+        num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers,
     )  # fmt: skip
 
 
 @triton.jit
 def _attend(
     qkv, dst, cache, blocks, tiles, slopes, sinks, partials, arrivals, scale, STRIDE: tl.constexpr,
-    CAP: tl.constexpr, WINDOW: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    PADDED: tl.constexpr, LOG2_E: tl.constexpr,
+    CAP: tl.constexpr, WINDOW: tl.constexpr, BIDIRECTIONAL: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_SIZE: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, PADDED: tl.constexpr, LOG2_E: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     # Such keys and values do not fit a T4's shared memory together, so they are loaded in turn.
@@ -110,6 +111,9 @@ def _attend(
         slope = tl.load(slopes + head)[:, None] * LOG2_E
 
     low, high = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0, start + num_tokens
+    if BIDIRECTIONAL:
+        reach = tl.load(tile + 7)
+        high = tl.maximum(high, reach)
     share = ((high - low + num_splits - 1) // num_splits + KEYS - 1) // KEYS * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
@@ -138,6 +142,8 @@ def _attend(
         if slopes is not None:
             scores -= slope * distance
         seen = distance >= 0
+        if BIDIRECTIONAL:
+            seen |= (key < reach)[None, :]
         if WINDOW:
             seen &= distance < WINDOW
         scores = tl.where(seen, scores, -float("inf"))

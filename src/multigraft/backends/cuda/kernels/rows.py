@@ -114,7 +114,8 @@ def activation(x, FUNCTION: tl.constexpr):
 
 
 def rotate(op: Rope, qkv: Tensor, angles: Tensor) -> None:
-    _launch_rope(qkv, angles, None, None, op.num_heads, op.num_heads, op.num_heads, op.head_size)
+    heads, size = op.num_heads * op.num_sections, op.head_size // op.num_sections
+    _launch_rope(qkv, angles, None, None, heads, heads, heads, size, op.num_sections)
 
 
 def rotate_and_store(
@@ -136,14 +137,15 @@ def _launch_rope(
     turned: int,
     heads: int,
     size: int,
+    sections: int = 1,
 ) -> None:
-    pairs = 0 if angles is None else angles.shape[1] // 2
+    pairs = 0 if angles is None else angles.shape[1] // 2 // sections
     block_size = 0 if cache is None else cache.shape[2]
     pair_block, rest_block = (triton.next_power_of_2(n or 1) for n in (pairs, size - 2 * pairs))
     items = max(_TILE_VALUES // 2 // triton.next_power_of_2(size), 1)
     _rope[(triton.cdiv(len(qkv) * heads, items),)](
         qkv, angles, cache, slots, len(qkv), qkv.shape[1], queries, turned, heads, size,
-        pairs, block_size, items, pair_block, rest_block,
+        pairs, sections, block_size, items, pair_block, rest_block,
     )  # fmt: skip
 
 
@@ -151,7 +153,7 @@ def _launch_rope(
 def _rope(
     qkv, angles, cache, slots, num_rows, STRIDE: tl.constexpr, QUERIES: tl.constexpr,
     TURNED: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, ITEMS: tl.constexpr, PAIR_BLOCK: tl.constexpr,
+    SECTIONS: tl.constexpr, BLOCK_SIZE: tl.constexpr, ITEMS: tl.constexpr, PAIR_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
 ):  # fmt: skip
     item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)[:, None]
@@ -171,8 +173,9 @@ def _rope(
         live = live & (pair < PAIRS)
         x = tl.load(src + pair, live).to(tl.float32)
         y = tl.load(src + PAIRS + pair, live).to(tl.float32)
-        cos = tl.load(angles + row * 2 * PAIRS + pair, live & (head < TURNED), 1.0)
-        sin = tl.load(angles + row * 2 * PAIRS + PAIRS + pair, live & (head < TURNED), 0.0)
+        own = angles + (row * 2 * SECTIONS + head % SECTIONS) * PAIRS + pair
+        cos = tl.load(own, live & (head < TURNED), 1.0)
+        sin = tl.load(own + SECTIONS * PAIRS, live & (head < TURNED), 0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
         tl.store(src + pair, x, live & (head < QUERIES))
         tl.store(src + PAIRS + pair, y, live & (head < QUERIES))

@@ -48,3 +48,6 @@ class ForwardContext:
     def take_sum(self, buffer: Buffer) -> tuple[Tensor, Tensor | None]:
         """Return the buffer, and the deferred addend that the caller must add in place."""
         return self._values[buffer], self._addends.pop(buffer, None)
+
+
+Bound = Callable[[ForwardContext], None]  # an op with its weights

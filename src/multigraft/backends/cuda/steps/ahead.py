@@ -17,7 +17,7 @@ class Ahead:
         self.launched, self._starts, self._num_hidden = launched, inputs.starts, inputs.num_hidden
         self._indices = dict(zip(inputs.keys.tolist(), itertools.count()))
         self._tokens = np.concatenate([sampled, inputs.tokens[len(sampled) :]])
-        self._of_inputs = inputs.blends.of_inputs
+        self._of_inputs, self._shifts = inputs.blends.of_inputs, inputs.shifts
         self._blends = dict(zip(inputs.blends.numbers, itertools.count()))
 
     def find(self, inputs: Inputs) -> Table:
@@ -28,6 +28,7 @@ class Ahead:
             (inputs.starts == self._starts[found])
             & (inputs.counts == self.launched.num_rows[found])
             & (inputs.num_hidden == self._num_hidden[found])
+            & (inputs.shifts == self._shifts[found])
             & (blends[inputs.blends.of_inputs] == self._of_inputs[found])
         )
         owners, places = spread(inputs.counts)

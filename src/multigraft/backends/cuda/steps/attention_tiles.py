@@ -23,6 +23,7 @@ class Spans(NamedTuple):
     counts: Table
     ends: Table
     offsets: Mapping[int, Table]
+    reaches: Table  # as in a tile
 
 
 class HostTiles:
@@ -30,14 +31,17 @@ class HostTiles:
         self,
         geometry: Geometry,
         kinds: Iterable[AttentionKind],
-        spans: Spans,
+        whole: Spans,
+        by_image: Spans,
         bucket: Bucket,
         max_inputs: int,
     ) -> None:
+        """`by_image` has the same rows, with a span of its own for each image."""
         self.sections: dict[str, Table] = {}
         self._launches: list[tuple[str, AttentionKind, attention.AttentionShape, int]] = []
         self._prompts: dict[AttentionKind, list[prompts.Prompt]] = {}
         for index, kind in enumerate(kinds):
+            spans = by_image if kind.is_bidirectional else whole
             tiled = np.ones(len(spans.counts), bool)
             if kind in geometry.sdpa_kinds and not bucket.rows:
                 tiled = spans.counts < prompts.LEAST_TOKENS
@@ -71,7 +75,7 @@ class HostTiles:
 
 def _prompts(spans: Spans, chosen: NDArray[np.bool], window: int) -> list[prompts.Prompt]:
     fields = starts_of(spans.counts), spans.counts, spans.ends - spans.counts, spans.offsets[window]
-    return [*map(prompts.Prompt._make, np.array(fields).T[chosen].tolist())]
+    return [*map(prompts.Prompt._make, np.array([*fields, spans.reaches]).T[chosen].tolist())]
 
 
 def _cut(
@@ -83,12 +87,15 @@ def _cut(
     skipped = (num_tiles[inputs] - 1 - places) * step  # An input's longest tile goes first.
     left = spans.counts[inputs] - skipped
     counts, starts = np.minimum(left, step), spans.ends[inputs] - left
-    lengths = (np.minimum(starts, window) if window else starts) + counts
+    reaches = spans.reaches[inputs]
+    later = np.maximum(counts, reaches - starts)
+    lengths = (np.minimum(starts, window) if window else starts) + later
     share = max(-(-int(lengths.sum()) // ample_tiles), least_split)
     splits = np.minimum(np.maximum(lengths // share, 1), _MOST_SPLITS)
     partials = splits * (splits > 1)
     rows, offsets = starts_of(spans.counts)[inputs] + skipped, spans.offsets[window][inputs]
     tiles, split = spread(splits)
-    table = np.array([rows, counts, starts, offsets, splits, splits, starts_of(partials)]).T[tiles]
+    fields = rows, counts, starts, offsets, splits, splits, starts_of(partials), reaches
+    table = np.array(fields).T[tiles]
     table[:, 4] = split
     return table.ravel(), int(partials.sum())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.kernels import prompts
 from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.model import CudaModel, Values
-from multigraft.backends.cuda.steps import state_tables
+from multigraft.backends.cuda.steps import images, state_tables
 from multigraft.backends.cuda.steps.attention_tiles import Spans
 from multigraft.backends.cuda.steps.buckets import Bucket, Buckets
 from multigraft.backends.cuda.steps.inputs import InputReader, Inputs
@@ -80,7 +81,8 @@ class Forward:
         With `buckets`, the two halves are padded to those, even where they then run eagerly.
         """
         body, head = buckets or self._choose(inputs)
-        spans = Spans(inputs.counts, inputs.starts + inputs.counts, inputs.offsets)
+        causal = np.zeros_like(inputs.counts)
+        spans = Spans(inputs.counts, inputs.starts + inputs.counts, inputs.offsets, causal)
         self._launch_body(inputs, spans, body, sampled)
         logits = self._launch_head(inputs, spans._replace(counts=inputs.num_logits), head)
         hidden = self._launch_hidden(inputs, spans._replace(counts=inputs.num_hidden))
@@ -96,7 +98,7 @@ class Forward:
             takes_sdpa = self._geometry.sdpa_kinds and longest >= prompts.LEAST_TOKENS
             has_state = self._geometry.has_state
             fits = not has_state or state_tables.fits_graph(inputs.batch, bucket.rows)
-            if fits and not takes_sdpa:
+            if fits and not (takes_sdpa or inputs.has_images):
                 body = bucket
             if inputs.vocab_size == self._geometry.vocab_size:
                 head = self._buckets.for_head(int(inputs.num_logits.sum()))
@@ -106,7 +108,7 @@ class Forward:
         self, inputs: Inputs, spans: Spans, bucket: Bucket, sampled: tuple[Tensor, Table] | None
     ) -> None:
         geometry, most = self._geometry, self._buckets.max_inputs
-        tables = HalfTables(geometry, geometry.body_kinds, spans, inputs.blends, bucket, most)
+        tables = HalfTables(geometry, geometry.body_kinds, spans, inputs, bucket, most)
         size, block_size = tables.bucket.rows, geometry.block_size
         owners, places = spread(inputs.counts)
         positions = inputs.starts[owners] + places
@@ -118,6 +120,14 @@ class Forward:
             blocks = self.reader.tables[window].on_host[offsets[owners] + positions // block_size]
             slots = blocks * block_size + positions % block_size
             sections[f"slots{window}"] = padded(slots, size, -1)
+        rotary, pictures = None, None
+        if inputs.has_images:
+            pictures = images.upload_images(inputs.batch, inputs.counts, self._device)
+            shifted = positions + inputs.shifts[owners]
+            by_axis = images.by_axis(shifted, inputs.batch, inputs.counts)
+            rotary = self._device.tensor(by_axis, torch.int32)
+        elif geometry.has_mrope:
+            sections["shifted"] = padded(positions + inputs.shifts[owners], size)
         if geometry.has_state:
             sections |= state_tables.state_sections(inputs.batch, inputs.rows(), size, most)
         if sampled:
@@ -126,7 +136,7 @@ class Forward:
         if sampled:
             tokens = sampled[0].clamp(0, geometry.num_embeddings - 1)
             torch.index_select(tokens, 0, views("sources"), out=views("tokens")[: len(sampled[1])])
-        self._run(self._body, tables, partial(self._run_body, tables, views))
+        self._run(self._body, tables, partial(self._run_body, tables, views, rotary, pictures))
 
     def _launch_head(self, inputs: Inputs, spans: Spans, bucket: Bucket) -> Tensor:
         if not spans.counts.any():
@@ -152,7 +162,7 @@ class Forward:
     ) -> tuple[HalfTables, Views]:
         """`spans` count each input's last rows."""
         geometry, most = self._geometry, self._buckets.max_inputs
-        tables = HalfTables(geometry, geometry.head_kinds, spans, inputs.blends, bucket, most)
+        tables = HalfTables(geometry, geometry.head_kinds, spans, inputs, bucket, most)
         owners, places = spread(spans.counts)
         rows = (inputs.counts.cumsum() - spans.counts)[owners] + places
         # The padding must be real rows too, since the head may look their tokens up.
@@ -168,13 +178,24 @@ class Forward:
             self._replays[key] = self._device.capture(function)
         self._replays[key]()
 
-    def _run_body(self, tables: HalfTables, views: Views) -> None:
+    def _run_body(
+        self,
+        tables: HalfTables,
+        views: Views,
+        rotary: Tensor | None,
+        pictures: tuple[Tensor, Tensor] | None,
+    ) -> None:
         geometry, state = self._geometry, None
+        if rotary is None and geometry.has_mrope:
+            rotary = views("shifted")
         if geometry.has_state:
             state = StateTables(*(views(f"state.{name}") for name in StateTables._fields))
         tokens, positions = views("tokens"), views("positions")
         metadata = self._metadata(tables, views, tokens, positions)._replace(
-            slots={window: views(f"slots{window}") for window in geometry.windows}, state=state
+            slots={window: views(f"slots{window}") for window in geometry.windows},
+            state=state,
+            rotary_positions=rotary,
+            images=pictures,
         )
         hidden, finite = self._model.body(metadata, self._cache)
         self._finite[: len(finite)].copy_(finite)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.geometry import Geometry
 from multigraft.backends.cuda.steps.device_lists import DeviceLists, checked
+from multigraft.backends.cuda.steps.images import read_images
 from multigraft.backends.cuda.steps.lora_mapping import Blends, blends_of
 from multigraft.backends.cuda.steps.tables import Table, column, integers, spread, starts_of
 from multigraft.backends.interface import MAX_ADDED_TOKENS, Batch
@@ -29,9 +30,15 @@ class Inputs(NamedTuple):
     num_samples: Table
     num_logits: Table
     num_hidden: Table
+    shifts: Table  # of its rotary positions
+    are_visual: NDArray[np.bool_]  # whether it has image rows, or positions that no graph reads
     offsets: Mapping[int, Table]  # of its block tables on the device, by window
     blends: Blends
     vocab_size: int
+
+    @property
+    def has_images(self) -> bool:
+        return bool(np.count_nonzero(self.are_visual))
 
     def take(self, indices: Table) -> "Inputs":
         owners, places = spread(self.counts[indices])
@@ -44,6 +51,8 @@ class Inputs(NamedTuple):
             self.num_samples[indices],
             self.num_logits[indices],
             self.num_hidden[indices],
+            self.shifts[indices],
+            self.are_visual[indices],
             {window: offsets[indices] for window, offsets in self.offsets.items()},
             self.blends._replace(of_inputs=self.blends.of_inputs[indices]),
             self.vocab_size,
@@ -90,9 +99,8 @@ class InputReader:
 
     def read(self, batch: Batch) -> tuple[Inputs, Blocks]:
         geometry = self._geometry
-        tokens, positions, tables, adapters, specs, targets, _, sizes, _, _, hidden, keys, _ = zip(
-            *batch, strict=True
-        )
+        tokens, positions, tables, adapters, specs, targets, *others = zip(*batch, strict=True)
+        _, sizes, _, _, hidden, images, rotary, keys, _ = others
         starts, counts = column(positions), column(map(len, tokens))
         ends, num_samples = starts + counts, column(map(len, specs))
         num_logits = num_samples + (column(map(len, targets)) if any(targets) else 0)
@@ -117,9 +125,10 @@ class InputReader:
                     raise ValueError(f"a token is outside the vocabulary of {limit}")
         if len(set(keys)) < len(keys):  # Then their places in the batch tell the inputs apart.
             keys = (*range(-len(keys), 0),)
+        visual = read_images(batch, images, rotary, geometry)
         offsets, blocks = self._update_tables(keys, tables, ends)
         columns = joined, column(keys), starts, counts, num_samples, num_logits, num_hidden
-        return Inputs(batch, *columns, offsets, blends_of(adapters), vocab_size), blocks
+        return Inputs(batch, *columns, *visual, offsets, blends_of(adapters), vocab_size), blocks
 
     def _update_tables(
         self, keys: Sequence[int], given: Sequence[Sequence[Sequence[int]]], ends: Table

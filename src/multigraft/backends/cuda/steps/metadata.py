@@ -9,7 +9,9 @@ from multigraft.backends.cuda.geometry import AttentionKind, Geometry
 from multigraft.backends.cuda.kernels.recurrent import StateTables
 from multigraft.backends.cuda.steps.attention_tiles import HostTiles, Spans, Tiles
 from multigraft.backends.cuda.steps.buckets import Bucket
-from multigraft.backends.cuda.steps.lora_mapping import Blends, HostLoraMapping, LoraMapping
+from multigraft.backends.cuda.steps.images import cut_at_images
+from multigraft.backends.cuda.steps.inputs import Inputs
+from multigraft.backends.cuda.steps.lora_mapping import HostLoraMapping, LoraMapping
 from multigraft.backends.cuda.steps.tables import Table
 
 
@@ -24,6 +26,8 @@ class DeviceMetadata(NamedTuple):
     state: StateTables | None
     lora: LoraMapping
     vocab_size: int
+    rotary_positions: Tensor | None = None  # (rows,) or (3, rows), if not `positions`
+    images: tuple[Tensor, Tensor] | None = None  # their rows, and their embeddings
 
 
 class HalfTables:
@@ -34,11 +38,13 @@ class HalfTables:
         geometry: Geometry,
         kinds: Iterable[AttentionKind],
         spans: Spans,
-        blends: Blends,
+        inputs: Inputs,
         bucket: Bucket,
         max_inputs: int,
     ) -> None:
-        self.lora = HostLoraMapping(blends, spans.counts, bucket, max_inputs)
+        self.lora = HostLoraMapping(inputs.blends, spans.counts, bucket, max_inputs)
         self.bucket = bucket if self.lora.fits else bucket._replace(rows=0)
-        self.attention = HostTiles(geometry, kinds, spans, self.bucket, max_inputs)
+        has_reach = geometry.is_bidirectional and inputs.has_images
+        by_image = cut_at_images(spans, inputs.batch) if has_reach else spans
+        self.attention = HostTiles(geometry, kinds, spans, by_image, self.bucket, max_inputs)
         self.sections: dict[str, Table] = self.attention.sections | self.lora.sections

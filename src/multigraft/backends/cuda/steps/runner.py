@@ -48,7 +48,7 @@ class ModelRunner:
         inputs, blocks = self._forward.reader.read(batch)
         samples_once = (inputs.num_samples == 1) & (inputs.num_logits == 1)
         suits = samples_once | (inputs.num_hidden > 0)  # a pass that is launched ahead
-        suits &= inputs.vocab_size == self._geometry.vocab_size
+        suits &= ~inputs.are_visual & (inputs.vocab_size == self._geometry.vocab_size)
         found = ahead.find(inputs) if ahead else np.full(len(batch), -1)
         is_served = (found >= 0) & blocks.are_kept & suits
         [served], [others] = is_served.nonzero(), (~is_served).nonzero()

@@ -22,13 +22,16 @@ import torch
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSize
-from multigraft.backends.cuda.backend import forked_error
+from multigraft.backends.cuda.backend import dtype_of, forked_error
+from multigraft.backends.cuda.device import Device
 from multigraft.backends.cuda.tp.messages import pack
+from multigraft.backends.cuda.vision.tower import CudaTower
 from multigraft.backends.cuda.weights import Read
 from multigraft.backends.formats import NONE_QUANTIZED, QuantizedWeights
 from multigraft.backends.interface import Batch, DeviceLostError, ModuleDelta, StepResult
 from multigraft.errors import ModelError
 from multigraft.model.ops import Program
+from multigraft.model.vision.tower import Tower
 
 _GRACE_SECONDS = 5.0  # for the other ranks to reject a step too, once one rank has
 
@@ -73,7 +76,8 @@ class ParallelBackend:
         num_blocks, num_slots = zip(*caches, strict=True)
         self.cache_size = CacheSize(tuple(map(min, zip(*num_blocks, strict=True))), min(num_slots))
         self.block_size, self.max_rows, *rest = map(min, others)
-        self.adapter_budget_bytes, self.bytes_per_value, self.runs_ahead = rest
+        self.adapter_budget_bytes, self.bytes_per_value, self.runs_ahead, self._spare_bytes = rest
+        self._first_device, self._dtype = devices[0], dtype_of(config)
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:
         with self._load_lock:
@@ -86,6 +90,10 @@ class ParallelBackend:
             ):
                 raise error
         return adapter
+
+    def load_tower(self, tower: Tower, read: Read) -> CudaTower:
+        """It is whole, on the first GPU. In this process it cannot take a rank's cached memory."""
+        return CudaTower(tower, read, Device(self._first_device, self._dtype), self._spare_bytes)
 
     def run(self, batch: Batch) -> StepResult:
         outputs: StepResult = self._call_workers(self._steps, pack(batch, _number))[0]

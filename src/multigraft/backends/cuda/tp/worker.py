@@ -46,7 +46,7 @@ class Worker:
         max_model_len: int,
         devices: list[torch.device],
         store: str,
-    ) -> tuple[CacheSize, int, int, int, int, bool]:
+    ) -> tuple[CacheSize, int, int, int, int, bool, int]:
         torch_device, count = devices[self._rank], len(devices)
         if torch_device.type == "cuda":
             torch.cuda.set_device(torch_device)
@@ -71,7 +71,8 @@ class Worker:
                 own.warm_up()
         self._backend = own
         adapters = own.adapter_budget_bytes, own.bytes_per_value
-        return own.cache_size, own.block_size, own.max_rows, *adapters, own.runs_ahead
+        sizes = own.cache_size, own.block_size, own.max_rows
+        return *sizes, *adapters, own.runs_ahead, own.spare_bytes
 
     def load(
         self, number: int, modules: dict[str, ModuleDelta], dropped: list[int]
