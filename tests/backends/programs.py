@@ -13,7 +13,7 @@ from multigraft.model.blocks.mlp import Latent, Mixture, Mlp
 from multigraft.model.blocks.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from multigraft.model.builder import NormStyle
 from multigraft.model.operands import Buffer, Projection, Weight
-from multigraft.model.ops import ClampedSwiglu, Linear, Routing
+from multigraft.model.ops import Angles, Attend, ClampedSwiglu, Linear, Routing
 from multigraft.model.program import build_program, projections
 from multigraft.model.rope import Rotary
 from multigraft.model.spec import Names, Spec
@@ -211,9 +211,25 @@ HYBRIDS = {
 }
 
 
+def with_images(program, is_bidirectional=lambda op: False, has_mrope=False):
+    def changed(op):
+        if op is program[0]:
+            return replace(op, takes_images=True)
+        if isinstance(op, Attend):
+            return replace(op, is_bidirectional=is_bidirectional(op))
+        if isinstance(op, Angles) and has_mrope:
+            axes = tuple(pair % 3 for pair in range(len(op.rotary.frequencies)))
+            return replace(op, rotary=replace(op.rotary, axes=axes))
+        return op
+
+    return tuple(map(changed, program))
+
+
 def random_weight(weight):
     """Values that depend on the name alone, scaled so that activations stay near 1."""
     noise = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape)
+    if not weight.shape:  # a clamp's bound
+        return np.full((), weight.offset, np.float32)
     if weight.name == "identity":
         return np.eye(weight.shape[0], dtype=np.float32)
     if len(weight.shape) == 1:
