@@ -111,7 +111,9 @@ def _run(program, modules, buffers, tokens=(), images=(), rotary=0, cached=None,
                 buffers[op.buffer] = centred * value(op.scale)
             case ops.Merge():
                 x = buffers[op.src].reshape(-1, op.count, op.src.width)
-                buffers[op.dst] = x.mean(1) if op.dst.width == op.src.width else x.reshape(len(x), -1)
+                buffers[op.dst] = (
+                    x.mean(1) if op.dst.width == op.src.width else x.reshape(len(x), -1)
+                )
             case ops.Activate():
                 x, up = np.hsplit(buffers[op.src], [op.dst.width])
                 buffers[op.dst] = ACTIVATIONS[op.function](x) * (up if up.size else 1)

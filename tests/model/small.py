@@ -55,6 +55,10 @@ def auto_class(config):
 def random_module(family, **changes):
     """The same weights on every call. For Qwen 1, this is the equal Qwen 2 model."""
     settings = copy.deepcopy({"model_type": family} | (SETTINGS | _MORE)[family] | changes)
+    return module_of(settings)
+
+
+def module_of(settings):
     if settings["model_type"] not in CONFIG_MAPPING:  # in one older than the project asks for
         pytest.skip(f"transformers {__version__} has no class for {settings['model_type']}")
     config = AutoConfig.for_model(**settings)
@@ -77,15 +81,16 @@ def random_module(family, **changes):
     return module
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, special=(), **options):
+    """`special` are more tokens, which take the next ids."""
     letters = bytes_to_unicode()
     pieces = ["".join(letters[byte] for byte in piece) for piece in PIECES]
     merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
     backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    options = {"eos_token": SPECIAL[0], "chat_template": _TEMPLATE}
+    backend.add_special_tokens([*SPECIAL, *special])
+    options = {"eos_token": SPECIAL[0], "chat_template": _TEMPLATE} | options
     TokenizersBackend(tokenizer_object=backend, **options).save_pretrained(folder)
 
 

@@ -58,9 +58,10 @@ class CheckpointFormat:
     def is_whole(self, folder: Path) -> bool:
         return all(_is_named(folder, file) for file in self.needed_files(folder))
 
-    def tensors(self, folder: Path) -> dict[str, StoredTensor]:
+    def tensors(self, folder: Path, files: Collection[str] = ()) -> dict[str, StoredTensor]:
+        """Those in `files`, or else in the needed files."""
         found: dict[str, StoredTensor] = {}
-        for file in self.needed_files(folder):
+        for file in files or self.needed_files(folder):
             if not (path := folder / file).is_file():
                 advice = describe_renaming(folder, file) or "copy or download it again"
                 raise ModelError(f"{path} {describe_damage(path) or f'is missing; {advice}'}")
@@ -120,7 +121,7 @@ class Checkpoint:
         unused = [
             tensor
             for name, tensor in sorted(self._tensors.items())
-            if not (tensor.name in taken or is_extra(name) or _is_zero_bias(tensor))
+            if not (tensor.name in taken or is_extra(name) or is_zero_bias(tensor))
         ]
         if unused:
             more = f" and {len(unused) - 1} more" if unused[1:] else ""
@@ -146,8 +147,7 @@ class Checkpoint:
             raise ModelError(
                 f"{self._folder} lacks {weight.name}, which config.json calls for{advice}"
             )
-        is_transposed = weight.transposed and isinstance(tensor, StoredTensor)
-        return _checked(tensor, weight.shape[::-1] if is_transposed else weight.shape)
+        return checked_as(weight, tensor)
 
     def quantized(self, weights: Collection[Weight]) -> dict[Weight, EncodedTensor]:
         """The matrices that a back end may keep in their own format."""
@@ -156,22 +156,7 @@ class Checkpoint:
         return {w: t for w, t in found if isinstance(t, EncodedTensor) and t.format}
 
     def read(self, weight: Weight) -> NDArray[Any]:
-        """A C-contiguous array of `weight.shape`, or of its `rows`, in the stored dtype.
-
-        A quantized weight is read as float32.
-        """
-        stored, rows = self.locate(weight) if weight.is_stored else None, weight.rows
-        if not stored:
-            tensor = np.zeros(weight.shape)
-        elif isinstance(stored, EncodedTensor):
-            tensor = stored.read_floats(rows) if rows else stored.read()
-        else:
-            tensor = (stored.part(rows.start, len(rows)) if rows else stored).read()
-            tensor = tensor.T if weight.transposed else tensor
-        if weight.offset or weight.factor != 1:
-            shifted = tensor.astype(np.float32) + np.float32(weight.offset)
-            return np.asarray(shifted * np.float32(weight.factor))
-        return np.ascontiguousarray(tensor)
+        return read_weight(weight, self.locate)
 
     def _find(self, name: str) -> StoredTensor | EncodedTensor | None:
         bare = name.removeprefix(self._spec.names.trunk)
@@ -198,12 +183,43 @@ class Checkpoint:
                 }
 
 
+def checked_as(weight: Weight, tensor: _Tensor) -> _Tensor:
+    if weight.stored_shape is not None:
+        return _checked(tensor, weight.stored_shape)
+    is_transposed = weight.transposed and isinstance(tensor, StoredTensor)
+    return _checked(tensor, weight.shape[::-1] if is_transposed else weight.shape)
+
+
+def read_weight(
+    weight: Weight, locate: Callable[[Weight], StoredTensor | EncodedTensor]
+) -> NDArray[Any]:
+    """A C-contiguous array of `weight.shape`, or of its `rows`, in the stored dtype.
+
+    A quantized weight is read as float32.
+    """
+    stored, rows = locate(weight) if weight.is_stored else None, weight.rows
+    if not stored:
+        tensor = np.zeros(weight.shape)
+    elif weight.stored_shape is not None:
+        tensor = stored.read().reshape(weight.shape)
+        tensor = tensor[rows.start : rows.stop] if rows else tensor
+    elif isinstance(stored, EncodedTensor):
+        tensor = stored.read_floats(rows) if rows else stored.read()
+    else:
+        tensor = (stored.part(rows.start, len(rows)) if rows else stored).read()
+        tensor = tensor.T if weight.transposed else tensor
+    if weight.offset or weight.factor != 1:
+        shifted = tensor.astype(np.float32) + np.float32(weight.offset)
+        return np.asarray(shifted * np.float32(weight.factor))
+    return np.ascontiguousarray(tensor)
+
+
 def _is_named(folder: Path, file: str) -> bool:
     """A broken link counts, so that it is reported and not taken for an absent file."""
     return bool(file) and os.path.lexists(folder / file)
 
 
-def _is_zero_bias(tensor: StoredTensor | EncodedTensor) -> bool:
+def is_zero_bias(tensor: StoredTensor | EncodedTensor) -> bool:
     """Converters write biases of zeros for a model that has no biases."""
     is_float = isinstance(tensor, EncodedTensor) or tensor.dtype in DTYPES
     is_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1 and is_float

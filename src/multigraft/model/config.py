@@ -15,6 +15,7 @@ from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.rope import check_rope
 from multigraft.model.spec import Spec
+from multigraft.model.vision.families import with_vision
 
 # transformers makes lists of these lengths before a family sees the config.
 _COUNTS = {"num_labels": 2**16} | dict.fromkeys(
@@ -50,7 +51,8 @@ _LOOKALIKES = {
     r".+_assistant": "it is a drafter for speculative decoding; pass the model that it drafts for",
 }
 # Releases mix these names, and the computation is the same.
-_LLAMAS = "llama", "ministral", "mistral"
+_ALIKE = ("llama", "ministral", "mistral"), ("idefics3", "smolvlm")
+_ANY_TEXT_MODEL = "idefics3", "mistral3", "smolvlm"  # Their text_config names its own type.
 # FSDP and TRL put their wrapper's name into the class's.
 _ARCHITECTURE = (
     r"(?i)(FSDP)?(AutoModel|{})(Text)?"
@@ -73,7 +75,7 @@ def parse_config(
         family = FAMILIES[settings["model_type"]]
         if settings["model_type"] in READ_DIRECTLY:
             return _named(family(settings, max_model_len), settings), settings.get("eos_token_id")
-        config = _library_config(settings)
+        config, tower_error = _config_or_text_config(settings)
         spec, text = family(config, max_model_len), config.get_text_config()
         written = settings.get("text_config") if text is not config else None
         written = written or settings
@@ -82,9 +84,20 @@ def parse_config(
         if window and window < length and not hasattr(type(text), "sliding_window"):
             raise ModelError(f"this family has no sliding_window; set max_model_len={window}")
         eos = settings.get("eos_token_id")
-        return _named(spec, settings), text.eos_token_id if eos is None else eos
+        spec = with_vision(_named(spec, settings), config, settings, tower_error)
+        return spec, text.eos_token_id if eos is None else eos
     except Exception as error:  # transformers' checks raise errors of many kinds
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
+
+
+def _config_or_text_config(settings: Mapping[str, Any]) -> tuple[Any, Exception | None]:
+    """If transformers refuses only the tower's settings, the config without them, and why."""
+    try:
+        return _library_config(settings), None
+    except Exception as error:
+        if "vision_config" not in settings:
+            raise
+        return _library_config({k: v for k, v in settings.items() if k != "vision_config"}), error
 
 
 def _library_config(settings: Mapping[str, Any]) -> Any:
@@ -112,15 +125,17 @@ def _refuse_huge_counts(settings: Mapping[str, Any]) -> None:
 
 def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
     kind, text = _known_type(settings), settings.get("text_config")
-    if kind == "mistral3" and isinstance(text, dict) and text.get("model_type"):
-        _known_type(text)  # Only this family takes text models of several types.
+    if kind in _ANY_TEXT_MODEL and isinstance(text, dict) and text.get("model_type"):
+        _known_type(text)
     for group in (settings, text) if isinstance(text, dict) else (settings,):
         _refuse_options(group)
         _refuse_layer_options(group, kind)
     names = settings.get("architectures") or []
     if not isinstance(names, list):
         raise ModelError(f"architectures is {names!r}; expected a list of class names")
-    stems = _LLAMAS if kind in _LLAMAS else [kind.removesuffix("_text").replace("_", "")]
+    stems = next(
+        (each for each in _ALIKE if kind in each), [kind.removesuffix("_text").replace("_", "")]
+    )
     for name in names:
         if not re.fullmatch(_ARCHITECTURE.format("|".join(stems)), str(name).replace("_", "")):
             raise ModelError(

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 _MODULES = (  # These modules are outside the decoder.
     r"\w*(audio|image|speech|video|vision|visual)\w*|\w+_tower|(mm|multi_modal)_projector",
+    r"connector",
     r"mtp\w*|medusa_head",  # for speculative decoding
     r"(v|value|reward|multiple_choice)_head|score|classifier|qa_outputs",
 )

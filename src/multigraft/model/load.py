@@ -48,7 +48,8 @@ from multigraft.model.quantized.schemes import (
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.spec import Spec
 from multigraft.model.stored import StoredTensor
-from multigraft.model.vision.tower import Vision
+from multigraft.model.vision.checkpoint import TowerCheckpoint, WholeCheckpoint
+from multigraft.model.vision.tower import NO_TOWER, Vision
 
 logger = logging.getLogger("multigraft")
 
@@ -78,7 +79,12 @@ class Model:
     head_tensors: Tensors = field(default_factory=dict, repr=False)  # a classifier's, used or not
     vision: Vision | None = None  # `read` gives its tower's weights too
     # Why there is no `vision`, as the end of "this model reads no images: ".
-    no_vision: str = "it has no vision tower"
+    no_vision: str = NO_TOWER
+    # Gives its folder with these files too, from the same commit. A GGUF file has none.
+    fetch: Fetch | None = field(default=None, repr=False, compare=False)
+
+    def without_vision(self, reason: str) -> "Model":
+        return replace(self, vision=None, no_vision=reason)
 
     def untied(self) -> "Model":
         return self.with_tied_head(False)
@@ -129,7 +135,15 @@ def open_model(
     if scheme and not named:
         files += [name for name in OWN_FILES if (folder / name).exists()]
     model = replace(model, scheme=scheme[0] if scheme else None, locate=checkpoint.locate)
-    return replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
+    model = replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
+    model = replace(model, fetch=partial(hub.folder, source, revision))
+    if not (model.vision and model.fetch):
+        return model
+    tower = TowerCheckpoint(model.vision, folder, file_format, stored, scheme, model.fetch)
+    if tower.is_absent:
+        return model.without_vision("its files hold no weights of its vision tower")
+    whole = WholeCheckpoint(checkpoint, tower)
+    return replace(model, read=whole.read, locate=whole.locate)
 
 
 def outline_model(
@@ -199,6 +213,8 @@ def _open_gguf(
         locate=checkpoint.locate,
         pooler=pooler,
         head=head,
+        no_vision="a GGUF file holds no vision tower, and mmproj files are not read; for images, "
+        "use the model's safetensors",
     )
 
 
@@ -250,6 +266,7 @@ def _outline(
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from error
     model = Model(source, spec, program, read, ends, defaults, settings=settings)
+    model = replace(model, vision=spec.vision, no_vision=spec.no_vision)
     return folder, replace(model, pooler=pooler, head=head)
 
 

@@ -53,11 +53,12 @@ class Weight:
     factor: float = 1.0
     is_stored: bool = True
     rows: range | None = None  # to read only these
+    stored_shape: tuple[int, ...] | None = None  # if it has other axes, as a conv's kernel has
 
     def parts(self) -> list["Weight"]:
         """Ranges of its rows, in order, that are each small enough to read at once."""
         rows, count = range(self.shape[0]), rows_per_part(self.shape)
-        if self.transposed or len(rows) <= count:
+        if self.transposed or self.stored_shape or len(rows) <= count:
             return [self]
         return [replace(self, rows=rows[first : first + count]) for first in rows[::count]]
 

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from multigraft.errors import ModelError
 from multigraft.model.builder import Builder, Output
 from multigraft.model.operands import Buffer, Projection, Weight
-from multigraft.model.ops import Angles, Attend, Embed, Experts, Linear, Op, Program, Select
+from multigraft.model.ops import (
+    Angles,
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Op,
+    Program,
+    Select,
+    TowerOp,
+)
 from multigraft.model.spec import Spec
 
 _MAX_AXIS = 2**22  # of any weight
@@ -28,7 +38,7 @@ def build_program(spec: Spec) -> Program:
     head = Projection(names.head, tokens if is_shared else table(names.head, spec.vocab_size))
     logits = Buffer("logits", spec.vocab_size)
     ops = [
-        Embed(b.residual, tokens, positions, spec.embedding_scale),
+        Embed(b.residual, tokens, positions, spec.embedding_scale, spec.vision is not None),
         *(Angles(buffer, rotary) for rotary, buffer in b.rotaries.items()),
         *body,
         b.norm(names.final_norm, b.residual, b.normed),
@@ -39,7 +49,7 @@ def build_program(spec: Spec) -> Program:
     return with_select(ops, 1 + max(stores, default=len(ops) - 3))
 
 
-def check_sizes(program: Program, source: object) -> None:
+def check_sizes(program: Sequence[Op | TowerOp], source: object) -> None:
     """`source` names what gave the sizes."""
     if unfit := [w for w in weights(program) if not 0 < min(w.shape) <= max(w.shape) <= _MAX_AXIS]:
         first = min(unfit, key=lambda weight: weight.name)
@@ -54,7 +64,7 @@ def with_select(ops: Sequence[Op], index: int) -> Program:
     return *ops[:index], Select(live_buffers(ops[index:])), *ops[index:]
 
 
-def live_buffers(ops: Sequence[Op]) -> tuple[Buffer, ...]:
+def live_buffers(ops: Sequence[Op | TowerOp]) -> tuple[Buffer, ...]:
     """The buffers whose values, as they are before these ops, one of them reads."""
     live: dict[Buffer | None, None] = {}
     for op in reversed(ops):
@@ -63,12 +73,12 @@ def live_buffers(ops: Sequence[Op]) -> tuple[Buffer, ...]:
     return tuple(filter(None, live))
 
 
-def projections(program: Program) -> dict[str, Projection]:
+def projections(program: Sequence[Op | TowerOp]) -> dict[str, Projection]:
     """The linear modules, by name."""
     return {part.module: part for op in program for part in op.projections}
 
 
-def weights(program: Program) -> set[Weight]:
+def weights(program: Sequence[Op | TowerOp]) -> set[Weight]:
     return {weight for op in program for weight in op.weights}
 
 

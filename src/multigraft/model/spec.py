@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar
 
 from multigraft.model.blocks.block import Block
 from multigraft.model.builder import NormStyle
+from multigraft.model.vision.tower import NO_TOWER, Vision
 
 Layer = tuple[Block, ...]
 _B = TypeVar("_B", bound=Block)
@@ -40,6 +41,8 @@ class Spec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     transposed: bool = False  # the layers' matrices are stored as (inputs, outputs)
+    vision: Vision | None = field(default=None, repr=False)  # as the config describes it
+    no_vision: str = field(default=NO_TOWER, compare=False)  # as in `Model`
 
     def blocks(self, kind: type[_B]) -> list[_B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]

@@ -34,6 +34,7 @@ class Attention(Branch):
     kv_layer: int | None = None  # an earlier layer whose KV this one reads, having none of its own
     gate_in_query: bool = False  # each head of the query's projection is followed by its gate
     head_gate: str | None = None  # a projection that gives each head one gate
+    is_bidirectional: bool = False  # as in `Attend`
 
     def body(self, b: Builder, out: Output) -> Iterator[Op]:
         heads, size = self.num_heads, self.head_size
@@ -50,7 +51,8 @@ class Attention(Branch):
         layer = b.layer if self.kv_layer is None else self.kv_layer
         sinks = b.weight(self.sinks, heads) if self.sinks else None
         scoring = self.scale, self.window, self.soft_cap, self.slopes, sinks
-        yield Attend(qkv, attended, layer, heads, self.num_kv_heads, size, *scoring)
+        shape = heads, self.num_kv_heads, size
+        yield Attend(qkv, attended, layer, *shape, *scoring, self.is_bidirectional)
         if gate:
             gated = Buffer("gated", heads * size, narrow=True)
             yield Gate(attended.columns(), gate.columns(), gated, "sigmoid")

@@ -32,6 +32,7 @@ FAMILIES: Mapping[str, Callable[[Any, int | None], Spec]] = {
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoehybrid": granite.granite4,
+    "idefics3": llama.smolvlm,
     "lfm2": lfm.lfm2,
     "lfm2_moe": lfm.lfm2_moe,
     "lfm3": lfm.lfm3,
@@ -55,6 +56,7 @@ FAMILIES: Mapping[str, Callable[[Any, int | None], Spec]] = {
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen.qwen3_next,
     "smollm3": llama.smollm3,
+    "smolvlm": llama.smolvlm,
 }
 
 # These families came with code of their own, which transformers lacks or only partly follows.

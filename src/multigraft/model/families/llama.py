@@ -134,9 +134,9 @@ def with_attention_bias(spec: Spec, config: Any) -> Spec:
     return spec.with_blocks(Attention, qkv_bias=biased, out_bias=biased)
 
 
-def text_model(spec: Spec, config: Any) -> Spec:
+def text_model(spec: Spec, config: Any, module: str = "language_model") -> Spec:
     """The text model of a multimodal checkpoint, with the module names that it has on its own."""
-    names = replace(spec.names, respellings=(("language_model.", ""), *spec.names.respellings))
+    names = replace(spec.names, respellings=((f"{module}.", ""), *spec.names.respellings))
     return replace(spec, names=names, tied_head=bool(config.tie_word_embeddings))
 
 
@@ -163,6 +163,14 @@ def smollm3(config: Any, max_model_len: int | None) -> Spec:
         )
     )
     return replace(spec, layers=tuple(layers))
+
+
+def smolvlm(config: Any, max_model_len: int | None) -> Spec:
+    """SmolVLM, SmolVLM2 and Idefics3."""
+    fields.one_of(config.text_config, "model_type", "llama")
+    # The releases' training code acts on this option, and transformers ignores it.
+    fields.one_of(config.text_config, "qk_layer_norms", False)
+    return text_model(llama(config.text_config, max_model_len), config, "text_model")
 
 
 def olmo3(config: Any, max_model_len: int | None) -> Spec:

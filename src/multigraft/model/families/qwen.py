@@ -34,7 +34,7 @@ def qwen3_next(config: Any, max_model_len: int | None) -> Spec:
 
 
 def qwen3_5(config: Any, max_model_len: int | None) -> Spec:
-    """Text has one position on all three of M-RoPE's axes, so its rope is the plain one."""
+    """Text has one position on all three of M-RoPE's axes, so alone it has the plain rope."""
     if is_sparse := type(config).model_type == "qwen3_5_moe_text":
         # Qwen3-Next has these options, and transformers ignores them here.
         fields.one_of(config, "decoder_sparse_step", 1)

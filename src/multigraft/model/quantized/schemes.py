@@ -35,6 +35,7 @@ OWN_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+_WANTED = "tower."
 # These round activations and the KV cache, which are kept at a higher precision here. A model that
 # is made from an FP8 release may keep them under any scheme.
 _UNUSED = re.compile(
@@ -82,6 +83,12 @@ def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) 
             f"the form of {scheme[0]}; check the quantization_config against the weights"
         )
     return tensors
+
+
+def decode_tower(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
+    """`decode` passes over a tower's tensors, which it knows by how their names begin."""
+    decoded = decode({_WANTED + name: each for name, each in stored.items()}, scheme, folder)
+    return {name.removeprefix(_WANTED): each for name, each in decoded.items()}
 
 
 def _checked(options: object, usual_method: str, where: str) -> Found:

@@ -1,8 +1,9 @@
 """A vision tower with its connector: a program from an image's patches to token embeddings."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,10 @@ from multigraft.model.operands import Buffer, Weight
 from multigraft.model.ops import AttendAll, TowerOp
 
 Floats = NDArray[np.float32]
+
+NO_TOWER = "it has no vision tower"
+# SigLIP's pooling head, and buffers that are computed from the config.
+_UNUSED = re.compile(r"\Amodel\.vision_(tower|model)\.head(\.|\Z)|\.(position_ids|inv_freq)\Z")
 
 
 class Grid(NamedTuple):
@@ -52,8 +57,10 @@ class Tower:
     residual: Buffer  # the position embeddings
     angles: Buffer | None  # as `Angles` would write it
     table: Weight  # (positions, residual.width)
+    # This raises `ModelError` for a grid that the tower cannot take.
     table_rows: Callable[[Grid], TableRows] = field(compare=False)
     rotation: Callable[[Grid], Floats] | None = field(compare=False)  # fills `angles`
+    centres_pixels: bool = False  # whether its processor gives 0 to 1, and its ops take -1 to 1
 
     def inputs(self, patches: Patches, table: Floats) -> dict[Buffer, Floats]:
         """`table` has the values of `self.table`, as the request's adapters change them."""
@@ -61,7 +68,8 @@ class Tower:
         positions = np.zeros((patches.grid.size, self.residual.width), np.float32)
         for term in range(indices.shape[1]):
             positions += table[indices[:, term]] * weights[:, term, None]
-        inputs = {self.pixels: patches.values, self.residual: positions}
+        pixels = 2 * (patches.values - 0.5) if self.centres_pixels else patches.values
+        inputs = {self.pixels: pixels, self.residual: positions}
         if self.angles and self.rotation:
             inputs[self.angles] = self.rotation(patches.grid)
         return inputs
@@ -71,13 +79,26 @@ class Tower:
 class Vision:
     """How a model reads images."""
 
+    family: Literal["gemma3", "gemma4", "idefics3", "qwen3_5"]
     tower: Tower
+    modules: tuple[str, ...]  # those in transformers 5's `model` that hold the tower's weights
     image_token: int  # holds the place of each embedding in a prompt
     input_token: int  # what the decoder's tables read in those rows
     # Whether the decoder has an `Attend` in which a crop's tokens all see each other.
     is_bidirectional: bool = False
     has_mrope: bool = False  # whether a crop's tokens take rotary positions by row and column
     usual_crop_tokens: int = 0  # of a bidirectional model: the most under its default settings
+
+    def own_name(self, name: str) -> str | None:
+        """transformers 5's name for a module or tensor of the tower, or None for any other."""
+        bare = name.removeprefix("model.")
+        if bare.partition(".")[0] not in self.modules:
+            return None
+        return "model." + bare.replace("vision_tower.vision_model.", "vision_tower.")
+
+    def is_unused(self, own_name: str) -> bool:
+        """Whether it is one that a checkpoint may hold, and that changes no embedding."""
+        return bool(_UNUSED.search(own_name))
 
 
 def stages(ops: tuple[TowerOp, ...]) -> list[tuple[TowerOp, ...]]:
