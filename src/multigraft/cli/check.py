@@ -94,6 +94,7 @@ def _lines(report: Report) -> Iterator[str]:
             *_kind_rows(report),
             ("ranks", ", ".join(map(str, report.ranks))),
             ("targets", ", ".join(report.targets)),
+            ("tower", ", ".join(report.tower_targets)),
             ("features", ", ".join(report.features) or "plain LoRA"),
             ("size", f"{report.num_values:,} values, {report.num_bytes:,} bytes on disk"),
             ("digest", report.digest),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from multigraft.backends.interface import ModuleDelta
 from multigraft.errors import AdapterError
@@ -14,6 +15,7 @@ class TowerDeltas:
 
     digest: str  # of these changes alone
     modules: Mapping[str, ModuleDelta]  # none that changes nothing, such as one whose B is zero
+    refusal: str = ""  # why a request with images must fail, if only the values showed that
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class AdapterRef:
     pooler: Pooler | None = field(default=None, compare=False)  # None for the model's
     invocation: tuple[int, ...] = field(default=(), compare=False)  # of an activated LoRA
     no_images: str = field(default="", compare=False)  # why it must get no image, if that is so
+    # A digest of the modules and scales of its tower's tensors, which its own digest leaves out.
+    tower_structure: str = field(default="", compare=False)
+    tower_blends: bool = field(default=True, compare=False)  # as `blends`, for images
+    # The settings of the image processor that was saved with it.
+    image_settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     tenant: str = field(default="", compare=False)  # in whose turn it is read
     name: str = field(default="", compare=False)  # by which it was asked for, if not by its path
 

@@ -46,6 +46,18 @@ def blend_of(parts: Iterable[tuple[AdapterRef, float]]) -> Blend:
     return tuple(blend.items())
 
 
+def check_images(blend: Blend) -> None:
+    """Refuse images to adapters that could answer them only by leaving out some of their files."""
+    for ref, strength in blend:
+        if ref.no_images:
+            raise AdapterError(f"{ref.source} cannot be used with images: {ref.no_images}")
+        if not ref.tower_blends and (len(blend) > 1 or strength != 1):
+            raise AdapterError(
+                f"{ref.source} has norms, DoRA or IA3 in the vision tower, so a blend or a "
+                "strength has no meaning for images; use it alone, at strength 1"
+            )
+
+
 def activations(blend: Blend, prompt: Sequence[int]) -> tuple[int, ...]:
     """The position from which each adapter applies, or nothing if all apply from the first."""
     if not any(ref.invocation for ref, _ in blend):

@@ -1,7 +1,7 @@
 """Say what an adapter holds, whether an engine would take it, and whether it has any effect."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -40,6 +40,7 @@ class Report:
     invocation: str | None = None  # their text
     ranks: list[int] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
+    tower_targets: list[str] = field(default_factory=list)  # with the connector's
     features: list[str] = field(default_factory=list)
     vocab_size: int | None = None
     blends: bool | None = None
@@ -111,7 +112,12 @@ def fill_report(
     report.features = sorted([*ref.features, *text_features])
     report.ranks = sorted(set(plan.ranks.values()))
     modules = [name for name, *_ in plan.plain] + [each.target.name for each in plan.others]
-    report.targets = sorted({re.sub(r"\.\d+$", "", x).rpartition(".")[2] for x in modules})
+    report.targets = _kinds(modules)
+    report.tower_targets = _kinds(
+        each.target.weight.module.removesuffix(".linear")  # inside Gemma 4's clipped layers
+        for each in plan.tower.modules
+        if each.target.kind != "parameter"
+    )
     report.vocab_size, report.blends = plan.vocab_size, ref.blends
     report.num_values, report.num_bytes = ref.num_values, found.num_bytes
     report.digest = summary.digest
@@ -122,6 +128,10 @@ def fill_report(
             f"its tokenizer has {own.tokenizer.size:,} tokens and its embeddings "
             f"{own.size:,}, so a prompt with one of the others is refused"
         )
+    if ref.no_images:
+        report.warnings.append(f"the adapter cannot be used with images: {ref.no_images}")
+    elif summary.no_images:
+        report.warnings.append(summary.no_images)
     if summary.no_effect and not (text_features or "dense" in ref.features):
         report.changes_nothing = True
         report.error = f"it answers as the base does: {summary.no_effect}"
@@ -132,6 +142,10 @@ def fill_report(
             f"A or B is all zero in {len(zeros)} of {len(plan.ranks)} modules, such as "
             f"{zeros[0]}, so they add nothing"
         )
+
+
+def _kinds(modules: Iterable[str]) -> list[str]:
+    return sorted({re.sub(r"\.\d+$", "", name).rpartition(".")[2] for name in modules})
 
 
 def _fill_pooling(report: Report, pooler: Pooler) -> None:

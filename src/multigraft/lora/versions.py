@@ -100,14 +100,14 @@ class Versions:
             _logger.warning("adapter %s %s", with_urls(ref.source), doubt)
         return vocabulary
 
-    def report(self, name: str, folder: Path) -> Report:
+    def report(self, name: str, folder: Path) -> tuple[Report, AdapterRef]:
         """What `multigraft check` would say of the folder, against this engine's base."""
         found = inspect_folder(self.reader, folder)
         report, base = Report(name), base_of(found.checked.base, found.checked.revision)
         if doubt := self._base_check.confirm(name, base):
             report.warnings.append(f"it {doubt}")
         fill_report(report, found, self.reader.model, self._vocabularies)
-        return report
+        return report, found.checked.ref
 
     def known_error(self, real: str) -> str | None:
         """Why the folder's present files were refused, if they have been tried."""

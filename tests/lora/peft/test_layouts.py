@@ -57,7 +57,7 @@ def test_vision_tensors_are_reported(families, caplog):
 def test_an_adapter_for_images_alone(families):
     family = families("gemma3_multimodal")
     trained = family.train(target_modules=".*vision_tower.*q_proj")
-    with family.open("float32") as llm, pytest.raises(AdapterError, match="change no text"):
+    with family.open("float32") as llm, pytest.raises(AdapterError, match="change no answer"):
         trained.error(llm)
 
 
@@ -169,7 +169,7 @@ def test_what_a_plan_says(llama, save, check, options, features, blends):
     _, plan, contents, *_ = inspect_folder(blind, path)
     adapter = check(path).read()
     assert (plan.features, plan.blends, set(plan.ranks.values())) == (features, blends, {4})
-    assert contents == (adapter.digest, [], None)
+    assert contents == (adapter.digest, [], None, "")
     parts = [part for change in adapter.modules.values() for part in change]
     arrays = [getattr(part, "values", part) for part in parts]
     assert plan.num_values >= sum(each.size for each in arrays if isinstance(each, np.ndarray))

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from multigraft.core.adapter import UnknownAdapterError
+from multigraft.core.adapter import AdapterRef, UnknownAdapterError
 from multigraft.errors import AdapterError, OverloadedError
 from multigraft.lora.events import log_event
 from multigraft.lora.history.storage import UNKNOWN_DIGEST, PushRecord, StoredVersion
@@ -41,13 +41,26 @@ class History:
 
     def push(self, name: str, upload_id: str, max_versions: int) -> Change:
         require_pushable(name)
-        report = self._versions.report(name, self._storage.upload_folder(upload_id))
+        report, ref = self._versions.report(name, self._storage.upload_folder(upload_id))
         if report.error or not report.digest:
             raise AdapterError(f"{name!r} was not pushed, because {report.error}")
         with self._storage.locked(name):
             before = self._serving(name)
-            if before and before.digest == report.digest:
+            twins = self._with_digest(name, report.digest, before)
+            if any(each.tower_structure != ref.tower_structure for each in twins):
+                raise AdapterError(
+                    f"{name!r} was not pushed, because its version {report.digest[:12]} differs "
+                    "from it only in the scales or modules of the vision tower, which no digest "
+                    "shows, so a pin could not tell them apart; push it under another name"
+                )
+            is_serving = before and before.digest == report.digest
+            if is_serving and all(each.image_settings == ref.image_settings for each in twins[:1]):
                 return Change(report.digest, report.digest, report.warnings)
+            if any(each.image_settings != ref.image_settings for each in twins):
+                report.warnings.append(
+                    "a kept version has its digest and other settings for images, so requests "
+                    "that pin that digest get the new settings too"
+                )
             previous = self._kept(name, before)
             version = self._next(name, report.digest)
             now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -89,6 +102,17 @@ class History:
 
     def _digest_of(self, folder: Path) -> str:
         return self._versions.present(folder, hashes=True).digest
+
+    def _with_digest(self, name: str, digest: str, serving: _Serving | None) -> list[AdapterRef]:
+        """The serving version is first. A digest covers nothing that matters only to images."""
+        folders = [self._dir.find(name)] if serving and serving.digest == digest else []
+        kept = (each for each in self._storage.versions(name) if each.digest == digest)
+        refs = []
+        if self._versions.reader.model.vision:
+            for folder in filter(None, [*folders, *(self._storage.folder(name, x) for x in kept)]):
+                with suppress(AdapterError):
+                    refs.append(self._versions.present(folder).ref)
+        return refs
 
     def _stored(self, name: str) -> list[StoredVersion]:
         stored = self._storage.versions(name) if is_valid_name(name) else []

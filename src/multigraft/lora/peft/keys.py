@@ -35,7 +35,9 @@ _ADAPTER_NAME = re.compile(
     r"\.(?!weight$|bias$)([^.]+)(?:\.weight|\.bias)?$"
 )
 # Towers for images and audio, and the layers that draft tokens for speculative decoding.
-_OUTSIDE = re.compile(r"(model\.)?(\w*(audio|vision|visual)\w*|multi_modal_projector|mtp)\.")
+_TOWER = re.compile(r"(model\.)?(\w*(vision|visual)\w*|multi_modal_projector|connector)\.")
+_OUTSIDE = re.compile(rf"{_TOWER.pattern}|(model\.)?(\w*audio\w*|mtp)\.")
+_POOLING_HEAD = re.compile(r"(model\.)?vision_tower\.(vision_model\.)?head\.")  # SigLIP's
 _WRAPPERS = {
     "_checkpoint_wrapped_module",  # activation checkpointing
     "_fsdp_wrapped_module",
@@ -97,3 +99,8 @@ def saved_module_of(path: str) -> str | None:
 
 def is_outside_decoder(path: str) -> bool:
     return bool(_OUTSIDE.match(path))
+
+
+def is_of_tower(path: str) -> bool:
+    """Whether the tensor has a part in an image's embeddings."""
+    return bool(_TOWER.match(path)) and not _POOLING_HEAD.match(path)

@@ -26,7 +26,7 @@ class TargetMatcher:
     """Serves one check on one thread. All the config's patterns share a limit on CPU time."""
 
     def __init__(self, config: PeftConfig) -> None:
-        self._config = config
+        self.config = config
         self._lists: dict[str, frozenset[str]] = {}
         self._compiled: dict[tuple[str, str], Any] = {}
         self._deadline = time.thread_time() + _TOTAL_TIMEOUT_S
@@ -34,11 +34,11 @@ class TargetMatcher:
     @property
     def saves_embeddings(self) -> bool:
         """PEFT ties saved embeddings only under these names."""
-        ends = {name.rpartition(".")[2] for name in self._config.modules_to_save}
+        ends = {name.rpartition(".")[2] for name in self.config.modules_to_save}
         return not ends.isdisjoint({"embed_tokens", "lm_head"})
 
     def has_module(self, module: str, is_kind_trained: Callable[[], bool]) -> bool:
-        targets, excluded = self._config.target_modules, self._config.exclude_modules
+        targets, excluded = self.config.target_modules, self.config.exclude_modules
         if excluded and self._names("exclude_modules", excluded, module):
             return False
         if isinstance(targets, str) and targets.lower() == ALL_LINEAR:
@@ -50,23 +50,23 @@ class TargetMatcher:
         return is_exact or self._in_layers(module)
 
     def has_parameter(self, parameter: str) -> bool:
-        return self._names("target_parameters", self._config.target_parameters, parameter)
+        return self._names("target_parameters", self.config.target_parameters, parameter)
 
     def is_saved(self, module: str) -> bool:
         """Whether the module, or a parent of it, is in `modules_to_save`."""
-        names, parts = self._config.modules_to_save, module.split(".")
+        names, parts = self.config.modules_to_save, module.split(".")
         parents = (".".join(parts[: end + 1]) for end in range(len(parts)))
         return bool(names) and any(self._names("modules_to_save", names, x) for x in parents)
 
     def is_feedforward(self, module: str) -> bool:
-        names = self._config.feedforward_modules or ()
+        names = self.config.feedforward_modules or ()
         if isinstance(names, str):
             return self._names("feedforward_modules", names, module)
         return module.endswith(names)
 
     def tokens(self, module: str, is_embedding: bool) -> tuple[int, ...]:
         """The rows that `trainable_token_indices` names."""
-        for name, tokens in self._config.trainable_token_indices:
+        for name, tokens in self.config.trainable_token_indices:
             if time.thread_time() > self._deadline:
                 raise AdapterError("trainable_token_indices takes too long to match; name fewer")
             if f".{module}".endswith(f".{name}") if name else is_embedding:
@@ -74,7 +74,7 @@ class TargetMatcher:
         return ()
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        config = self._config
+        config = self.config
         rank = self._first("rank_pattern", config.rank_pattern, module, config.r)
         alpha = self._first("alpha_pattern", config.alpha_pattern, module, config.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
@@ -90,7 +90,7 @@ class TargetMatcher:
         return any(".".join(parts[start:]) in self._lists[option] for start in range(len(parts)))
 
     def _in_layers(self, module: str) -> bool:
-        layers, stacks = self._config.layers_to_transform, self._config.layers_pattern
+        layers, stacks = self.config.layers_to_transform, self.config.layers_pattern
         if layers is None or layers == ():
             return True
         template = r"(?:^|.*?\.){}\.(?P<idx>\d+)\." if stacks else r".*?\.{}\.(?P<idx>\d+)\."

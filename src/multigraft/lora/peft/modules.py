@@ -12,6 +12,7 @@ from multigraft.lora.peft.keys import (
     ENDINGS,
     PREFIX,
     Key,
+    is_of_tower,
     is_outside_decoder,
     parse_key,
     saved_module_of,
@@ -24,7 +25,7 @@ from multigraft.lora.trainers.layouts import TrainerLayout
 from multigraft.lora.trainers.modules import trainer_targets
 from multigraft.model.load import Model
 
-_TUNED = {"a", "b", "b_bias", "table_a", "table_b", "magnitude", "ia3"}
+TUNED = {"a", "b", "b_bias", "table_a", "table_b", "magnitude", "ia3"}
 _NUMBER = re.compile(r"\.\d+\b")  # of a layer or an expert
 _SWAP_FIXED = (0, 19, 1)  # Earlier releases of PEFT took every stack for a transposed one.
 
@@ -61,13 +62,14 @@ class TensorMapper:
     ) -> None:
         self.modules: dict[str, ModuleTensors] = {}
         self.unused_tensors: list[str] = []
+        self.tower_tensors: list[Named] = []
         layout = TrainerLayout(model, targets, config, infos)
         self._model, self._config, self._name_map = model, layout.config, layout.name_map
         self._names, self._ranks = model.spec.names, layout.ranks
-        self._matcher = TargetMatcher(layout.config)
+        self.matcher = TargetMatcher(layout.config)
         self._ties = config.ensure_weight_tying and model.spec.tied_head
         named = list(self._in_use(layout))
-        self.head = plan_head([x for x in named if is_of_head(x[0])], config, self._matcher, model)
+        self.head = plan_head([x for x in named if is_of_head(x[0])], config, self.matcher, model)
         is_classifier = bool(self.head) or config.task_type in CLASSIFYING_TASKS
         self.has_lm_head = not (is_classifier or layout.name_map.is_bare)  # in the trainer's model
         keyed = [(path, parse_key(path), info) for path, info in named if not is_of_head(path)]
@@ -79,8 +81,9 @@ class TensorMapper:
             self._targets = {k: v for k, v in self._targets.items() if k != self._names.head}
         for path, key, info in keyed:
             self._add(info, path, key)
-        self._tuned = [name for name, m in self.modules.items() if not _TUNED.isdisjoint(m.tensors)]
-        if not (self._tuned or (self.head and self.head.rank)):
+        self._tuned = [name for name, m in self.modules.items() if not TUNED.isdisjoint(m.tensors)]
+        self.is_tuned = bool(self._tuned or (self.head and self.head.rank))  # outside the tower
+        if not (self.is_tuned or self.tower_tensors):
             raise self._without_tensors()
         kinds = {module.target.kind for module in self.modules.values()}
         self._has_single_experts = "expert" in kinds
@@ -99,8 +102,8 @@ class TensorMapper:
         kind = "IA3" if self._config.peft_type == "IA3" else "LoRA"
         if self.unused_tensors:
             return AdapterError(
-                f"its only {kind} tensors are for images, audio or other modules that change no "
-                f"text, such as {self.unused_tensors[0]}; target the language model's modules"
+                f"its only {kind} tensors are for modules that change no answer of this model, "
+                f"such as {self.unused_tensors[0]}; target the language model's modules"
             )
         return AdapterError(
             f"it holds no {kind} tensors; save it with PEFT's save_pretrained, and under "
@@ -124,7 +127,9 @@ class TensorMapper:
     def _in_use(self, layout: TrainerLayout) -> Iterator[Named]:
         dropped = tuple(f"{self._name_map.to_trainer(name)}." for name in self._names.unused)
         for path, info in layout:
-            if is_outside_decoder(path) or path.startswith(dropped):
+            if self._model.vision and is_of_tower(path):
+                self.tower_tensors.append((path, info))
+            elif is_outside_decoder(path) or path.startswith(dropped):
                 self.unused_tensors.append(info.name)
             else:
                 yield path, info
@@ -163,7 +168,7 @@ class TensorMapper:
         # Stacks share one module, so only the nesting of PEFT's layers tells them apart.
         names = [f"{module_name}.{stack}" for stack in ("weight", *reversed(STACKS))]
         names = [name for name in names if self._find(name, "stack")]
-        names = [name for name in names if self._matcher.has_parameter(name)] or names
+        names = [name for name in names if self.matcher.has_parameter(name)] or names
         return self._find(names[depth], "stack") if depth < len(names) else None
 
     def _is_tied(self, target: TargetModule) -> bool:
@@ -171,20 +176,17 @@ class TensorMapper:
 
     def _is_saved(self, module_name: str) -> bool:
         if self._ties and self._name_map.to_engine(module_name) == self._names.head:
-            return self._matcher.saves_embeddings
-        return self._matcher.is_saved(module_name)
+            return self.matcher.saves_embeddings
+        return self.matcher.is_saved(module_name)
 
     def _fill(self, module: ModuleTensors) -> None:
         target, tensors = module.target, module.tensors
         name = self._name_map.to_trainer(target.name)
         module.is_saved = self._is_saved(name)
-        module.tokens = self._matcher.tokens(name, is_embedding=target.name == self._names.embed)
+        module.tokens = self.matcher.tokens(name, is_embedding=target.name == self._names.embed)
         needed = self._tuned_roles(module, name)
-        if extra := min(_TUNED.intersection(tensors).difference(needed), default=None):
-            raise AdapterError(
-                f"{tensors[extra].name} is for a module or an option that the config does not "
-                "target or turn on, so PEFT would ignore it; use the config it was trained with"
-            )
+        if extra := min(TUNED.intersection(tensors).difference(needed), default=None):
+            raise not_targeted(tensors[extra])
         # A tied head may take its weight and its trained tokens from the embedding.
         if not (self._is_tied(target) and target.name == self._names.head):
             needed += ["tokens"] if module.tokens else []
@@ -205,26 +207,18 @@ class TensorMapper:
         parameter = name if kind == "stack" else f"{name}.weight"
         if module.is_saved or kind == "norm" or (kind == "stack" and not self._may_have_stacks):
             return []
-        if kind in ("stack", "router", "linear") and self._matcher.has_parameter(parameter):
-            module.rank, module.scale = self._matcher.rank_and_scale(parameter)
+        if kind in ("stack", "router", "linear") and self.matcher.has_parameter(parameter):
+            module.rank, module.scale = self.matcher.rank_and_scale(parameter)
             return ["a", "b"]
         if not self._is_target(module, name):
             return []
-        if config.peft_type == "IA3":
-            if config.feedforward_modules is not None:
-                module.scales_input = self._matcher.is_feedforward(name)
-            elif vector := module.tensors.get("ia3"):
-                module.scales_input = vector.shape[:1] == (1,)
-            return ["ia3"]
+        roles = tuned_roles(module, name, self.matcher)
         if rank := self._ranks.get(module.target.name):
             module.rank, module.scale = rank, gguf_scale(config, rank)
-        else:
-            module.rank, module.scale = self._matcher.rank_and_scale(name)
-        extras = {"magnitude": config.use_dora, "b_bias": config.lora_bias}
-        return [*module.lora_roles, *(role for role, is_on in extras.items() if is_on)]
+        return roles
 
     def _is_target(self, module: ModuleTensors, name: str) -> bool:
-        target, is_present = module.target, not _TUNED.isdisjoint(module.tensors)
+        target, is_present = module.target, not TUNED.isdisjoint(module.tensors)
         if target.kind == "stack":
             return False
         # Since transformers 5, experts and routers are not the linear layers that a name can match.
@@ -236,7 +230,28 @@ class TensorMapper:
         # PEFT picks absent targets by the model's type, and drops a tied head from the list.
         if not self._config.target_modules or (self._ties and target.name == self._names.head):
             return is_present
-        return self._matcher.has_module(name, lambda: _kind(target.name) in self._trained_kinds)
+        return self.matcher.has_module(name, lambda: _kind(target.name) in self._trained_kinds)
+
+
+def tuned_roles(module: ModuleTensors, name: str, matcher: TargetMatcher) -> list[str]:
+    """The roles of PEFT's layer in a module that is a target. Also sets the rank and the scale."""
+    config = matcher.config
+    if config.peft_type == "IA3":
+        if config.feedforward_modules is not None:
+            module.scales_input = matcher.is_feedforward(name)
+        elif vector := module.tensors.get("ia3"):
+            module.scales_input = vector.shape[:1] == (1,)
+        return ["ia3"]
+    module.rank, module.scale = matcher.rank_and_scale(name)
+    extras = {"magnitude": config.use_dora, "b_bias": config.lora_bias}
+    return [*module.lora_roles, *(role for role, is_on in extras.items() if is_on)]
+
+
+def not_targeted(info: TensorInfo) -> AdapterError:
+    return AdapterError(
+        f"{info.name} is for a module or an option that the config does not target or turn on, "
+        "so PEFT would ignore it; use the config it was trained with"
+    )
 
 
 def unchangeable(info: TensorInfo, target: TargetModule) -> AdapterError:

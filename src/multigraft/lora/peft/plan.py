@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from io import BufferedIOBase
 from typing import NamedTuple
 
@@ -18,27 +18,21 @@ from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.deltas import check_parameters, module_deltas
 from multigraft.lora.peft.effect import why_no_effect
 from multigraft.lora.peft.embeddings import resize, tie
+from multigraft.lora.peft.features import WITHOUT_STRENGTH, features_of
 from multigraft.lora.peft.head import HeadTensors
+from multigraft.lora.peft.limits import HOST_VALUE_COST, Limits
 from multigraft.lora.peft.modules import ModuleTensors, TensorMapper
 from multigraft.lora.peft.shapes import check_shapes, count_values
 from multigraft.lora.peft.target_modules import find_target_modules
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, header_infos
 from multigraft.lora.peft.values import Run, StoredArrays, hash_values, read_arrays, runs_of
+from multigraft.lora.tower.deltas import tower_deltas
+from multigraft.lora.tower.modules import TowerTargets
+from multigraft.lora.tower.plan import TowerPlan, plan_tower
 from multigraft.model.load import Model
 from multigraft.model.safetensors_header import Header, parse_header
 
 _MAX_REMEMBERED_PLANS = 16
-_FREE_UNUSED_VALUES = 2**26  # A file may hold this many under any adapter budget.
-HEAD_VALUE_COST = 2  # A head stays in float32.
-_FEATURES_BY_ROLE = {
-    "b_bias": "lora_bias",
-    "bias": "bias",
-    "ia3": "ia3",
-    "magnitude": "dora",
-    "table_a": "embedding",
-    "tokens": "trainable_token_indices",
-}
-_FEATURES_BY_KIND = dict.fromkeys(("expert", "stack", "slice"), "experts") | {"router": "routers"}
 _logger = logging.getLogger("multigraft")
 
 
@@ -56,25 +50,28 @@ class AdapterPlan:
     plain: Sequence[tuple[str, str, str, float]]  # module, A, B and scale of plain LoRA
     others: Sequence[ModuleTensors]
     last_trained_token: int  # the highest id in trainable_token_indices, or -1
-    structure_digest: bytes  # of all that decides the outputs, except the tensors' values
+    structure_digest: bytes  # of all that decides the answers to text, except the tensors' values
     task_type: str | None
     has_lm_head: bool  # False if it was trained on a classifier, or on the bare trunk
     changes_lm_head: bool
     head: HeadTensors | None
     invocation: tuple[int, ...]
+    tower: TowerPlan
+    tower_structure: str  # as `structure_digest`, for images
 
 
 class WeightsSummary(NamedTuple):
     digest: str  # the same as `AdapterReader.read` gives
     zero_modules: Sequence[str]  # the modules whose A or B is all zero
     no_effect: str | None  # why the tensors change nothing, if that is so
+    no_images: str  # why a request with images would fail, if only the values show that
 
 
 class AdapterReader:
     """Plans and reads adapters for one model. Planning never reads the base's weights."""
 
     def __init__(self, model: Model, max_rank: int | None, max_values: int | None) -> None:
-        self.model, self._max_rank, self._max_values = model, max_rank, max_values
+        self.model, self._limits = model, Limits(max_rank, max_values)
         self._targets = find_target_modules(model.program)
         self._plan_header = lru_cache(_MAX_REMEMBERED_PLANS)(self._parse_and_plan)
 
@@ -96,7 +93,9 @@ class AdapterReader:
             raise AdapterError(f"it needs the base model's weights, and {error}") from error
         if plan.invocation:
             check_frozen_copies(deltas.items())
-        return Adapter(digest, deltas, plan.head.read(arrays, self.model.head) if plan.head else ())
+        head = plan.head.read(arrays, self.model.head) if plan.head else ()
+        tower = tower_deltas(plan.tower.modules, arrays, self.model.read)
+        return Adapter(digest, deltas, head, tower)
 
     def digest(self, plan: AdapterPlan, file: BufferedIOBase) -> str:
         """The digest that `read` gives, with no tensor held in memory."""
@@ -110,15 +109,19 @@ class AdapterReader:
         if plan.invocation:
             copies = [module for module in plan.others if "weight" in module.tensors]
             check_frozen_copies(module_deltas(copies, arrays, self.model.read))
+        others = [*plan.others, *plan.tower.modules]
         pairs = {name: [a, b] for name, a, b, _ in plan.plain} | {
             module.target.name: [module.tensors[role].name for role in module.lora_roles]
-            for module in plan.others
+            for module in others
             if module.rank
         }
         zero = [name for name, pair in pairs.items() if not all(arrays[x].any() for x in pair)]
         plain = (ModuleDelta(arrays[a], arrays[b], scale) for _, a, b, scale in plan.plain)
-        no_effect = why_no_effect(plain, plan.others, arrays, self.model.read)
-        return WeightsSummary(digest, zero, None if plan.head else no_effect)
+        fixed = [module for module in plan.tower.modules if module.target.kind == "parameter"]
+        tower = tower_deltas(fixed, arrays, self.model.read)
+        no_effect = None if tower else why_no_effect(plain, others, arrays, self.model.read)
+        no_images = tower.refusal if tower else ""
+        return WeightsSummary(digest, zero, None if plan.head else no_effect, no_images)
 
     def structure_digest(
         self, modules: Sequence[ModuleTensors], infos: Sequence[TensorInfo]
@@ -153,20 +156,19 @@ class AdapterReader:
         modules = [module for _, module in sorted(mapper.modules.items()) if module.tensors]
         for module in modules:
             check_shapes(module, self.model.name)
-        if modules and all(not m.scale and m.tensors.keys() == {*m.lora_roles} for m in modules):
-            raise AdapterError(
-                "lora_alpha is 0 in its config, so it would change nothing; set the value that it "
-                "was trained with, which verl's model_merger does not record"
-            )
         ranks = {module.target.name: module.rank for module in modules if module.rank}
         num_values = sum(map(count_values, modules))
-        num_values += HEAD_VALUE_COST * head.width * (spec.hidden_size + 1) if head else 0
-        self._check_limits(ranks, num_values, sum(info.size for info in infos) - num_values)
+        num_values += HOST_VALUE_COST * head.width * (spec.hidden_size + 1) if head else 0
+        tower = self._plan_tower(mapper, num_values)
+        _check_alpha(modules or tower.modules)
+        self._limits.check(ranks, num_values)
+        num_values += tower.num_values
+        self._limits.check_unused(sum(info.size for info in infos) - num_values)
 
-        features = {feature for module in modules for feature in self._features(module)}
+        features = set(features_of(modules, spec.names.head))
         if vocab_size != spec.vocab_size:
             features.add("added_tokens" if vocab_size > spec.vocab_size else "fewer_tokens")
-        blends = features.isdisjoint({"dora", "ia3", "norms", "added_tokens", "fewer_tokens"})
+        blends = features.isdisjoint(WITHOUT_STRENGTH)
         if invocation := config.alora_invocation_tokens:
             check_activated(config, features | ({"classifier"} if head else set()), spec.vocab_size)
             features.add("activated")
@@ -175,10 +177,13 @@ class AdapterReader:
             roles = head and [head.scale, {k: infos.index(x) for k, x in head.tensors.items()}]
             more = json.dumps([roles, invocation], sort_keys=True).encode()
             structure = hashlib.sha256(structure + more).digest()
+        of_tower = self.structure_digest(tower.modules, infos) if tower.modules else b""
+        if not mapper.is_tuned:  # No output is stored under a digest that lacks such a tower.
+            structure = hashlib.sha256(structure + of_tower).digest()
         if unused := mapper.unused_tensors:
             features.add("unused_tensors")
             _logger.warning(
-                "an adapter's %d tensors, such as %r, are for modules that have no effect on text",
+                "an adapter's %d tensors, such as %r, are for modules that change no answer",
                 *(len(unused), unused[0]),
             )
         plain: list[ModuleTensors] = []
@@ -186,7 +191,9 @@ class AdapterReader:
         for module in modules:
             (plain if _is_plain(module) else others).append(module)
         return AdapterPlan(
-            *(infos, num_values, vocab_size, frozenset(features), ranks, blends),
+            *(infos, num_values, vocab_size, frozenset(features | tower.features)),
+            ranks={**ranks, **tower.ranks},
+            blends=blends,
             runs=list(runs_of(infos)),
             plain=[
                 (m.target.name, m.tensors["a"].name, m.tensors["b"].name, m.scale) for m in plain
@@ -201,41 +208,27 @@ class AdapterReader:
             changes_lm_head=bool(lm_head and lm_head.tensors),
             head=head,
             invocation=invocation,
+            tower=tower,
+            tower_structure=of_tower.hex(),
         )
+
+    def _plan_tower(self, mapper: TensorMapper, num_others: int) -> TowerPlan:
+        if not mapper.tower_tensors:
+            return TowerPlan()
+        tower = plan_tower(self._tower_targets, mapper, self.model.name, self._limits, num_others)
+        if tower.refusal and not mapper.is_tuned:
+            raise AdapterError(tower.refusal)
+        if tower.refusal:
+            _logger.warning("an adapter serves text, and no images: %s", tower.refusal)
+        return tower
+
+    @cached_property
+    def _tower_targets(self) -> TowerTargets:
+        assert self.model.vision
+        return TowerTargets(self.model.vision.tower)
 
     def _parse_and_plan(self, config: PeftConfig, header: Header) -> AdapterPlan:
         return self._plan(config, list(header_infos(parse_header(header, file_error))))
-
-    def _features(self, module: ModuleTensors) -> Iterator[str]:
-        target, roles = module.target, module.tensors
-        yield from (feature for role, feature in _FEATURES_BY_ROLE.items() if role in roles)
-        if target.kind in _FEATURES_BY_KIND:
-            yield _FEATURES_BY_KIND[target.kind]
-        if module.rank and target.name == self.model.spec.names.head:
-            yield "head"
-        if module.is_saved:
-            yield "modules_to_save"
-        if target.kind == "norm" and "weight" in roles:
-            yield "norms"
-
-    def _check_limits(self, ranks: Mapping[str, int], num_values: int, num_unused: int) -> None:
-        for name, rank in ranks.items():
-            if self._max_rank is not None and rank > self._max_rank:
-                raise AdapterError(
-                    f"{name} has rank {rank}, over max_lora_rank={self._max_rank}; "
-                    "raise max_lora_rank or leave it unset"
-                )
-        if self._max_values is not None and num_values > self._max_values:
-            raise AdapterError(
-                f"it has {num_values} values, and adapter_memory_bytes has room for "
-                f"{self._max_values}; raise that, or use a lower rank"
-            )
-        # Unused values are not kept, but they are read with the others.
-        if self._max_values is not None and num_unused > max(self._max_values, _FREE_UNUSED_VALUES):
-            raise AdapterError(
-                f"it has {num_unused} values that change no answer, more than adapter_memory_bytes "
-                "has room for; raise that, or save it without tensors for images and frozen copies"
-            )
 
 
 @contextmanager
@@ -249,6 +242,14 @@ def errors_about(source: object) -> Iterator[None]:
         raise AdapterError(f"{source} cannot be read: {error.strerror}") from error
     except MemoryError as error:
         raise AdapterError(f"{source} does not fit in memory; use a lower rank") from error
+
+
+def _check_alpha(modules: Sequence[ModuleTensors]) -> None:
+    if modules and all(not m.scale and m.tensors.keys() == {*m.lora_roles} for m in modules):
+        raise AdapterError(
+            "lora_alpha is 0 in its config, so it would change nothing; set the value that it "
+            "was trained with, which verl's model_merger does not record"
+        )
 
 
 def _is_plain(module: ModuleTensors) -> bool:

@@ -1,13 +1,13 @@
 """The modules and parameters of a model that an adapter can name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.model.operands import Buffer, Stack, Weight
-from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Op, Program, Select
+from multigraft.model.ops import Embed, Experts, Linear, Norm, NormHeads, Op, Select, TowerOp
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # in the order in which PEFT wraps them
 
@@ -44,7 +44,7 @@ class TargetModule(NamedTuple):
     place: Place | None = None  # of a part
 
 
-def find_target_modules(program: Program) -> dict[str, TargetModule]:
+def find_target_modules(program: Sequence[Op | TowerOp]) -> dict[str, TargetModule]:
     """Every stored weight belongs to a target, so no tensor of an adapter can be passed over."""
     routers = {op.router for op in program if isinstance(op, Experts)}
     shared, targets = _with_shared_input(program), []
@@ -56,7 +56,7 @@ def find_target_modules(program: Program) -> dict[str, TargetModule]:
     return {target.name: target for target in targets}
 
 
-def _with_shared_input(program: Program) -> set[int]:
+def _with_shared_input(program: Sequence[Op | TowerOp]) -> set[int]:
     """The places of the ops that read a value which another op reads too."""
     shared: set[int] = set()
     first_readers: dict[Buffer | None, int] = {}
@@ -68,7 +68,7 @@ def _with_shared_input(program: Program) -> set[int]:
     return shared
 
 
-def _targets(op: Op, routers: set[Buffer], shares_input: bool) -> Iterator[TargetModule]:
+def _targets(op: Op | TowerOp, routers: set[Buffer], shares_input: bool) -> Iterator[TargetModule]:
     if isinstance(op, Embed):
         yield from (TargetModule(w.module, "table", w, by_token=w is op.tokens) for w in op.weights)
     elif isinstance(op, Norm | NormHeads):

@@ -9,7 +9,7 @@ import numpy as np
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.quantized_copies import quantized_copies
-from multigraft.lora.trainers.view import GgufView, View
+from multigraft.lora.trainers.view import GgufView, Reshaped, View
 from multigraft.model.safetensors_header import HeaderEntry
 from multigraft.model.stored import DTYPES
 
@@ -21,7 +21,7 @@ class TensorInfo(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     size: int  # in values
-    view: View | GgufView | None = None  # If there is a view, `shape` is the view's.
+    view: View | GgufView | Reshaped | None = None  # If there is a view, `shape` is the view's.
     gap: int = 0  # the bytes before it in the file that are not read
 
 

@@ -13,7 +13,9 @@ from multigraft.core.adapter import Adapter, AdapterRef, TextFiles
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import PeftConfig, parse_peft_config
 from multigraft.lora.peft.plan import AdapterPlan, AdapterReader, WeightsSummary, errors_about
+from multigraft.lora.source.classifier import ReadFile
 from multigraft.lora.source.gguf import has_gguf_name, lora_files, may_be_lora, read_gguf_config
+from multigraft.lora.source.image_settings import with_image_settings
 from multigraft.lora.source.pooling import Pooling, pooling_of
 from multigraft.lora.source.pooling_files import read_file
 from multigraft.lora.source.text_files import joint_digest, text_in, with_text
@@ -108,6 +110,9 @@ def planned_ref(
         *(source, version, plan.num_values, read, plan.vocab_size, plan.features, plan.blends),
         last_trained_token=plan.last_trained_token,
         invocation=plan.invocation,
+        no_images=plan.tower.refusal,
+        tower_structure=plan.tower_structure,
+        tower_blends=plan.tower.blends,
     )
 
 
@@ -131,6 +136,8 @@ def _check(reader: AdapterReader, folder: Path, version: Version) -> CheckedAdap
     read = partial(_read, reader, folder, version, text, pooling.pooler)
     ref = planned_ref(str(folder), version, plan, partial(unless_changed, folder, version, read))
     ref = pooling.ref(with_text(ref, text))
+    if reader.model.vision:
+        ref = with_image_settings(ref, _file_reader(folder, version))
     return CheckedAdapter(ref, peft_config.base_model_name_or_path, peft_config.revision)
 
 
@@ -155,9 +162,12 @@ def _read(
 def _pooling(
     reader: AdapterReader, folder: Path, version: Version, plan: AdapterPlan, text: TextFiles | None
 ) -> Pooling:
-    names = {stamp.name for stamp in version.others}
     with errors_about(folder):
-        return pooling_of(reader.model, plan, partial(read_file, folder, names), text)
+        return pooling_of(reader.model, plan, _file_reader(folder, version), text)
+
+
+def _file_reader(folder: Path, version: Version) -> ReadFile:
+    return partial(read_file, folder, {stamp.name for stamp in version.others})
 
 
 def _peft_config(folder: Path, version: Version) -> PeftConfig:

@@ -42,6 +42,8 @@ def copy_adapter(
         pooling = pooling_of(reader.model, plan, files.get, text)
         adapter = pooling.adapter(reader.read(plan, io.BytesIO(values)))
     ref = pooling.ref(planned_ref(name, adapter.digest, plan, lambda: adapter))
+    if plan.tower_structure:
+        ref = replace(ref, version=(ref.version, plan.tower_structure))
     if ends := ends - reader.model.eos_token_ids:
         ref = replace(ref, version=(ref.version, ends), end_tokens=ends)
     if text:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from multigraft.core.adapter import Adapter, AdapterRef, TextFiles
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.head import has_classifier
-from multigraft.lora.peft.plan import HEAD_VALUE_COST, AdapterPlan
+from multigraft.lora.peft.limits import HOST_VALUE_COST
+from multigraft.lora.peft.plan import AdapterPlan
 from multigraft.lora.source.classifier import ReadFile, as_adapter_error, classifier_of
 from multigraft.lora.source.pooling_files import is_pooling_file
 from multigraft.model.load import Model
@@ -30,7 +31,7 @@ class Pooling:
     def ref(self, ref: AdapterRef) -> AdapterRef:
         if not self.pooler:
             return ref
-        size = HEAD_VALUE_COST * sum(x.weight.size + len(x.weight) for x in self.dense)
+        size = HOST_VALUE_COST * sum(x.weight.size + len(x.weight) for x in self.dense)
         ref = replace(ref, pooler=self.pooler, num_values=ref.num_values + size)
         if not self.pooler.width:
             return ref

@@ -1,4 +1,4 @@
-"""The files beside an adapter that name its labels, or describe it to sentence-transformers."""
+"""The files beside an adapter with its labels, its pooling or its image processor's settings."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,7 +13,8 @@ from multigraft.model.damage import describe_renaming
 from multigraft.model.files import CONFIG
 from multigraft.model.pooling.sentence_files import MODULES, TOP_FILES
 
-_NAMES = CONFIG, *TOP_FILES
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
+_NAMES = CONFIG, *TOP_FILES, *PROCESSOR_FILES
 # sentence-transformers names a module's folder after its place and its class.
 _IN_MODULES = (
     *(f"*_{kind}/{CONFIG}" for kind in ("Pooling", "Dense", "Normalize", "LogitScore")),

@@ -112,10 +112,9 @@ class TrainerLayout:
                 "and k_proj. If torchtune saved it, pass a local folder that also has its "
                 'adapter_model.pt; otherwise add "task_type": "CAUSAL_LM" to the config'
             )
-        self._named = [
-            (path, info._replace(view=View(head_grid=grid)) if path.endswith(endings) else info)
-            for path, info in self._named
-        ]
+        for place, (path, info) in enumerate(self._named):
+            if path.endswith(endings) and not is_outside_decoder(path):
+                self._named[place] = path, info._replace(view=View(head_grid=grid))
 
     def _experts(self, path: str, info: TensorInfo) -> list[Named] | None:
         """A first axis of 1 holds an A or a B that all the experts share."""

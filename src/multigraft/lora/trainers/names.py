@@ -5,7 +5,11 @@ from collections.abc import Collection, Iterable
 from multigraft.model.spec import Names
 
 # A multimodal parent's names in transformers 5 and 4, and the text model's own.
-_PARENTS = ("model.language_model.", "model."), ("language_model.", "")
+_PARENTS = (
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
+    ("model.text_model.", "model."),  # SmolVLM's
+)
 _MIXTRAL = ".mlp.", ".block_sparse_moe."
 _RESPELLINGS = (
     (".attn.", ".self_attn."),  # Tinker's gpt-oss
@@ -58,7 +62,7 @@ def _bare_parent(theirs: str, trunk: str, modules: Collection[str]) -> tuple[str
     if f"\n{trunk}" in theirs:
         return None
     children = {x.removeprefix(trunk).partition(".")[0] for x in modules if x.startswith(trunk)}
-    for parent in ("", "language_model."):
+    for parent in ("", "language_model.", "text_model."):
         if any(f"\n{parent}{child}." in theirs for child in children):
             return parent, trunk
     return None

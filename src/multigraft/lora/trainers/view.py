@@ -20,6 +20,13 @@ class View(NamedTuple):
         return np.ascontiguousarray(array.T if self.is_transposed else array)
 
 
+class Reshaped(NamedTuple):
+    shape: tuple[int, ...]
+
+    def of(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape(self.shape)
+
+
 class GgufView(NamedTuple):
     """The steps apply in this order. They are plain values, since they enter the digest."""
 
