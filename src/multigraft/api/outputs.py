@@ -103,3 +103,8 @@ class Stats:
     num_accepted_tokens_per_pos: tuple[int, ...] = ()  # as long as the longest draft
     num_adapter_loads: int = 0
     num_adapter_evictions: int = 0  # to make room for another
+    num_crops_encoded: int = 0  # by the vision tower; an image is one crop or several
+    # Crops that the prefix cache did not cover, and those that were cached or under way already.
+    num_image_cache_queries: int = 0
+    num_image_cache_hits: int = 0
+    image_cache_bytes_used: int = 0

@@ -29,6 +29,10 @@ class TokenBudget:
     def spare_rows(self) -> int:
         return min(self._rows_left, int(self._work_left))
 
+    @property
+    def work_left(self) -> float:
+        return self._work_left
+
     def cost(self, position: int, num_tokens: int) -> float:
         return num_tokens * (1 + (position + num_tokens / 2) / self.context)
 
@@ -51,6 +55,15 @@ class TokenBudget:
         self._rows_left -= 1
         self._work_left -= work
         return work
+
+    def take_rows(self, position: int, num_tokens: int) -> float:
+        """Count these tokens whether or not they fit, and return their work."""
+        self._rows_left -= num_tokens
+        self.take_work(work := self.cost(position, num_tokens))
+        return work
+
+    def take_work(self, work: float) -> None:
+        self._work_left -= work
 
     def take_sampling(self, sequence: Sequence) -> float:
         """Count the work of a slow mask or a long list, and return it."""
@@ -91,27 +104,25 @@ class Seats:
         self._max_chunk, self._max_loras = max_chunk, max_loras
         self._refs: set[AdapterRef] = set()
 
-    def _take_adapters(self, sequence: Sequence, max_loras: int) -> bool:
-        refs = self._refs | sequence.group.refs
-        if len(refs) > max_loras:
-            self.refused.append(sequence)
+    def _take_seat(self, sequence: Sequence) -> bool:
+        if not self.num_free:
+            self.short_tenants.add(sequence.group.call.tenant)
             return False
-        self._refs = refs
+        if self._max_loras:
+            refs = self._refs | sequence.group.refs
+            if len(refs) > self._max_loras:
+                self.refused.append(sequence)
+                return False
+            self._refs = refs
+        self.num_free -= 1
         return True
 
     def give(self, sequence: Sequence, most_work: float = math.inf) -> float:
         """Add tokens to a sequence's part of the step, and return their work, or 0 if none."""
         given, num_pending = self.tokens.get(sequence, 0), sequence.num_pending
         most = min(sequence.num_ready, self._max_chunk) if num_pending > 1 else num_pending
-        if not sequence.capacity or given == most:
+        if not sequence.capacity or given >= most or not (given or self._take_seat(sequence)):
             return 0
-        if not given:
-            if not self.num_free:
-                self.short_tenants.add(sequence.group.call.tenant)
-                return 0
-            if self._max_loras and not self._take_adapters(sequence, self._max_loras):
-                return 0
-            self.num_free -= 1
         position = sequence.num_computed + given
         if num_pending == 1 and sequence.rules.is_plain:
             self.tokens[sequence] = 1

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from multigraft.backends.interface import Scores
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.images.spans import span_around
 from multigraft.core.request import Request
 from multigraft.errors import MultigraftError
 from multigraft.model.pooling.pooler import Floats, Head
@@ -70,16 +71,21 @@ class SequenceGroup:
     num_samples_admitted: int = 0
     num_samples_finished: int = 0
     ended: bool = False
+    is_bidirectional: bool = False  # whether its spans are
     refs: frozenset[AdapterRef] = field(init=False)
     # The positions within the prompt at which an activated LoRA joins, in rising order.
     activations: tuple[int, ...] = ()
+    _starts: tuple[int, ...] = ()  # of each adapter, if any is activated
     _thinking_start: tuple[object] | None = None  # once it is known
 
     def __post_init__(self) -> None:
         self.refs = frozenset(ref for ref, _ in self.request.adapters)
         self.next_hidden = self.request.first_hidden
         if starts := self.request.activations:
-            length = len(self.request.prompt)
+            if self.is_bidirectional:  # A span is one input, and so has one set of adapters.
+                spans = self.request.images
+                starts = tuple(s.start if (s := span_around(spans, at)) else at for at in starts)
+            self._starts, length = starts, len(self.request.prompt)
             self.activations = tuple(sorted({at for at in starts if 0 < at < length}))
 
     @property
@@ -114,7 +120,7 @@ class SequenceGroup:
         return blend_digest(self.adapters)
 
     def adapters_at(self, position: int) -> LoadedBlend:
-        if not (starts := self.request.activations):
+        if not (starts := self._starts):
             return self.adapters
         return tuple(itertools.compress(self.adapters, (start <= position for start in starts)))
 

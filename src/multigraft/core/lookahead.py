@@ -18,7 +18,7 @@ class Lookahead:
     def take(self, token: int) -> bool:
         """Add a token, unless the masks forbid it. One that ends the sample also ends the draft."""
         end, spec = self._end, self.specs[-1]
-        if end is None or not _allows(spec, token):
+        if end is None or token == end.never_drafted or not _allows(spec, token):
             return False
         try:
             if not self.tokens:

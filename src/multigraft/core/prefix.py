@@ -5,10 +5,14 @@ import hashlib
 from array import array
 
 from multigraft.core.group import LoadedBlend, SequenceGroup, blend_digest
+from multigraft.core.images.keys import span_digest
 
 
 class HashChain:
-    """An adapter enters the chain where it begins to apply, so earlier blocks are the base's."""
+    """An adapter enters the chain where it begins to apply, so earlier blocks are the base's.
+
+    A crop enters at its first block, and later blocks depend on that one.
+    """
 
     def __init__(self, group: SequenceGroup, block_size: int, shares_cache: bool) -> None:
         # Without a shared cache, a request's samples still share their prompt.
@@ -16,13 +20,16 @@ class HashChain:
         self._scope = group.request.cache_salt, group.request.tenant.name, private
         self._block_size, self._hashes = block_size, group.prompt_hashes[:]
         self.root = self._first = self._scoped(group.adapters)  # with all of its adapters
-        self._changes: dict[int, bytes] = {}  # of the adapters, by the start of their block
+        self._changes: dict[int, bytes] = {}  # adapters and crops, by the start of their block
         if group.request.activations:
             self._first = self._scoped(group.adapters_at(0))
             for at in group.activations:
                 start = at - at % block_size
                 change = at.to_bytes(4) + self._scoped(group.adapters_at(at))
                 self._changes[start] = self._changes.get(start, b"") + change
+        for span in group.request.images:
+            start = span.start - span.start % block_size
+            self._changes[start] = self._changes.get(start, b"") + span_digest(group, span)
 
     def of(self, tokens: "array[int]") -> list[bytes]:
         """For each full block, a digest of all that its contents depend on. Tokens only grow."""

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from multigraft.backends.cache_size import CacheSize
@@ -14,6 +14,10 @@ from multigraft.core.budget import Seats, TokenBudget
 from multigraft.core.cache import Cache, Hit
 from multigraft.core.drafts import Drafts
 from multigraft.core.group import Call, RequestListener, SequenceGroup
+from multigraft.core.images.config import ImageConfig
+from multigraft.core.images.encoder import Encoder
+from multigraft.core.images.seats import ImageSeats
+from multigraft.core.images.sequence import ImageSequence
 from multigraft.core.policy import Policy
 from multigraft.core.prefix import num_common_blocks
 from multigraft.core.request import Request
@@ -42,6 +46,7 @@ class SchedulerConfig:
     max_chunk: int | None = None  # tokens of one prompt in one step
     shares_cache: bool = True
     runs_ahead: bool = False
+    images: ImageConfig = field(default_factory=ImageConfig)
 
 
 @dataclass
@@ -64,6 +69,8 @@ class Scheduler:
             config.shares_cache,
         )
         self.drafts = Drafts(speculator, self.cache)
+        self.encoder = Encoder(config.images)
+        self.max_rows, self.num_rows = config.max_rows, 0  # the latter in the last plan
         self.running: list[Sequence] = []  # with blocks, seated or not; oldest first
         self.num_waiting = 0  # requests with samples to start, and preempted sequences
         self.num_preemptions = 0
@@ -76,6 +83,7 @@ class Scheduler:
         self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
         self._attempts: dict[str, _Attempts] = defaultdict(_Attempts)  # by tenant
         self._losers: set[Call] = set()  # preempted in this step, so they start nothing in it
+        self._num_with_images = 0  # requests
         self._numbers = itertools.count()
 
     def add(
@@ -84,7 +92,9 @@ class Scheduler:
         """Requests with the same `caller` count as one in the policy."""
         number = next(self._numbers)
         call = self.policy.join(number if caller is None else caller, request, number)
-        group = SequenceGroup(request, listener, number, call)
+        is_bidirectional = self._config.images.is_bidirectional
+        group = SequenceGroup(request, listener, number, call, is_bidirectional=is_bidirectional)
+        self._num_with_images += bool(request.images)
         call.waiting[group] = None
         self.num_waiting += 1
         return group
@@ -94,10 +104,15 @@ class Scheduler:
         self._grow()
         budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
         plan = self._only_decodes(budget) or self._divide(budget)
-        if self.running and not plan:  # All that had a seat were preempted afterwards.
+        if self.running and not (plan or self.encoder.planned):
+            # All that had a seat were preempted afterwards, or all wait for their images' patches.
             budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
-            budget.take_chunk(self.running[0].num_computed, 1)
-            plan = [(self.running[0], 1)]
+            seats = self._seats(budget)
+            any(seats.give(each, most_work=0) for each in self.running)
+            plan = [(each, count) for each, count in seats.tokens.items() if count]
+        if self.encoder.holders:  # only now, so that samples that have just started share crops
+            self.encoder.release_computed()
+        self.num_rows = budget.num_rows
         if self.cache.slots:
             self.cache.slots.assign(plan)
         self.drafts.assign(plan, budget)
@@ -132,6 +147,7 @@ class Scheduler:
             call.preempted = others
         if not (call.waiting or call.preempted or call.running):
             self.policy.leave(call)
+        self._num_with_images -= bool(group.request.images)
         self.adapters.discard(group)
         self._blocked.discard(group)
         group.adapters, group.awaited = (), None
@@ -142,6 +158,8 @@ class Scheduler:
         running = self.running
         if self.num_waiting or len(running) > self.num_seats or self.policy.num_tenants > 1:
             return []
+        if self.encoder.jobs:
+            return []
         plan = [(each, 1) for each in running if len(each.tokens) - each.num_computed == 1]
         if len(plan) < len(running):
             return []
@@ -149,9 +167,13 @@ class Scheduler:
             return []
         return plan if budget.take_decodes(running) else []
 
-    def _divide(self, budget: TokenBudget) -> Plan:
+    def _seats(self, budget: TokenBudget) -> Seats:
         config = self._config
-        seats = Seats(budget, self.num_seats, config.max_chunk or _UNLIMITED, config.max_loras)
+        limits = budget, self.num_seats, config.max_chunk or _UNLIMITED, config.max_loras
+        return ImageSeats(*limits, self.encoder) if self._num_with_images else Seats(*limits)
+
+    def _divide(self, budget: TokenBudget) -> Plan:
+        config, seats = self._config, self._seats(budget)
         if self._unseated:
             seats.give(next(iter(self._unseated)), most_work=0)
         self.adapters.begin_step()
@@ -223,7 +245,15 @@ class Scheduler:
                     return
                 if group.refs and not (group.adapters or self.adapters.take(group, self.running)):
                     break
-                yield Sequence(group, sample, self._config.block_size, self._config.shares_cache)
+                yield self._new_sequence(group, sample)
+
+    def _new_sequence(self, group: SequenceGroup, sample: int) -> Sequence:
+        config = self._config
+        common = group, sample, config.block_size, config.shares_cache
+        if not group.request.images:
+            return Sequence(*common)
+        max_chunk = min(config.max_chunk or config.max_rows, config.max_rows)
+        return ImageSequence(*common, config.images, max_chunk)
 
     def _is_stopped(self, call: Call, attempts: _Attempts) -> bool:
         is_spent = attempts.num_tokens >= _MAX_LOOKED_UP
@@ -287,6 +317,8 @@ class Scheduler:
         self._blocked.note_taken(group)
         bisect.insort(self.running, sequence, key=_SENIORITY)
         bisect.insort(call.running, sequence, key=_SENIORITY)
+        if isinstance(sequence, ImageSequence):
+            self.encoder.hold(sequence)
         if is_preempted:
             call.preempted.remove(sequence)
             self.num_waiting -= 1
@@ -320,6 +352,8 @@ class Scheduler:
         self._unseated.pop(sequence, None)
         self.drafts.free(sequence, finished)
         self.cache.free(sequence)
+        if isinstance(sequence, ImageSequence):
+            self.encoder.free(sequence)
 
 
 def _claim(call: Call, length: int) -> int:

@@ -7,7 +7,7 @@ import struct
 from array import array
 from collections import abc
 
-from multigraft.backends.interface import NO_SLOT, SampleSpec, SequenceInput
+from multigraft.backends.interface import NO_SLOT, NO_TOKEN, SampleSpec, SequenceInput
 from multigraft.core.group import SequenceGroup
 from multigraft.core.prefix import HashChain
 from multigraft.core.request import Matcher
@@ -18,6 +18,8 @@ _EMPTY_HASH, _pack_key = hashlib.blake2b(digest_size=8), struct.Struct("<3Q").pa
 
 class Sequence:
     """One sample. `num_computed` counts the tokens whose KV and state are in the cache."""
+
+    never_drafted = NO_TOKEN
 
     def __init__(
         self, group: SequenceGroup, sample: int, block_size: int, shares_cache: bool

@@ -7,6 +7,19 @@ from multigraft.errors import GenerationError
 
 
 def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
+    """A plan that a bidirectional span has taken past the back end's rows runs in several calls."""
+    if scheduler.num_rows <= scheduler.max_rows:
+        _run(scheduler, backend, plan)
+        return
+    first = num_rows = 0
+    for index, (_, count) in enumerate(plan):
+        if (num_rows := num_rows + count) > scheduler.max_rows:
+            _retry(scheduler, backend, plan[first:index])
+            first, num_rows = index, count
+    _retry(scheduler, backend, plan[first:])
+
+
+def _run(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
     """Nothing changes until the back end returns, so a failed step can be retried.
 
     It is retried without its drafts, and then in halves.
@@ -49,7 +62,7 @@ def run_step(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
 
 
 def _retry(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:
-    run_step(scheduler, backend, [item for item in plan if not item[0].group.ended])
+    _run(scheduler, backend, [item for item in plan if not item[0].group.ended])
 
 
 def _run_without_drafts(scheduler: Scheduler, backend: Backend, plan: Plan) -> None:

@@ -16,11 +16,13 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import choose_device
 from multigraft.backends.interface import Backend
+from multigraft.core.images.config import image_config
 from multigraft.core.request import NO_TENANT, Tenant
 from multigraft.core.scheduler import SchedulerConfig
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.engine.backends import make_backends, request_budget
 from multigraft.engine.handle import RequestHandle
+from multigraft.engine.images.tower import LazyTower
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
 from multigraft.engine.loop import LoopClient
@@ -103,6 +105,7 @@ class Engine:
             max_chunk=config.long_prefill_token_threshold,
             shares_cache=config.enable_prefix_caching,
             runs_ahead=backend.runs_ahead,
+            images=image_config(model, config.image_cache_bytes),
         )
         self._request_ids = itertools.count()
         self._starting = threading.Lock()
@@ -272,11 +275,13 @@ class Engine:
 
     def _start(self, backend: Backend) -> LoopClient:
         loop = self._registry.table.memory = LoopClient()
+        vision = self.model.vision
         loop.start(
             *(backend, self._scheduler_config, self.config.max_cpu_loras, self._registry.sweep),
             self._draft_limits,
             self.draft.new_model() if self.draft else None,
             self.draft.adapter_backend if self.draft else None,
+            LazyTower(backend, vision.tower, self.model.read) if vision else None,
         )
         self._stop_loop, self._loop = weakref.finalize(self, loop.close), loop
         return loop

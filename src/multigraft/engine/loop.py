@@ -11,15 +11,18 @@ from multigraft.api.outputs import Stats
 from multigraft.backends.interface import Backend, DeviceLostError
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
 from multigraft.core.group import SequenceGroup
+from multigraft.core.images.job import Job, Starts
 from multigraft.core.scheduler import Scheduler, SchedulerConfig
 from multigraft.core.speculation.interface import DraftModel
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.core.step import run_step
+from multigraft.engine.images.reader import ImageReader, ReadResult
+from multigraft.engine.images.tower import LazyTower
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue, wake
 from multigraft.engine.speculation import Speculation
-from multigraft.errors import AdapterError, EngineClosedError, OverloadedError
+from multigraft.errors import AdapterError, EngineClosedError, MultigraftError, OverloadedError
 from multigraft.lora.events import defer_event
 from multigraft.lora.loader import Loader, LoadResult, adapter_value_bytes
 from multigraft.lora.store import AdapterStore
@@ -68,10 +71,13 @@ class LoopClient:
         limits: DraftLimits | None = None,
         draft_model: DraftModel | None = None,
         draft_backend: Backend | None = None,
+        tower: LazyTower | None = None,
     ) -> None:
         """Without `limits`, nothing is drafted. `draft_backend` gets a copy of each adapter."""
         speculation = Speculation(limits, config.shares_cache, draft_model) if limits else None
-        loop = EngineLoop(self, backend, config, max_cpu_loras, sweep, speculation, draft_backend)
+        loop = EngineLoop(
+            self, backend, config, max_cpu_loras, sweep, speculation, draft_backend, tower
+        )
         self._thread = threading.Thread(target=loop.run, name="multigraft-engine", daemon=True)
         self._thread.start()
 
@@ -107,6 +113,10 @@ class LoopClient:
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
 
+    def lose_device(self, error: DeviceLostError) -> None:
+        self.closed = self.closed or f"the engine has stopped: {error}"
+        self.commands.put(lambda _: None)
+
     def _change(self, command: Callable[["EngineLoop"], None]) -> None:
         if not self.closed:
             self.commands.put(command)
@@ -125,16 +135,23 @@ class EngineLoop:
         sweep: Callable[[], None],
         speculation: Speculation | None = None,
         draft_backend: Backend | None = None,
+        tower: LazyTower | None = None,
     ) -> None:
         def on_loaded(ref: AdapterRef, result: LoadResult) -> None:
             if isinstance(result, DeviceLostError):
-                client.closed = client.closed or f"the engine has stopped: {result}"
-                client.commands.put(lambda _: None)
+                client.lose_device(result)
             elif not client.closed:
                 client.commands.put(lambda loop: loop.loaded(ref, result))
 
+        def on_read(job: Job, result: ReadResult) -> None:
+            if isinstance(result, DeviceLostError):
+                client.lose_device(result)
+            elif not client.closed:
+                client.commands.put(lambda loop: loop.take_patches(job, result))
+
         self._client, self._backend = client, backend
         self._loader = Loader(backend, on_loaded, sweep, draft_backend)
+        self._reader = ImageReader(tower, on_read) if tower else None
         value_bytes = adapter_value_bytes(backend, draft_backend)
         self.store = AdapterStore(
             backend.adapter_budget_bytes, value_bytes, max_cpu_loras, self._loader.start
@@ -198,6 +215,9 @@ class EngineLoop:
             if ref in group.refs:
                 self._scheduler.end(group, type(result)(*result.args))
 
+    def take_patches(self, job: Job, result: Starts | MultigraftError) -> None:
+        self._scheduler.encoder.take_patches(job, result, self._scheduler.end)
+
     def _groups(self) -> Iterable[SequenceGroup]:
         return (active.group for active in self._requests.values() if not active.group.ended)
 
@@ -220,7 +240,10 @@ class EngineLoop:
             self._abort()
         if self._speculation:
             self._speculation.before_schedule()
-        plan = self._scheduler.schedule()
+        plan, encoder = self._scheduler.schedule(), self._scheduler.encoder
+        if encoder.jobs and self._reader:
+            for job in encoder.open_jobs():
+                self._reader.start(job)
         self._publish_stats()
         if plan:
             self._client.step_started = time.monotonic()
@@ -232,7 +255,14 @@ class EngineLoop:
             self._client.step_started = None
             self._num_steps += 1
             self._publish_stats()
-        return bool(plan)
+        if not encoder.planned:
+            return bool(plan)
+        # The step's tokens have gone out, and its time for speculation has been taken.
+        self._client.step_started = time.monotonic()
+        encoder.encode(self._scheduler.end)
+        self._client.step_started = None
+        self._publish_stats()
+        return True
 
     def _publish_stats(self) -> None:
         """Stats go out before outputs, so that a caller with an output sees current stats."""
@@ -254,6 +284,10 @@ class EngineLoop:
             num_draft_tokens=scheduler.drafts.num_draft_tokens,
             num_accepted_tokens=scheduler.drafts.num_accepted_tokens,
             num_accepted_tokens_per_pos=scheduler.drafts.num_accepted_tokens_per_pos,
+            num_crops_encoded=scheduler.encoder.num_encoded,
+            num_image_cache_queries=scheduler.encoder.num_queries,
+            num_image_cache_hits=scheduler.encoder.num_hits,
+            image_cache_bytes_used=scheduler.encoder.cache.num_bytes,
         )
         self._deliver()
 
@@ -303,3 +337,5 @@ class EngineLoop:
             self._client.stats, num_running=0, num_waiting=0, kv_blocks_used=0, adapter_bytes_used=0
         )
         self._loader.close()
+        if self._reader:
+            self._reader.close()

@@ -84,6 +84,12 @@ def weights(program: Sequence[Op | TowerOp]) -> set[Weight]:
 
 def break_even_context(program: Program) -> float:
     """The context at which a prompt token's attention takes as much arithmetic as all else."""
+    fixed, attention = token_products(program)
+    return fixed / attention
+
+
+def token_products(program: Program) -> tuple[int, int]:
+    """A prompt token's multiplications: those at any position, and those for each token seen."""
     fixed = attention = 0
     for op in program:
         if isinstance(op, Select):
@@ -95,4 +101,4 @@ def break_even_context(program: Program) -> float:
             fixed += op.routing.top_k * sum(math.prod(p.weight.shape) for p in op.experts[0])
         elif isinstance(op, Attend):
             attention += 2 * op.dst.width
-    return max(fixed, 1) / max(attention, 1)
+    return max(fixed, 1), max(attention, 1)

@@ -1,7 +1,9 @@
 """The images of a request. A waiting request holds a reference to each, and no patches."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from multigraft.model.vision.tower import Grid, Patches
@@ -27,3 +29,9 @@ class ImageSpan(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + self.grid.size
+
+
+def span_around(spans: Sequence[ImageSpan], position: int) -> ImageSpan | None:
+    """The span that has tokens both before this position and from it on."""
+    index = bisect.bisect_left(spans, position, key=attrgetter("start"))
+    return spans[index - 1] if index and position < spans[index - 1].stop else None

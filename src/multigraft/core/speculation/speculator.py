@@ -176,9 +176,11 @@ class AdaptiveSpeculator:
         confident, unsure = {}, []
         for sequence, limit in candidates:
             planner.skip(sequence)
-            if (draft := drafts.get(sequence)) and sum(draft[1]) >= planner.worth(sequence):
+            has_images = bool(sequence.group.request.images)  # which a draft model cannot read
+            draft = drafts.get(sequence)
+            if draft and (has_images or sum(draft[1]) >= planner.worth(sequence)):
                 confident[sequence] = draft
-            elif limit:
+            elif limit and not has_images:
                 unsure.append((sequence, min(limit, self._max_tokens)))
         chosen, num_tokens = _choose(confident, len(candidates), costs, markup)
         costs = costs[sum(map(len, chosen.values())) :]

@@ -1,0 +1,45 @@
+"""Threads that turn images into patches, so that no step waits for that or for the tower's load."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from multigraft.backends.interface import DeviceLostError
+from multigraft.core.images.encoder import encoding_failure
+from multigraft.core.images.job import Job, Starts
+from multigraft.engine.images.tower import LazyTower
+from multigraft.errors import MultigraftError
+from multigraft.utils.pool import WorkerPool
+from multigraft.utils.tenant_threads import current_tenant
+
+_MAX_THREADS, _MAX_THREADS_EACH = 4, 2
+
+ReadResult = Starts | MultigraftError | DeviceLostError
+
+
+class ImageReader:
+    def __init__(self, tower: LazyTower, on_result: Callable[[Job, ReadResult], None]) -> None:
+        self._tower, self._on_result = tower, on_result
+        self._pool = WorkerPool("multigraft-image", _MAX_THREADS, _MAX_THREADS_EACH)
+
+    def start(self, job: Job) -> None:
+        current_tenant.set(job.tenant)
+        try:
+            future: Future[None] = self._pool.submit(partial(self._read, job))
+        except RuntimeError as error:  # No thread could start.
+            self._on_result(job, encoding_failure(error))
+        else:
+            job.cancel_read = future.cancel
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _read(self, job: Job) -> None:
+        result: ReadResult
+        try:
+            result = self._tower.prepare(job.image, job.blend)
+        except DeviceLostError as error:
+            result = DeviceLostError(*error.args)
+        except Exception as error:
+            result = encoding_failure(error)
+        self._on_result(job, result)
