@@ -15,6 +15,7 @@ PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 ECOSYSTEM := \
 	tests/backends/cuda/test_compilation.py \
 	tests/backends/cuda/test_families.py \
+	tests/backends/cuda/test_image_models.py \
 	tests/backends/cuda/test_quantized_models.py \
 	tests/backends/cuda/test_traffic.py \
 	tests/check_gpu/test_rehearsal.py \
@@ -35,8 +36,9 @@ ECOSYSTEM := \
 	tests/server/test_page.py \
 	tests/server/test_schema.py \
 	tests/writers
-# Triton's interpreter is slow, so `make test` runs the conformance suite under it in fp32 only.
-INTERPRETED_FP16 = test_conformance and cuda-float16
+# Triton's interpreter is slow. Under it, `make test` runs the conformance suite for text in fp32.
+SLOWLY_INTERPRETED = test_conformance and cuda-float16 \
+	or (test_conformance_images or test_conformance_towers) and cuda-float32
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')
 
 .PHONY: bench bench-gpu check-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
@@ -55,13 +57,13 @@ test: .venv/installed
 	.venv/bin/ruff format --check .
 	@echo mypy; .venv/bin/mypy --follow-imports=silent $(WITHOUT_RAY)
 	.venv/bin/lint-imports
-	$(PYTEST) $(ECOSYSTEM:%=--ignore=%) -k 'not ($(INTERPRETED_FP16))'
+	$(PYTEST) $(ECOSYSTEM:%=--ignore=%) -k 'not ($(SLOWLY_INTERPRETED))'
 
 test-ecosystem: VENV = .venv-ecosystem
 test-ecosystem: .venv-ecosystem/installed chromium
 	$(VENV)/bin/mypy
 	$(PYTEST) $(ECOSYSTEM)
-	$(PYTEST) tests/backends -k '$(INTERPRETED_FP16)'
+	$(PYTEST) tests/backends -k '$(SLOWLY_INTERPRETED)'
 
 # This installs and downloads nothing.
 check-gpu:

@@ -57,7 +57,7 @@ class Sequence:
 class Rig:
     def __init__(self, target, program, given=None, **options):
         """`given` holds weights by name. The others are random."""
-        self.target, self.program, self._given = target, program, given or {}
+        self.target, self.program, self.given = target, program, given or {}
         defaults = {
             "dtype": target.dtype,
             "num_threads": 2,
@@ -186,7 +186,7 @@ class Rig:
         assert_close(output.hidden, self.expected(sequence, hidden=True)[-count:], tolerance)
 
     def read(self, weight):
-        values = self._given[weight.name] if weight.name in self._given else random_weight(weight)
+        values = self.given[weight.name] if weight.name in self.given else random_weight(weight)
         return values[weight.rows] if weight.rows else values
 
     def _stored(self, values):
@@ -198,7 +198,8 @@ class Rig:
 
 class TowerRig:
     def __init__(self, target, tower, given=None, **options):
-        self.tower, self.decoder = tower, Rig(target, LLAMA, given, **options)
+        self.tower, self.decoder = tower, Rig(target, LLAMA, **options)
+        self.decoder.given |= given or {}  # only now, since the two have modules of one name
         self.backend = self.decoder.backend.load_tower(tower, self.decoder.read)
 
     def start(self, crop, adapters=()):

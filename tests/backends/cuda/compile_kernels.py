@@ -19,10 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cuda.backend import CudaBackend
-from multigraft.backends.cuda.kernels import attention, card, lora, sampling
+from multigraft.backends.cuda.kernels import attention, card, lora, rows, sampling
 from multigraft.backends.interface import ModuleDelta, SampleSpec, Sampling, SequenceInput
 from multigraft.model.operands import Buffer
-from multigraft.model.ops import Attend, ClampedSwiglu, Routing
+from multigraft.model.ops import Attend, ClampedSwiglu, Rope, Routing
 from multigraft.model.program import build_program
 from tests.backends import programs
 from tests.backends.cuda.launch_quantized import launch_quantized
@@ -78,10 +78,10 @@ def integers(count):
     return torch.empty(count, dtype=torch.int32)
 
 
-def attend(dtype, heads, kv_heads, size):
+def attend(dtype, heads, kv_heads, size, **options):
     """Decode, and then prefill."""
     qkv, dst = Buffer("qkv", (heads + 2 * kv_heads) * size), Buffer("dst", heads * size)
-    op = Attend(qkv, dst, 0, heads, kv_heads, size, 0.1)
+    op = Attend(qkv, dst, 0, heads, kv_heads, size, 0.1, **options)
     tensors = [torch.empty(1, 1, 16, dtype=dtype)] * 3
     for shape in attention.shapes(heads // kv_heads, size, dtype, torch.device("cpu")):
         tiles = attention.AttentionTiles(
@@ -101,6 +101,13 @@ def adapt(dtype, inputs, widths, output_dtype=None, num_tiles=256):
         lora.expand(shrunk, y, dtype, modules, tiles, None)
 
 
+def encode(dtype):
+    """Only RoPE in sections is a kernel that no decoder has."""
+    qkv, angles = Buffer("qkv", 3 * 16 * 72), Buffer("angles", 72)
+    tensors = torch.empty(1, qkv.width, dtype=dtype), torch.empty(1, angles.width)
+    rows.rotate(Rope(qkv, angles, 32, 72, num_sections=2), *tensors)
+
+
 def sample(vocab_size):
     sampling.sample(*[torch.empty(1, vocab_size)] * 2, integers(8), integers(1))
 
@@ -115,6 +122,9 @@ def cases(name):
         "llama head, padded": lambda: adapt(dtype, 4096, (128256,), torch.float32, 4096),
         "llama sampling": lambda: sample(128256),
         "qwen attention": lambda: attend(dtype, 14, 2, 64),
+        "gemma attention": lambda: attend(dtype, 8, 4, 256, window=1024, is_bidirectional=True),
+        "gemma 27b attention": lambda: attend(dtype, 32, 16, 128, is_bidirectional=True),
+        "tower": lambda: encode(dtype),
         "features": lambda: run_steps(SPEC, True, name),
         "mixers": lambda: run_steps(MIXERS, False, name),
         "quantized": lambda: launch_quantized(dtype),

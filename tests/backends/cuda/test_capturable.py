@@ -16,6 +16,7 @@ from tests.backends.rig import Rig
 
 PROGRAMS = {name: getattr(programs, name) for name in ("LLAMA", "GPT2", "GEMMA", "MPT", "MIXTURE")}
 PROGRAMS |= programs.HYBRIDS
+PROGRAMS["images"] = programs.with_images(programs.LLAMA, lambda op: True, has_mrope=True)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = "aten::index", "aten::index_put", "aten::index_put_"
 

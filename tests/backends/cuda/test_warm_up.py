@@ -15,11 +15,11 @@ from tests.backends import programs
 from tests.backends.cuda.targets import HAS_GPU
 from tests.backends.cuda.test_steps import EXACT
 from tests.backends.programs import VOCAB_SIZE, random_adapter
-from tests.backends.rig import Rig
+from tests.backends.rig import Rig, TowerRig
+from tests.backends.towers import TOWERS, random_crop
 
-PROGRAM = build_program(
-    programs._with_layers((programs._DELTA_NET,), (programs._ATTENTION, programs._EXPERTS))
-)
+_SPEC = programs._with_layers((programs._DELTA_NET,), (programs._ATTENTION, programs._EXPERTS))
+PROGRAM = programs.with_images(build_program(_SPEC), lambda op: True, has_mrope=True)
 PLAIN = SampleSpec(Sampling(), VOCAB_SIZE)
 SPECS = [
     PLAIN,
@@ -37,8 +37,9 @@ def binder(kernel):
     return create_function_from_signature(jit.signature, jit.params, backend)
 
 
-@pytest.mark.parametrize("enforce_eager", [False, True])
-def test_requests_find_every_kernel_and_graph_ready(monkeypatch, enforce_eager):
+@pytest.fixture
+def made(monkeypatch):
+    """The kernels that have been compiled, and the graphs."""
     made, launcher, capture = set(), KernelInterface.__getitem__, Device.capture
 
     def watched(kernel, grid):
@@ -54,6 +55,11 @@ def test_requests_find_every_kernel_and_graph_ready(monkeypatch, enforce_eager):
 
     monkeypatch.setattr(KernelInterface, "__getitem__", watched)
     monkeypatch.setattr(Device, "capture", lambda *a: made.add(object()) or capture(*a))
+    return made
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_requests_find_every_kernel_and_graph_ready(monkeypatch, made, enforce_eager):
     monkeypatch.setattr("multigraft.backends.cuda.steps.buckets._LONG_SIZES", (32, 64, 320))
     rig = Rig(EXACT, PROGRAM, enforce_eager=enforce_eager, max_num_batched_tokens=400)
     rig.backend.warm_up()
@@ -68,4 +74,16 @@ def test_requests_find_every_kernel_and_graph_ready(monkeypatch, enforce_eager):
                 rig.backend.run([each._replace(num_hidden=count) for each in inputs])
         rig.backend.run([rig.scoring(rig.sequence(90, *adapters))])
         rig.backend.run([rig.seq_input(rig.sequence(5, *adapters), sample_specs=[PLAIN] * 5)])
+        rig.backend.run([rig.scoring(rig.illustrated([3, (2, 3), 20, (5, 8)], *adapters))])
+    assert made == ready
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_images_find_every_kernel_of_a_tower_ready(made, name):
+    rig = TowerRig(EXACT, TOWERS[name])
+    rig.backend.warm_up()
+    ready = set(made)
+    for adapters in ([], [(random_adapter(rig.tower.ops, 40), 1.0)]):
+        rig.encode(random_crop(rig.tower, 1), adapters)
+        rig.encode(random_crop(rig.tower, 84), adapters, sizes=[64, 20])
     assert made == ready

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigraft.backends.cuda.layers.common import bind_common
 from multigraft.backends.cuda.layers.forward_context import Bound, ForwardContext
@@ -15,6 +16,9 @@ from multigraft.backends.cuda.weights import Weights
 from multigraft.model import ops
 from multigraft.model.operands import Buffer
 from multigraft.model.vision.tower import Tower, stages
+
+# cuDNN's is left out: it builds a plan for each new shape, and pieces have many.
+_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Stage(NamedTuple):
@@ -52,7 +56,8 @@ def attend_all(op: ops.AttendAll, qkv: Tensor, rows: slice) -> Tensor:
         # The memory-efficient back end, which is the only fused one on a T4, takes no groups.
         context = context.repeat_interleave(group, 1)
     keys, values = context.chunk(2, 1)
-    out = functional.scaled_dot_product_attention(queries, keys, values, scale=op.scale)
+    with sdpa_kernel(_SDPA_BACKENDS):
+        out = functional.scaled_dot_product_attention(queries, keys, values, scale=op.scale)
     return out[0].transpose(0, 1).flatten(1).contiguous()
 
 
