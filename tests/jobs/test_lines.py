@@ -71,7 +71,7 @@ def test_a_bad_line_says_why(given, custom_id, said):
 
 def test_a_long_line_is_passed_over_without_being_held(tmp_path):
     with (tmp_path / "in").open("w+b") as file:
-        file.seek(8 * MAX_LINE_BYTES)
+        file.seek(3 * MAX_LINE_BYTES)
         file.write(f"\n{TWO}".encode())
         file.seek(0)
         file.write(b'{"body": "')
@@ -82,4 +82,4 @@ def test_a_long_line_is_passed_over_without_being_held(tmp_path):
         tracemalloc.stop()
     assert "over the limit" in long.problem
     assert (good.number, good.custom_id) == (2, "two")
-    assert peak < 3 * MAX_LINE_BYTES
+    assert peak < 2.5 * MAX_LINE_BYTES

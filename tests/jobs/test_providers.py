@@ -277,6 +277,9 @@ def test_a_field_beside_the_body_is_not_lost():
     [
         ({"contents": [{"parts": [{"fileData": {"fileUri": "a.png"}}]}]}, "fileData"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        ({"contents": [{"parts": [{"inlineData": {"mimeType": "audio/wav"}}]}]}, "audio/wav"),
+        ({"messages": [{"content": [{"video": {"format": "mp4"}}]}]}, "video is not"),
+        ({"messages": [{"content": [{"image": {"source": {"s3Location": {}}}}]}]}, "s3Location"),
         ({"messages": CHAT, "system": [{"guardContent": {}}]}, "guardContent"),
         ({"prompt": "Hi", "system": "Be brief."}, "'system' is not supported"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "cannot run"),

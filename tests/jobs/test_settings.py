@@ -193,4 +193,8 @@ def test_every_option_is_recorded_or_known_to_leave_answers_alone():
     drafts = """speculative_config spec_method spec_model spec_tokens speculative_model
         num_speculative_tokens"""
     others = f"{by_content} {by_effect} {limits} {places} {sizes} {drafts}".split()
-    assert {option.name for option in fields(EngineConfig)} == {*identity._OPTIONS, *others}
+    assert {option.name for option in fields(EngineConfig)} == {
+        *identity._OPTIONS,
+        *identity._IMAGE_OPTIONS,
+        *others,
+    }

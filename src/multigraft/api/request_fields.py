@@ -35,8 +35,11 @@ def _all(kind: Accepted | Refused, names: str) -> dict[str, Accepted | Refused]:
 _BEAMS = "sample with n and logprobs=0, and take the highest cumulative_logprob"
 _EFFORT = "use reasoning_effort, thinking_token_budget or chat_template_kwargs"
 _TOP_LEVEL = "put its fields at the top level of the body"
-_TEXT_ONLY = "only text is read and written"
+_TEXT_ONLY = "only text and images are read, and only text is written"
 _OMIT = "leave it out"
+
+# These would change how an image is read, so they are harmless only to a chat that has none.
+IMAGE_OPTIONS = ("images_config", "max_dynamic_patch", "media_io_kwargs", "min_dynamic_patch")
 
 FIELDS: dict[str, Accepted | Refused] = {
     **_all(
@@ -45,7 +48,7 @@ FIELDS: dict[str, Accepted | Refused] = {
         chat_template chat_template_kwargs continue_final_message do_sample documents echo
         frequency_penalty guided_choice guided_grammar guided_json guided_regex
         guided_whitespace_pattern ignore_eos include_reasoning include_stop_str_in_output
-        logit_bias logprobs lora_weights
+        logit_bias logprobs lora_weights mm_processor_kwargs
         max_completion_tokens max_tokens messages min_p min_tokens model n parallel_tool_calls
         presence_penalty priority prompt prompt_logprobs reasoning_effort repetition_penalty
         response_format return_token_ids return_token_strs return_tokens_as_token_ids seed
@@ -65,13 +68,14 @@ FIELDS: dict[str, Accepted | Refused] = {
     # Options of what is refused below, or of routes that are not served.
     **_all(
         Accepted.HARMLESS,
-        """doc_split_options images_config logprob_start_len max_dynamic_patch media_io_kwargs
-        min_dynamic_patch mm_payload mm_processor_kwargs prompt_logprob_start
+        """doc_split_options logprob_start_len mm_payload prompt_logprob_start
         return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs_b64 return_mm_kwargs
         return_token_offsets routed_experts_prompt_start routed_experts_start_len
         sampling_logprobs_mode use_audio_in_video video_config""",
     ),
+    **dict.fromkeys(IMAGE_OPTIONS, Accepted.HARMLESS),
     # Other names for what is served.
+    **_all(Refused("put images in a chat's messages"), "image_data images multi_modal_data"),
     **_all(Refused(_TOP_LEVEL), "extra_body parameters sampling_params"),
     **_all(
         Refused("name the adapter in model"),
@@ -131,9 +135,7 @@ FIELDS: dict[str, Accepted | Refused] = {
     "detokenize": Refused(_OMIT, (True,)),
     "suffix": Refused("write the model's fill-in-the-middle tokens in prompt"),
     "modalities": Refused(_TEXT_ONLY, ([], ["text"])),
-    **_all(
-        Refused(_TEXT_ONLY), "audio audio_data image_data input_embeds prompt_embeds video_data"
-    ),
+    **_all(Refused(_TEXT_ONLY), "audio audio_data input_embeds prompt_embeds video_data"),
     "web_search_options": Refused("give a search function in tools", (False,)),
     "watermark": Refused(_OMIT, (False, {}, {"enabled": False})),
     **_all(

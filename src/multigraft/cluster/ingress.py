@@ -1,7 +1,6 @@
 """The app in front of the replicas. It answers probes and /metrics, and relays the rest."""
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -27,6 +26,7 @@ from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.server.capacity.queue import SampleBound
 from multigraft.server.client import Client
 from multigraft.server.errors import error_response
+from multigraft.server.http.base64_strings import Base64Strings
 from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
 from multigraft.server.http.probes import probe_routes
@@ -112,7 +112,7 @@ class Ingress:
             return await self._forward(scope, b"", receive, send)
 
     async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        fields = _fields(body)
+        fields = _fields(body, scope.get("base64", Base64Strings()))
         handle = self._replicas.options(
             method_name="respond", stream=True, multiplexed_model_id=self._adapter_id(scope, fields)
         )
@@ -198,10 +198,10 @@ class Ingress:
             relay.fail(OverloadedError(reason))
 
 
-def _fields(body: bytes) -> dict[str, object]:
+def _fields(body: bytes, images: Base64Strings) -> dict[str, object]:
     """A replica refuses a body that is not a JSON object."""
     with suppress(ValueError):
-        if isinstance(fields := json.loads(body), dict):
+        if isinstance(fields := images.loads(body), dict):
             return fields
     return {}
 

@@ -26,7 +26,7 @@ _RETRY_SECONDS = 0.5  # for the routers to hear of a replica that has become unh
 _ABORT_SECONDS = 2.0  # for which the log waits for the tokens of a request whose client has left
 _SCOPE_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "query_string", "server"),
-    *("caller", "arrival_time", "upload_id", "recalled"),
+    *("caller", "arrival_time", "upload_id", "recalled", "base64"),
 )
 
 

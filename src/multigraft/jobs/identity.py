@@ -35,11 +35,11 @@ from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.formats import CALL_FORMATS
 
 BY_TEMPLATE = "auto"  # the name of the tool parser where no flag gives one
+IMAGE_PROCESSOR = "image_processor"  # in the setup of every line that has images
 
-_OPTIONS = (
-    *("dtype", "seed", "generation_config", "logprobs_mode", "reasoning_config"),
-    *("mm_processor_kwargs", "media_io_kwargs"),
-)
+_OPTIONS = ("dtype", "seed", "generation_config", "logprobs_mode", "reasoning_config")
+_IMAGE_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _GENERATION = "generation_config.json"
 
 
@@ -91,6 +91,16 @@ class Identity:
                 parts[name] = value
         if file := generation_file(config, self._hub):
             parts["generation_config"] = _files_digest(file.parent, [file.name])
+        return {name: value for name, value in parts.items() if value is not None}
+
+    @cached_property
+    def image_setup(self) -> Setup:
+        """What else decides the answer of a line with images. No other line depends on it."""
+        config = self._config
+        folder = self._hub.folder(config.model, config.revision, _PROCESSOR_FILES)
+        given = {name: getattr(config, name) for name in _IMAGE_OPTIONS}
+        options = {name: _canonical(json.loads(text or "{}")) for name, text in given.items()}
+        parts = {IMAGE_PROCESSOR: _files_digest(folder, _PROCESSOR_FILES), **options}
         return {name: value for name, value in parts.items() if value is not None}
 
     def adapter(self, name: str, reader: AdapterReader | None = None) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.jobs import lines, records
 from multigraft.jobs.cutoff import cut_at
-from multigraft.jobs.identity import BY_TEMPLATE, Identity
+from multigraft.jobs.identity import BY_TEMPLATE, IMAGE_PROCESSOR, Identity
 from multigraft.jobs.index import IndexEntry, LineIndex
 from multigraft.jobs.input import InputFile
 from multigraft.jobs.lines import Line
@@ -66,8 +66,9 @@ class BatchJob:
     def succeed(self, line: Line, body: object, models: Digests) -> None:
         self._pin(models)
         pooler = {"pooler": self.identity.pooler} if line.url in POOLING_PATHS else {}
+        images = self.identity.image_setup if line.has_images else {}
         metadata = {
-            "setup": {**self.identity.setup, **pooler},
+            "setup": {**self.identity.setup, **pooler, **images},
             "models": models,
             "max_model_len": self._context,
             # Other lines do not depend on it, so it can be added for the lines that needed it.
@@ -149,6 +150,8 @@ class BatchJob:
         setup, parser = self.identity.setup, self.identity.tool_call_parser
         if "pooler" in record.setup:
             setup = {**setup, "pooler": self.identity.pooler}
+        if IMAGE_PROCESSOR in record.setup:
+            setup = {**setup, **self.identity.image_setup}
         # An output of the first release has no digest of a vocabulary such as tekken.json.
         for name in sorted((setup.keys() - {"vocabulary"}) | record.setup.keys()):
             before, now = (each.get(name, "the default") for each in (record.setup, setup))

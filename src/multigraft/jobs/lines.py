@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, cast
 from multigraft.errors import InvalidRequestError
 from multigraft.jobs.providers.bodies import from_mistral, translate
 from multigraft.server.errors import to_json
-from multigraft.server.http.body_limits import MAX_BODY_BYTES
+from multigraft.server.generation.image_parts import has_images
+from multigraft.server.http.base64_strings import Base64Strings, split_base64
+from multigraft.server.http.body_limits import MAX_BODY_BYTES, MAX_JSON_BYTES
 from multigraft.server.pooling.paths import (
     CLASSIFY_PATH,
     EMBEDDINGS_PATH,
@@ -20,6 +22,7 @@ from multigraft.server.pooling.paths import (
 from multigraft.utils import checks
 
 MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 16)  # with room for the fields around the body
+_MAX_JSON_BYTES = MAX_JSON_BYTES + (1 << 16)
 MAX_ID_CHARS = 1024
 CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 
@@ -64,6 +67,10 @@ class Line(NamedTuple):
         weights = self.body.get("lora_weights")
         return [*weights] if isinstance(weights, dict) else []
 
+    @property
+    def has_images(self) -> bool:
+        return has_images(self.body.get("messages")) or has_images(self.body.get("input"))
+
 
 def parse(number: int, data: bytes) -> Line | None:
     """Parse one line of the input, or return None for an empty row."""
@@ -87,10 +94,18 @@ def bad_line(number: int, custom_id: CustomId | None, problem: str) -> Line:
 def _fields(data: bytes) -> dict[str, Any] | None:
     if len(data) > MAX_LINE_BYTES:
         raise InvalidRequestError(f"it is over the limit of {MAX_LINE_BYTES:,} bytes; shorten it")
+    images = Base64Strings()
+    if len(data) > _MAX_JSON_BYTES:
+        if (parts := split_base64(data, _MAX_JSON_BYTES)) is None:
+            raise InvalidRequestError(
+                f"apart from images' base64, it is over the limit of {_MAX_JSON_BYTES:,} bytes; "
+                "shorten it"
+            )
+        data, images = parts
     try:
         if not (text := data.decode("utf-8-sig").rstrip()):
             return None
-        fields = json.loads(text)
+        fields = images.loads(text)
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise InvalidRequestError(f"it has the byte {byte:#04x}; save it in UTF-8") from None

@@ -19,6 +19,7 @@ from multigraft.server.anthropic.routes import COUNT_TOKENS_PATH, messages_route
 from multigraft.server.client import Client
 from multigraft.server.errors import Json, error_response
 from multigraft.server.generation.response import GenerationResponse, accept, labelled
+from multigraft.server.http.body_limits import BodyRoute
 from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
 from multigraft.server.http.probes import probe_routes
@@ -99,7 +100,7 @@ def build_app(service: GenerationService) -> ASGIApp:
 
 
 def _generation_routes(service: GenerationService) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=BodyRoute)
 
     def respond(body: bodies.CompletionBody | bodies.ChatBody, request: Request) -> Response:
         accept(service, body, request)
@@ -133,7 +134,7 @@ def _generation_routes(service: GenerationService) -> APIRouter:
 
 
 def _text_routes(service: GenerationService) -> APIRouter:
-    router, engine = APIRouter(), service.engine
+    router, engine = APIRouter(route_class=BodyRoute), service.engine
 
     def encode(body: bodies.TokenizeText | bodies.TokenizeChat, client: Client) -> Deferred[Json]:
         adapter = yield from service.models.choose(client, body.model)
@@ -159,7 +160,8 @@ def _text_routes(service: GenerationService) -> APIRouter:
     ) -> Response:
         request.scope["asked"] = service.asked(vars(body))
         request.scope["models"] = [body.model]  # for an error's message
-        async with service.tokenizing(held := request.scope["body"], held.shape.text_bytes):
+        messages = body.messages if isinstance(body, bodies.TokenizeChat) else ()
+        async with service.tokenizing_chat(request.scope["body"], messages):
             return await arun(encode(body, request.scope["caller"]))
 
     @router.post("/detokenize")

@@ -101,7 +101,9 @@ def read_settings(
     ] = ServerSettings.max_num_queued_reqs,
     response_store_bytes: Annotated[
         int | None,
-        Option(min=0, help="Memory for previous_response_id: by default up to 64 MiB; 0 for none."),
+        Option(
+            min=0, help="Memory for previous_response_id: by default up to 256 MiB; 0 for none."
+        ),
     ] = None,
     response_store_seconds: Annotated[
         int, Option(min=1, help="How long a stored response is kept after its last use.")

@@ -164,7 +164,9 @@ class Models:
 
     def _card(self, name: str, root: str, parent: str | None) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "multigraft"}
-        return card | {"root": root, "parent": parent}
+        reads_images = self._engine.model.vision and not self._engine.config.no_images
+        modalities = ["text", "image"] if reads_images else ["text"]
+        return card | {"root": root, "parent": parent, "input_modalities": modalities}
 
     def _clash(self, base_name: str) -> Deferred[str | None]:
         if (yield from self._engine.is_in_adapter_dir(base_name, is_base=True)):

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
@@ -16,11 +16,18 @@ from multigraft.engine.output_queue import IndexedOutput
 from multigraft.errors import InvalidRequestError, MultigraftError, OverloadedError
 from multigraft.lora.history.pins import split_pin
 from multigraft.server.capacity import heap
-from multigraft.server.capacity.footprint import Footprint, GenerationFootprint, tokenizing_bytes
+from multigraft.server.capacity.footprint import (
+    Footprint,
+    GenerationFootprint,
+    chat_size,
+    reading_bytes,
+    tokenizing_bytes,
+)
 from multigraft.server.capacity.queue import MemoryBound, SampleBound
 from multigraft.server.capacity.turns import Lines, Pacer, Turns
 from multigraft.server.client import Client
 from multigraft.server.generation.builder import GenerationBuilder, ResponseBuilder
+from multigraft.server.generation.image_parts import NO_IMAGES, SentImages
 from multigraft.server.http.body_limits import Body
 from multigraft.server.models import Models
 from multigraft.server.openai.bodies import ChatBody, CompletionBody
@@ -41,6 +48,7 @@ _FRAME_SECONDS = 0.02  # No screen shows chunks faster, and each takes time from
 # How many of a tenant's requests are tokenized at once, by the bytes of text that they must exceed.
 # The others wait with no memory reserved for it. A huge text never holds up one that is only long.
 _TOKENIZED_AT_ONCE = {256 << 10: 1, 16 << 10: 2, 1 << 10: 4}
+_FETCHING_AT_ONCE = 8  # of a tenant's requests
 _HUGE_SHARE = 1 / 16  # of the memory. A text that takes more is huge, whatever its length.
 _PROMPT_BYTES = 256  # Checking one more prompt takes about as long as tokenizing this much.
 
@@ -112,20 +120,29 @@ class GenerationService:
 
     @asynccontextmanager
     async def tokenizing(
-        self, body: Body, longest: int, num_prompts: int = 1
+        self, body: Body, longest: int, num_prompts: int = 1, images: SentImages = NO_IMAGES
     ) -> AsyncIterator[None]:
         """Wait for a turn to tokenize a body's texts, and reserve the memory for the longest."""
         size = longest + (num_prompts - 1) * max(longest, _PROMPT_BYTES)
         if tokenizing_bytes(longest) > self.memory.limit * _HUGE_SHARE:
             size += max(_TOKENIZED_AT_ONCE)
         floor = next((floor for floor in _TOKENIZED_AT_ONCE if size > floor), None)
-        key = body.memory.client.tenant.name, floor
-        async with self._tokenizing.of(key, _TOKENIZED_AT_ONCE[floor]) if floor else nullcontext():
-            body.memory.resize(text=tokenizing_bytes(longest))
+        fetches = images.num_fetched > 0  # A slow host holds up no request that fetches nothing.
+        key = body.memory.client.tenant.name, floor, fetches
+        width = _TOKENIZED_AT_ONCE[floor] if floor else _FETCHING_AT_ONCE
+        async with self._tokenizing.of(key, width) if floor or fetches else nullcontext():
+            image_bytes = reading_bytes(images, self.memory.limit)
+            body.memory.resize(text=tokenizing_bytes(longest), images=image_bytes)
             try:
                 yield
             finally:
-                body.memory.resize(text=0)
+                body.memory.resize(text=0, images=0)
+
+    def tokenizing_chat(
+        self, body: Body, messages: Iterable[Mapping[str, Any]]
+    ) -> AbstractAsyncContextManager[None]:
+        text_bytes, images = chat_size(body, messages)
+        return self.tokenizing(body, text_bytes, images=images)
 
     async def deltas(
         self, builder: ResponseBuilder, body: Body, asked: Asked
@@ -175,7 +192,8 @@ class GenerationService:
         else:
             handle = await arun(start)  # A slow adapter holds no turn.
             handle.on_processed = on_processed
-            async with self.tokenizing(body, footprint.longest_text, len(builder.prompts)):
+            sizes = footprint.longest_text, len(builder.prompts), footprint.images
+            async with self.tokenizing(body, *sizes):
                 await arun(handle.process())
         footprint.reserve_outputs()
         return handle

@@ -288,7 +288,12 @@ def user(*content):
 @pytest.mark.parametrize(
     ("fields", "start"),
     [
-        (user({"type": "image"}), "messages[0].content[0].type is 'image'"),
+        (user({"type": "document"}), "messages[0].content[0].type is 'document'"),
+        (user({"type": "image"}), "messages[0].content[0].source is not valid"),
+        (
+            user({"type": "image", "source": {"type": "file"}}),
+            "messages[0].content[0].source.file_id",
+        ),
         (
             user({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "document"}]}),
             "messages[0].content[0].content[0].type is 'document'",

@@ -16,6 +16,7 @@ class ImageRef:
     digest: bytes  # of its content, and of every setting that changes its patches
     # Its crops, in the prompt's order. This is slow, so the engine thread never calls it.
     read: Callable[[], Sequence[Patches]] = field(compare=False, repr=False)
+    num_bytes: int = field(default=0, compare=False)  # of the source that `read` holds
 
 
 class ImageSpan(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from multigraft.api.request_fields import FIELDS, Accepted, Refused
+from multigraft.api.request_fields import FIELDS, IMAGE_OPTIONS, Accepted, Refused
 from multigraft.server.openai.bodies import ModelName, Objects, Strings, Weights
 from multigraft.server.openai.fields import CheckedFields
 
@@ -66,7 +66,7 @@ class MessagesBody(CheckedFields):
         return {
             name: value
             for name, value in (self.model_extra or {}).items()
-            if self.table.get(name) in (None, Accepted.HONOURED)
+            if self.table.get(name) in (None, Accepted.HONOURED) or name in IMAGE_OPTIONS
         }
 
 

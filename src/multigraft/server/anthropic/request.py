@@ -15,7 +15,7 @@ from multigraft.server.generation.late_system import AgentChatBody
 from multigraft.utils import checks
 
 _ROLES = {
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
     "system": ("text",),
 }

@@ -11,7 +11,7 @@ from multigraft.server.client import Client
 from multigraft.server.errors import Json
 from multigraft.server.generation.response import GenerationResponse
 from multigraft.server.generation.turn import ChatTurn
-from multigraft.server.http.body_limits import forget_body
+from multigraft.server.http.body_limits import BodyRoute, forget_body
 from multigraft.server.http.request_id import sent_id
 from multigraft.server.service import GenerationService
 from multigraft.utils.deferred import Deferred, arun
@@ -22,14 +22,15 @@ _FEW_VALUES = 2048  # Translating a smaller body is faster than handing it to a 
 
 
 def messages_routes(service: GenerationService) -> APIRouter:
-    router, engine = APIRouter(), service.engine
+    router, engine = APIRouter(route_class=BodyRoute), service.engine
 
     async def accept(body: MessagesBody, request: Request) -> tuple[MessagesRequest, ChatTurn]:
         request.scope["asked"] = service.asked(vars(body))
         if label := sent_id(request.scope, getattr(body, "request_id", None)):
             request.scope["request_id"] = label
         forget_body(request)
-        is_small = request.scope["body"].shape.num_values <= _FEW_VALUES
+        shape = request.scope["body"].shape
+        is_small = shape.num_values <= _FEW_VALUES and not shape.base64_bytes
         asked = MessagesRequest(body) if is_small else await to_thread(MessagesRequest, body)
         return asked, ChatTurn(asked.chat, engine, service.settings, splits_reasoning=True)
 
@@ -53,7 +54,7 @@ def messages_routes(service: GenerationService) -> APIRouter:
         request.scope["models"] = body.lora_weights or [body.model]  # for an error's message
         asked, turn = await accept(body, request)
         try:
-            async with service.tokenizing(held := request.scope["body"], held.shape.text_bytes):
+            async with service.tokenizing_chat(request.scope["body"], turn.chat.messages):
                 return await arun(count(turn, request.scope["caller"]))
         except Exception as error:
             asked.reword(error)

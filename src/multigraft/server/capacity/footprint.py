@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from array import array
+from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import Any
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import Chat, Pair, ProcessedRequest, Prompt
 from multigraft.server.generation.builder import GenerationBuilder, ResponseBuilder
-from multigraft.server.http.body_limits import Body
+from multigraft.server.generation.image_parts import NO_IMAGES, SentImages, sent_images
+from multigraft.server.http.body_limits import MAX_JSON_BYTES, Body, too_much_json
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
 
 _REQUEST_BYTES = 48 << 10  # its connection, tasks and handle, and the outputs that it has not read
@@ -29,10 +32,30 @@ _PLACED_BYTES = 256  # for each position of the one choice that is being written
 _LIST_BYTES, _MAX_LIST_CHARS = 256, 1 << 17  # for compiling `stop` and `bad_words`
 _TOKENIZING_BYTES = 400  # for each byte of text
 _SHORT_TEXT_BYTES = 1 << 10
+_FETCHED_BYTES, _MOST_FOR_FETCHING = 16 << 20, 1 / 16
 
 
 def tokenizing_bytes(text_bytes: int) -> int:
     return _TOKENIZING_BYTES * min(text_bytes, MAX_TEXT_BYTES)
+
+
+def chat_size(body: Body, messages: Iterable[Mapping[str, Any]]) -> tuple[int, SentImages]:
+    """The bytes of text that a body may bring to the tokenizer, and its images.
+
+    Base64 counts as text unless it is in an image's part, since a template may write any other.
+    """
+    images = sent_images(messages)
+    if (
+        size := body.shape.text_bytes + body.shape.base64_bytes - images.num_chars
+    ) > MAX_JSON_BYTES:
+        raise too_much_json()
+    return size, images
+
+
+def reading_bytes(images: SentImages, memory_limit: int) -> int:
+    """For the files of a request's images. Those that are fetched count as a guess until then."""
+    guess = min(images.num_fetched * _FETCHED_BYTES, int(memory_limit * _MOST_FOR_FETCHING))
+    return images.num_chars * 3 // 4 + guess
 
 
 class Footprint(ABC):
@@ -45,15 +68,18 @@ class Footprint(ABC):
         self._builder, self._memory, self._engine = builder, body.memory, engine
         prompts, shape = builder.prompts, body.shape
         num_ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, array))
+        self.images = NO_IMAGES
         if isinstance(prompts[0], Chat):
-            sizes = [shape.text_bytes - len(builder.body.cache_salt or "")]
+            text_bytes, self.images = chat_size(body, prompts[0].messages)
+            sizes = [text_bytes - len(builder.body.cache_salt or "")]
         else:
             size_of = cache(_tokenized_bytes)  # One query may be in every pair.
             sizes = [sum(map(size_of, _texts(prompt))) for prompt in prompts]
         self.longest_text = max(sizes, default=0)
-        self.is_small = len(prompts) == 1 and self.longest_text <= _SHORT_TEXT_BYTES
+        is_short = self.longest_text <= _SHORT_TEXT_BYTES and not self.images.num_images
+        self.is_small = len(prompts) == 1 and is_short
         self._char_bytes = shape.char_bytes
-        self._prompt_bytes = self._longest = 0
+        self._prompt_bytes = self._image_bytes = self._longest = 0
 
         # Until a text is tokenized, each of its bytes counts as a token.
         id_bytes = (num_ids + sum(min(size, engine.max_model_len) for size in sizes)) * _ID_BYTES
@@ -71,6 +97,9 @@ class Footprint(ABC):
         self._prompt_bytes += _PROMPT_BYTES + max(length, _given_ids(processed)) * _ID_BYTES
         if processed.text is not processed.raw.prompt:  # It was rendered.
             self._prompt_bytes += len(processed.text or "") * self._char_bytes
+        # Only a chat has images, and it is its request's one prompt.
+        held = {id(span.image): span.image.num_bytes for span in processed.request.images}
+        self._image_bytes = sum(held.values())
 
     @abstractmethod
     def reserve_outputs(self) -> None:
@@ -81,7 +110,9 @@ class Footprint(ABC):
 
     def _reserve(self, num_running: int, **parts: int) -> None:
         running_bytes = num_running * self._longest * _RUNNING_ID_BYTES
-        self._memory.resize(prompts=self._prompt_bytes + running_bytes, **parts)
+        self._memory.resize(
+            prompts=self._prompt_bytes + running_bytes, images=self._image_bytes, **parts
+        )
 
 
 class GenerationFootprint(Footprint):

@@ -6,6 +6,7 @@ from typing import Any
 
 from multigraft.engine.inputs import Chat
 from multigraft.errors import InvalidRequestError
+from multigraft.server.generation.image_parts import Content, content_of
 from multigraft.server.openai.bodies import ChatBody
 from multigraft.server.settings import ServerSettings
 from multigraft.text.vocabulary import Vocabulary
@@ -14,7 +15,7 @@ _SYSTEM = ("system", "developer")
 
 
 class AgentChatBody(ChatBody):
-    """A chat translated from another protocol. Only an assistant's content may be no string."""
+    """A chat translated from another protocol."""
 
     def chat(self, settings: ServerSettings) -> Chat:
         return _Chat(**vars(super().chat(settings)))
@@ -34,7 +35,7 @@ class _Chat(Chat):
 
     def _folded(self) -> list[Mapping[str, Any]]:
         """A later system message joins the turn before it, or after an answer starts the user's."""
-        turns: list[tuple[Mapping[str, Any], list[str]]] = []
+        turns: list[tuple[Mapping[str, Any], list[Content]]] = []
         for each in self.messages:
             role = "user" if turns and each["role"] in _SYSTEM else each["role"]
             joins = (*_SYSTEM, "user", "tool") if each["role"] in _SYSTEM else ("user",)
@@ -43,6 +44,11 @@ class _Chat(Chat):
             else:
                 turns.append(({**each, "role": role}, [each["content"]]))
         return [
-            {**message, "content": "\n\n".join(texts)} if len(texts) > 1 else message
-            for message, texts in turns
+            {**message, "content": _joined(contents)} if len(contents) > 1 else message
+            for message, contents in turns
         ]
+
+
+def _joined(contents: list[Content]) -> Content:
+    lists = ([each] if isinstance(each, str) else each for each in contents)
+    return content_of([part for parts in lists for part in parts], "\n\n")

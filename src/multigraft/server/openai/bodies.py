@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, StrictInt, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from multigraft.api.request_fields import STREAM_OPTIONS
+from multigraft.api.request_fields import IMAGE_OPTIONS, STREAM_OPTIONS
 from multigraft.api.sampling_params import SMALLEST_TOP_P, SamplingParams
 from multigraft.engine.inputs import Chat, TokenizeOptions
 from multigraft.errors import InvalidRequestError
+from multigraft.server.generation.image_parts import has_images
 from multigraft.server.openai.constraints import ConstraintFields
 from multigraft.server.openai.fields import CheckedFields
 from multigraft.server.openai.flags import ChatOptions
@@ -173,8 +174,10 @@ class ChatFields(CheckedFields):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def chat(self, settings: ServerSettings) -> Chat:
+        self._check_image_options()
         served, own = settings.chat, dict(self.chat_template_kwargs or {})
         template = checked_template(own.pop("chat_template", None) or self.chat_template, served)
         defaults = served.default_chat_template_kwargs
@@ -195,7 +198,21 @@ class ChatFields(CheckedFields):
             "needs_short_ids": calls.needs_short_ids if calls else None,
         }
         base_template = None if template else settings.chat_template
-        return Chat(self.messages, options, base_template, requires_tools=False)
+        return Chat(
+            self.messages,
+            options,
+            base_template,
+            requires_tools=False,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+        )
+
+    def _check_image_options(self) -> None:
+        for name in IMAGE_OPTIONS:
+            value = (self.model_extra or {}).get(name)
+            if name == "media_io_kwargs" and isinstance(value, dict):
+                value = value.get("image")
+            if value and has_images(self.messages):
+                raise InvalidRequestError(f"{name} is not supported; use mm_processor_kwargs")
 
 
 def checked_template(template: object, served: ChatOptions) -> str | None:

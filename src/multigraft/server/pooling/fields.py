@@ -23,6 +23,7 @@ POOLING_FIELDS: dict[str, Accepted | Refused] = {
     **{name: _ELSEWHERE if kind is Accepted.HONOURED else kind for name, kind in FIELDS.items()},
     # Nothing is sampled, and a batch job gives every line a seed.
     **dict.fromkeys(SamplingParams.__annotations__, Accepted.HARMLESS),
+    "mm_processor_kwargs": Accepted.HARMLESS,  # Only a route that has it reads images.
     **dict.fromkeys(("instruction", "prompt_name"), _ELSEWHERE),
     "encoding_format": Refused("this route gives only floats", ("float",)),
     **{name: Refused(instead) for instead, names in _REFUSED.items() for name in names.split()},

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.response import accept, labelled
+from multigraft.server.http.body_limits import BodyRoute
 from multigraft.server.pooling import bodies, builders, paths
 from multigraft.server.service import GenerationService
 
@@ -37,7 +38,7 @@ def pooling_response(
 
 
 def pooling_routes(service: GenerationService) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=BodyRoute)
 
     @router.post(paths.EMBEDDINGS_PATH)
     async def embeddings(body: bodies.EmbeddingBody, request: Request) -> Response:

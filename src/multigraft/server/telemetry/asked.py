@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -18,6 +18,16 @@ from multigraft.server.telemetry.record import Asked
 from multigraft.utils.deferred import arun
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "query", *QUERY_FIELDS)
+_MEDIA_KEYS = (
+    "url",
+    "data",
+    "image",
+    "image_url",
+    "audio_url",
+    "video_url",
+    "file_data",
+    "file_url",
+)
 _MAX_NAME = 1100  # No path under --adapter-dir is longer, with its pin.
 _FIND_SECONDS = 0.5  # for which an error waits for --adapter-dir
 
@@ -56,8 +66,27 @@ async def find_adapters(scope: Scope, engine: Engine) -> None:
 
 def _cut(prompt: object, length: int) -> str:
     if not isinstance(prompt, str):
-        pieces = json.JSONEncoder(ensure_ascii=False, default=vars).iterencode(prompt)
-        prompt = ""
+        pieces, prompt = _pieces(prompt, length + 1), ""
         while len(prompt) <= length and (piece := next(pieces, None)) is not None:
-            prompt += piece[: length + 1]
+            prompt += piece
     return prompt[:length] + ("..." if len(prompt) > length else "")
+
+
+def _pieces(value: object, max_chars: int) -> Iterator[str]:
+    """JSON without images, and without their addresses, whose queries may be signed."""
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, each) in enumerate(value.items()):
+            yield from (", " if index else "", *_pieces(key, max_chars), ": ")
+            is_media = key in _MEDIA_KEYS and isinstance(each, str)
+            yield from _pieces("..." if is_media else each, max_chars)
+        yield "}"
+    elif isinstance(value, list):
+        yield "["
+        for index, each in enumerate(value):
+            yield ", " if index else ""
+            yield from _pieces(each, max_chars)
+        yield "]"
+    else:
+        short = value[:max_chars] if isinstance(value, str) else value
+        yield json.dumps(short, ensure_ascii=False, default=vars)

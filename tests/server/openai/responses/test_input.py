@@ -120,7 +120,10 @@ def content(part):
         ({"input": [{"role": "user"}]}, "input[0].content is None"),
         ({"input": [{"type": "item_reference"}]}, "input[0].id is None"),
         ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input[0].content is None"),
-        (content({"type": "input_image"}), "input[1].content[0].type is 'input_image'"),
+        (content({"type": "input_file"}), "input[1].content[0].type is 'input_file'"),
+        (content({"type": "input_audio"}), "input[1].content[0].type is 'input_audio'"),
+        (content({"type": "input_image"}), "input[1].content[0].image_url must be"),
+        (content({"type": "input_image", "file_id": "a"}), "input[1].content[0].file_id is not"),
         (content({"type": "input_file"}), "input[1].content[0].type is 'input_file'"),
         (
             {"instructions": "x", "input": [USER, CALL, CALL | {"arguments": "{"}, OUTPUT]},

@@ -4,7 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from multigraft.api.request_fields import RESPONSES_FIELDS, RESPONSES_REASONING, RESPONSES_TEXT
+from multigraft.api.request_fields import (
+    IMAGE_OPTIONS,
+    RESPONSES_FIELDS,
+    RESPONSES_REASONING,
+    RESPONSES_TEXT,
+)
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.builder import Object
 from multigraft.server.generation.late_system import AgentChatBody
@@ -27,7 +32,7 @@ _ONLY_FUNCTIONS = "function, since the server runs no tool of its own and has no
 _SHARED_WITH_CHAT = (
     *GenerationBody.model_fields,
     *("parallel_tool_calls", "chat_template", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "mm_processor_kwargs"),
 )
 
 
@@ -68,6 +73,7 @@ class ResponsesBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
@@ -80,6 +86,7 @@ class ResponsesBody(GenerationBody):
     def chat_body(self, messages: list[Object]) -> ChatBody:
         """Every value has been validated, here or as an item."""
         fields: Object = {name: getattr(self, name) for name in _SHARED_WITH_CHAT}
+        fields |= {name: getattr(self, name, None) for name in IMAGE_OPTIONS}
         fields |= {
             "messages": messages,
             "tools": [_chat_tool(*each) for each in enumerate(self.tools or ())] or None,

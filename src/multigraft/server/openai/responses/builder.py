@@ -143,5 +143,5 @@ class ResponsesBuilder(AnswerBuilder):
         inputs, data = self._request.inputs, compact_json(head)
         items = inputs | {key: compact_json(item.json(None)) for key, item in seen.items()}
         previous_id, outputs = head["previous_response_id"] or None, [item.id for item in final]
-        size = stored_size(data, items)
-        return StoredResponse(self.id, previous_id, data, items, [*inputs], outputs, size)
+        size = stored_size(data, items, images := self._request.images)
+        return StoredResponse(self.id, previous_id, data, items, [*inputs], outputs, size, images)

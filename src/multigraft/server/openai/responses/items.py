@@ -1,9 +1,12 @@
 """Checks the items of a conversation, and turns them into a chat's messages."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
+from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.builder import Object
+from multigraft.server.generation.image_parts import Content, content_of, image_part
 from multigraft.utils import checks
 
 _ID_PREFIXES = {
@@ -13,6 +16,8 @@ _ID_PREFIXES = {
     "function_call_output": "fco",
 }
 _KINDS = (*_ID_PREFIXES, "item_reference")
+_KINDS_OF_PART = "text, or in an input also input_image; audio, video and files are not read"
+_DETAILS = ("auto", "low", "high", "original")
 _OUTPUT_PART: Object = {"type": "output_text", "annotations": []}
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_KEYS = {
@@ -29,7 +34,7 @@ _RENAMED = {
 _CHAT_FIELD = re.compile(
     r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""  # the client's own text, which stays
     r"|messages\[(?P<message>\d{1,9})\](?:\.tool_calls\[(?P<call>\d{1,9})\])?"
-    r"(?:\.function|\.content|\.tool_calls)?"
+    r"(?:\.function|\.content(?:(?P<part>\[\d{1,9}\])(?:\.image_url(?:\.url)?)?)?|\.tool_calls)?"
     r"|(?P<path>(?:tools\[\d+\]|tool_choice)\.[\w.\[\]]+)"
     rf"|\b(?:{'|'.join(map(re.escape, _RENAMED))})\b"
 )
@@ -57,9 +62,15 @@ def checked_item(item: Object, field: str) -> Object:
     kind = checks.choice(f"{field}.type", item.get("type") or "message", _KINDS)
     if kind == "message":
         role = checks.choice(f"{field}.role", item.get("role"), _ROLES)
+        if role != "assistant":
+            return {
+                "type": kind,
+                "role": role,
+                "content": _input_parts(f"{field}.content", item.get("content")),
+            }
         texts = _texts(f"{field}.content", item.get("content"))
-        part = {"type": "input_text"} if role != "assistant" else _OUTPUT_PART
-        return {"type": kind, "role": role, "content": [part | {"text": text} for text in texts]}
+        parts = [_OUTPUT_PART | {"text": text} for text in texts]
+        return {"type": kind, "role": role, "content": parts}
     if kind == "reasoning":
         texts = _texts(f"{field}.content", item.get("content") or [])
         texts = texts or _texts(f"{field}.summary", item.get("summary") or [])
@@ -72,10 +83,43 @@ def checked_item(item: Object, field: str) -> Object:
         raise checks.refuse(f"{field}.id", item.get("id"), "the id of an item")
     call = {"type": kind, "call_id": checks.text(f"{field}.call_id", item.get("call_id"))}
     if kind == "function_call_output":
-        return call | {"output": "\n".join(_texts(f"{field}.output", item.get("output")))}
+        parts = _input_parts(f"{field}.output", item.get("output"))
+        return call | {"output": text if isinstance(text := _content(parts), str) else parts}
     if not isinstance(arguments := item.get("arguments"), str):
         raise checks.refuse(f"{field}.arguments", arguments, "JSON in a string")
     return call | {"name": checks.text(f"{field}.name", item.get("name")), "arguments": arguments}
+
+
+def image_parts(item: Object) -> Iterator[Object]:
+    """Those of a checked item."""
+    parts = item.get("content") or item.get("output")
+    if isinstance(parts, list):
+        yield from (part for part in parts if part["type"] == "input_image")
+
+
+def _input_parts(field: str, content: object) -> list[Object]:
+    if not isinstance(content, list):
+        return [{"type": "input_text", "text": text} for text in _texts(field, content)]
+    return [_input_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
+
+
+def _input_part(field: str, part: object) -> Object:
+    if not isinstance(part, dict) or part.get("type") != "input_image":
+        return {"type": "input_text", "text": _text(field, part)}
+    if part.get("file_id"):
+        raise InvalidRequestError(
+            f"{field}.file_id is not supported, since no file is stored here; send image_url"
+        )
+    if not isinstance(url := part.get("image_url"), str):
+        raise InvalidRequestError(f"{field}.image_url must be a string: a data URL, or an address")
+    detail = checks.choice(f"{field}.detail", part.get("detail") or "auto", _DETAILS)
+    return {"type": "input_image", "detail": detail, "image_url": url}
+
+
+def _content(parts: list[Object]) -> Content:
+    return content_of(
+        [p["text"] if "text" in p else image_part(p["image_url"], p["detail"]) for p in parts]
+    )
 
 
 def _texts(field: str, content: object) -> list[str]:
@@ -90,7 +134,7 @@ def _text(field: str, part: object) -> str:
     if not isinstance(part, dict):
         raise checks.refuse(field, part, "an object with a type and text")
     if not isinstance(kind := part.get("type"), str) or kind not in _TEXT_KEYS:
-        raise checks.refuse(f"{field}.type", kind, "a kind of text; images and files are not read")
+        raise checks.refuse(f"{field}.type", kind, _KINDS_OF_PART)
     if not isinstance(text := part.get(key := _TEXT_KEYS[kind]), str):
         raise checks.refuse(f"{field}.{key}", text, "a string")
     return text
@@ -105,12 +149,13 @@ class Messages:
         self._fields: list[list[str]] = []
 
     def add(self, item: Object, field: str) -> None:
-        text = "\n".join(part["text"] for part in item.get("content", ()))
+        text = _content(item.get("content", []))
         last = self.messages[-1] if self.messages else {}
         is_open = last.get("role") == "assistant"
         match item:
             case {"type": "function_call_output", "call_id": call_id, "output": output}:
-                self._start(field, role="tool", tool_call_id=call_id, content=output)
+                content = output if isinstance(output, str) else _content(output)
+                self._start(field, role="tool", tool_call_id=call_id, content=content)
             case {"type": "function_call", "call_id": call_id, "name": name}:
                 message = last if is_open else self._start(field, role="assistant", content=None)
                 calls = message.setdefault("tool_calls", [])
@@ -139,7 +184,12 @@ class Messages:
         def rename(found: re.Match[str]) -> str:
             if found["message"]:
                 with suppress(IndexError):  # An error may quote a template's own words.
-                    return self._fields[int(found["message"])][int(found["call"] or -1) + 1]
+                    index = int(found["message"])
+                    field = self._fields[index][int(found["call"] or -1) + 1]
+                    if not found["part"] or not field.startswith("input["):
+                        return field
+                    key = "output" if self.messages[index]["role"] == "tool" else "content"
+                    return f"{field}.{key}{found['part']}"
             if path := found["path"]:
                 return path.replace(".function", "").replace(".allowed_tools", "")
             return _RENAMED.get(found[0], found[0])

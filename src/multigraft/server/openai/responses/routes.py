@@ -12,7 +12,7 @@ from multigraft.server.client import Client
 from multigraft.server.errors import Json
 from multigraft.server.generation.response import GenerationResponse
 from multigraft.server.generation.turn import ChatTurn
-from multigraft.server.http.body_limits import forget_body
+from multigraft.server.http.body_limits import BodyRoute, forget_body
 from multigraft.server.http.request_id import sent_id
 from multigraft.server.openai.responses.body import ResponsesBody
 from multigraft.server.openai.responses.builder import ResponsesBuilder
@@ -25,7 +25,7 @@ from multigraft.utils.deferred import Deferred, arun
 
 
 def responses_routes(service: GenerationService) -> APIRouter:
-    router, engine, settings = APIRouter(), service.engine, service.settings
+    router, engine, settings = APIRouter(route_class=BodyRoute), service.engine, service.settings
     # Under replicas the ingress has the store, and the scope carries items to and from it.
     store = None if settings.is_replica else ResponseStore(settings, service.memory)
 
@@ -72,7 +72,7 @@ def responses_routes(service: GenerationService) -> APIRouter:
         given = await read(body, request)
         client, held = request.scope["caller"], request.scope["body"]
         if body.truncation == "auto":
-            async with service.tokenizing(held, held.shape.text_bytes):
+            async with service.tokenizing_chat(held, given.conversation.messages):
                 await arun(fit(given, client, counts=False))
         keep = partial(store.put, client) if store else partial(setitem, request.scope, "to_store")
         model = body.model or service.models.base_names[0]
@@ -82,7 +82,7 @@ def responses_routes(service: GenerationService) -> APIRouter:
     async def count_input_tokens(body: ResponsesBody, request: Request) -> Response:
         body.store = False
         given = await read(body, request)
-        async with service.tokenizing(held := request.scope["body"], held.shape.text_bytes):
+        async with service.tokenizing_chat(request.scope["body"], given.conversation.messages):
             num_tokens = await arun(fit(given, request.scope["caller"], counts=True))
         return Json({"object": "response.input_tokens", "input_tokens": num_tokens})
 

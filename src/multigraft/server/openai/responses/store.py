@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -11,15 +12,20 @@ from typing import NamedTuple
 from multigraft.errors import InvalidRequestError
 from multigraft.server.capacity.queue import MemoryBound
 from multigraft.server.client import Client
-from multigraft.server.http.body_limits import MAX_BODY_BYTES
+from multigraft.server.http.body_limits import MAX_JSON_BYTES
 from multigraft.server.openai.responses.items import referred_id, response_id_of
 from multigraft.server.settings import ServerSettings
 from multigraft.utils import checks
 
-_DEFAULT_BYTES = 64 << 20
+_DEFAULT_BYTES = 256 << 20
 _MEMORY_SHARE = 0.1  # of the requests' memory. With this much stored, the largest one still fits.
 _RESPONSE_BYTES, _ITEM_BYTES = 1024, 256  # of Python's objects
 _SWEEP_SECONDS = 1.0
+
+
+# The URLs of each item's images, by its id. In the item's JSON each `image_url` is null, so that a
+# photo is neither copied nor parsed as it is stored and recalled.
+Images = Mapping[str, Sequence[str]]
 
 
 class StoredResponse(NamedTuple):
@@ -32,6 +38,7 @@ class StoredResponse(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     size: int
+    images: Mapping[str, Sequence[str]] = {}
 
 
 class Recalled(NamedTuple):
@@ -39,12 +46,18 @@ class Recalled(NamedTuple):
 
     history: Sequence[bytes] = ()  # the items up to previous_response_id's last output
     referred: Mapping[str, bytes] = {}
-    size: int = 0
-    can_store: bool = False
+    size: int = 0  # of that JSON
+    room: int = 0  # the size of the largest response that can be stored
+    images: Mapping[str, Sequence[str]] = {}
 
 
-def stored_size(head: bytes, items: Mapping[str, bytes]) -> int:
-    return _RESPONSE_BYTES + len(head) + sum(map(len, items.values())) + _ITEM_BYTES * len(items)
+def stored_size(head: bytes, items: Mapping[str, bytes], images: Images) -> int:
+    item_bytes = sum(map(len, items.values())) + _ITEM_BYTES * len(items)
+    return _RESPONSE_BYTES + len(head) + item_bytes + image_bytes(images)
+
+
+def image_bytes(images: Images) -> int:
+    return sum(sys.getsizeof(url) for urls in images.values() for url in urls)
 
 
 @dataclass
@@ -104,6 +117,7 @@ class ResponseStore:
     def recall(self, client: Client, previous_id: object, items: object) -> Recalled:
         """The arguments are the body's fields, which may hold any JSON."""
         history: list[bytes] = []
+        images: dict[str, Sequence[str]] = {}
         if previous_id and isinstance(previous_id, str):
             chain = self._chain(client, previous_id)
             if not chain or chain[-1].previous_id:
@@ -112,6 +126,7 @@ class ResponseStore:
             self._use(client, chain)
             for each in reversed(chain):
                 history += map(each.items.__getitem__, (*each.inputs, *each.outputs))
+                images |= each.images
         referred, size = {}, sum(map(len, history))
         for index, item in enumerate(items if isinstance(items, list) else ()):
             if (item_id := referred_id(item)) is not None:
@@ -121,9 +136,11 @@ class ResponseStore:
                 self._use(client, [response])
                 referred[item_id] = response.items[item_id]
                 size += len(referred[item_id])
-        if size > MAX_BODY_BYTES:
+                if item_id in response.images:
+                    images[item_id] = response.images[item_id]
+        if size > MAX_JSON_BYTES:
             raise too_long(size)
-        return Recalled(history, referred, size, not self.why_off)
+        return Recalled(history, referred, size, 0 if self.why_off else self._limit, images)
 
     def absence(self, what: str) -> str:
         """The same words for another tenant's id as for one that never was."""
@@ -188,10 +205,10 @@ class ResponseStore:
             self._memory.add_unowned(num_bytes)
 
 
-def too_long(size: int) -> InvalidRequestError:
+def too_long(size: int, limit: int = MAX_JSON_BYTES) -> InvalidRequestError:
     return InvalidRequestError(
         f"input has {size:,} bytes with the stored items that it continues or refers to, and the "
-        f"limit is {MAX_BODY_BYTES:,}; start a shorter conversation"
+        f"limit is {limit:,}; start a shorter conversation"
     )
 
 

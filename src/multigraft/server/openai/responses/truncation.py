@@ -6,6 +6,7 @@ from itertools import accumulate
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.core.request import Tenant
 from multigraft.engine.engine import Engine
+from multigraft.server.generation.image_parts import sent_images
 from multigraft.server.generation.turn import ChatTurn
 from multigraft.server.openai.responses.items import Messages
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
@@ -26,13 +27,15 @@ def truncate(
     roles = [message["role"] for message in messages]
     first = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), 0)
     starts = [first, *(i for i, role in enumerate(roles) if role == "user" and i > first)]
-    num_chars = [*accumulate(len(str(each["content"])) for each in reversed(messages))][::-1]
+    num_chars = [*accumulate(_num_chars(each["content"]) for each in reversed(messages))][::-1]
     most_chars = min(context * _MAX_CHARS_A_TOKEN, MAX_TEXT_BYTES // 4)
 
     def fits(start: int) -> Deferred[bool]:
         if num_chars[start] > most_chars:
             return False
         chat = replace(turn.chat, messages=messages[:first] + messages[start:])
+        if 0 < engine.config.max_images < sent_images(chat.messages).num_images:
+            return False
         tokens, _ = yield from engine.tokenize(chat, adapter, turn.body.add_special_tokens, tenant)
         return len(tokens) <= room
 
@@ -42,3 +45,11 @@ def truncate(
         low, high = (low, middle) if (yield from fits(starts[middle])) else (middle + 1, high)
         middle = (low + high) // 2
     conversation.drop(first, starts[low])
+
+
+def _num_chars(content: object) -> int:
+    """Of its text. An image's URL says nothing of its tokens."""
+    parts = content if isinstance(content, list) else [content]
+    return sum(
+        len(each.get("text", "") if isinstance(each, dict) else each or "") for each in parts
+    )

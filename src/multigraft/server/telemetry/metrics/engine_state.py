@@ -23,6 +23,7 @@ def engine_metrics(engine: Engine, labels: dict[str, str]) -> Iterator[Metric]:
         ("vllm:gpu_cache_usage_perc", "The same, by its older name.", usage),
         ("multigraft:adapter_memory_bytes", "Loaded adapters.", stats.adapter_bytes_used),
         ("multigraft:adapter_memory_limit_bytes", "The most that they may take.", budget),
+        ("multigraft:mm_cache_bytes", "Cached image embeddings.", stats.image_cache_bytes_used),
     ):
         yield gauge(name, text, [labels], value)
     for name, text, value in (
@@ -34,6 +35,9 @@ def engine_metrics(engine: Engine, labels: dict[str, str]) -> Iterator[Metric]:
         ("multigraft:adapter_cache_hits", "Those with it loaded.", num_hits),
         ("multigraft:adapter_loads", "Adapters read into memory.", stats.num_adapter_loads),
         ("multigraft:adapter_evictions", "Those that made room.", stats.num_adapter_evictions),
+        ("vllm:mm_cache_queries", "Crops looked up in the cache.", stats.num_image_cache_queries),
+        ("vllm:mm_cache_hits", "Those found in it.", stats.num_image_cache_hits),
+        ("multigraft:encoded_crops", "Crops that the tower encoded.", stats.num_crops_encoded),
     ):
         yield counter(name, text, labels, {(): value})
     per_position = enumerate(stats.num_accepted_tokens_per_pos or (0,))
