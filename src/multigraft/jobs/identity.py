@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property
@@ -54,6 +55,7 @@ class Identity:
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
+        self._tower_files = model.tower_files
         # Only the lines that pool depend on it.
         self.pooler = _short(model.pooler.digest(model.head).encode())
         self._alike = cache(self._has_same_layers)
@@ -75,7 +77,7 @@ class Identity:
         reasoning = self._settings.formats.reasoning
         file = config_file(config, self._hub)
         parts = {
-            "model": self._model_digest(),
+            "model": self._model_digest(self._weight_files),
             **_tokenizer_digests(configured_tokenizer(config, self._hub)),
             "chat_template": template and _short(ascii(template).encode()),
             "reasoning_parser": reasoning and reasoning.opening,
@@ -97,11 +99,18 @@ class Identity:
     def image_setup(self) -> Setup:
         """What else decides the answer of a line with images. No other line depends on it."""
         config = self._config
-        folder = self._hub.folder(config.model, config.revision, _PROCESSOR_FILES)
+        names = [*_PROCESSOR_FILES, *self._tower_files]
+        folder = self._hub.folder(config.model, config.revision, names)
         given = {name: getattr(config, name) for name in _IMAGE_OPTIONS}
         options = {name: _canonical(json.loads(text or "{}")) for name, text in given.items()}
-        parts = {IMAGE_PROCESSOR: _files_digest(folder, _PROCESSOR_FILES), **options}
+        parts = {IMAGE_PROCESSOR: _files_digest(folder, names), **options}
         return {name: value for name, value in parts.items() if value is not None}
+
+    @cached_property
+    def model_without_tower(self) -> str | None:
+        """The model's digest before an image fetched the files that hold only its tower."""
+        names = [name for name in self._weight_files if name not in self._tower_files]
+        return self._model_digest(names) if self._tower_files else None
 
     def adapter(self, name: str, reader: AdapterReader | None = None) -> str | None:
         """Return the digest of the named adapter on disk now, or None if it is not usable."""
@@ -139,8 +148,8 @@ class Identity:
         digests = {self.adapter(name, reader) or "", *(version.digest for version in stored)}
         return unique_digest(name, prefix, digests)
 
-    def _model_digest(self) -> str:
-        config, names = self._config, list(self._weight_files)
+    def _model_digest(self, weight_files: Sequence[str]) -> str:
+        config, names = self._config, list(weight_files)
         if path := find_gguf(config.model, self._hub, config.revision):
             return _files_digest(path.parent, names)
         folder = self._hub.folder(config.model, config.revision, ["config.json"])

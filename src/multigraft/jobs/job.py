@@ -155,7 +155,7 @@ class BatchJob:
         # An output of the first release has no digest of a vocabulary such as tekken.json.
         for name in sorted((setup.keys() - {"vocabulary"}) | record.setup.keys()):
             before, now = (each.get(name, "the default") for each in (record.setup, setup))
-            if before != now:
+            if before != now and (name != "model" or before != self.identity.model_without_tower):
                 raise self._changed(f"the {name} has changed from {before} to {now}")
         if record.tool_call_parser not in (None, parser):
             raise self._changed(

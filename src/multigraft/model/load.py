@@ -80,6 +80,7 @@ class Model:
     vision: Vision | None = None  # `read` gives its tower's weights too
     # Why there is no `vision`, as the end of "this model reads no images: ".
     no_vision: str = NO_TOWER
+    tower_files: tuple[str, ...] = ()  # of `weight_files`, which only the first image fetches
     # Gives its folder with these files too, from the same commit. A GGUF file has none.
     fetch: Fetch | None = field(default=None, repr=False, compare=False)
 
@@ -143,7 +144,7 @@ def open_model(
     if tower.is_absent:
         return model.without_vision("its files hold no weights of its vision tower")
     whole = WholeCheckpoint(checkpoint, tower)
-    return replace(model, read=whole.read, locate=whole.locate)
+    return replace(model, read=whole.read, locate=whole.locate, tower_files=tuple(tower.own_shards))
 
 
 def outline_model(

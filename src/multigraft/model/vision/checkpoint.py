@@ -45,15 +45,15 @@ class TowerCheckpoint:
         self._scheme, self._fetch = scheme, fetch
         self._stored = {name: each for name, each in stored.items() if vision.own_name(name)}
         shards = {file for n, file in file_format.weight_map(folder).items() if vision.own_name(n)}
-        self._own_shards = sorted(shards.difference(file_format.needed_files(folder)))
+        self.own_shards = sorted(shards.difference(file_format.needed_files(folder)))
         self._opened: list[WeightFile] = []
-        for shard in self._own_shards:
+        for shard in self.own_shards:
             with suppress(OSError):  # It may be fetched or copied later.
                 self._opened.append(WeightFile(folder / shard))
 
     @property
     def is_absent(self) -> bool:
-        return not (self._stored or self._own_shards)
+        return not (self._stored or self.own_shards)
 
     def locate(self, weight: Weight) -> StoredTensor | EncodedTensor:
         with self._hiding_folder():
@@ -85,13 +85,13 @@ class TowerCheckpoint:
         return tensors
 
     def _list_own_shards(self) -> dict[str, StoredTensor]:
-        if not self._own_shards:
+        if not self.own_shards:
             return {}
-        if missing := [shard for shard in self._own_shards if not (self._folder / shard).exists()]:
+        if missing := [shard for shard in self.own_shards if not (self._folder / shard).exists()]:
             self._fetch(missing)
         for file in self._opened:
             file.read(0, 1)  # This raises if the shard may no longer belong to the decoder's.
-        listed = self._format.tensors(self._folder, self._own_shards)
+        listed = self._format.tensors(self._folder, self.own_shards)
         return {name: each for name, each in listed.items() if self.vision.own_name(name)}
 
     @contextmanager
