@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Seque
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.core.adapter import StaleAdapterError
@@ -23,6 +24,9 @@ from multigraft.errors import (
 )
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils.deferred import Deferred, Wait, arun, run
+
+if TYPE_CHECKING:
+    from multigraft.media.pictures import Picture
 
 # An adapter that is saved more often than the queue turns over would never be read in its turn.
 # So a request that has found it rewritten this many times takes the weights along.
@@ -51,6 +55,7 @@ class RequestHandle:
         self._unprocessed = list(range(len(requests)))
         self._processed: OrderedDict[int, ProcessedRequest] = OrderedDict()
         self._num_rewrites: Counter[int] = Counter()
+        self._pictures: dict[int, Sequence[Picture]] = {}  # by request, until its last output
         self._num_unfinished = 0  # whose last output has not been read
         self._aborted = False
         self._prompt_ids: dict[int, list[int]] = {}  # by request, until its last output
@@ -66,14 +71,17 @@ class RequestHandle:
                 yield from _pause()
                 since = time.monotonic()
             holds = self._num_rewrites[index] >= _REWRITES_BEFORE_HOLDING
+            raw = self._requests[index]
+            if pictures := self._pictures.pop(index, None):
+                raw = replace(raw, pictures=pictures)
             try:
-                each = yield from self._input_processor.process(
-                    self._requests[index], shared, holds
-                )
+                each = yield from self._input_processor.process(raw, shared, holds)
             except (InvalidRequestError, OverloadedError) as error:
                 failure = error.with_traceback(None)  # Its frames may hold millions of tokens.
             else:
                 self._processed[index], self.tokenizers[index] = each, each.tokenizer
+                if each.pictures:
+                    self._pictures[index] = each.pictures
                 if self.on_processed:
                     self.on_processed(each)
                 continue
@@ -170,6 +178,8 @@ class RequestHandle:
             elif output.error and self._raises:
                 raise self._blamed(index, output.error)
             else:
+                if output.finished:
+                    self._pictures.pop(index, None)
                 if not self._requests[index].is_compact:
                     output.prompt_token_ids = self._listed(index, output)
                 yield index, output

@@ -11,6 +11,9 @@ from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.interface import Sampling
 from multigraft.core.request import Request, SamplingRules, Tenant
+from multigraft.engine.context import Context
+from multigraft.engine.image_inputs.finder import ImageFinder
+from multigraft.engine.image_inputs.prompt_images import PromptImages
 from multigraft.engine.inputs import (
     MAX_LOGPROB_ENTRIES,
     Chat,
@@ -27,7 +30,7 @@ from multigraft.engine.pooling.rules import (
     served_by,
 )
 from multigraft.engine.pooling.texts import Texts
-from multigraft.engine.prompts import Context, adds_special_tokens, encode_for_generation
+from multigraft.engine.prompts import adds_special_tokens, encode_for_generation
 from multigraft.engine.sampling_rules import compile_rules
 from multigraft.engine.shared_work import SharedWork
 from multigraft.engine.tokenizer_pool import TokenizerPool
@@ -69,6 +72,7 @@ class InputProcessor:
         self._max_adapter_values = max_adapter_values
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._grammars, self._tokenizers = GrammarCompiler(), TokenizerPool()
+        self._images = ImageFinder(config, model, self._tokenizers)
 
     def process(
         self, raw: RawRequest, shared: SharedWork, holds: bool
@@ -87,14 +91,16 @@ class InputProcessor:
             (id(raw.params), vocabulary, raw.markers), self._compile(raw, vocabulary)
         )
         context = Context(self._max_model_len, has_output=True)
+        images = yield from self._images.find(raw, blend, vocabulary.tokenizer, shared)
         tokens, text, salt = yield from encode_for_generation(
-            raw, vocabulary, context, self._tokenizers
+            raw, vocabulary, context, self._tokenizers, images
         )
         salt = shared.digest(salt or raw.tokenize.cache_salt)
         request = self._request(raw, tokens, params, rules, blend, salt)
-        return ProcessedRequest(
+        processed = ProcessedRequest(
             raw, request, params, vocabulary.tokenizer, text, tokens, text_rules
         )
+        return _with_images(processed, images)
 
     def resolve(self, choice: AdapterChoice, holds: bool = False) -> Deferred[ResolvedAdapters]:
         """Refuse adapters that would not fit even in an empty engine."""
@@ -119,8 +125,14 @@ class InputProcessor:
         tenant: Tenant,
     ) -> Deferred[tuple[list[int], Tokenizer]]:
         """A prompt's tokens, whether or not they fit the context."""
-        _, vocabulary = yield from self.resolve(adapter)
+        blend, vocabulary = yield from self.resolve(adapter)
+        raw = RawRequest("", prompt, None, adapter, tenant=tenant)
+        images = yield from self._images.find(raw, blend, vocabulary.tokenizer, SharedWork())
+        if images and isinstance(prompt, Chat):
+            prompt = images.in_chat(prompt)
         text = prompt.render(vocabulary) if isinstance(prompt, Chat) else prompt
+        if images:
+            text = yield from images.expand_text(text, None, may_cut=False)
         adds, tokenizer = adds_special_tokens(prompt, add_special_tokens), vocabulary.tokenizer
         return (
             yield from self._tokenizers.run(text, lambda: tokenizer.encode(text, adds))
@@ -132,6 +144,7 @@ class InputProcessor:
     def close(self) -> None:
         self._grammars.close()
         self._tokenizers.close()
+        self._images.close()
 
     def _process_pooling(
         self,
@@ -155,7 +168,8 @@ class InputProcessor:
 
         key = id(params), id(blend), raw.tokenize, is_pair, is_side
         prompts, rules = shared.cached(key, compiled)
-        (tokens, text, salt), wanted = yield from prompts.encode(raw)
+        images = yield from self._images.find(raw, blend, vocabulary.tokenizer, shared)
+        (tokens, text, salt), wanted = yield from prompts.encode(raw, images)
         salt = shared.digest(salt or raw.tokenize.cache_salt)
         request = replace(
             self._request(raw, tokens, _NO_TEXT, rules, blend, salt),
@@ -164,9 +178,10 @@ class InputProcessor:
             first_hidden=wanted.start,
             hidden_seconds=prompts.rules.row_seconds,
         )
-        return ProcessedRequest(
+        processed = ProcessedRequest(
             raw, request, _NO_TEXT, vocabulary.tokenizer, text, tokens, None, prompts.rules
         )
+        return _with_images(processed, images)
 
     def _compile(
         self, raw: RawRequest, vocabulary: Vocabulary
@@ -220,3 +235,17 @@ class InputProcessor:
             tenant=raw.tenant,
             priority=priority,
         )
+
+
+def _with_images(processed: ProcessedRequest, images: PromptImages | None) -> ProcessedRequest:
+    if not images:
+        return processed
+    spans, length = images.spans(processed.prompt_token_ids), len(processed.request.prompt)
+    if spans[-1].stop > length:
+        raise InvalidRequestError(
+            f"this pooling reads only the prompt's first {length:,} token(s), so it would not see "
+            "a whole image; pool the last token or the mean"
+        )
+    return replace(
+        processed, request=replace(processed.request, images=spans), pictures=images.pictures
+    )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.pooling_params import PoolingParams
@@ -11,9 +11,13 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.core.request import NO_TENANT, Request, Tenant
 from multigraft.engine.pooling.rules import PoolingRules
 from multigraft.lora.blend import ResolvedAdapters
+from multigraft.text.chat.image_parts import ImageMarkup
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from multigraft.media.pictures import Picture
 
 MAX_LOGPROB_ENTRIES = 2**23  # in one request's output, at 8 bytes each until they are read
 
@@ -25,6 +29,7 @@ class Chat:
     base_template: str | None = None  # replaces the base's, and yields to an adapter's own
     requires_tools: bool = True  # whether the model has to see `tools`, to choose among them
     mm_processor_kwargs: Mapping[str, Any] | None = None  # over the engine's
+    image_markup: ImageMarkup | None = None  # The input processor sets it.
 
     def template(self, vocabulary: Vocabulary) -> Any:
         """The chat template that replaces the tokenizer's, or None."""
@@ -34,6 +39,7 @@ class Chat:
 
     def render(self, vocabulary: Vocabulary) -> str:
         own = {"requires_tools": self.requires_tools, "chat_template": self.template(vocabulary)}
+        own["image_markup"] = self.image_markup
         return vocabulary.tokenizer.render_chat(self.messages, **{**self.options, **own})
 
 
@@ -90,6 +96,7 @@ class RawRequest:
     # a slow reader has not come to are merged. The caller must not change an array of the prompt.
     is_compact: bool = False
     place: str | None = None  # how an error names it, if not by its index in the call
+    pictures: Sequence["Picture"] = ()  # its images, if it has been processed before
 
 
 @dataclass(frozen=True)
@@ -104,3 +111,4 @@ class ProcessedRequest:
     prompt_token_ids: Sequence[int]  # an array, which the handle turns into a list
     text_rules: TextRules | None = None  # unless the caller wants no text
     pooling: PoolingRules | None = None  # With these, `params` ask for no text.
+    pictures: Sequence["Picture"] = ()

@@ -15,6 +15,8 @@ from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.hub import Hub
 from multigraft.model.library import import_transformers
+from multigraft.text.chat.image_parts import ImageMarkup, image_parts
+from multigraft.text.chat.image_places import check_places
 from multigraft.text.chat.inputs import ChatInputs, Render
 from multigraft.text.chat.messages import (
     template_messages,
@@ -23,7 +25,7 @@ from multigraft.text.chat.messages import (
     with_short_ids,
 )
 from multigraft.text.chat.omissions import render_whole
-from multigraft.text.chat.parts import needs_parts, render_parts
+from multigraft.text.chat.parts import needs_parts, render_inline, render_parts, takes_parts
 from multigraft.text.chat.renderer import Renderer, Template, template_failure
 from multigraft.text.chat.turn_markers import QuotingPrompt, TurnMarkers, find_markers
 from multigraft.text.encoder import SPECIAL_TOKENS, Encoder
@@ -62,6 +64,7 @@ class TemplateFacts:
 
     template: Template
     needs_parts: bool | None = None
+    takes_parts: bool | None = None
     markers: TurnMarkers | None = None
     end_tokens: set[int] | None = None
 
@@ -213,17 +216,20 @@ class Tokenizer:
         continue_final_message: bool = False,
         needs_short_ids: bool | None = False,
         content_format: str = "auto",
+        image_markup: ImageMarkup | None = None,
     ) -> str:
         """A chat's prompt, which holds its special tokens: encode it without adding any.
 
         Without `requires_tools`, the template may leave `tools` out of the prompt. If
-        `needs_short_ids` is None, the template's tool parser decides it.
+        `needs_short_ids` is None, the template's tool parser decides it. No image is read, and
+        without `image_markup` the prompt is not checked for their placeholders.
         """
         if needs_short_ids is None:
             calls = calls_of(self.template_source(chat_template, tools))
             needs_short_ids = bool(calls and calls.needs_short_ids)
         read = with_short_ids if needs_short_ids else template_messages
         conversation = read(messages, content_format == "openai")
+        images, markup = image_parts(messages), image_markup or ImageMarkup()
         if chat_template is None and not self.has_chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Pass a Jinja template as `chat_template`, "
@@ -244,8 +250,14 @@ class Tokenizer:
                 facts.needs_parts = needs_parts(template, plain)
             if content_format == "auto" and facts.needs_parts:
                 conversation, content_format = read(messages, True), "openai"
+            if content_format == "auto" and images and facts.takes_parts is None:
+                facts.takes_parts = takes_parts(plain)
             if content_format == "openai":
-                plain = partial(render_parts, plain)
+                plain = partial(render_parts, plain, True)
+            elif images and content_format == "auto" and facts.takes_parts:
+                plain = partial(render_parts, plain, False)
+            elif images:
+                plain = partial(render_inline, plain, markup.text)
             conversation = with_known_roles(conversation, template)
             reasoning = self.token_bytes.separate_reasoning
             if reasoning and reasoning.opening in template:
@@ -261,7 +273,14 @@ class Tokenizer:
             if facts.markers is None:
                 opening = partial(plain, add_generation_prompt=True)
                 facts.markers = self._turn_markers(template, opening)
-            return facts.markers.quoting_prompt(render, inputs) or prompt
+            markers = facts.markers
+            if images:  # A user may type these, and the template need not name them.
+                own = markup.tokens.intersection(self.token_bytes.added)
+                markers = self._encoder.turn_markers(markers.names | own, markers.turns | own)
+            prompt = markers.quoting_prompt(render, inputs) or prompt
+            if images and image_markup:
+                check_places(render, inputs, prompt, images, markup.placeholder)
+            return prompt
 
     def _render(
         self, template: Template, is_trusted: bool, inputs: ChatInputs, /, **given: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from multigraft.engine.image_inputs.prompt_images import PromptImages
 from multigraft.engine.inputs import Chat, Pair, RawRequest, Side
 from multigraft.engine.pooling.pairs import Pairs
 from multigraft.engine.pooling.rules import PoolingRules
@@ -19,31 +20,37 @@ class PoolingPrompts:
         self._pairs = Pairs(rules, texts)
         self._prompt_lengths: dict[str, int] = {}
 
-    def encode(self, raw: RawRequest) -> Deferred[tuple[Encoded, range]]:
+    def encode(self, raw: RawRequest, images: PromptImages | None) -> Deferred[tuple[Encoded, range]]:
         """The tokens, and the positions among them whose hidden states count."""
-        encoded, num_prefixed = yield from self._encode(raw)
+        encoded, num_prefixed = yield from self._encode(raw, images)
         name = "prompt" if encoded.text else "prompt_token_ids"
         size = self._texts.vocabulary.size
         tokens = self._texts.context.checked_tokens(name, encoded.tokens, size)
         return encoded._replace(tokens=tokens), self.rules.positions(tokens, num_prefixed)
 
-    def _encode(self, raw: RawRequest) -> Deferred[tuple[Encoded, int]]:
+    def _encode(self, raw: RawRequest, images: PromptImages | None) -> Deferred[tuple[Encoded, int]]:
         texts, source, prompt = self._texts, raw.prompt, self.rules.prompt()
         if isinstance(source, Pair):
             return Encoded((yield from self._pairs.encode(source))), 0
         if isinstance(source, Chat):
-            return Encoded((yield from texts.chat(texts.as_chat(source, prompt)))), 0
+            return Encoded((yield from texts.chat(texts.as_chat(source, prompt), images=images))), 0
         variables = {}
         if isinstance(source, Side):
             prompt, variables = self.rules.prompt(source.role), {"task": source.role}
             source = yield from texts.shortened(source.text, source.max_tokens)
         text, given, salt = read_prompt(source)
         if given is not None or text is None:
-            return Encoded(self._given(given_tokens(raw, given)), text, salt), 0
+            tokens = given_tokens(raw, given)
+            if images:
+                may_cut = bool(texts.truncation.length)
+                tokens = yield from images.expand_tokens(tokens, texts.context, may_cut)
+            return Encoded(self._given(tokens), text, salt), 0
         if texts.is_templated:
-            chat = Chat([{"role": "user", "content": text}], {"chat_template_kwargs": variables})
-            return Encoded((yield from texts.chat(texts.as_chat(chat, prompt))), text, salt), 0
-        tokens = yield from texts.plain(prompt + text)
+            content = images.as_content(text) if images else text
+            chat = Chat([{"role": "user", "content": content}], {"chat_template_kwargs": variables})
+            tokens = yield from texts.chat(texts.as_chat(chat, prompt), images=images)
+            return Encoded(tokens, text, salt), 0
+        tokens = yield from texts.plain(prompt + text, images)
         return Encoded(tokens, text, salt), (yield from self._length(prompt))
 
     def _given(self, tokens: Sequence[int]) -> Sequence[int]:

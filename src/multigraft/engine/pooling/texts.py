@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from multigraft.engine.context import Context
+from multigraft.engine.image_inputs.prompt_images import PromptImages
 from multigraft.engine.inputs import Chat, TokenizeOptions
 from multigraft.engine.pooling.rules import PoolingRules
-from multigraft.engine.prompts import Context
 from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.text.chat.turn_markers import QuotingPrompt
 from multigraft.text.truncation import Frame, Truncation
@@ -64,28 +65,33 @@ class Texts:
     def adds_special_tokens(self, default: bool) -> bool:
         return default if self._special is None else self._special
 
-    def encode(self, text: str, adds: bool) -> Deferred[list[int]]:
+    def encode(
+        self, text: str, adds: bool, images: PromptImages | None = None
+    ) -> Deferred[list[int]]:
+        if images:
+            text = yield from images.expand_text(text, self.context, bool(self.truncation.length))
         if self.truncation.length is None:
             self.context.check_text(text, self._tokenizer)
         before, after, _ = self._tokenizer.frames[0] if adds else Frame()
-        return self._pool.run(
+        return (yield from self._pool.run(
             text, lambda: [*before, *self._tokenizer.encode(self._cased(text), False), *after]
-        )
+        ))
 
-    def plain(self, text: str) -> Deferred[Sequence[int]]:
+    def plain(self, text: str, images: PromptImages | None = None) -> Deferred[Sequence[int]]:
         adds = self.adds_special_tokens(True)
-        tokens = yield from self.encode(text, adds)
+        tokens = yield from self.encode(text, adds, images)
         return self.truncation.of_text(tokens, self._tokenizer.frames[0] if adds else Frame())
 
     def chat(
-        self, chat: Chat, adds: bool = False, keeps_opening: bool = False
+        self, chat: Chat, adds: bool = False, keeps_opening: bool = False, images: PromptImages | None = None
     ) -> Deferred[Sequence[int]]:
         """What the template writes after the last message survives a cut.
 
         With `keeps_opening`, so does all before that message's text.
         """
         adds = self.adds_special_tokens(adds)
-        tokens = yield from self.encode(chat.render(self.vocabulary), adds)
+        chat = images.in_chat(chat) if images else chat
+        tokens = yield from self.encode(chat.render(self.vocabulary), adds, images)
         if not self.truncation.cuts(len(tokens)):
             return tokens
         *earlier, last = chat.messages

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from multigraft.errors import InvalidRequestError
-from multigraft.text.chat.parts import PART_BREAK, joined
+from multigraft.text.chat.image_parts import image_source
+from multigraft.text.chat.parts import IMAGE, PART_BREAK, joined
 from multigraft.text.tool_calls.events import Reasoning, Text
 from multigraft.text.tool_calls.formats import OutputFormats, ReasoningFormat
 from multigraft.text.tool_calls.parser import OutputParser
@@ -73,8 +75,10 @@ def _message(message: object, field: str, shape: JsonShape, keeps_parts: bool) -
         raise _refusal(f"{field}.role", role, "a name such as 'system', 'user' or 'assistant'")
     # Templates test whether a key is present, and clients send unused keys as null.
     result = {key: value for key, value in message.items() if value is not None}
-    separator = PART_BREAK if keeps_parts and role != "tool" else "\n"
-    result["content"] = separator.join(_texts(message.get("content"), f"{field}.content"))
+    texts = _texts(message.get("content"), f"{field}.content")
+    separator = PART_BREAK if (keeps_parts and role != "tool") or IMAGE in texts else "\n"
+    runs = groupby(texts, IMAGE.__eq__)
+    result["content"] = "".join(("" if is_image else separator).join(run) for is_image, run in runs)
     if not result["content"] and isinstance(result.get("refusal"), str):
         result["content"] = result.pop("refusal")
     call = result.pop("function_call", None)  # OpenAI's older form, which may be sent blank
@@ -99,7 +103,7 @@ def _texts(content: object, field: str) -> list[str]:
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
-        raise _refusal(field, content, "a string, null or a list of text parts")
+        raise _refusal(field, content, "a string, null or a list of parts")
     return [_part_text(part, f"{field}[{index}]") for index, part in enumerate(content)]
 
 
@@ -108,8 +112,10 @@ def _part_text(part: object, field: str) -> str:
         return part
     if not isinstance(part, Mapping):
         raise _refusal(field, part, "an object with a type and text")
+    if image_source(part, field) is not None:
+        return IMAGE
     if not isinstance(kind := part.get("type"), str) or kind not in _TEXT_KEYS:
-        raise _refusal(f"{field}.type", kind, "'text' or 'refusal', the only kinds supported")
+        raise _refusal(f"{field}.type", kind, "'text', 'image_url' or 'refusal'")
     if not isinstance(text := part.get(key := _TEXT_KEYS[kind]), str):
         raise _refusal(f"{field}.{key}", text, "a string")
     return text

@@ -37,6 +37,11 @@ class QuotingPrompt(str):
         return prompt
 
 
+def segments_of(prompt: str) -> Sequence[str]:
+    """A marker is a token only if it lies within one of these."""
+    return prompt.segments if isinstance(prompt, QuotingPrompt) else [prompt]
+
+
 def find_markers(
     added: Mapping[str, tuple[int, bool]], source: str, render: Render
 ) -> tuple[frozenset[str], frozenset[str]]:
@@ -63,7 +68,7 @@ class TurnMarkers:
     def __init__(
         self, backend: "tokenizers.Tokenizer", names: frozenset[str], turns: frozenset[str]
     ) -> None:
-        self._backend, self._names = backend, sorted(names)
+        self._backend, self.names, self.turns = backend, names, turns
         # Some clients wrap a result in Qwen's <tool_response> themselves, as a user's message.
         self._in_results, self._in_others = _any_of(names), _any_of(turns - _WITHIN_TURNS)
 
@@ -106,7 +111,7 @@ class TurnMarkers:
     @cached_property
     def _renamed(self) -> tuple["tokenizers.Tokenizer", Mapping[str, str], Mapping[int, list[int]]]:
         backend, nonce = self._backend, new_nonce()
-        aliases = {name: f"<{nonce}.{number}>" for number, name in enumerate(self._names)}
+        aliases = {name: f"<{nonce}.{number}>" for number, name in enumerate(sorted(self.names))}
         tokenizer = without_post_processor(backend, aliases)
         tokenizer.post_processor = backend.post_processor
         renamed = {t.content: index for index, t in tokenizer.get_added_tokens_decoder().items()}
@@ -116,7 +121,7 @@ class TurnMarkers:
         }
         # A Unigram model finds a marker in plain text too, so there it is spelled out.
         model = backend.model
-        for name in self._names:
+        for name in self.names:
             if (index := model.token_to_id(name)) is not None:
                 ids[index] = [piece.id for character in name for piece in model.tokenize(character)]
         return tokenizer, aliases, ids
