@@ -93,6 +93,8 @@ def _blank(width: int, height: int) -> NDArray[np.uint8]:
 
 
 class Idefics3(Family):
+    """SmolVLM's too, whose processor is a copy of this one."""
+
     module, class_name = "idefics3", "Idefics3ImageProcessorPil"
     opening = closing = "fake_image_token", "<fake_token_around_image>"
     options: ClassVar = {
@@ -135,10 +137,6 @@ class Idefics3(Family):
         if not all(counts):
             raise ValueError("a side would be left with no pixels")
         return counts if most > 1 else (0, 0)
-
-
-class SmolVlm(Idefics3):
-    module, class_name = "smolvlm", "SmolVLMImageProcessorPil"
 
 
 class Gemma3(Family):
@@ -241,7 +239,6 @@ class Qwen(Family):
 
 FAMILIES: Mapping[str, type[Family]] = {
     "idefics3": Idefics3,
-    "smolvlm": SmolVlm,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "qwen3_5": Qwen,

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from multigraft.core.images.spans import ImageRef
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.media.families import FAMILIES, Family, Layout, Names
+from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
+from multigraft.model.load import Fetch
 from multigraft.model.vision.tower import Grid, Patches, Vision
 from multigraft.utils import checks
 
@@ -19,8 +21,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("multigraft")
 
-_MAX_PROCESSORS = 64
+_MAX_PROCESSORS = _MAX_GRIDS = 64
 _KWARGS = "mm_processor_kwargs"
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 # These change the patches too. An adapter's files may only repeat the model's values.
 _FIXED = (
     *("do_resize", "do_rescale", "do_normalize", "resample", "rescale_factor", "image_mean"),
@@ -32,16 +35,20 @@ _FIXED = (
 class Processor:
     def __init__(self, kind: type[Family], vision: Vision, settings: str) -> None:
         self.family, self._tower = kind(json.loads(settings), vision.tower), vision.tower
+        self._check_grid = lru_cache(_MAX_GRIDS)(lambda grid: not vision.tower.table_rows(grid))
         self._key = hashlib.sha256(settings.encode()).digest()
 
     def layout(self, name: str, size: "Size", names: Names) -> Layout:
         try:
-            return self.family.layout(*size, names)
-        except ValueError as error:
+            layout, merge = self.family.layout(*size, names), self._tower.merge_size
+            for grid in {*layout.grids}:
+                self._check_grid(Grid(grid.height * merge, grid.width * merge))
+        except (ValueError, ModelError) as error:
             raise InvalidRequestError(
-                f"{name} is {size[0]:,} by {size[1]:,} pixels, which the model's processor cannot "
-                f"resize ({error}); crop or pad it"
+                f"{name} is {size[0]:,} by {size[1]:,} pixels, which the model cannot take "
+                f"({error}); crop or pad it"
             ) from None
+        return layout
 
     def ref(self, picture: "Picture", layout: Layout) -> ImageRef:
         digest = hashlib.sha256(self._key + picture.digest).digest()
@@ -62,8 +69,8 @@ class Processor:
 class Processors:
     """Safe from any thread."""
 
-    def __init__(self, vision: Vision) -> None:
-        self.kind, self._vision = FAMILIES[vision.processor], vision
+    def __init__(self, vision: Vision, fetch: Fetch | None) -> None:
+        self.kind, self._fetch = FAMILIES[vision.family], fetch
         self._made = lru_cache(_MAX_PROCESSORS)(partial(Processor, self.kind, vision))
         self._saved: dict[str, Any] = {}
         self._base: Processor | None = None
@@ -78,14 +85,14 @@ class Processors:
             return
         import_transformers()
         try:
-            self._saved = self.kind.flattened(_present(self._vision.image_settings()))
+            self._saved = self.kind.flattened(_present(self._read_settings()))
             base = self.under({}, {})
             base.family.layout(1, 1, Names("", "", ""))
         except Exception as error:  # transformers raises many types for odd settings.
             logger.warning("The image processor cannot be loaded: %s", error)
             raise InvalidRequestError(
-                "this model reads no images: its preprocessor_config.json or processor_config.json "
-                "is missing or unusable, as the log explains; save the processor with the model"
+                f"this model reads no images: its {_IMAGE_PROCESSOR} or {_PROCESSOR} is missing "
+                "or unusable, as the log explains; save the processor with the model"
             ) from None
         self._base = base
 
@@ -116,6 +123,13 @@ class Processors:
                 "settings of the image processor; use them one at a time"
             )
         return next(iter(changes.values()), {})
+
+    def _read_settings(self) -> Mapping[str, Any]:
+        """transformers 5 saves the image processor within the processor's file, and prefers it."""
+        assert self._fetch
+        folder = self._fetch([_PROCESSOR, _IMAGE_PROCESSOR])
+        whole = read_json(folder / _PROCESSOR, ModelError) if (folder / _PROCESSOR).exists() else {}
+        return whole.get("image_processor") or read_json(folder / _IMAGE_PROCESSOR, ModelError)
 
     def _changes(self, adapter: str, saved: Mapping[str, Any]) -> dict[str, Any]:
         assert self._base

@@ -28,7 +28,7 @@ class ImageFinder:
     def __init__(self, config: EngineConfig, model: Model, tokenizers: TokenizerPool) -> None:
         self._config, self._model, self._tokenizers = config, model, tokenizers
         self._reader = ImageReader(config)
-        self._processors = model.vision and Processors(model.vision)
+        self._processors = model.vision and Processors(model.vision, model.fetch)
 
     def find(
         self, raw: RawRequest, blend: Blend, tokenizer: Tokenizer, shared: SharedWork

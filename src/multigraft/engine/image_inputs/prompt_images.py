@@ -88,7 +88,9 @@ class PromptImages:
             self._check_count(num_placeholders)
         num_others = len(tokens) - (num_filled if is_expanded else num_placeholders)
         yield from self._read(context, 0 if may_cut else num_others)
-        if crop_starts(tokens, self._image_token, self._layouts, self._encode):
+        num_kept = sum(layout.text.count(self._markup.placeholder) for layout in self._layouts)
+        starts = crop_starts(tokens, self._image_token, self._layouts, self._encode)
+        if starts and num_placeholders == num_kept:
             return tokens
         if is_expanded:
             counts = ", ".join(str(layout.num_tokens) for layout in self._layouts)

@@ -20,6 +20,9 @@ PIECES, _MERGES = "tokenizer.model", "merges.txt"
 VOCABULARIES = (FAST,), (qwen1.VOCABULARY,), (PIECES,), ("vocab.json", _MERGES)  # best first
 OTHER_VOCABULARIES = "tekken.json", "tiktoken.model"  # Only a model may have these.
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_PROCESSOR = "processor_config.json"
+# Their tokenizers may keep the template of the language model from which they began.
+_OWN_TURNS = "Idefics3Processor", "SmolVLMProcessor"
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
@@ -117,9 +120,18 @@ def _template_texts(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
 
 def _default_template(folder: Path, settings: dict[str, Any], has_named: bool) -> str | None:
     """A template that transformers would miss: a processor's, or one that named ones hide."""
-    if template := settings.get("chat_template"):
-        return template if has_named and isinstance(template, str) else None
+    template = settings.get("chat_template")
+    if not template or settings.get("processor_class") in _OWN_TURNS:
+        if own := _processor_template(folder):
+            return own
+    return template if has_named and isinstance(template, str) else None
+
+
+def _processor_template(folder: Path) -> str | None:
     if not _present(folder, _PROCESSOR_TEMPLATE):
+        with suppress(ModelError, OSError):  # Text needs nothing else of this file.
+            older = read_json(folder / _PROCESSOR, ModelError).get("chat_template")
+            return older if isinstance(older, str) else None
         return None
     template = read_json(folder / _PROCESSOR_TEMPLATE, ModelError).get("chat_template")
     if not isinstance(template, str):
