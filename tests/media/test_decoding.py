@@ -24,7 +24,7 @@ PHOTO = Image.fromarray(RGBA[..., :3])
 
 
 def saved(image, kind, **options):
-    image.save(file := io.BytesIO(), kind, **options)
+    image.copy().save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
@@ -36,14 +36,18 @@ def turned(orientation):
 
 def png_header(width, height):
     chunk = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n\0\0\0\r" + chunk + struct.pack(">II4s", zlib.crc32(chunk), 9, b"IDAT")
+    return (
+        b"\x89PNG\r\n\x1a\n\0\0\0\r" + chunk + struct.pack(">II4s", zlib.crc32(chunk), 9, b"IDAT")
+    )
 
 
-FRAMES = {"save_all": True, "append_images": [PHOTO.rotate(180)]}
 FILES = {
     **{f"exif {n}": saved(PHOTO, "JPEG", exif=turned(n)) for n in range(1, 9)},
     **{f"{k} exif": saved(PHOTO, k, exif=turned(6)) for k in ("PNG", "WEBP", "TIFF", "AVIF")},
-    **{f"{k} frames": saved(PHOTO, k, **FRAMES) for k in ("GIF", "PNG", "WEBP", "MPO", "TIFF")},
+    **{
+        f"{k} frames": saved(PHOTO, k, save_all=True, append_images=[PHOTO.rotate(180)])
+        for k in ("GIF", "PNG", "WEBP", "MPO", "TIFF")
+    },
     **{f"mode {m}": saved(PHOTO.convert(m), "PNG") for m in ("1", "L", "LA", "P")},
     "cmyk": saved(PHOTO.convert("CMYK"), "JPEG"),
     "progressive": saved(PHOTO, "JPEG", progressive=True),
@@ -101,7 +105,9 @@ def test_the_caller_may_change_an_image_afterwards():
 
 def test_the_same_values_in_another_shape_are_another_picture():
     values = np.array(PHOTO)
-    first, second = (Opener(None).open("x", v).decode() for v in (values, values.reshape(30, 20, 3)))
+    first, second = (
+        Opener(None).open("x", v).decode() for v in (values, values.reshape(30, 20, 3))
+    )
     assert first.digest != second.digest
 
 

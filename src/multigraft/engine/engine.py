@@ -92,7 +92,7 @@ class Engine:
         self._registry = AdapterRegistry(versions, self._vocabularies.base, hub, mirror_of(config))
         self._input_processor = InputProcessor(
             *(config, self.model, self._vocabularies, self._registry),
-            *(self.max_model_len, max_adapter_values),
+            *(self.max_model_len, max_adapter_values, backend.max_rows),
         )
         self._scheduler_config = SchedulerConfig(
             block_size=backend.block_size,

@@ -61,6 +61,7 @@ class InputProcessor:
         registry: AdapterRegistry,
         max_model_len: int,
         max_adapter_values: int,
+        max_rows: int,
     ) -> None:
         self.config, self._vocabularies, self._registry = config, vocabularies, registry
         self._model, self._max_model_len = model, max_model_len
@@ -72,7 +73,7 @@ class InputProcessor:
         self._max_adapter_values = max_adapter_values
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._grammars, self._tokenizers = GrammarCompiler(), TokenizerPool()
-        self._images = ImageFinder(config, model, self._tokenizers)
+        self._images = ImageFinder(config, model, self._tokenizers, max_rows)
 
     def process(
         self, raw: RawRequest, shared: SharedWork, holds: bool

@@ -22,7 +22,10 @@ class Encoded(NamedTuple):
 
 
 def encode_for_generation(
-    raw: RawRequest, vocabulary: Vocabulary, context: Context, pool: TokenizerPool,
+    raw: RawRequest,
+    vocabulary: Vocabulary,
+    context: Context,
+    pool: TokenizerPool,
     images: PromptImages | None,
 ) -> Deferred[Encoded]:
     if isinstance(raw.prompt, Pair):
@@ -66,9 +69,7 @@ def read_prompt(prompt: object) -> tuple[str | None, object, str | None]:
         raise checks.refuse("prompt", prompt, "a string, or a dict with prompt or prompt_token_ids")
     for key in prompt.keys() - {*_KEYS, "multi_modal_uuids"}:
         if prompt[key] is not None:
-            raise checks.refuse(
-                "a key of the prompt", key, f"one of {', '.join(_KEYS)}"
-            )
+            raise checks.refuse("a key of the prompt", key, f"one of {', '.join(_KEYS)}")
     text, tokens, salt = map(prompt.get, ("prompt", "prompt_token_ids", "cache_salt"))
     if not isinstance(salt, str | None):
         raise checks.refuse("cache_salt", salt, "a string")

@@ -26,7 +26,7 @@ _SIGNATURES = {
     rb"(\xef\xbb\xbf)?\s*(<.*)?<svg": "is an SVG drawing, which is not supported; save it as PNG",
     rb"....ftypM4[AB]|RIFF....WAVE|ID3|fLaC|OggS|FORM....AIF|\xff[\xe0-\xfb]": _AUDIO,
     rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3|FLV\x01|\0\0\x01[\xb3\xba]": _VIDEO,
-    rb"/9j/|iVBORw0K|data:": "is base64 text, where an image's own bytes belong; decode it once more",
+    rb"/9j/|iVBORw0K|data:": "is base64 text, and not an image's own bytes; decode it once more",
 }
 
 

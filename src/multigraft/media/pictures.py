@@ -162,7 +162,9 @@ def _unread_file(image: Any) -> bytes:
     # The caller may have changed these. A PNG's EXIF is in `info`, and `getexif` would decode it.
     again = _open(data)
     is_same = again.size == image.size and again.info == image.info
-    return data if is_same and (image.format == "PNG" or again.getexif() == image.getexif()) else b""
+    return (
+        data if is_same and (image.format == "PNG" or again.getexif() == image.getexif()) else b""
+    )
 
 
 def _upright_rgb(image: Image.Image, background: Colour | None) -> Image.Image:

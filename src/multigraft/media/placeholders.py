@@ -10,7 +10,9 @@ from multigraft.media.families import Layout
 Encode = Callable[[str], list[int]]
 
 
-def expanded_text(segments: Sequence[str], placeholder: str, layouts: Sequence[Layout]) -> list[str]:
+def expanded_text(
+    segments: Sequence[str], placeholder: str, layouts: Sequence[Layout]
+) -> list[str]:
     """The segments of a prompt that has one placeholder for each layout."""
     texts, result = (layout.text for layout in layouts), []
     for segment in segments:

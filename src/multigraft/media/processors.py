@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from multigraft.core.images.spans import ImageRef
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.media.families import FAMILIES, Family, Layout, Names
+from multigraft.model.files import Fetch
 from multigraft.model.json_file import read_json
 from multigraft.model.library import import_transformers
-from multigraft.model.load import Fetch
 from multigraft.model.vision.tower import Grid, Patches, Vision
 from multigraft.utils import checks
 
@@ -33,7 +34,8 @@ _FIXED = (
 
 
 class Processor:
-    def __init__(self, kind: type[Family], vision: Vision, settings: str) -> None:
+    def __init__(self, kind: type[Family], vision: Vision, max_rows: int, settings: str) -> None:
+        self._max_crop_tokens = max_rows if vision.is_bidirectional else math.inf
         self.family, self._tower = kind(json.loads(settings), vision.tower), vision.tower
         self._check_grid = lru_cache(_MAX_GRIDS)(lambda grid: not vision.tower.table_rows(grid))
         self._key = hashlib.sha256(settings.encode()).digest()
@@ -48,6 +50,12 @@ class Processor:
                 f"{name} is {size[0]:,} by {size[1]:,} pixels, which the model cannot take "
                 f"({error}); crop or pad it"
             ) from None
+        if (most := max(grid.size for grid in layout.grids)) > self._max_crop_tokens:
+            raise InvalidRequestError(
+                f"{name} has {most:,} tokens that must share a step, and a step holds "
+                f"{self._max_crop_tokens:,}; raise max_num_batched_tokens, or ask for fewer in "
+                f"{_KWARGS}"
+            )
         return layout
 
     def ref(self, picture: "Picture", layout: Layout) -> ImageRef:
@@ -69,9 +77,9 @@ class Processor:
 class Processors:
     """Safe from any thread."""
 
-    def __init__(self, vision: Vision, fetch: Fetch | None) -> None:
+    def __init__(self, vision: Vision, fetch: Fetch | None, max_rows: int) -> None:
         self.kind, self._fetch = FAMILIES[vision.family], fetch
-        self._made = lru_cache(_MAX_PROCESSORS)(partial(Processor, self.kind, vision))
+        self._made = lru_cache(_MAX_PROCESSORS)(partial(Processor, self.kind, vision, max_rows))
         self._saved: dict[str, Any] = {}
         self._base: Processor | None = None
 
@@ -142,7 +150,9 @@ class Processors:
             settable = own.keys() & options.keys() - self.kind.over_files.keys()
             checked = self.checked({key: own[key] for key in settable}, "its processor's config")
         except InvalidRequestError as error:
-            raise AdapterError(f"{adapter} has image settings that are not served: {error}") from None
+            raise AdapterError(
+                f"{adapter} has image settings that are not served: {error}"
+            ) from None
         usual = self.kind.flattened(usual)
         return {key: value for key, value in checked.items() if value != usual.get(key)}
 

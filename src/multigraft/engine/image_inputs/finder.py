@@ -25,10 +25,13 @@ _DATA, _KWARGS = "multi_modal_data", "mm_processor_kwargs"
 class ImageFinder:
     """Safe from any thread."""
 
-    def __init__(self, config: EngineConfig, model: Model, tokenizers: TokenizerPool) -> None:
+    def __init__(
+        self, config: EngineConfig, model: Model, tokenizers: TokenizerPool, max_rows: int
+    ) -> None:
+        """`max_rows` is the most tokens in a step."""
         self._config, self._model, self._tokenizers = config, model, tokenizers
         self._reader = ImageReader(config)
-        self._processors = model.vision and Processors(model.vision, model.fetch)
+        self._processors = model.vision and Processors(model.vision, model.fetch, max_rows)
 
     def find(
         self, raw: RawRequest, blend: Blend, tokenizer: Tokenizer, shared: SharedWork
@@ -91,7 +94,8 @@ class ImageFinder:
             text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
             token = tokenizer.backend.token_to_id(placeholder)
             if (isinstance(text, str) and placeholder in text) or (
-                hasattr(tokens, "__contains__") and token in checks.items("prompt_token_ids", tokens)
+                hasattr(tokens, "__contains__")
+                and token in checks.items("prompt_token_ids", tokens)
             ):
                 raise InvalidRequestError(
                     f"the prompt has the placeholder {placeholder}, and {_DATA} has no image"

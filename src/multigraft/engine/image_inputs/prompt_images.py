@@ -74,7 +74,11 @@ class PromptImages:
             num_others = len(tokens) - len(self._parts)
         yield from self._read(context, num_others)
         expanded = expanded_text(segments, placeholder, self._layouts)
-        return QuotingPrompt(expanded, text.markers) if isinstance(text, QuotingPrompt) else expanded[0]
+        return (
+            QuotingPrompt(expanded, text.markers)
+            if isinstance(text, QuotingPrompt)
+            else expanded[0]
+        )
 
     def expand_tokens(
         self, given: Sequence[int], context: Context, may_cut: bool
@@ -100,7 +104,9 @@ class PromptImages:
                 f"{self._markup.placeholder} for each image, or the mm_processor_kwargs with "
                 "which the ids were expanded"
             )
-        return expanded_tokens(tokens, placeholder, self._layouts, self._encode, tokenizer.token_text)
+        return expanded_tokens(
+            tokens, placeholder, self._layouts, self._encode, tokenizer.token_text
+        )
 
     def spans(self, tokens: Sequence[int]) -> tuple[ImageSpan, ...]:
         """`tokens` are the prompt's final ones, after any truncation."""

@@ -20,7 +20,9 @@ class PoolingPrompts:
         self._pairs = Pairs(rules, texts)
         self._prompt_lengths: dict[str, int] = {}
 
-    def encode(self, raw: RawRequest, images: PromptImages | None) -> Deferred[tuple[Encoded, range]]:
+    def encode(
+        self, raw: RawRequest, images: PromptImages | None
+    ) -> Deferred[tuple[Encoded, range]]:
         """The tokens, and the positions among them whose hidden states count."""
         encoded, num_prefixed = yield from self._encode(raw, images)
         name = "prompt" if encoded.text else "prompt_token_ids"
@@ -28,7 +30,9 @@ class PoolingPrompts:
         tokens = self._texts.context.checked_tokens(name, encoded.tokens, size)
         return encoded._replace(tokens=tokens), self.rules.positions(tokens, num_prefixed)
 
-    def _encode(self, raw: RawRequest, images: PromptImages | None) -> Deferred[tuple[Encoded, int]]:
+    def _encode(
+        self, raw: RawRequest, images: PromptImages | None
+    ) -> Deferred[tuple[Encoded, int]]:
         texts, source, prompt = self._texts, raw.prompt, self.rules.prompt()
         if isinstance(source, Pair):
             return Encoded((yield from self._pairs.encode(source))), 0

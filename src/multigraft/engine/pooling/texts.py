@@ -73,9 +73,11 @@ class Texts:
         if self.truncation.length is None:
             self.context.check_text(text, self._tokenizer)
         before, after, _ = self._tokenizer.frames[0] if adds else Frame()
-        return (yield from self._pool.run(
-            text, lambda: [*before, *self._tokenizer.encode(self._cased(text), False), *after]
-        ))
+        return (
+            yield from self._pool.run(
+                text, lambda: [*before, *self._tokenizer.encode(self._cased(text), False), *after]
+            )
+        )
 
     def plain(self, text: str, images: PromptImages | None = None) -> Deferred[Sequence[int]]:
         adds = self.adds_special_tokens(True)
@@ -83,7 +85,11 @@ class Texts:
         return self.truncation.of_text(tokens, self._tokenizer.frames[0] if adds else Frame())
 
     def chat(
-        self, chat: Chat, adds: bool = False, keeps_opening: bool = False, images: PromptImages | None = None
+        self,
+        chat: Chat,
+        adds: bool = False,
+        keeps_opening: bool = False,
+        images: PromptImages | None = None,
     ) -> Deferred[Sequence[int]]:
         """What the template writes after the last message survives a cut.
 

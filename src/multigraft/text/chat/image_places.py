@@ -31,19 +31,21 @@ def _miscounted(
     render: Render, inputs: ChatInputs, images: Sequence[ImagePart], placeholder: str, found: int
 ) -> InvalidRequestError:
     written = render(inputs).count(placeholder)
-    for index, image in enumerate(images):
+
+    def is_left_out(index: int) -> bool:
         with suppress(InvalidRequestError):
-            others = _changed(inputs, lambda number: "." if number == index else IMAGE)  # noqa: B023
-            if render(others).count(placeholder) == written:
-                break
-    else:
+            others = _changed(inputs, lambda number: "." if number == index else IMAGE)
+            return render(others).count(placeholder) == written
+        return False
+
+    for index in filter(is_left_out, range(len(images))):
         return InvalidRequestError(
-            f"The chat template writes {found} of the placeholder {placeholder} for "
-            f"{len(images)} image(s). Use a chat template that writes one for each."
+            f"The chat template leaves out the image {images[index].field}, so the model would "
+            "never see it. Move it to a user's message, or use another chat template."
         )
     return InvalidRequestError(
-        f"The chat template leaves out the image {image.field}, so the model would never see it. "
-        "Move it to a user's message, or use another chat template."
+        f"The chat template writes {found} of the placeholder {placeholder} for "
+        f"{len(images)} image(s). Use a chat template that writes one for each."
     )
 
 

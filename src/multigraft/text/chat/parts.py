@@ -42,7 +42,9 @@ def render_parts(
     return render(inputs._replace(messages=messages), **given)
 
 
-def render_inline(render: Callable[..., str], image: str, inputs: ChatInputs, /, **given: Any) -> str:
+def render_inline(
+    render: Callable[..., str], image: str, inputs: ChatInputs, /, **given: Any
+) -> str:
     """For a template that takes strings, each image is the text `image` on a line of its own."""
 
     def inlined(message: dict[str, Any]) -> dict[str, Any]:

@@ -121,9 +121,9 @@ def _template_texts(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
 def _default_template(folder: Path, settings: dict[str, Any], has_named: bool) -> str | None:
     """A template that transformers would miss: a processor's, or one that named ones hide."""
     template = settings.get("chat_template")
-    if not template or settings.get("processor_class") in _OWN_TURNS:
-        if own := _processor_template(folder):
-            return own
+    yields = not template or settings.get("processor_class") in _OWN_TURNS
+    if yields and (own := _processor_template(folder)):
+        return own
     return template if has_named and isinstance(template, str) else None
 
 
