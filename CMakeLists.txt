@@ -12,9 +12,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/checks.cpp csrc/dispatch.cpp
-  csrc/experts.cpp csrc/gemm_problem.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp
-  csrc/model.cpp csrc/pool.cpp csrc/quantized_matrix.cpp csrc/recurrent.cpp csrc/routing.cpp
-  csrc/rows.cpp csrc/runner.cpp csrc/sampler.cpp csrc/step.cpp)
+  csrc/encoding.cpp csrc/experts.cpp csrc/gemm_problem.cpp csrc/linear.cpp csrc/matrix.cpp
+  csrc/memory.cpp csrc/model.cpp csrc/op_runner.cpp csrc/pool.cpp csrc/quantized_matrix.cpp
+  csrc/recurrent.cpp csrc/routing.cpp csrc/rows.cpp csrc/runner.cpp csrc/sampler.cpp csrc/step.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Contraction would let the compiler round one tile shape differently from another.

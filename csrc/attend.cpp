@@ -4,7 +4,7 @@
 namespace multigraft {
 
 CacheView Runner::cache_of(const Attend& op, const Sequence& sequence, int kv_head) const {
-  const int words = model_.head_words(op);
+  const int words = model_.head_words(op.head_size);
   const size_t offset = kSlabPages * (op.page_offset_words + size_t(kv_head) * words);
   return {caches_[op.table].data<Word>() + offset, kSlabPages * model_.page_words[op.table],
           sequence.pages[op.table].data(), op.head_size, words};
@@ -19,7 +19,8 @@ void Runner::prefetch_kv(const Linear& op, const RowSet& row_set, int task, int 
   const int64_t least_rows = 3 * kernels_.tile_rows + 4 * std::ssize(row_set.segments);
   if (!op.attend || num_rows < least_rows) return;
   const int64_t count = num_rows * op.attend->num_kv_heads;
-  const int most_pages = kMostBytes / (count * sizeof(Word) * model_.head_words(*op.attend));
+  const size_t page_bytes = sizeof(Word) * model_.head_words(op.attend->head_size);
+  const int most_pages = kMostBytes / (count * page_bytes);
   for (int64_t at = count * task / num_tasks; at < count * (task + 1) / num_tasks; ++at) {
     const TokenSpan& row = row_set.rows[at % num_rows];
     if (row.first_token || !row.position()) continue;
@@ -70,6 +71,7 @@ void Runner::apply(const Attend& op, Step& step) {
     const int next_head = (task + 1) / num_spans * count % op.num_heads;
     const bool is_warm = next.sequence == span.sequence && next_head / group == head / group &&
                          span.position() < kAttentionBlock;
+    const std::vector<int>& contexts = span.sequence->contexts;
     if (writes_own(span)) write(span, head / group);
     kernels_.attend(
         {cache_of(op, *span.sequence, head / group),
@@ -78,7 +80,8 @@ void Runner::apply(const Attend& op, Step& step) {
          span.num_tokens, count, op.scale, op.window, op.soft_cap,
          op.slopes.empty() ? nullptr : &op.slopes[head],
          op.sinks.empty() ? nullptr : &op.sinks[head], scratch_[thread].attention.data<float>(),
-         cache_of(op, *next.sequence, next_head / group), is_warm ? 0 : next.position() + 1});
+         cache_of(op, *next.sequence, next_head / group), is_warm ? 0 : next.position() + 1,
+         op.is_bidirectional && !contexts.empty() ? &contexts[span.first_token] : nullptr});
   });
 }
 

@@ -25,6 +25,11 @@ struct SampleSpec {
   std::string allowed;
 };
 
+struct ImageRows {
+  int first, num_rows, width;
+  const float* embeddings;
+};
+
 struct SequenceInput {
   std::vector<int> tokens;
   int start;
@@ -36,6 +41,9 @@ struct SequenceInput {
   int state;
   std::vector<std::pair<int, int>> state_writes;
   int num_hidden;
+  std::vector<ImageRows> images;
+  int rotary_offset = 0;
+  std::vector<int> rotary_positions;  // [axis][token], or none
 
   int num_logit_rows() const { return targets.size() + sample_specs.size(); }
   int num_selected_rows() const { return num_logit_rows() + num_hidden; }

@@ -88,17 +88,47 @@ SampleSpec to_sample_spec(const nb::tuple& source) {
   return spec;
 }
 
-SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners) {
+// Keeps other threads from freeing what native code reads without the GIL.
+struct Owners {
+  std::vector<nb::object> adapters;
+  std::vector<Array> arrays;
+
+  Tensor tensor(nb::handle value) { return to_tensor(arrays.emplace_back(nb::cast<Array>(value))); }
+  std::vector<std::pair<const Adapter*, float>> blend(nb::handle items) {
+    std::vector<std::pair<const Adapter*, float>> found;
+    for (nb::handle item : items_of(items)) {
+      const auto [adapter, strength] = nb::cast<std::pair<nb::object, float>>(item);
+      found.emplace_back(nb::cast<const Adapter*>(adapters.emplace_back(adapter)), strength);
+    }
+    return found;
+  }
+};
+
+void read_images(nb::handle images, nb::handle positions, SequenceInput& input, Owners& owners) {
+  for (nb::handle item : items_of(images)) {
+    const auto [first, array] = nb::cast<std::pair<int, nb::object>>(item);
+    const Tensor rows = owners.tensor(array);
+    require(rows.dtype == Dtype::kFloat32, "an image's embeddings must be float32");
+    input.images.push_back({first, rows.outputs, rows.inputs, (const float*)rows.data});
+  }
+  if (nb::try_cast(positions, input.rotary_offset, false)) return;
+  using Axes = nb::ndarray<const int, nb::shape<kRotaryAxes, -1>, nb::c_contig, nb::device::cpu>;
+  if (Axes axes; nb::try_cast(positions, axes) && axes.size()) {
+    input.rotary_positions.assign(axes.data(), axes.data() + axes.size());
+  } else {
+    require(nb::try_cast(positions, input.rotary_offset),
+            "expected three rotary positions for each token");
+  }
+}
+
+SequenceInput to_input(const nb::tuple& source, Owners& owners) {
   // Its later fields serve only a back end that runs ahead.
-  require(source.size() >= 11, "expected a SequenceInput");
+  require(source.size() >= 13, "expected a SequenceInput");
   SequenceInput input;
   read(source[0], input.tokens);
   read(source[1], input.start);
   read(source[2], input.blocks);
-  for (nb::handle item : items_of(source[3])) {
-    const auto [adapter, strength] = nb::cast<std::pair<nb::object, float>>(item);
-    input.adapters.emplace_back(nb::cast<const Adapter*>(owners.emplace_back(adapter)), strength);
-  }
+  input.adapters = owners.blend(source[3]);
   for (nb::handle item : items_of(source[4])) {
     const auto spec = nb::cast<nb::tuple>(item);
     require(spec.size() == 8, "expected a SampleSpec");
@@ -110,11 +140,12 @@ SequenceInput to_input(const nb::tuple& source, std::vector<nb::object>& owners)
   read(source[8], input.state);
   read(source[9], input.state_writes);
   read(source[10], input.num_hidden);
+  read_images(source[11], source[12], input, owners);
   return input;
 }
 
 nb::list run(Runner& runner, nb::handle source) {
-  std::vector<nb::object> owners;  // keeps other threads from freeing an adapter in the step
+  Owners owners;
   std::vector<SequenceInput> batch;
   for (nb::handle input : items_of(source)) {
     batch.push_back(to_input(nb::cast<nb::tuple>(input), owners));
@@ -172,10 +203,10 @@ void pack_quantized(Model& model, const Matrix& matrix, int first_output, nb::ha
 }
 
 void make_adapter(Adapter* self, Model& model, nb::handle modules) {
-  std::vector<Array> arrays;  // keeps the tensors' memory alive
+  Owners owners;
   const auto tensor = [&](nb::handle value) -> std::optional<Tensor> {
     if (value.is_none()) return {};
-    return to_tensor(arrays.emplace_back(nb::cast<Array>(value)));
+    return owners.tensor(value);
   };
   std::vector<ModuleDelta> deltas;
   for (nb::handle item : items_of(modules)) {
@@ -189,6 +220,36 @@ void make_adapter(Adapter* self, Model& model, nb::handle modules) {
   model.seal();
   const nb::gil_scoped_release release;
   new (self) Adapter(model, std::move(deltas));
+}
+
+// A tower is packed while steps run. A decoder keeps the GIL, which is slow to get back.
+void pack(Model& model, const Matrix& matrix, int first_output, const Array& array) {
+  const Tensor tensor = to_tensor(array);
+  std::optional<nb::gil_scoped_release> release;
+  if (model.is_tower) release.emplace();
+  model.pack(matrix, first_output, tensor);
+}
+
+struct OwningEncoding : Encoding {
+  using Encoding::Encoding;
+
+  std::vector<nb::object> adapters;
+};
+
+void make_encoding(OwningEncoding* self, Model& model, nb::handle inputs, nb::handle carried,
+                   Buffer output, nb::handle adapters) {
+  Owners owners;
+  Crop crop = {{}, take<std::vector<Buffer>>(carried), output, owners.blend(adapters)};
+  for (nb::handle item : items_of(inputs)) {
+    const auto [buffer, array] = nb::cast<std::pair<Buffer, nb::object>>(item);
+    crop.inputs.emplace_back(buffer, owners.tensor(array));
+  }
+  model.seal();
+  {
+    const nb::gil_scoped_release release;
+    new (self) OwningEncoding(model, crop);
+  }
+  self->adapters = std::move(owners.adapters);
 }
 
 template <class>
@@ -258,22 +319,26 @@ NB_MODULE(_native, module) {
       .def(nb::new_(&make_projection), nb::arg(), nb::arg(), nb::arg().none());
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<std::string, bool, int>())
+      .def(nb::init<std::string, bool, int, bool>(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg() = false)
       .def("buffer", &Model::add_buffer)
       .def("matrix", add_matrix, nb::arg(), nb::arg(), nb::arg().none() = nb::none(),
            nb::arg().none() = nb::none())
       .def("pack_quantized", pack_quantized)
-      .def("pack", [](Model& model, const Matrix& matrix, int first_output, const Array& array) {
-        model.pack(matrix, first_output, to_tensor(array));
-      })
-      .def("embed", add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>>,
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
-      .def("angles", add<Angles, Buffer, Vector, float>)
+      .def("pack", pack)
+      .def("embed",
+           add<Embed, Buffer, Matrix, std::optional<Matrix>, float, std::optional<Matrix>, bool>,
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("angles", add<Angles, Buffer, Vector, float, std::vector<int>>)
       .def("norm", add<Norm, Buffer, Buffer, int, int, int, Vector, Vector, float, bool, bool>)
       .def("linear", add<Linear, Buffer, Buffer, std::vector<Projection>, Epilogue>)
-      .def("rope", add<Rope, Buffer, Buffer, int, int>)
+      .def("rope", add<Rope, Buffer, Buffer, int, int, int>)
       .def("attend",
-           add<Attend, Buffer, Buffer, int, int, int, int, float, int, float, Vector, Vector>)
+           add<Attend, Buffer, Buffer, int, int, int, int, float, int, float, Vector, Vector, bool>)
+      .def("attend_all", add<AttendAll, Buffer, Buffer, int, int, int, float>)
+      .def("clamp", add<Clamp, Buffer, Buffer, float, float>)
+      .def("standardize", add<Standardize, Buffer, float, Vector, Vector>)
+      .def("merge", add<Merge, Buffer, Buffer, int>)
       .def("gather", add<Gather, std::vector<Columns>, Buffer>)
       .def("gate", add<Gate, Columns, Columns, Buffer, Activation, bool>)
       .def("scale", add<Scale, Columns, float, float, int>)
@@ -290,6 +355,13 @@ NB_MODULE(_native, module) {
 
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter, nb::keep_alive<1, 2>());
 
+  nb::class_<OwningEncoding>(module, "Encoding")
+      .def("__init__", make_encoding, nb::keep_alive<1, 2>())
+      .def("result", [](OwningEncoding& self) {
+        const std::span<const float> values = self.result();
+        return nb::bytes(values.data(), values.size_bytes());
+      });
+
   nb::class_<Runner>(module, "Runner")
       .def("__init__",
            [](Runner* self, Model& model, int max_rows, int max_context, int block_size,
@@ -300,5 +372,9 @@ NB_MODULE(_native, module) {
              new (self) Runner(model.seal(), config, num_threads, {processed, logprobs});
            },
            nb::keep_alive<1, 2>())
-      .def("run", run);
+      .def("run", run)
+      .def("encode", [](Runner& self, OwningEncoding& encoding, int stage, int begin, int end) {
+        const nb::gil_scoped_release release;
+        self.encode(encoding, stage, begin, end);
+      });
 }

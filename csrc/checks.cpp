@@ -72,6 +72,10 @@ void Model::bind(Embed& op) {
     expect(op.dst, false, op.positions->inputs());
     num_positions = std::min(num_positions, op.positions->outputs());
   }
+  if (op.takes_images) {
+    require(!image_width || image_width == op.dst.width, "images have embeddings of one width");
+    image_width = op.dst.width;
+  }
   op.index = embedding_widths.size();
   for (int i = 0; i < 1 + op.positions.has_value(); ++i) {
     new_sites_.push_back({Site::kEmbedding, op.index + i, 0});
@@ -82,6 +86,10 @@ void Model::bind(Embed& op) {
 void Model::bind(Angles& op) {
   require(!selected_, "Angles must come before Select");
   expect(op.dst, false, 2 * op.frequencies.size());
+  const auto is_axis = [](int axis) { return axis >= 0 && axis < kRotaryAxes; };
+  require((op.axes.empty() || op.axes.size() == op.frequencies.size()) &&
+              std::ranges::all_of(op.axes, is_axis),
+          "a rotary axis is missing or out of range");
 }
 
 void Model::bind(Norm& op) {
@@ -159,24 +167,31 @@ void Model::bind(Rope& op) {
   require(op.num_heads > 0 && op.angles.width <= op.head_size &&
               int64_t{op.num_heads} * op.head_size <= op.qkv.width,
           "Rope's heads do not fit");
+  require(op.num_sections > 0 && op.head_size % op.num_sections == 0 &&
+              op.angles.width / 2 % op.num_sections == 0,
+          "Rope's sections must divide its heads and its angles");
 }
 
-void Model::bind(Attend& op) {
+void Model::expect_heads(const auto& op, bool has_kv) {
   require(op.num_heads > 0 && op.num_kv_heads > 0 && op.num_heads % op.num_kv_heads == 0 &&
               op.head_size > 0 && op.head_size % 2 == 0,
           "heads must have an even size, and key heads must divide them");
-  expect(op.dst, true, int64_t{op.num_heads} * op.head_size);
-  expect(op.qkv, false, op.dst.width + op.stores_kv() * 2 * op.num_kv_heads * op.head_size);
+  expect(op.dst, op.dst.narrow || !is_tower, int64_t{op.num_heads} * op.head_size);
+  expect(op.qkv, false, op.dst.width + has_kv * 2 * op.num_kv_heads * op.head_size);
+  max_head_size = std::max(max_head_size, op.head_size);
+}
+
+void Model::bind(Attend& op) {
+  expect_heads(op, op.stores_kv());
   require(op.window >= 0 && is_empty_or(op.slopes, op.num_heads) &&
               is_empty_or(op.sinks, op.num_heads),
           "a bad window, or bad slopes or sinks");
-  max_head_size = std::max(max_head_size, op.head_size);
   const Attend*& owner = kv_owners_[op.layer];
   if (op.stores_kv()) {
     require(!selected_, "an Attend that stores KV must come before Select");
     owner = &op;
     op.page_offset_words = window_words_[op.window];
-    window_words_[op.window] += op.num_kv_heads * head_words(op);
+    window_words_[op.window] += op.num_kv_heads * head_words(op.head_size);
     return;
   }
   require(owner && owner->window == op.window && owner->num_kv_heads == op.num_kv_heads &&
@@ -276,6 +291,34 @@ void Model::bind(Select& op) {
   require(!selected_, "a program has one Select");
   for (const Buffer& buffer : op.buffers) expect(buffer, buffer.narrow, buffer.width);
   selected_ = true;
+}
+
+void Model::bind(AttendAll& op) {
+  require(!merge, "an attention must come before Merge");
+  expect_heads(op, true);
+  op.index = attentions.size();
+  op.place = ops.size() - 1;
+  attentions.push_back(&op);
+}
+
+void Model::bind(Clamp& op) {
+  expect(op.src, false, op.src.width);
+  expect(op.dst, op.dst.narrow, op.src.width);
+}
+
+void Model::bind(Standardize& op) {
+  expect(op.buffer, false, op.buffer.width);
+  require(std::ssize(op.mean) == op.buffer.width && std::ssize(op.scale) == op.buffer.width,
+          "a mean or a scale has the wrong size");
+}
+
+void Model::bind(Merge& op) {
+  require(!merge && op.count > 0 && op.count < 1 << 12, "a tower has one Merge, of a few rows");
+  require(op.src.index != op.dst.index, "Merge cannot work in place");
+  expect(op.src, false, op.src.width);
+  const bool is_mean = op.dst.width == op.src.width;
+  expect(op.dst, op.dst.narrow, int64_t{op.src.width} * (is_mean ? 1 : op.count));
+  merge = &op;
 }
 
 }  // namespace multigraft

@@ -1,6 +1,6 @@
 // The sums of a GEMM. A row's sum is the base GEMM, then each adapter's LoRA term in the blend's
 // order, then the adapters' extras (rows, gains and biases), however rows and columns are divided.
-#include "runner.h"
+#include "op_runner.h"
 
 namespace multigraft {
 
@@ -34,7 +34,7 @@ void GemmProblem::prefetch_expansions(const Linear::Slice& slice, int first, int
   }
 }
 
-void Runner::prepare(std::span<GemmProblem> problems) {
+void OpRunner::prepare(std::span<GemmProblem> problems) {
   shrink(problems);
   for (GemmProblem& problem : problems) problem.list_expansions(kernels_);
   const Linear& op = *problems.front().op;
@@ -58,8 +58,9 @@ void Runner::prepare(std::span<GemmProblem> problems) {
   });
 }
 
-void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first, int count,
-                       float* sums, Scratch& scratch, Rows results, int result_bytes) const {
+void OpRunner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, int first,
+                         int count, float* sums, Scratch& scratch, Rows results,
+                         int result_bytes) const {
   const Panel panel = slice.weights;
   GemmArgs args = {problem.src.from(first), count, panel, sums, false, scratch.ahead.take(),
                    results, result_bytes, block_pitch_};
@@ -84,7 +85,7 @@ void Runner::sum_slice(const GemmProblem& problem, const Linear::Slice& slice, i
   add_extras(problem, slice, first, first + count, sums, scratch);
 }
 
-void Runner::shrink(std::span<const GemmProblem> problems) {
+void OpRunner::shrink(std::span<const GemmProblem> problems) {
   struct Task {
     const LoraSegment* segment;
     const LinearLora* lora;
@@ -125,8 +126,8 @@ void Runner::shrink(std::span<const GemmProblem> problems) {
   });
 }
 
-void Runner::add_extras(const GemmProblem& problem, const Linear::Slice& slice, int begin, int end,
-                        float* all_sums, Scratch& scratch) const {
+void OpRunner::add_extras(const GemmProblem& problem, const Linear::Slice& slice, int begin,
+                          int end, float* all_sums, Scratch& scratch) const {
   const size_t column = slice.panel * kPanelColumns;
   for (const LoraSegment* each : problem.with_extras) {
     const LoraSegment& segment = *each;

@@ -158,7 +158,7 @@ struct AttentionArgs {
   Rows queries;  // a row a token, with `group` heads side by side
   Rows dst;      // narrow, in the same shape
   int position;  // of the first token
-  int num_tokens;  // all on one page
+  int num_tokens;  // all on one page, if there is a window
   int group;
   float scale;
   int window;
@@ -168,6 +168,10 @@ struct AttentionArgs {
   float* scratch;
   CacheView next_cache;  // the next task's cache, whose first block is prefetched
   int next_context;
+  // For each token, how many positions it sees. They never fall. Null for causal attention.
+  const int* contexts = nullptr;
+
+  int context(int token) const { return contexts ? contexts[token] : position + token + 1; }
 };
 
 constexpr size_t attention_scratch_floats(size_t head_size) {
@@ -247,7 +251,8 @@ struct Kernels {
 
   void (*norm)(const NormArgs&);
   void (*scale_narrow)(void* row, int width, const float* gain);
-  void (*rope)(float* heads, int num_heads, int head_size, const float* angles, int num_pairs);
+  void (*rope)(float* heads, int num_heads, int head_size, const float* cosines, const float* sines,
+               int num_pairs);
   // dst = function(src) * up, where `up` is null unless the activation is gated
   void (*activate)(Rows src, Rows up, int num_rows, int width, Activation function,
                    Rows narrow_dst);
@@ -255,6 +260,7 @@ struct Kernels {
                          Rows narrow_dst);
   void (*gate)(const GateArgs&);
   void (*copy)(const float* src, int width, bool narrow, void* dst);
+  void (*clamp)(const float* src, int width, float low, float high, bool narrow, void* dst);
   bool (*is_finite)(const void* row, int width, bool narrow);
 
   void (*write_cache)(const CacheView&, int position, const float* key, const float* value);

@@ -1,5 +1,5 @@
 // Divides a linear op into tasks.
-#include "runner.h"
+#include "op_runner.h"
 
 namespace multigraft {
 
@@ -47,12 +47,12 @@ void prefetch_shrink(const Linear& op, const RowSet& row_set, int task, int num_
 
 }  // namespace
 
-void Runner::apply(const Linear& op, const RowSet& row_set) {
+void OpRunner::apply(const Linear& op, const RowSet& row_set) {
   multiply(op, op.slices.size(), row_set, 0, row_set.rows.size(), rows(op.dst));
 }
 
-void Runner::multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
-                      Rows dst) {
+void OpRunner::multiply(const Linear& op, int num_slices, const RowSet& row_set, int begin, int end,
+                        Rows dst) {
   GemmProblem& problem = problems_[0];
   problem.reset(op, rows(op.src), begin, end, row_set.segments);
   prepare({&problem, 1});

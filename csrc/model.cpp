@@ -7,8 +7,8 @@
 
 namespace multigraft {
 
-Model::Model(const std::string& isa, bool bfloat16, int num_threads)
-    : kernels(find_kernels(isa, bfloat16)) {
+Model::Model(const std::string& isa, bool bfloat16, int num_threads, bool is_tower)
+    : kernels(find_kernels(isa, bfloat16)), is_tower(is_tower) {
   packers_.emplace(num_threads);
 }
 
@@ -20,6 +20,7 @@ Buffer Model::add_buffer(int width, bool narrow) {
 Matrix Model::add_matrix(int outputs, int inputs, std::optional<Format> format,
                          std::vector<int> order) {
   require(!format || kernels.values_per_word == 2, "float32 is never quantized");
+  require(!format || !is_tower, "a tower is never quantized");
   require(!format || format->is_supported(), "no kernel has this format");
   require(!sealed_, "the model is in use");
   require(std::min(outputs, inputs) > 0 && std::max(outputs, inputs) < 1 << 24,
@@ -90,13 +91,31 @@ std::vector<Site> Model::add(Op op) {
   require(!sealed_ && !broken_, "the model is in use, or holds a bad op");
   broken_ = true;
   if (!std::holds_alternative<Activate>(op)) just_bound_ = nullptr;
-  std::visit([&](auto& each) { bind(each); }, ops.emplace_back(std::move(op)));
+  const auto take = [&]<class Kind>(Kind& each) {
+    require(is_tower ? kIsTowerOp<Kind> : kIsDecoderOp<Kind>, "an op is for another kind of model");
+    bind(each);
+  };
+  std::visit(take, ops.emplace_back(std::move(op)));
   broken_ = false;
   return std::exchange(new_sites_, {});
 }
 
 const Model& Model::seal() {
   if (sealed_) return *this;
+  if (is_tower) {
+    require(!broken_ && !linears.empty(), "a tower needs a Linear, and no bad op");
+  } else {
+    grow_head();
+    lay_out_tables();
+    share_out_kv();
+  }
+  packers_.reset();
+  sealed_ = true;
+  return *this;
+}
+
+// Gives the LM head slices for the tokens that adapters add.
+void Model::grow_head() {
   Linear* last = selected_ && !broken_ ? std::get_if<Linear>(&ops.back()) : nullptr;
   require(last && !last->epilogue.accumulate,
           "a program needs a Select, and ends with a Linear that does not accumulate");
@@ -110,11 +129,6 @@ const Model& Model::seal() {
     std::vector<float>& bias = last->parts[0].bias;
     if (!bias.empty()) bias.resize(last->slices.size() * kPanelColumns);
   }
-  lay_out_tables();
-  share_out_kv();
-  packers_.reset();
-  sealed_ = true;
-  return *this;
 }
 
 // The linear ops before an attention prefetch its KV, each in proportion to its arithmetic.

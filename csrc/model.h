@@ -16,7 +16,7 @@ namespace multigraft {
 // A model is built op by op, checks each op as it is added, and is constant after `seal`.
 class Model {
  public:
-  Model(const std::string& isa, bool bfloat16, int num_threads);
+  Model(const std::string& isa, bool bfloat16, int num_threads, bool is_tower);
 
   Buffer add_buffer(int width, bool narrow);
   // `order` lists the input that each stored one belongs to, or is empty.
@@ -27,19 +27,24 @@ class Model {
   // Returns the op's sites, in the order of its fields.
   std::vector<Site> add(Op op);
   const Model& seal();
+  void expect(const Buffer& buffer, bool narrow, int64_t width) const;
   void expect_own(const std::optional<Matrix>& matrix) const;
 
   const Linear& head() const { return *linears.back(); }
   int max_vocab_size() const { return head().dst.width + (head().grows ? kMaxAddedTokens : 0); }
-  size_t head_words(const Attend& op) const {
-    return 2 * kPageTokens * op.head_size / kernels.values_per_word;
+  size_t head_words(size_t head_size) const {
+    return 2 * kPageTokens * head_size / kernels.values_per_word;
   }
 
   const Kernels& kernels;
+  const bool is_tower;  // or else a decoder
   std::vector<Buffer> buffers;
   std::deque<Op> ops;
   std::vector<const Linear*> linears, expert_linears;
   std::vector<const Experts*> mixtures;
+  std::vector<const AttendAll*> attentions;  // of a tower
+  const Merge* merge = nullptr;
+  int image_width = 0;  // of an image's embeddings, if an Embed takes them
   std::vector<int> embedding_widths, norm_widths;
   std::vector<size_t> page_words;  // of each block table, over its layers and heads
   size_t slot_floats = 0;
@@ -49,13 +54,14 @@ class Model {
   int num_tokens = INT32_MAX, num_positions = INT32_MAX;  // that the embeddings hold
 
  private:
-  void expect(const Buffer& buffer, bool narrow, int64_t width) const;
   void expect(const Columns& columns, bool narrow, int64_t width) const;
   void expect_filled(const std::optional<Matrix>& matrix) const;
   void compress(Matrix matrix, int first_output, const Tensor& tensor);
   void fill(const Matrix& matrix, int first_output, int outputs, const auto& fill_panel);
   int64_t slice(Linear& op, Site::Kind kind, int index);
   size_t take_state(size_t floats);
+  void expect_heads(const auto& attention, bool has_kv);
+  void grow_head();
   void lay_out_tables();
   void share_out_kv();
   void bind(Embed& op);
@@ -74,6 +80,10 @@ class Model {
   void bind(SelectiveScan& op);
   void bind(Experts& op);
   void bind(Select& op);
+  void bind(AttendAll& op);
+  void bind(Clamp& op);
+  void bind(Standardize& op);
+  void bind(Merge& op);
 
   std::optional<Pool> packers_;
   Linear* just_bound_ = nullptr;

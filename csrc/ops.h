@@ -2,6 +2,7 @@
 #pragma once
 
 #include <compare>
+#include <concepts>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -12,6 +13,7 @@
 namespace multigraft {
 
 inline constexpr int kMaxAddedTokens = 1 << 16;
+inline constexpr int kRotaryAxes = 3;
 
 struct Buffer {
   int index;
@@ -45,13 +47,15 @@ struct Embed {
   std::optional<Matrix> positions;
   float scale;
   std::optional<Matrix> centre;  // of `tokens`, as in Projection
-  int index = 0;                 // of `tokens` among the embeddings, with `positions` next
+  bool takes_images;
+  int index = 0;  // of `tokens` among the embeddings, with `positions` next
 };
 
 struct Angles {
   Buffer dst;
   std::vector<float> frequencies;
   float magnitude;
+  std::vector<int> axes;  // one for each frequency, or none
 };
 
 // Normalizes `count` groups of `size` columns, from `column` on, so it covers NormHeads too.
@@ -117,7 +121,7 @@ struct Linear {
 
 struct Rope {
   Buffer qkv, angles;
-  int num_heads, head_size;
+  int num_heads, head_size, num_sections;
 };
 
 struct Attend {
@@ -127,10 +131,35 @@ struct Attend {
   int window;
   float soft_cap;
   std::vector<float> slopes, sinks;
+  bool is_bidirectional;
   int table = 0;
   size_t page_offset_words = 0;
 
   bool stores_kv() const { return qkv.width != dst.width; }
+};
+
+struct AttendAll {
+  Buffer qkv, dst;
+  int num_heads, num_kv_heads, head_size;
+  float scale;
+  int index = 0;     // among the attentions
+  size_t place = 0;  // among all ops
+};
+
+struct Clamp {
+  Buffer src, dst;
+  float low, high;
+};
+
+struct Standardize {
+  Buffer buffer;
+  float factor;
+  std::vector<float> mean, scale;
+};
+
+struct Merge {
+  Buffer src, dst;
+  int count;
 };
 
 struct Convolve {
@@ -199,6 +228,15 @@ struct Select {
 };
 
 using Op = std::variant<Embed, Angles, Norm, Linear, Gather, Activate, Gate, Scale, Rope, Attend,
-                        Convolve, DeltaRule, SelectiveScan, Experts, Select>;
+                        Convolve, DeltaRule, SelectiveScan, Experts, Select, AttendAll, Clamp,
+                        Standardize, Merge>;
+
+template <class Kind, class... Kinds>
+inline constexpr bool kIsOneOf = (std::same_as<Kind, Kinds> || ...);
+template <class Kind>
+inline constexpr bool kIsDecoderOp = !kIsOneOf<Kind, AttendAll, Clamp, Standardize, Merge>;
+template <class Kind>
+inline constexpr bool kIsTowerOp =
+    !kIsDecoderOp<Kind> || kIsOneOf<Kind, Norm, Linear, Gather, Activate, Gate, Rope>;
 
 }  // namespace multigraft

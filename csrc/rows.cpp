@@ -1,11 +1,11 @@
 // The ops that turn each row into another, with no GEMM and no cache.
 #include <cmath>
 
-#include "runner.h"
+#include "op_runner.h"
 
 namespace multigraft {
 
-void Runner::apply(const Embed& op, const RowSet& row_set) {
+void OpRunner::apply(const Embed& op, const RowSet& row_set) {
   for_each(row_set.rows.size(), 16 * op.dst.width, [&](int row, int thread) {
     const TokenSpan& at = row_set.rows[row];
     const SequenceInput& input = *at.sequence->input;
@@ -22,6 +22,11 @@ void Runner::apply(const Embed& op, const RowSet& row_set) {
       }
     };
     float *dst = rows(op.dst).row(row), *place = scratch_[thread].row.data();
+    const std::vector<const float*>& embeddings = at.sequence->embeddings;
+    if (op.takes_images && !embeddings.empty() && embeddings[at.first_token]) {
+      std::copy_n(embeddings[at.first_token], op.dst.width, dst);
+      return;
+    }
     look_up(op.tokens, op.index, input.tokens[at.first_token], dst);
     for (int i = 0; i < op.dst.width; ++i) dst[i] *= op.scale;
     if (!op.positions) return;
@@ -30,20 +35,21 @@ void Runner::apply(const Embed& op, const RowSet& row_set) {
   });
 }
 
-void Runner::apply(const Angles& op, const RowSet& row_set) {
+void OpRunner::apply(const Angles& op, const RowSet& row_set) {
   const size_t num_pairs = op.frequencies.size();
   for_each(row_set.rows.size(), 32 * op.dst.width, [&](int row, int) {
     float* dst = rows(op.dst).row(row);
     for (size_t i = 0; i < num_pairs; ++i) {
+      const int axis = op.axes.empty() ? 0 : op.axes[i];
       // Rounded to float32, as it was in training.
-      const float angle = row_set.rows[row].position() * op.frequencies[i];
+      const float angle = row_set.rows[row].rotary_position(axis) * op.frequencies[i];
       dst[i] = op.magnitude * std::cos(angle);
       dst[num_pairs + i] = op.magnitude * std::sin(angle);
     }
   });
 }
 
-void Runner::apply(const Norm& op, const RowSet& row_set) {
+void OpRunner::apply(const Norm& op, const RowSet& row_set) {
   const int width = op.weight.size();
   for_each(row_set.rows.size(), op.count * op.size, [&](int row, int thread) {
     const float *weight = op.weight.data(), *bias = op.bias.empty() ? nullptr : op.bias.data();
@@ -65,14 +71,19 @@ void Runner::apply(const Norm& op, const RowSet& row_set) {
   });
 }
 
-void Runner::apply(const Rope& op, const RowSet& row_set) {
+void OpRunner::apply(const Rope& op, const RowSet& row_set) {
+  const int size = op.head_size / op.num_sections, half = op.angles.width / 2;
+  const int num_pairs = half / op.num_sections;
   for_each(row_set.rows.size(), op.qkv.width, [&](int row, int) {
-    kernels_.rope(rows(op.qkv).row(row), op.num_heads, op.head_size, rows(op.angles).row(row),
-                  op.angles.width / 2);
+    for (int section = 0; section < op.num_sections; ++section) {
+      const float* cosines = rows(op.angles).row(row) + section * num_pairs;
+      kernels_.rope(rows(op.qkv).row(row) + section * size, op.num_heads, op.head_size, cosines,
+                    cosines + half, num_pairs);
+    }
   });
 }
 
-void Runner::apply(const Activate& op, const RowSet& row_set) {
+void OpRunner::apply(const Activate& op, const RowSet& row_set) {
   if (op.fused) return;
   for_each(row_set.rows.size(), op.src.width, [&](int row, int) {
     const Rows src = rows(op.src).from(row), second_half = src.from(0, 4 * op.dst.width);
@@ -81,7 +92,7 @@ void Runner::apply(const Activate& op, const RowSet& row_set) {
   });
 }
 
-void Runner::apply(const Gather& op, const RowSet& row_set) {
+void OpRunner::apply(const Gather& op, const RowSet& row_set) {
   for_each(row_set.rows.size(), op.dst.width, [&](int row, int) {
     char* dst = rows(op.dst).row<char>(row);
     for (const Columns& part : op.parts) {
@@ -91,7 +102,7 @@ void Runner::apply(const Gather& op, const RowSet& row_set) {
   });
 }
 
-void Runner::apply(const Gate& op, const RowSet& row_set) {
+void OpRunner::apply(const Gate& op, const RowSet& row_set) {
   for_each(row_set.rows.size(), op.dst.width, [&](int row, int) {
     kernels_.gate({rows(op.src).row(row), rows(op.gate).row(row), rows(op.dst).row(row),
                    op.dst.width, op.dst.width / op.gate.width, op.function, op.src.buffer.narrow,
@@ -99,12 +110,28 @@ void Runner::apply(const Gate& op, const RowSet& row_set) {
   });
 }
 
-void Runner::apply(const Scale& op, const RowSet& row_set) {
+void OpRunner::apply(const Scale& op, const RowSet& row_set) {
   for_each(row_set.rows.size(), op.columns.width, [&](int row, int) {
     const float periods = row_set.rows[row].position() / op.period;
     const float factor = op.factor * (1 + op.beta * std::log1p(periods));
     float* values = rows(op.columns).row(row);
     for (int i = 0; i < op.columns.width; ++i) values[i] *= factor;
+  });
+}
+
+void OpRunner::apply(const Clamp& op, const RowSet& row_set) {
+  for_each(row_set.rows.size(), op.src.width, [&](int row, int) {
+    kernels_.clamp(rows(op.src).row(row), op.src.width, op.low, op.high, op.dst.narrow,
+                   rows(op.dst).row(row));
+  });
+}
+
+void OpRunner::apply(const Standardize& op, const RowSet& row_set) {
+  for_each(row_set.rows.size(), op.buffer.width, [&](int row, int) {
+    float* values = rows(op.buffer).row(row);
+    for (int i = 0; i < op.buffer.width; ++i) {
+      values[i] = (values[i] * op.factor - op.mean[i]) * op.scale[i];
+    }
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <bit>
 #include <cstring>
 
 #include "require.h"
@@ -12,6 +11,7 @@ namespace multigraft {
 namespace {
 
 const RunnerConfig& checked(const RunnerConfig& config, const Model& model) {
+  require(!model.is_tower, "a tower runs no step");
   require(config.max_rows > 0 && config.max_context > 0 && config.max_context <= 1 << 30 &&
               config.block_size > 0 && config.block_size % kPageTokens == 0 &&
               config.num_blocks.size() == model.page_words.size() && config.num_slots >= 0,
@@ -27,44 +27,14 @@ size_t cache_bytes(int num_blocks, int block_size, size_t page_words) {
   return round_up(num_pages, kSlabPages) * page_words * sizeof(Word);
 }
 
-// An odd number of lines keeps a tile's rows in different sets of the cache.
-size_t stride_of(size_t row_bytes) { return (ceil_div(row_bytes, kLineBytes) | 1) * kLineBytes; }
-
-size_t logits_stride(int vocab_size) {
-  return stride_of(sizeof(float) * round_up(vocab_size, kPanelColumns));
-}
-
-int widest_row(const Model& model) {
-  int width = 0;
-  for (int each : model.embedding_widths) width = std::max(width, each);
-  for (int each : model.norm_widths) width = std::max(width, each);
-  return width;
-}
-
-int most_experts(const Model& model) {
-  int count = 0;
-  for (const Experts* op : model.mixtures) count = std::max(count, op->router.width);
-  return count;
-}
-
 }  // namespace
 
-Runner::Scratch::Scratch(const Model& model, ScoreMode mode)
-    : row(widest_row(model)),
-      attention(sizeof(float) * attention_scratch_floats(model.max_head_size), false),
-      strip(sizeof(float) * model.max_state_depth * model.kernels.strip_columns, false),
-      router(most_experts(model)),
-      sampler(model.kernels, model.max_vocab_size(), mode) {}
-
 Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, ScoreMode mode)
-    : model_(model),
-      kernels_(model.kernels),
-      config_(checked(config, model)),
+    : OpRunner(model, checked(config, model).max_rows, mode),
+      config_(config),
       states_(sizeof(float) * model.slot_floats * (size_t(config.num_slots) + 1)),
       slots_{states_.data(), sizeof(float) * model.slot_floats},
       logits_(kLogitRows * logits_stride(model.max_vocab_size())),
-      shifts_(reinterpret_cast<float*>(arena_.take(sizeof(float) * config.max_rows))),
-      problems_(std::max(most_experts(model), 1)),
       process_(getpid()) {
   for (size_t table = 0; table < model.page_words.size(); ++table) {
     caches_.emplace_back(
@@ -92,19 +62,19 @@ Runner::Runner(const Model& model, const RunnerConfig& config, int num_threads, 
   const size_t most_pitch = std::max<size_t>(config.max_rows, num_choices) | 1;
   quantized_ = take_rows(model.max_input_orders,
                          sizeof(QuantizedBlock) * most_pitch * ceil_div(widest, kBlockValues));
-  for (int thread = 0; thread < num_threads; ++thread) scratch_.emplace_back(model, mode);
-  pool_ = std::make_unique<Pool>(num_threads, [this] {
+  threads_ = std::make_unique<Pool>(num_threads, [this] {
     return std::ranges::any_of(caches_, &GrowingMapping::commit_ahead) || states_.commit_ahead();
   });
+  use(*threads_);
 }
 
-Rows Runner::take_rows(size_t count, size_t row_bytes) {
-  return {arena_.take(count * stride_of(row_bytes)), stride_of(row_bytes)};
+size_t Runner::logits_stride(int vocab_size) {
+  return stride_of(sizeof(float) * round_up(vocab_size, kPanelColumns));
 }
 
 Runner::~Runner() {
   // A forked child has none of the pool's threads, and joining them would hang.
-  if (getpid() != process_) static_cast<void>(pool_.release());
+  if (getpid() != process_) static_cast<void>(threads_.release());
 }
 
 std::vector<SequenceOutput> Runner::run(const std::vector<SequenceInput>& batch) {
@@ -118,6 +88,12 @@ std::vector<SequenceOutput> Runner::run(const std::vector<SequenceInput>& batch)
   take_hidden(model_.head().src, step);
   finish(model_.head(), step);
   return std::move(step.outputs);
+}
+
+void Runner::encode(Encoding& encoding, int stage, int begin, int end) {
+  require(getpid() == process_, "a runner does not survive a fork");
+  const std::lock_guard lock(running_);
+  encoding.run(*pool_, stage, begin, end);
 }
 
 void Runner::note_use(const Step& step) {
@@ -160,13 +136,7 @@ void Runner::take_hidden(const Buffer& hidden, Step& step) {
     if (!input.num_hidden) return;
     const size_t index = span.first_token + input.num_hidden - input.tokens.size();
     float* values = &span.sequence->output->hidden[index * hidden.width];
-    if (value_bytes(hidden) == sizeof(float)) {
-      std::copy_n(rows(hidden).row(row), hidden.width, values);
-    } else {
-      const uint16_t* halves = rows(hidden).row<uint16_t>(row);
-      std::transform(halves, halves + hidden.width, values,
-                     [](uint32_t half) { return std::bit_cast<float>(half << 16); });
-    }
+    widen(rows(hidden).row(row), hidden.width, values);
     if (!kernels_.is_finite(values, hidden.width, false)) step.fail(*span.sequence);
   });
   compact(hidden, step.select(&SequenceInput::num_logit_rows));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "require.h"
 
@@ -35,6 +36,20 @@ void check(const SampleSpec& spec, int vocab_size) {
           "the mask of allowed tokens is too short");
 }
 
+void check_images(const SequenceInput& input, const Model& model) {
+  int64_t end = 0;
+  for (const ImageRows& image : input.images) {
+    require(model.image_width, "this model takes no images");
+    require(image.width == model.image_width, "an image's embeddings have the wrong width");
+    require(image.first >= end, "an image's rows are out of range or out of order");
+    end = int64_t{image.first} + image.num_rows;
+  }
+  require(end <= std::ssize(input.tokens), "an image's rows are out of range or out of order");
+  require(input.rotary_positions.empty() ||
+              input.rotary_positions.size() == kRotaryAxes * input.tokens.size(),
+          "expected three rotary positions for each token");
+}
+
 void check(const SequenceInput& input, const Model& model, const RunnerConfig& config) {
   const int64_t count = std::ssize(input.tokens), end = input.start + count;
   const int vocab_size = input.adapters.empty() ? model.head().dst.width : model.max_vocab_size();
@@ -55,10 +70,8 @@ void check(const SequenceInput& input, const Model& model, const RunnerConfig& c
   require(all_below(input.tokens, num_tokens) &&
               all_below(input.targets, target_size(input, model)),
           "a token id is out of range");
-  for (const auto& [adapter, strength] : input.adapters) {
-    require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
-    require(!std::isnan(strength), "a strength is NaN");  // NaN would break the sort
-  }
+  check_adapters(input.adapters, model);
+  check_images(input, model);
   for (const SampleSpec& spec : input.sample_specs) {
     check(spec, vocab_size);
     require(spec.num_logprobs == input.sample_specs[0].num_logprobs,
@@ -97,6 +110,19 @@ std::vector<uint32_t> pages_of(const std::vector<int>& blocks, int block_size, i
   return pages;
 }
 
+void place_images(Sequence& sequence) {
+  const SequenceInput& input = *sequence.input;
+  sequence.embeddings.resize(input.tokens.size());
+  sequence.contexts.resize(input.tokens.size());
+  std::iota(sequence.contexts.begin(), sequence.contexts.end(), input.start + 1);
+  for (const auto& [first, num_rows, width, embeddings] : input.images) {
+    for (int row = 0; row < num_rows; ++row) {
+      sequence.embeddings[first + row] = embeddings + size_t(row) * width;
+      sequence.contexts[first + row] = input.start + first + num_rows;
+    }
+  }
+}
+
 SequenceOutput empty_output(const SequenceInput& input, int vocab_size) {
   const auto room = [](int wanted, int most) {
     const int count = std::clamp(wanted, 0, most);
@@ -112,6 +138,13 @@ SequenceOutput empty_output(const SequenceInput& input, int vocab_size) {
 }
 
 }  // namespace
+
+void check_adapters(std::span<const std::pair<const Adapter*, float>> blend, const Model& model) {
+  for (const auto& [adapter, strength] : blend) {
+    require(adapter && &adapter->model == &model, "an adapter was prepared for another model");
+    require(!std::isnan(strength), "a strength is NaN");  // NaN would break a step's sort
+  }
+}
 
 Step::Step(const Model& model, const RunnerConfig& config, const std::vector<SequenceInput>& batch)
     : outputs(batch.size()), model_(model) {
@@ -145,6 +178,7 @@ Step::Step(const Model& model, const RunnerConfig& config, const std::vector<Seq
     for (const auto& [position, slot] : input.state_writes) {
       slots_written[sequence.first_row + (position - input.start) - 1] = slot;
     }
+    if (!input.images.empty()) place_images(sequence);
     for (int token = 0; token < count; ++token) row_set.rows.push_back({&sequence, token, 1});
   }
   group_rows();

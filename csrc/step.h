@@ -14,6 +14,8 @@ struct RunnerConfig {
   int num_slots;
 };
 
+void check_adapters(std::span<const std::pair<const Adapter*, float>> blend, const Model& model);
+
 // Neighbouring rows that take one adapter at one strength.
 struct LoraSegment {
   const Adapter* adapter;
@@ -28,6 +30,9 @@ struct Sequence {
   int first_row;  // of its first token, had that not been dropped
   int target_vocab_size;
   std::vector<std::vector<uint32_t>> pages;  // in each table
+  // The next two have an item for each token, or none if the input has no image.
+  std::vector<const float*> embeddings = {};  // null for text
+  std::vector<int> contexts = {};  // how many positions it sees under bidirectional attention
 };
 
 // Consecutive tokens of one sequence.
@@ -37,6 +42,11 @@ struct TokenSpan {
 
   int first_row() const { return sequence->first_row + first_token; }
   int position() const { return sequence->input->start + first_token; }
+  int64_t rotary_position(int axis) const {
+    const SequenceInput& input = *sequence->input;
+    if (input.rotary_positions.empty()) return int64_t{position()} + input.rotary_offset;
+    return input.rotary_positions[axis * input.tokens.size() + first_token];
+  }
 };
 
 // The rows that an op works on.

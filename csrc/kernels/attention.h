@@ -1,7 +1,8 @@
-// Causal attention over the paged KV cache, with an online softmax. Both GEMMs use tiles whose rows
-// are (token, head) pairs. Blocks and sums run by absolute position, so chunking cannot change a
-// result.
+// Attention over the paged KV cache, with an online softmax. Both GEMMs use tiles whose rows are
+// (token, head) pairs. Blocks and sums run by absolute position, so chunking changes no result.
 #pragma once
+
+#include <algorithm>
 
 #include "kernels/prefetch.h"
 #include "kernels/softmax.h"
@@ -89,6 +90,20 @@ __attribute__((noinline)) void weighted_sum_tile(const KvRange& kv, Rows weights
   }
   shared = ahead;
   tile.each([&](Floats& sum, int r, int v) { store(sums.row(r) + first + v * kLanes, sum); });
+}
+
+// Tiles are kept even, because a thin one would wait on latency: a head of 72 is 3 + 2 vectors.
+template <class Precision>
+INLINE void weighted_sum(const KvRange& kv, int num_rows, Rows weights, Rows sums,
+                         Prefetcher& ahead) {
+  with_constant<kTileRows>(num_rows, [&]<int kRows>() {
+    for (int first = 0, vectors; first < kv.head_size; first += vectors * kLanes) {
+      vectors = next_tile_rows(ceil_div(kv.head_size - first, kLanes), tile_vectors(kRows));
+      with_constant<tile_vectors(kRows)>(vectors, [&]<int kVectors>() {
+        weighted_sum_tile<Precision, kRows, kVectors>(kv, weights, first, sums, ahead);
+      });
+    }
+  });
 }
 
 void amx_score(const KvRange& kv, int num_rows, Rows queries, Rows scores, Prefetcher& ahead);
@@ -179,7 +194,7 @@ void attend_rows(const AttentionArgs& args, int first_row, int num_rows, bool is
   }
 
   // Scores begin on a page boundary, so that each position keeps its SIMD lane.
-  const int context = args.position + tokens[num_rows - 1] + 1;
+  const int context = args.context(tokens[num_rows - 1]);
   Span both[2][kAttentionBlock / kPageTokens], *pages = both[0], *next_pages = both[1];
   int begin = first_seen(args.position + tokens[0], args.window);
   list_pages(args.cache, begin, context, pages);
@@ -194,7 +209,8 @@ void attend_rows(const AttentionArgs& args, int first_row, int num_rows, bool is
         ceil_div(ceil_div(num_rows, kMostRows) * num_words, step_words));
     for (int row = 0, rows; row < num_rows; row += rows) {
       rows = next_tile_rows(num_rows - row, kMostRows);
-      const int stop = smaller(end, args.position + tokens[row + rows - 1] + 1);
+      const int stop = smaller(end, args.context(tokens[row + rows - 1]));
+      if (stop <= begin) continue;  // text, on the page of an image that reaches into this block
       const KvRange kv = {pages, stop - begin, size, args.scale * kLog2E};
       if constexpr (kAmx) {
         amx_score(kv, rows, queries.from(row), scores, ahead);
@@ -206,7 +222,7 @@ void attend_rows(const AttentionArgs& args, int first_row, int num_rows, bool is
       int counts[kMostRows];
       for (int r = 0; r < rows; ++r) {
         const int length = args.position + tokens[row + r] + 1 - begin;
-        counts[r] = smaller(length, kv.count);
+        counts[r] = std::clamp(args.context(tokens[row + r]) - begin, 0, kv.count);
         adjust_scores(args, heads[row + r], counts[r], length, scores.row(r));
         softmax[row + r].raise(scores.row(r), counts[r], sums.row(row + r), size);
       }
@@ -220,9 +236,7 @@ void attend_rows(const AttentionArgs& args, int first_row, int num_rows, bool is
       if constexpr (kAmx) {
         amx_weighted_sum(kv, rows, weights, sums.from(row), ahead);
       } else {
-        across_columns(rows, size, [&]<int kRows, int kVectors>(int first) {
-          weighted_sum_tile<Precision, kRows, kVectors>(kv, weights, first, sums.from(row), ahead);
-        });
+        weighted_sum<Precision>(kv, rows, weights, sums.from(row), ahead);
       }
     }
   }

@@ -36,10 +36,11 @@ void scale_narrow(void* row, int width, const float* gain) {
   }
 }
 
-inline void rope(float* heads, int num_heads, int head_size, const float* angles, int num_pairs) {
+inline void rope(float* heads, int num_heads, int head_size, const float* cosines,
+                 const float* sines, int num_pairs) {
   for (int i = 0; i < num_pairs; i += kLanes) {
     const int count = num_pairs - i;
-    const Floats cos = load(angles + i, count), sin = load(angles + num_pairs + i, count);
+    const Floats cos = load(cosines + i, count), sin = load(sines + i, count);
     for (int head = 0; head < num_heads; ++head) {
       float* at = heads + head * head_size + i;
       const Floats x = load(at, count), y = load(at + num_pairs, count);
@@ -55,6 +56,17 @@ void copy(const float* src, int width, bool narrow, void* dst) {
   for (int i = 0; i < width; i += kLanes) {
     store(static_cast<Precision::Narrow*>(dst) + i, load(src + i, width - i), width - i);
   }
+}
+
+template <class Precision>
+void clamp(const float* src, int width, float low, float high, bool narrow, void* dst) {
+  const auto write = [&](auto* values) {
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats x = larger(splat(low), load(src + i, width - i));
+      store(values + i, x > high ? splat(high) : x, width - i);
+    }
+  };
+  narrow ? write(static_cast<Precision::Narrow*>(dst)) : write(static_cast<float*>(dst));
 }
 
 template <class Precision>

@@ -33,6 +33,7 @@ constexpr Kernels kTable = {
     .clamped_swiglu = clamped_swiglu<Precision>,
     .gate = gate<Precision>,
     .copy = copy<Precision>,
+    .clamp = clamp<Precision>,
     .is_finite = is_finite<Precision>,
     .write_cache = write_cache<Precision>,
     .attend = attend<Precision>,

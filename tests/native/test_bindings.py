@@ -388,7 +388,7 @@ used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**25,) * 2)
 for attempt in (
     lambda: model.matrix(*big.shape),
-    lambda: model.angles(dst, many, 1.0),
+    lambda: model.angles(dst, many, 1.0, ()),
     lambda: binding.adapter({"head": delta}),
     lambda: runner_of(binding.model, (2**20, 64, 16, 4, 0, 1)),
     lambda: runner_of(binding.model, (40, 64, 16, 2**20, 0, 1)),

@@ -30,7 +30,9 @@ def make_backend(model: Model, config: EngineConfig, max_model_len: int) -> Back
         wanted = "1, because this engine runs on the CPU"
         raise checks.refuse("tensor_parallel_size", config.tensor_parallel_size, wanted)
     try:
-        return CpuBackend(model.program, model.read, config, max_model_len, model.quantized)
+        return CpuBackend(
+            model.program, model.read, config, max_model_len, model.quantized, model.vision
+        )
     except MemoryError as error:
         raise ModelError(
             f"there is not enough memory for {config.model} and its cache; "

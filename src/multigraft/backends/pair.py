@@ -85,7 +85,7 @@ def _sizer(model: Model, config: EngineConfig) -> CacheSizer:
     if config.device == "cpu":
         from multigraft.backends.cpu.backend import default_rows
 
-        max_rows = default_rows(model.program)
+        max_rows = default_rows(model.program, model.vision)
     return CacheSizer(
         cache_layout(model.program),
         _value_bytes(config),

@@ -93,7 +93,9 @@ class Routing:
     ) -> None: ...
 
 class Model:
-    def __init__(self, isa: str, bfloat16: bool, num_threads: int, /) -> None: ...
+    def __init__(
+        self, isa: str, bfloat16: bool, num_threads: int, is_tower: bool = False, /
+    ) -> None: ...
     def buffer(self, width: int, narrow: bool, /) -> Buffer: ...
     def matrix(
         self,
@@ -114,10 +116,11 @@ class Model:
         positions: Matrix | None,
         scale: float,
         centre: Matrix | None,
+        takes_images: bool,
         /,
     ) -> list[Site]: ...
     def angles(
-        self, dst: Buffer, frequencies: Sequence[float], magnitude: float, /
+        self, dst: Buffer, frequencies: Sequence[float], magnitude: float, axes: Sequence[int], /
     ) -> list[Site]: ...
     def norm(
         self,
@@ -137,7 +140,7 @@ class Model:
         self, src: Buffer, dst: Buffer, parts: Sequence[Projection], epilogue: Epilogue, /
     ) -> list[Site]: ...
     def rope(
-        self, qkv: Buffer, angles: Buffer, num_heads: int, head_size: int, /
+        self, qkv: Buffer, angles: Buffer, num_heads: int, head_size: int, num_sections: int, /
     ) -> list[Site]: ...
     def attend(
         self,
@@ -152,8 +155,24 @@ class Model:
         soft_cap: float,
         slopes: Sequence[float],
         sinks: Sequence[float],
+        is_bidirectional: bool,
         /,
     ) -> list[Site]: ...
+    def attend_all(
+        self,
+        qkv: Buffer,
+        dst: Buffer,
+        num_heads: int,
+        num_kv_heads: int,
+        head_size: int,
+        scale: float,
+        /,
+    ) -> list[Site]: ...
+    def clamp(self, src: Buffer, dst: Buffer, low: float, high: float, /) -> list[Site]: ...
+    def standardize(
+        self, buffer: Buffer, factor: float, mean: Sequence[float], scale: Sequence[float], /
+    ) -> list[Site]: ...
+    def merge(self, src: Buffer, dst: Buffer, count: int, /) -> list[Site]: ...
     def gather(self, parts: Sequence[Columns], dst: Buffer, /) -> list[Site]: ...
     def gate(
         self, src: Columns, gate: Columns, dst: Buffer, function: Activation, accumulate: bool, /
@@ -196,6 +215,18 @@ class Adapter:
     # A site, then a, b, scale, the rows' indices and values, gain, bias and input_gain.
     def __init__(self, model: Model, deltas: Sequence[tuple[Any, ...]], /) -> None: ...
 
+class Encoding:
+    def __init__(
+        self,
+        model: Model,
+        inputs: Sequence[tuple[Buffer, NDArray[Any]]],
+        carried: Sequence[Buffer],
+        output: Buffer,
+        adapters: Sequence[tuple[object, float]],
+        /,
+    ) -> None: ...
+    def result(self) -> bytes: ...
+
 class Runner:
     def __init__(
         self,
@@ -213,3 +244,4 @@ class Runner:
     def run(
         self, batch: Batch, /
     ) -> list[tuple[bool, list[int], list[tuple[float, int, list[int], list[float]]], bytes]]: ...
+    def encode(self, encoding: Encoding, stage: int, begin: int, end: int, /) -> None: ...

@@ -14,6 +14,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cache_size import CacheSizer
 from multigraft.backends.cpu import _native, budget, machine
 from multigraft.backends.cpu.binding import Binding
+from multigraft.backends.cpu.tower import CpuTower
 from multigraft.backends.formats import NONE_QUANTIZED
 from multigraft.backends.interface import (
     Batch,
@@ -26,6 +27,7 @@ from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Experts, Program
 from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.vision.tower import Tower, Vision
 from multigraft.utils import checks
 
 # GEMMs reach full speed well below this many rows, and more would make streams stutter.
@@ -37,10 +39,11 @@ instruction_sets = _native.instruction_sets
 logger = logging.getLogger("multigraft")
 
 
-def default_rows(program: Program) -> int:
+def default_rows(program: Program, vision: Vision | None = None) -> int:
     mixtures = (op for op in program if isinstance(op, Experts))
     wanted = (_EXPERT_ROWS * len(op.experts) // op.routing.top_k for op in mixtures)
-    return min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS)
+    crop = vision.usual_crop_tokens if vision else 0  # which no step may split
+    return max(min(max([_MAX_ROWS, *wanted]), _MAX_MIXTURE_ROWS), crop)
 
 
 class CpuBackend:
@@ -53,13 +56,14 @@ class CpuBackend:
         config: EngineConfig,
         max_model_len: int,
         quantized: Mapping[Weight, EncodedTensor] = NONE_QUANTIZED,
+        vision: Vision | None = None,
     ) -> None:
         isa = os.environ.get("MULTIGRAFT_ISA") or instruction_sets()[0]
         self.isa = checks.choice("MULTIGRAFT_ISA", isa, instruction_sets())
         if config.dtype == "float16":
             logger.warning("On the CPU, dtype float16 runs as bfloat16.")
         self.bytes_per_value = 4 if config.dtype == "float32" else 2
-        self.max_rows = config.max_num_batched_tokens or default_rows(program)
+        self.max_rows = config.max_num_batched_tokens or default_rows(program, vision)
         self.block_size = math.ceil(config.block_size / _native.PAGE_TOKENS) * _native.PAGE_TOKENS
         plan = budget.divide(machine.memory_bytes(), program, config, max_model_len, quantized)
         sizer = CacheSizer(
@@ -92,6 +96,9 @@ class CpuBackend:
 
     def prepare_adapter(self, modules: Mapping[str, ModuleDelta]) -> object:
         return self._binding.adapter(modules)
+
+    def load_tower(self, tower: Tower, read: Callable[[Weight], NDArray[Any]]) -> CpuTower:
+        return CpuTower(tower, read, self.isa, self.bytes_per_value == 2, lambda: self._runner)
 
     def run(self, batch: Batch) -> StepResult:
         outputs, width = self._runner.run(batch), self._hidden_size

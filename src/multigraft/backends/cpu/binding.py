@@ -1,7 +1,7 @@
 """Hand an op list, its weights and its adapters to the native code."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, assert_never
+from typing import Any, assert_never, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,21 +19,24 @@ from multigraft.model.quantized.tensor import EncodedTensor
 class Binding:
     def __init__(
         self,
-        program: ops.Program,
+        program: ops.Program | tuple[ops.TowerOp, ...],
         read: Callable[[Weight], NDArray[Any]],
         isa: str,
         bfloat16: bool,
         quantization: str | None,
         num_threads: int,
         quantized: Mapping[Weight, EncodedTensor] = NONE_QUANTIZED,
+        is_tower: bool = False,
     ) -> None:
-        self.model, self._read = _native.Model(isa, bfloat16, num_threads), read
+        self.model, self._read = _native.Model(isa, bfloat16, num_threads, is_tower), read
         self._buffers: dict[Buffer, _native.Buffer] = {}
         self._sites: dict[str, _native.Site] = {}
         self._tables: set[str] = set()
-        chosen = formats(program, quantization, quantized) if bfloat16 else {}
+        is_rounded_decoder = bfloat16 and not is_tower
+        decoder = cast(ops.Program, program)
+        chosen = formats(decoder, quantization, quantized) if is_rounded_decoder else {}
         self._matrices = Matrices(self.model, read, chosen, quantized)
-        if bfloat16 and isinstance(head := program[-1], ops.Linear):
+        if is_rounded_decoder and isinstance(head := program[-1], ops.Linear):
             self._matrices.centre(head.parts[0].weight)
         for op in program:
             self._add(op)
@@ -50,19 +53,20 @@ class Binding:
         values = exported(rows.values) if rows else None
         return self._sites[module], a, b, scale, indices, values, *floats
 
-    def _add(self, op: ops.Op) -> None:
-        model, buffer, matrix = self.model, self._buffer, self._matrices.get
+    def _add(self, op: ops.Op | ops.TowerOp) -> None:
+        model, buffer, matrix = self.model, self.buffer, self._matrices.get
         centre, columns, vector = self._matrices.centres.get, self._columns, self._vector
         modules: list[str] = []
         sites: list[_native.Site] = []
         match op:
             case ops.Embed(dst, tokens, positions, scale):
                 table = matrix(positions) if positions else None
-                sites = model.embed(buffer(dst), matrix(tokens), table, scale, centre(tokens))
+                operands = buffer(dst), matrix(tokens), table, scale, centre(tokens)
+                sites = model.embed(*operands, op.takes_images)
                 modules = [weight.module for weight in (tokens, positions) if weight]
                 self._tables.update(modules)
             case ops.Angles(dst, rotary):
-                model.angles(buffer(dst), rotary.frequencies, rotary.magnitude)
+                model.angles(buffer(dst), rotary.frequencies, rotary.magnitude, rotary.axes)
             case ops.Norm() | ops.NormHeads():
                 modules, sites = [op.weight.module], self._add_norm(op)
             case ops.Linear(src, dst, parts):
@@ -71,10 +75,21 @@ class Binding:
                 epilogue = _native.Epilogue(op.accumulate, op.scale, op.clip, op.soft_cap)
                 sites = model.linear(buffer(src), buffer(dst), packed, epilogue)
             case ops.Rope(qkv, angles, num_heads, head_size):
-                model.rope(buffer(qkv), buffer(angles), num_heads, head_size)
+                model.rope(buffer(qkv), buffer(angles), num_heads, head_size, op.num_sections)
             case ops.Attend(qkv, dst, layer):
                 shape = buffer(qkv), buffer(dst), layer, op.num_heads, op.num_kv_heads, op.head_size
-                model.attend(*shape, op.scale, op.window, op.soft_cap, op.slopes, vector(op.sinks))
+                scores = op.scale, op.window, op.soft_cap, op.slopes, vector(op.sinks)
+                model.attend(*shape, *scores, op.is_bidirectional)
+            case ops.AttendAll(qkv, dst):
+                heads = op.num_heads, op.num_kv_heads, op.head_size
+                model.attend_all(buffer(qkv), buffer(dst), *heads, op.scale)
+            case ops.Clamp(src, dst):
+                [low], [high] = vector(op.low), vector(op.high)
+                model.clamp(buffer(src), buffer(dst), low, high)
+            case ops.Standardize():
+                model.standardize(buffer(op.buffer), op.factor, vector(op.mean), vector(op.scale))
+            case ops.Merge(src, dst, count):
+                model.merge(buffer(src), buffer(dst), count)
             case ops.Gather(pieces, dst):
                 model.gather([columns(each) for each in pieces], buffer(dst))
             case ops.Activate(src, dst, function):
@@ -107,10 +122,10 @@ class Binding:
 
     def _add_norm(self, op: ops.Norm | ops.NormHeads) -> list[_native.Site]:
         if isinstance(op, ops.Norm):
-            src, dst, accumulate = self._buffer(op.src), self._buffer(op.dst), op.accumulate
+            src, dst, accumulate = self.buffer(op.src), self.buffer(op.dst), op.accumulate
             groups = 0, op.num_groups, op.src.width // op.num_groups
         else:
-            src, dst, accumulate = self._buffer(op.qkv), self._buffer(op.qkv), False
+            src, dst, accumulate = self.buffer(op.qkv), self.buffer(op.qkv), False
             groups = op.column, op.num_heads, op.weight.shape[0]
         weight, bias = self._vector(op.weight), self._vector(op.bias)
         return self.model.norm(src, dst, *groups, weight, bias, op.eps, op.centred, accumulate)
@@ -129,9 +144,9 @@ class Binding:
             self._vector(rule.expert_scales),
         )
         return self.model.experts(
-            self._buffer(op.src),
-            self._buffer(op.router),
-            self._buffer(op.dst),
+            self.buffer(op.src),
+            self.buffer(op.router),
+            self.buffer(op.dst),
             [self._projection(part) for expert in op.experts for part in expert],
             routing,
             _native.Activation[function if isinstance(function, str) else "identity"],
@@ -147,16 +162,16 @@ class Binding:
             src, steps = op.xbc, op.dt
             shape = op.num_groups, op.num_heads, op.state_size, op.head_size
         rates, biases = np.exp(self._vector(op.a_log)).tolist(), self._vector(op.dt_bias)
-        ends = self._buffer(src), self._buffer(op.dst)
+        ends = self.buffer(src), self.buffer(op.dst)
         return _native.Recurrence(*ends, self._columns(steps), rates, biases, *shape)
 
-    def _buffer(self, buffer: Buffer) -> _native.Buffer:
+    def buffer(self, buffer: Buffer) -> _native.Buffer:
         if buffer not in self._buffers:
             self._buffers[buffer] = self.model.buffer(buffer.width, buffer.narrow)
         return self._buffers[buffer]
 
     def _columns(self, columns: Columns) -> _native.Columns:
-        return _native.Columns(self._buffer(columns.buffer), columns.start, columns.width)
+        return _native.Columns(self.buffer(columns.buffer), columns.start, columns.width)
 
     def _projection(self, part: Projection) -> _native.Projection:
         matrix, centre = self._matrices.get(part.weight), self._matrices.centres.get(part.weight)
