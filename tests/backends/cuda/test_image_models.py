@@ -24,7 +24,8 @@ OPTIONS |= {"max_model_len": 256, "max_num_batched_tokens": 96, "max_num_seqs": 
 
 @pytest.mark.parametrize("family", ["smolvlm", "gemma3", "gemma4", "qwen3_5"])
 def test_family_follows_transformers_and_peft(family, tmp_path):
-    pytest.importorskip("peft")  # `make check-gpu` installs nothing.
+    for name in ("peft", "PIL"):  # `make check-gpu` installs nothing.
+        pytest.importorskip(name)
     from tests.images import making
 
     if (kind := making.KINDS[family].config["model_type"]) not in transformers.CONFIG_MAPPING:
