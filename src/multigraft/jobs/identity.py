@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.remote.url import is_url
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
-from multigraft.lora.source.folder import inspect_folder
+from multigraft.lora.source.folder import check_folder, inspect_folder
 from multigraft.lora.source.text_files import text_names
 from multigraft.lora.source.version import Version, present_version
 from multigraft.model.configured import (
@@ -68,7 +69,7 @@ class Identity:
         )
         self.tool_call_parser = next(names, BY_TEMPLATE)
         self._locate, self._digest = cache(self._finder.folder), cache(self._read_digest)
-        self.migrated = cache(self._migrated)
+        self.migrated, self._image_part = cache(self._migrated), cache(self._read_image_part)
 
     @cached_property
     def setup(self) -> Setup:
@@ -95,9 +96,14 @@ class Identity:
             parts["generation_config"] = _files_digest(file.parent, [file.name])
         return {name: value for name, value in parts.items() if value is not None}
 
-    @cached_property
-    def image_setup(self) -> Setup:
+    def with_images(self, adapters: Iterable[str]) -> Setup:
         """What else decides the answer of a line with images. No other line depends on it."""
+        own = {name: part for name in adapters if (part := self._image_part(name))}
+        named = {f"tower or image processor of {name}": part for name, part in own.items()}
+        return {**self._image_setup, **named}
+
+    @cached_property
+    def _image_setup(self) -> Setup:
         config = self._config
         names = [*_PROCESSOR_FILES, *self._tower_files]
         folder = self._hub.folder(config.model, config.revision, names)
@@ -140,6 +146,18 @@ class Identity:
         """The first release, whose readers are the others, read no pooling files."""
         found = inspect_folder(reader, folder)
         return found.summary.digest if reader is self._reader else found.text_digest
+
+    def _read_image_part(self, name: str) -> str | None:
+        """An adapter's digest leaves out its tower's scales and its image processor's settings."""
+        if name in (self._settings.names or [self._config.model]):
+            return None
+        with suppress(AdapterError, ModelError, OverloadedError):
+            if folder := self._folder(name):
+                ref = check_folder(self._reader, folder, None).ref
+                if ref.tower_structure or ref.image_settings:
+                    parts = [ref.tower_structure, ref.image_settings]
+                    return _short(json.dumps(parts, sort_keys=True).encode())
+        return None
 
     def _pinned(self, name: str, prefix: str, reader: AdapterReader) -> str | None:
         if not prefix or not self._folder(name):

@@ -66,7 +66,7 @@ class BatchJob:
     def succeed(self, line: Line, body: object, models: Digests) -> None:
         self._pin(models)
         pooler = {"pooler": self.identity.pooler} if line.url in POOLING_PATHS else {}
-        images = self.identity.image_setup if line.has_images else {}
+        images = self.identity.with_images(models) if line.has_images else {}
         metadata = {
             "setup": {**self.identity.setup, **pooler, **images},
             "models": models,
@@ -151,7 +151,7 @@ class BatchJob:
         if "pooler" in record.setup:
             setup = {**setup, "pooler": self.identity.pooler}
         if IMAGE_PROCESSOR in record.setup:
-            setup = {**setup, **self.identity.image_setup}
+            setup = {**setup, **self.identity.with_images(record.models)}
         # An output of the first release has no digest of a vocabulary such as tekken.json.
         for name in sorted((setup.keys() - {"vocabulary"}) | record.setup.keys()):
             before, now = (each.get(name, "the default") for each in (record.setup, setup))

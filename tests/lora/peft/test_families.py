@@ -126,7 +126,6 @@ def test_each_weight_has_a_target(families, name):
         ("gpt_oss", {"modules_to_save": ["0.self_attn"]}, r"changes \S+self_attn.sinks"),
         ("gpt_oss", {"modules_to_save": ["experts"]}, r"experts.down_proj"),
         ("lfm3", {"target_modules": ["conv.conv"], "r": 48}, r"lora_A.weight changes \S+conv.we"),
-        ("gemma4_multimodal", {"target_modules": ["linear"]}, r"no text, such as \S+vision_tower"),
     ],
 )
 def test_refusals(families, name, options, said):

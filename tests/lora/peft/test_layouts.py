@@ -46,19 +46,12 @@ def test_wrapper_prefixes(families, tmp_path, old, new):
         assert trained.error(llm, twin.path) < 1e-3
 
 
-def test_vision_tensors_are_reported(families, caplog):
+@pytest.mark.parametrize("targets", [["q_proj"], ".*vision_tower.*q_proj"])
+def test_tensors_for_the_tower_change_no_text(families, targets):
     family = families("gemma3_multimodal")
-    trained = family.train(target_modules=["q_proj"])
+    trained = family.train(target_modules=targets)
     with family.open("float32") as llm:
         assert trained.error(llm) < 1e-3
-    assert re.search("2 tensors, such as .*vision_tower", caplog.text)
-
-
-def test_an_adapter_for_images_alone(families):
-    family = families("gemma3_multimodal")
-    trained = family.train(target_modules=".*vision_tower.*q_proj")
-    with family.open("float32") as llm, pytest.raises(AdapterError, match="change no answer"):
-        trained.error(llm)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -17,7 +17,9 @@ from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import read_config
 from multigraft.lora.source.hub import find_folder
+from multigraft.lora.source.image_settings import processor_files
 from multigraft.lora.source.in_memory import classifier_files, saved_state
+from multigraft.lora.source.pooling_files import PROCESSOR_FILES
 from multigraft.lora.source.text_files import read_within, text_in, text_of
 from multigraft.lora.source.version import CONFIG_FILE, present_version, settled_version
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILE, open_weights
@@ -73,6 +75,8 @@ def folder_contents(source: str, tokenizer: object) -> Contents:
         if name != CONFIG or may_classify(config):
             with errors_about(folder / name):
                 texts[name] = read_within(folder, name)
+    if own := processor_files(tokenizer):
+        texts = {name: data for name, data in texts.items() if name not in PROCESSOR_FILES} | own
     if origin_of(config, folder).has_torchtune_copy:
         texts[TORCHTUNE_MARK] = b""
     files = [*_held(texts), File(CONFIG_FILE, version.config.size, folder / CONFIG_FILE)]
@@ -87,7 +91,7 @@ def live_contents(
     """The files that PEFT would save, and the model's end tokens if the base lacks any of them."""
     config, arrays, ends = saved_state(source, vocab_size)
     files = {} if tokenizer is None else dict(text_of(tokenizer).read())
-    files |= classifier_files(source)
+    files |= classifier_files(source) | processor_files(tokenizer)
     if ends - base_ends:
         files["generation_config.json"] = json.dumps({"eos_token_id": sorted(ends)}).encode()
     files[CONFIG_FILE] = json.dumps(config, indent=2).encode()

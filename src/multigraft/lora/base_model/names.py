@@ -41,7 +41,9 @@ _OWNER_PREFIX = re.compile(r"[a-z-]+_(?=[a-z])")
 _WITHOUT_OWNER = "distilgpt2", "gpt2", "gpt2-large", "gpt2-medium", "gpt2-xl"
 _SNAPSHOT = re.compile(r"(?:.*/)?models--([^/]+)/snapshots/([^/]+)")
 # The chat models of these families have no suffix, so people add one to a folder's name.
-_PLAIN_CHAT_NAMES = re.compile(r"deepseek|gptoss|granite4|lfm|nemotron|phi|qwen3|qwq|smollm3")
+_PLAIN_CHAT_NAMES = re.compile(
+    r"deepseek|gptoss|granite4|idefics3|lfm|nemotron|phi|qwen3|qwq|smollm3"
+)
 _SIZE = re.compile(r"[\d.]+[bB]\b")
 _NUMBER = re.compile(r"\d+(?:\.\d+)*")
 

@@ -37,7 +37,6 @@ _ADAPTER_NAME = re.compile(
 # Towers for images and audio, and the layers that draft tokens for speculative decoding.
 _TOWER = re.compile(r"(model\.)?(\w*(vision|visual)\w*|multi_modal_projector|connector)\.")
 _OUTSIDE = re.compile(rf"{_TOWER.pattern}|(model\.)?(\w*audio\w*|mtp)\.")
-_POOLING_HEAD = re.compile(r"(model\.)?vision_tower\.(vision_model\.)?head\.")  # SigLIP's
 _WRAPPERS = {
     "_checkpoint_wrapped_module",  # activation checkpointing
     "_fsdp_wrapped_module",
@@ -102,5 +101,5 @@ def is_outside_decoder(path: str) -> bool:
 
 
 def is_of_tower(path: str) -> bool:
-    """Whether the tensor has a part in an image's embeddings."""
-    return bool(_TOWER.match(path)) and not _POOLING_HEAD.match(path)
+    """Of any family's, so that a tensor for another base's tower is not passed over."""
+    return bool(_TOWER.match(path))

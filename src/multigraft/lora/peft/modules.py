@@ -126,8 +126,9 @@ class TensorMapper:
 
     def _in_use(self, layout: TrainerLayout) -> Iterator[Named]:
         dropped = tuple(f"{self._name_map.to_trainer(name)}." for name in self._names.unused)
+        vision = self._model.vision
         for path, info in layout:
-            if self._model.vision and is_of_tower(path):
+            if vision and is_of_tower(path) and not vision.is_unused(vision.own_name(path) or ""):
                 self.tower_tensors.append((path, info))
             elif is_outside_decoder(path) or path.startswith(dropped):
                 self.unused_tensors.append(info.name)

@@ -225,7 +225,7 @@ class AdapterReader:
     @cached_property
     def _tower_targets(self) -> TowerTargets:
         assert self.model.vision
-        return TowerTargets(self.model.vision.tower)
+        return TowerTargets(self.model.vision)
 
     def _parse_and_plan(self, config: PeftConfig, header: Header) -> AdapterPlan:
         return self._plan(config, list(header_infos(parse_header(header, file_error))))

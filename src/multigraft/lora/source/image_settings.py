@@ -23,6 +23,12 @@ def with_image_settings(ref: AdapterRef, read: ReadFile) -> AdapterRef:
     return replace(ref, image_settings=settings)
 
 
+def processor_files(tokenizer: object) -> dict[str, bytes]:
+    """A trainer of a model that reads images holds a whole processor in place of a tokenizer."""
+    images = getattr(tokenizer, "image_processor", None)
+    return {PROCESSOR_FILES[1]: images.to_json_string().encode()} if images else {}
+
+
 def _parse(name: str, data: bytes | None) -> dict[str, object]:
     if data is None:
         return {}

@@ -16,6 +16,7 @@ from multigraft.lora.peft.plan import AdapterReader, errors_about
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import tensor_info
 from multigraft.lora.source.folder import CheckedAdapter, planned_ref
+from multigraft.lora.source.image_settings import processor_files, with_image_settings
 from multigraft.lora.source.pooling import pooling_of
 from multigraft.lora.source.text_files import text_of, with_text
 from multigraft.model.files import CONFIG
@@ -42,8 +43,9 @@ def copy_adapter(
         pooling = pooling_of(reader.model, plan, files.get, text)
         adapter = pooling.adapter(reader.read(plan, io.BytesIO(values)))
     ref = pooling.ref(planned_ref(name, adapter.digest, plan, lambda: adapter))
-    if plan.tower_structure:
-        ref = replace(ref, version=(ref.version, plan.tower_structure))
+    ref = with_image_settings(ref, (processor := processor_files(tokenizer)).get)
+    if plan.tower_structure or processor:
+        ref = replace(ref, version=(ref.version, plan.tower_structure, *processor.values()))
     if ends := ends - reader.model.eos_token_ids:
         ref = replace(ref, version=(ref.version, ends), end_tokens=ends)
     if text:

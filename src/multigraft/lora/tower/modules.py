@@ -1,7 +1,6 @@
 """Group an adapter's tensors for the vision tower by module, and check them against its config."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from multigraft.errors import AdapterError
@@ -17,24 +16,39 @@ from multigraft.lora.peft.modules import (
 from multigraft.lora.peft.target_modules import TargetModule, find_target_modules
 from multigraft.lora.peft.tensor_info import Named, TensorInfo
 from multigraft.lora.trainers.view import Reshaped, View
-from multigraft.model.vision.tower import Tower
-
-# These parts of a name differ between transformers 4 and 5, or come from PEFT's layers.
-_OPTIONAL = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.|\.base_layer\b")
+from multigraft.model.vision.tower import Vision
 
 
 class TowerTargets:
-    """A tower's modules and parameters, under any release's names."""
+    """A tower's modules and parameters."""
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, vision: Vision) -> None:
+        tower, self._own_name = vision.tower, vision.own_name
         table = TargetModule(tower.table.module, "table", tower.table)
         targets = [*find_target_modules(tower.ops).values(), table]
-        self.modules = {_stem(x.weight.module): x for x in targets if not _is_bare(x)}
-        self.parameters = {_stem(x.weight.name): x for x in targets if _is_bare(x)}
+        self._modules = {x.name: x for x in targets if not _is_bare(x)}
+        self._parameters = {x.name: x for x in targets if _is_bare(x)}
         # `target_parameters` saves LoRA on a bare matrix under the name of the module that has it.
-        self.owners = {
-            name.rpartition(".")[0]: x for name, x in self.parameters.items() if x.kind == "linear"
+        self._owners = {
+            x.name.rpartition(".")[0]: x for x in self._parameters.values() if x.kind == "linear"
         }
+
+    def find(self, path: str, info: TensorInfo) -> tuple[TargetModule, str, str]:
+        """The tensor's target, the trainer's name for that, and the tensor's role."""
+        path = path.replace(".base_layer.", ".")
+        if target := self._parameters.get(self._own_name(path) or ""):
+            return target, path, "weight"
+        if (key := parse_key(path)) and (name := self._own_name(key.module)):
+            if target := self._modules.get(name):
+                return target, key.module, key.role
+            if key.role in ("a", "b") and (target := self._owners.get(name)):
+                return target, key.module + target.name.removeprefix(name), key.role
+            if target := self._parameters.get(f"{name}.weight"):
+                raise unchangeable(info, target)
+        raise AdapterError(
+            f"{info.name} fits no module of the vision tower; use the base it was made for, or "
+            "merge it with PEFT and serve that as the model"
+        )
 
 
 def tower_modules(
@@ -46,33 +60,16 @@ def tower_modules(
     for path, info in named:
         if saved_module_of(path):  # PEFT saves spare copies beside the trained one.
             continue
-        target, name, role = _find(targets, path, info)
+        target, name, role = targets.find(path, info)
         module = modules.setdefault(target.name, ModuleTensors(target, target.weight.shape))
         if role in module.tensors:
             first = module.tensors[role].name
             raise AdapterError(f"{first} and {info.name} name one tensor; remove one")
         module.tensors[role] = _as_matrix(info, role, target)
-        names[target.name] = name.replace(".base_layer", "")
+        names[target.name] = name
     for name, module in modules.items():
         _fill(module, names[name], matcher)
     return [module for _, module in sorted(modules.items())]
-
-
-def _find(targets: TowerTargets, path: str, info: TensorInfo) -> tuple[TargetModule, str, str]:
-    """The tensor's target, the trainer's name for that, and the tensor's role."""
-    if target := targets.parameters.get(_stem(path)):
-        return target, path, "weight"
-    if key := parse_key(path):
-        if target := targets.modules.get(_stem(key.module)):
-            return target, key.module, key.role
-        if key.role in ("a", "b") and (target := targets.owners.get(_stem(key.module))):
-            return target, f"{key.module}.{target.weight.name.rpartition('.')[2]}", key.role
-        if target := targets.parameters.get(_stem(f"{key.module}.weight")):
-            raise unchangeable(info, target)
-    raise AdapterError(
-        f"{info.name} fits no module of the vision tower; use the base it was made for, or merge "
-        "it with PEFT and serve that as the model"
-    )
 
 
 def _fill(module: ModuleTensors, name: str, matcher: TargetMatcher) -> None:
@@ -130,7 +127,3 @@ def _transposed(info: TensorInfo) -> TensorInfo:
 def _is_bare(target: TargetModule) -> bool:
     """Whether it is a parameter with no layer of its own, as Gemma 3's projector is."""
     return target.kind == "parameter" or target.weight.module == target.weight.name
-
-
-def _stem(name: str) -> str:
-    return _OPTIONAL.sub("", name)

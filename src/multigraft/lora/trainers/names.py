@@ -8,7 +8,7 @@ from multigraft.model.spec import Names
 _PARENTS = (
     ("model.language_model.", "model."),
     ("language_model.", ""),
-    ("model.text_model.", "model."),  # SmolVLM's
+    ("model.text_model.", "model."),  # SmolVLM's in both
 )
 _MIXTRAL = ".mlp.", ".block_sparse_moe."
 _RESPELLINGS = (
