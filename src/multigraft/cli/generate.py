@@ -6,21 +6,26 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import product
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.api.sampling_params import SamplingParams
+from multigraft.cli.image_files import read_images, user_message
 from multigraft.cli.options import Options, open_llm, with_engine_flags
 from multigraft.cli.terminal import error_line, printable, read_lines
-from multigraft.engine.inputs import Chat
+from multigraft.engine.inputs import Chat, Prompt
 from multigraft.entrypoints.llm import LLM
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.utils.deferred import run
 from multigraft.utils.escaping import escape
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Images = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE", help="An image that goes before the text. Repeat it for more."),
+]
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. By default the model's own, else 0.")
@@ -36,6 +41,7 @@ def generate(
     adapter: Annotated[
         list[str] | None, typer.Option(help="A folder, a hub id or a URL. Repeat it for more.")
     ] = None,
+    image: Images = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     system: System = None,
     as_json: Annotated[
@@ -48,6 +54,7 @@ def generate(
     SamplingParams.from_optional(max_tokens=max_tokens, temperature=temperature)  # fails early
     if raw and system:
         raise InvalidRequestError("--system needs the chat template, so it cannot go with --raw")
+    images = read_images(image or [])
     lines = prompts or ([] if sys.stdin.isatty() else list(read_lines(keeps_blank=True)))
     asked = [text for text in lines if text or prompts]
     if not asked:
@@ -57,12 +64,18 @@ def generate(
     adapters: list[str | None] = [*adapter] if adapter else [None]
     pairs = [(prompt, name) for prompt in asked for name in adapters]
     opening = [{"role": "system", "content": system}] if system else []
-    with open_llm(options, adapter or []) as llm:
+
+    def engine_prompt(text: str) -> Prompt:
+        if raw:
+            return {"prompt": text, "multi_modal_data": {"image": images}} if images else text
+        return Chat([*opening, user_message(text, images)])
+
+    with open_llm(options, adapter or [], bool(images)) as llm:
         if not raw:
             for name in adapters:
                 _require_template(llm, name)
         outputs = llm.generate(
-            [x if raw else Chat([*opening, {"role": "user", "content": x}]) for x, _ in pairs],
+            [engine_prompt(text) for text, _ in pairs],
             _params(llm, max_tokens, temperature),
             lora_request=[name for _, name in pairs],
             use_tqdm=sys.stderr.isatty() and len(pairs) > 1,
@@ -85,6 +98,7 @@ def generate(
 def chat(
     options: Options,
     adapter: Annotated[str | None, typer.Option(help="A folder or a hub id.")] = None,
+    image: Images = None,
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -92,15 +106,16 @@ def chat(
     """Chat in the terminal. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves."""
     SamplingParams.from_optional(max_tokens=max_tokens, temperature=temperature)  # fails early
     opening = [{"role": "system", "content": system}] if system else []
-    history: list[dict[str, str]] = []
-    with open_llm(options, [adapter] if adapter else []) as llm:
+    images = read_images(image or [])
+    history: list[dict[str, Any]] = []
+    with open_llm(options, [adapter] if adapter else [], bool(images)) as llm:
         params = _params(llm, max_tokens, temperature)
         _require_template(llm, adapter)  # This fails before the user has typed anything.
         for line in read_lines():
             if line.strip() == "/clear":
                 history = []
                 continue
-            asked = [*history, {"role": "user", "content": line.strip()}]
+            asked = [*history, user_message(line.strip(), [] if history else images)]
             try:
                 stream = llm.stream(Chat(opening + asked), params, lora_request=adapter)
                 answer = _show(stream, max_tokens)

@@ -16,6 +16,8 @@ from multigraft.lora.base_model.check import BaseModelId, common_base
 from multigraft.lora.source.finder import Finder
 from multigraft.model.hub import Hub
 
+_DEFAULT_FOR_IMAGES = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
 Options = dict[str, Any]  # the values of the flags that the user gave, by name
 Command = Callable[..., None]
 
@@ -56,7 +58,9 @@ def _engine_flag(option: Field[Any]) -> inspect.Parameter:
 with_engine_flags = with_flags("options", [*map(_engine_flag, fields(EngineConfig))])
 
 
-def open_llm(options: Options, adapters: Sequence[str]) -> LLM:
+def open_llm(options: Options, adapters: Sequence[str], has_images: bool = False) -> LLM:
+    if has_images and not adapters:
+        options = {"model": _DEFAULT_FOR_IMAGES} | options
     with chosen_model(options, adapters) as chosen:
         return LLM(**chosen)
 

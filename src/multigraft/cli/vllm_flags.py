@@ -25,6 +25,7 @@ _ALIASES |= {"-i": "--input-file", "-o": "--output-file", "-h": "--help"}
 _LONG_FLAG = re.compile(r"--[A-Za-z][\w.+-]*(=|$)")
 _JOINED = re.compile(r"(--[A-Za-z][\w.+-]*)[\s:]")
 _LEVEL = re.compile(r"-O([0-3])")
+_REPEATED = ("--adapter", "--image")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -101,7 +102,7 @@ class _Reader:
         words = list[str]()
         for flag, value in read_config_file(path, self._full_name).items():
             arity = self._arities.get(flag)
-            if isinstance(value, list) and (arity is Arity.LIST or flag == "--adapter"):
+            if isinstance(value, list) and (arity is Arity.LIST or flag in _REPEATED):
                 words += (f"{flag}={each}" for each in value)
             elif isinstance(value, list):
                 words.append(f"{flag}={value[0] if len(value) == 1 else json.dumps(value)}")

@@ -20,7 +20,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
 _TOKENIZE = Unsupported("tokenize the prompt yourself, and give its prompt_token_ids")
-_NO_MEDIA = Unsupported("only text is read, so use transformers for images and audio")
+_IN_PROMPT = Unsupported("make the prompt a dict, and give it this key")
 # The fields that only vLLM's SamplingParams has. Two of them differ from their namesakes over HTTP.
 _OTHER_PARAMS = {
     name: FIELDS[name]
@@ -39,8 +39,8 @@ _REFUSED_PARAMS = {name: kind for name, kind in _OTHER_PARAMS.items() if isinsta
 _UNSUPPORTED_KEYWORDS = {
     "chat_template_content_format": Unsupported("parts become one string", ("auto", "string")),
     "data_parallel_rank": Unsupported("start one engine for each replica"),
-    "mm_processor_kwargs": _NO_MEDIA,
-    "multi_modal_data": _NO_MEDIA,
+    "mm_processor_kwargs": _IN_PROMPT,
+    "multi_modal_data": _IN_PROMPT,
     "prompt_adapter_request": Unsupported("use a LoRA adapter, as lora_request"),
     "tokenization_kwargs": _TOKENIZE,
 }

@@ -21,7 +21,7 @@ from multigraft.utils import checks
 
 _CHAT_KEYWORDS = (
     *("add_generation_prompt", "chat_template", "chat_template_kwargs"),
-    *("continue_final_message", "on_error", "tools"),
+    *("continue_final_message", "mm_processor_kwargs", "on_error", "tools"),
 )
 
 
@@ -55,6 +55,7 @@ class LLM(llm.LLM, Refusing):
         priority: Priorities = None,
         guided_options_request: Any = None,
         on_error: str = "raise",
+        mm_processor_kwargs: Any = None,
         **keywords: Any,
     ) -> list[RequestOutput]:
         refuse_patches()
@@ -74,6 +75,7 @@ class LLM(llm.LLM, Refusing):
             priority=priority,
             use_tqdm=use_tqdm,
             on_error=on_error,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
 
     def chat(

@@ -25,7 +25,7 @@ from multigraft.api.pooling_outputs import (
 )
 from multigraft.api.sampling_params import RequestOutputKind
 from multigraft.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
-from multigraft.compat import guided, small_parts
+from multigraft.compat import guided, images, small_parts
 from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser, SamplingParams
 from multigraft.compat.async_llm import AsyncLLMEngine
 from multigraft.compat.llm import LLM
@@ -90,6 +90,13 @@ PATHS: dict[str, Mapping[str, object]] = {
         guided.GuidedDecodingRequest, guided.LLMGuidedOptions
     ),
     "vllm.model_executor.parallel_utils.parallel_state": _TEARDOWN,
+    "vllm.multimodal": {"MultiModalDataDict": dict[str, Any]},
+    "vllm.multimodal.image": _named(
+        images.convert_image_mode, images.rescale_image_size, images.rgba_to_rgb
+    ),
+    "vllm.multimodal.utils": _named(
+        images.encode_image_base64, images.encode_image_url, images.fetch_image
+    ),
     "vllm.outputs": _OUTPUTS,
     "vllm.pooling_params": _named(PoolingParams),
     "vllm.renderers.hf": _named(small_parts.resolve_chat_template),

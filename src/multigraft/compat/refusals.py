@@ -9,7 +9,7 @@ _ALTERNATIVES = {
     "guided|structured|logits_?process": NO_PROCESSORS.instead,
     "beam": "sample with n and logprobs=0, and take the highest cumulative_logprob",
     "pool|classif|scor|reward": "use LLM.embed, classify, score or encode, with PoolingParams",
-    "multi_?modal|assets": "only text is read; use transformers for images and audio",
+    "multi_?modal|assets": "give PIL images in multi_modal_data; audio and video are not read",
     r"entrypoints\.": "start the server with `multigraft serve`",
     "sleep|wake_up": "close() frees an engine's memory, and a new one takes it again",
     "metrics|stats|profile": "LLM.stats() and the server's /metrics have the figures",

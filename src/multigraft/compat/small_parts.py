@@ -11,15 +11,20 @@ from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tokenizer_files.source import find_tokenizer
 
 
-class TextPrompt(TypedDict):
+class _PromptOptions(TypedDict, total=False):
+    cache_salt: str
+    multi_modal_data: dict[str, Any] | None
+    mm_processor_kwargs: dict[str, Any] | None
+    multi_modal_uuids: dict[str, Any]
+
+
+class TextPrompt(_PromptOptions):
     prompt: str
-    cache_salt: NotRequired[str]
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_PromptOptions):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
-    cache_salt: NotRequired[str]
 
 
 UsageContext = StrEnum(

@@ -42,6 +42,21 @@ def read_prompts(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
     return [as_list("prompt", prompt) for prompt in listed]
 
 
+def with_processor_kwargs(prompts: Sequence[Prompt], given: object) -> list[Prompt]:
+    """A call's `mm_processor_kwargs` go to the prompts that have none of their own."""
+    if not isinstance(given, Mapping | None):
+        raise checks.refuse("mm_processor_kwargs", given, "a dict")
+
+    def with_given(prompt: Prompt) -> Prompt:
+        if isinstance(prompt, Chat) and prompt.mm_processor_kwargs is None:
+            return replace(prompt, mm_processor_kwargs=given)
+        if isinstance(prompt, Mapping) and prompt.get("mm_processor_kwargs") is None:
+            return {**prompt, "mm_processor_kwargs": given}
+        return prompt
+
+    return [*map(with_given, prompts)] if given else [*prompts]
+
+
 def as_list(name: str, value: Any) -> Any:
     """An array or a column as a list. The engine checks any other value, with its request."""
     return (

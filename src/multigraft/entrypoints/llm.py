@@ -21,6 +21,7 @@ from multigraft.entrypoints.calls import (
     one_each,
     raises,
     read_prompts,
+    with_processor_kwargs,
 )
 from multigraft.entrypoints.pooling import PoolingMethods
 from multigraft.entrypoints.progress import Progress
@@ -49,9 +50,10 @@ class LLM(PoolingMethods):
         priority: Priorities = None,
         use_tqdm: bool | Callable[..., Any] = True,
         on_error: str = "raise",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """An output for each prompt, in order. With `on_error="return"`, see each one's `error`."""
-        listed = read_prompts(prompts)
+        listed = with_processor_kwargs(read_prompts(prompts), mm_processor_kwargs)
         handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
         run(handle.process())
         with (
@@ -71,8 +73,9 @@ class LLM(PoolingMethods):
         priority: Priorities = None,
         use_tqdm: bool | Callable[..., Any] = False,
         on_error: str = "raise",
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        listed = read_prompts(prompts)
+        listed = with_processor_kwargs(read_prompts(prompts), mm_processor_kwargs)
         handle = self._handle(listed, sampling_params, lora_request, priority, on_error)
         with Progress[RequestOutput](len(listed), use_tqdm) as progress:
             async with aclosing(handle.aoutputs()) as outputs:
@@ -94,6 +97,7 @@ class LLM(PoolingMethods):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
         options = {
@@ -110,7 +114,7 @@ class LLM(PoolingMethods):
                 as_list(f"messages[{index}]", each) for index, each in enumerate(listed)
             ]
         return self.generate(
-            [Chat(conversation, options) for conversation in conversations],
+            [Chat(each, options, mm_processor_kwargs=mm_processor_kwargs) for each in conversations],
             sampling_params,
             lora_request=lora_request,
             priority=priority,

@@ -24,6 +24,7 @@ from multigraft.entrypoints.calls import (
     one_each,
     raises,
     read_prompts,
+    with_processor_kwargs,
 )
 from multigraft.entrypoints.progress import Progress
 from multigraft.utils import checks
@@ -45,6 +46,7 @@ class Options(TypedDict, total=False):
     on_error: str
     truncate_prompt_tokens: int | None
     tokenization_kwargs: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
     # For conversations, and for the pairs of `score`.
     chat_template: str | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -117,10 +119,12 @@ class PoolingMethods:
         on_error: str = "raise",
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
     ) -> list[Any]:
+        prompts = with_processor_kwargs(prompts, mm_processor_kwargs)
         given = one_each("pooling_params", params, len(prompts))
         distinct = {id(each): each for each in given}  # The engine checks each object once.
         tasked = {key: with_task(each, task) for key, each in distinct.items()}
