@@ -114,7 +114,10 @@ class LLM(PoolingMethods):
                 as_list(f"messages[{index}]", each) for index, each in enumerate(listed)
             ]
         return self.generate(
-            [Chat(each, options, mm_processor_kwargs=mm_processor_kwargs) for each in conversations],
+            [
+                Chat(each, options, mm_processor_kwargs=mm_processor_kwargs)
+                for each in conversations
+            ],
             sampling_params,
             lora_request=lora_request,
             priority=priority,
