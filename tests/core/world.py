@@ -1,5 +1,6 @@
 """The real scheduler and adapter store, stepped by hand around the simulator's back end."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from multigraft.core.scheduler import Scheduler, SchedulerConfig
 from multigraft.core.step import run_step
 from multigraft.lora.store import AdapterStore
 from tests.simulation import model
+from tests.simulation.tower import Tower, with_placeholders
 
 
 def adapter(name, size=1):
@@ -92,9 +94,24 @@ class World:
         self.store = AdapterStore(adapter_room, 1, max_cpu_loras, self.loading.append)
         self.scheduler = Scheduler(self.config, self.store, speculator)
         self.backend = backend(self.config)
+        self.tower, self.reading = Tower(self.config.images), []
 
     def add(self, request, caller=None):
         return self.scheduler.add(request, Record(), caller)
+
+    def with_images(self, request, pictures, grids, start=1):
+        """The pictures follow each other in the prompt, and each has crops of these grids."""
+        spans = []
+        for picture in pictures:
+            spans += self.tower.spans(picture, grids, spans[-1].stop + 1 if spans else start, gap=1)
+        prompt = (*request.prompt[:1] * spans[-1].stop, *request.prompt)
+        return replace(request, prompt=with_placeholders(prompt, spans), images=tuple(spans))
+
+    def read_images(self):
+        for job in self.reading:
+            starts = self.tower.lazy.prepare(job.image, job.blend)
+            self.scheduler.encoder.take_patches(job, starts, self.scheduler.end)
+        self.reading.clear()
 
     def load(self, index=0):
         ref = self.loading.pop(index)
@@ -102,21 +119,28 @@ class World:
 
     def step(self):
         plan = self.scheduler.schedule()
-        run_step(self.scheduler, self.backend, plan)
+        self._run(plan)
         return plan
 
     def step_with_starts(self):
         """Like `step`, with the position at which each chunk starts."""
         plan = self.scheduler.schedule()
         chunks = [(sequence, sequence.num_computed, count) for sequence, count in plan]
-        run_step(self.scheduler, self.backend, plan)
+        self._run(plan)
         return chunks
+
+    def _run(self, plan):
+        self.reading += self.scheduler.encoder.open_jobs()
+        run_step(self.scheduler, self.backend, plan)
+        self.tower.pieces.clear()
+        self.scheduler.encoder.encode(self.scheduler.end)
 
     def turn(self):
         """Finish the loads, and step. False when the engine thread would go to sleep."""
         while self.loading:
             self.load()
-        return bool(self.step() or self.loading)
+        self.read_images()
+        return bool(self.step() or self.loading or self.reading or self.tower.pieces)
 
     def drain(self):
         assert not all(self.turn() for _ in range(20_000)), "it never comes to rest"

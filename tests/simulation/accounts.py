@@ -9,17 +9,25 @@ from tests.simulation.model import first_seen
 def check_plan(plan, config):
     assert all(0 < count <= sequence.num_pending for sequence, count in plan), "a bad chunk"
     num_rows = sum(count + len(sequence.draft) for sequence, count in plan)
-    assert num_rows <= config.max_rows, "too many rows in a step"
+    spans = {each: _unsplit_rows(each, count, config) for each, count in plan}
+    assert num_rows - max(spans.values(), default=0) <= config.max_rows, "too many rows in a step"
     for sequence, count in plan:
         end, request = sequence.num_computed + count + len(sequence.draft), sequence.group.request
         assert end < len(request.prompt) + (request.max_tokens or 1), "a draft passes max_tokens"
         assert end <= sequence.capacity, "a step passes its blocks"
     assert len({sequence for sequence, _ in plan}) == len(plan), "a sequence is in a step twice"
-    assert all(count <= (config.max_chunk or count) for _, count in plan), "max_chunk is exceeded"
+    most = config.max_chunk or config.max_rows
+    assert all(count <= max(most, spans[each]) for each, count in plan), "max_chunk is exceeded"
     assert len(plan) <= config.max_num_seqs, "too many sequences in a step"
     if config.max_loras:
         refs = refs_of(sequence.group for sequence, _ in plan)
         assert len(refs) <= config.max_loras, "a step exceeds max_loras"
+
+
+def _unsplit_rows(sequence, count, config):
+    """Those of a bidirectional span that ends a chunk, which may pass the limits."""
+    spans = sequence.group.request.images if config.images.is_bidirectional else ()
+    return sum(span.grid.size for span in spans if span.stop == sequence.num_computed + count)
 
 
 def check_writes(plan, scheduler, seen):

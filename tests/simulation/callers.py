@@ -8,14 +8,15 @@ from tests.simulation.model import alone, score
 class Caller:
     """The caller of one request."""
 
-    def __init__(self, processed, blend, config):
+    def __init__(self, processed, blend, config, towers):
         """`blend` has the content and the strength of each adapter, as of the request's arrival."""
         self.name, self.request, self.blend = processed.raw.request_id, processed.request, blend
         self.scope = blend, self.request.cache_salt, self.request.tenant.name  # of what is shared
+        self.scope += tuple(span.image.digest for span in self.request.images)
         self.items, self.output = [], None
         self.num_tokens, self.hidden = 0, []
         self.is_streaming = self.aborted = False
-        self.solo = alone(self.request, blend, config)
+        self.solo = alone(self.request, blend, config, towers=towers)
         self.excuses = set() if self.solo else {GenerationError}  # errors that it may end with
 
     def receive(self, letter):

@@ -59,6 +59,7 @@ class CheckedDraftModel(BackendDraftModel):
 
     @escapes
     def propose(self, wanted):
+        assert not any(each.group.request.images for each, _ in wanted), "it cannot read images"
         drafts = super().propose(wanted)
         for (sequence, limit), draft in zip(wanted, drafts, strict=True):
             assert len(draft) <= limit, "the model drafts more than was asked"

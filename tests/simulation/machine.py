@@ -3,9 +3,10 @@
 from functools import partial
 
 from multigraft.backends.interface import DEFERRED, DeviceLostError, SequenceOutput
-from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError
+from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError, TowerDeltas
 from multigraft.errors import AdapterError
 from multigraft.lora.loader import Loader
+from tests.simulation.broken import escapes
 from tests.simulation.model import NAN_WEIGHTS, Hashes
 
 _NUM_FOLDERS = 4
@@ -40,6 +41,7 @@ class Device(Hashes):
         return Weights(self, **modules)
 
     def run(self, batch):
+        self._check_rows(batch)
         self._maybe_get_lost()
         self.seconds += 1 + sum(len(seq_input.tokens) for seq_input in batch) / 50
         if self._happens("step failed", 0.5):
@@ -59,6 +61,11 @@ class Device(Hashes):
             outputs[row] = SequenceOutput(False, (), ())
         return outputs
 
+    @escapes
+    def _check_rows(self, batch):
+        num_rows = sum(len(seq_input.tokens) for seq_input in batch)
+        assert num_rows <= self._config.max_rows, "too many rows in a batch"
+
     def _maybe_get_lost(self):
         if self.is_lost or self._happens("device lost", _RARE):
             self.is_lost = True
@@ -68,9 +75,10 @@ class Device(Hashes):
 class Folders:
     """A source is a number, because the order of a set of strings would differ in a replay."""
 
-    def __init__(self, happens, rng):
-        self._happens, self._rng = happens, rng
+    def __init__(self, happens, rng, has_towers):
+        self._happens, self._rng, self._has_towers = happens, rng, has_towers
         self.contents = {}  # by ref, of every version there has been
+        self.towers = {}  # likewise, the content of its changes to the tower, or None
         self.refs = [self._write(source) for source in range(_NUM_FOLDERS)]
 
     def rewrite(self):
@@ -83,11 +91,16 @@ class Folders:
         # Few contents, so that two folders or versions sometimes hold the same weights.
         content = NAN_WEIGHTS if self._happens("NaN adapter", 0.3) else self._rng.randint(1, 9)
         version, num_values = len(self.contents), self._rng.choice([1, 1, 2, 3])
-        adapter = Adapter(str(content), {"content": content, "num_values": num_values})
+        tower = self._rng.choice([None, None, 1, 2]) if self._has_towers else None
+        if tower:  # An adapter's digest says nothing of its tower, so let them be equal.
+            content = min(content, 1)
+            tower = NAN_WEIGHTS if self._happens("NaN tower", 1) else tower
+        deltas = None if tower is None else TowerDeltas(str(tower), {"content": tower})
+        adapter = Adapter(str(content), {"content": content, "num_values": num_values}, (), deltas)
         is_broken = self._happens("broken adapter", 1)
         read = partial(self._read, source, version, None if is_broken else adapter)
         ref = AdapterRef(source, version, num_values, read)
-        self.contents[ref] = content
+        self.contents[ref], self.towers[ref] = content, tower
         return ref
 
     def _read(self, source, version, adapter):

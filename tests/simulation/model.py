@@ -1,5 +1,6 @@
 """A back end whose token is a hash of the cache that it reads, and a request's solo output."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from multigraft.core.sequence import Sequence
 NUM_SAMPLED, VOCAB = 50, 52
 RAISES, NAN = 50, 51  # tokens that make a step raise, and a row turn to NaN
 STOP_TEXT = 3  # a token that completes a stop string, which only the output processor sees
+IMAGE, IMAGE_INPUT = 10, 11  # what a prompt has for an image's embedding, and what a step has
 NAN_WEIGHTS = 0  # the content of an adapter that turns every row to NaN
 _GARBAGE = -7
 
@@ -20,6 +22,13 @@ def attend(token, position, blend, seen):
     if token == NAN or None in seen or any(content == NAN_WEIGHTS for content, _ in blend):
         return None
     return hash((token, position, blend, *seen))
+
+
+def embedding(picture, crop, row, towers):
+    """`towers` has the content and the strength of each change to the tower."""
+    if any(content == NAN_WEIGHTS for content, _ in towers):
+        return math.nan
+    return float(score(hash((picture, crop, row, towers))))
 
 
 def pick(value, spec):
@@ -67,13 +76,28 @@ class Hashes:
         for cache, blocks in zip(self._tables, seq_input.blocks, strict=True):
             cache[blocks[index] * self._config.block_size + offset] = value
 
+    def _tokens(self, seq_input):
+        """Each with any embeddings that it sees, and any rotary positions of its own."""
+        tokens, rotary = seq_input.tokens, seq_input.rotary_positions
+        if self._config.images.has_mrope:
+            positions = np.arange(len(tokens)) + seq_input.start
+            axes = rotary if seq_input.images else np.tile(positions + rotary, (3, 1))
+            tokens = [*map(_placed, tokens, positions.tolist(), axes.T.tolist())]
+        else:
+            assert not rotary, "a model without M-RoPE got rotary positions"
+        for first, embeddings in seq_input.images:
+            tokens, values = [*tokens], embeddings[:, 0].tolist()
+            for row in range(len(values)):
+                tokens[first + row] = _with_image(tokens[first + row], values[row:], self._config)
+        return tokens
+
     def _compute(self, seq_input):
         config, size = self._config, self._config.block_size
         blend = tuple([(weights.content, strength) for weights, strength in seq_input.adapters])
         tables = list(zip(config.windows, self._tables, seq_input.blocks, strict=True))
         rows, writes = [], dict(seq_input.state_writes)
         state = [self._states[seq_input.state]] if self._states and seq_input.start else []
-        for position, token in enumerate(seq_input.tokens, seq_input.start):
+        for position, token in enumerate(self._tokens(seq_input), seq_input.start):
             seen = [
                 cache[blocks[each // size] * size + each % size]
                 for window, cache, blocks in tables
@@ -105,6 +129,40 @@ class Hashes:
         return SequenceOutput(True, [pick(row, spec) for row, spec in sampled], scores)
 
 
+def _placed(token, position, axes):
+    return token if token == NAN or axes == [position] * 3 else (token, *axes)
+
+
+def _with_image(token, embeddings, config):
+    """`embeddings` are those from its own to its crop's end."""
+    return token, *(embeddings if config.images.is_bidirectional else embeddings[:1])
+
+
+def _read_prompt(request, starts, towers, config):
+    """The prompt's tokens as the model reads them, and the shift of later rotary positions."""
+    tokens, shift, has_mrope = [], 0, config.images.has_mrope
+
+    def read_text(stop):
+        for at in range(len(tokens), stop):
+            tokens.append(_placed(request.prompt[at], at, [at + shift] * 3))
+
+    for span in request.images:
+        read_text(span.start)
+        active = (each for each, at in zip(towers, starts, strict=True) if at <= span.start)
+        blend, rows = tuple(each for each in active if each[0] is not None), range(span.grid.size)
+        values = [embedding(span.image.digest[0], span.crop, row, blend) for row in rows]
+        if math.isnan(values[0]):
+            return None, 0
+        first = span.start + shift
+        for row in rows:
+            axes = [first, first + row // span.grid.width, first + row % span.grid.width]
+            token = _placed(IMAGE_INPUT, len(tokens), axes) if has_mrope else IMAGE_INPUT
+            tokens.append(_with_image(token, values[row:], config))
+        shift = max(axes) + 1 - span.stop if has_mrope else 0
+    read_text(len(request.prompt))
+    return tokens, shift
+
+
 def first_seen(position, window):
     return max(position + 1 - window, 0) if window else 0
 
@@ -125,12 +183,17 @@ class Solo(NamedTuple):
     values: list[int]  # what the model caches for each token, which is also the next one's score
 
 
-def alone(request, blend, config, stop_text=STOP_TEXT):
+def alone(request, blend, config, stop_text=STOP_TEXT, towers=()):
     """Each sample as it is with no scheduler, no blocks and no draft.
 
     None if the model fails on this request.
     """
     prompt, values, starts = request.prompt, [], request.activations or [0] * len(blend)
+    for span in request.images if config.images.is_bidirectional else ():
+        starts = [span.start if span.start < at < span.stop else at for at in starts]
+    tokens, shift = _read_prompt(request, starts, towers, config)
+    if tokens is None:
+        return None
 
     def push(values, token):
         position = len(values)
@@ -139,7 +202,7 @@ def alone(request, blend, config, stop_text=STOP_TEXT):
         active = tuple(each for each, at in zip(blend, starts, strict=False) if at <= position)
         values.append(attend(token, position, active, seen + state))
 
-    for token in prompt:
+    for token in tokens:
         push(values, token)
     if RAISES in prompt or None in values:
         return None
@@ -152,6 +215,6 @@ def alone(request, blend, config, stop_text=STOP_TEXT):
         while not is_over:
             token = pick(own[-1], sequence.sample_spec())
             is_over = sequence.append(token) or token == stop_text
-            push(own, token)
+            push(own, _placed(token, len(own), [len(own) + shift] * 3))
         samples.append(Solo(list(sequence.tokens), own))
     return samples

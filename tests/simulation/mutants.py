@@ -13,10 +13,11 @@ from tempfile import TemporaryDirectory
 import multigraft  # so that each child finds the libraries imported
 from tests.simulation.bugs import BUGS
 from tests.simulation.draft_bugs import DRAFT_BUGS
+from tests.simulation.image_bugs import IMAGE_BUGS
 from tests.simulation.policy_bugs import POLICY_BUGS
 from tests.simulation.prompt_bugs import PROMPT_BUGS
 
-ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS, *PROMPT_BUGS]
+ALL_BUGS = [*BUGS, *POLICY_BUGS, *DRAFT_BUGS, *PROMPT_BUGS, *IMAGE_BUGS]
 NUM_SEEDS = 1800  # The tests run the same, so they would catch each bug too.
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 from itertools import count
 
+from multigraft.core.images.config import ImageConfig, StageCost
 from multigraft.core.request import Tenant
 from tests.core.world import Blank, World, request
 
@@ -15,7 +16,7 @@ _ENDLESS = 2000  # tokens; more than those steps compute
 class Floods:
     """Each flood is one call, which could use every step alone."""
 
-    def __init__(self, rng, max_num_seqs):
+    def __init__(self, rng, max_num_seqs, **config):
         self.max_rows, self._context = rng.choice([8, 16, 32]), rng.choice([500, 10**9])
         self.world = World(
             Blank,
@@ -23,6 +24,7 @@ class Floods:
             max_rows=self.max_rows,
             max_num_seqs=max_num_seqs,
             break_even_context=self._context,
+            **config,
         )
         self.work, self._salts = Counter(), map(str, count())
 
@@ -64,6 +66,26 @@ def _tenants_share_by_weight(rng):
             for tenant in tenants
         ]
         assert max(shares) - min(shares) <= floods.max_rows / 4 + 4, "a tenant has an unfair share"
+
+
+def _images_are_charged_like_prompts(rng):
+    """One stage of this tower is far more work than a step, and has attention."""
+    costs, side = (StageCost(0.1, 0.0001),) * 50, 40
+    floods = Floods(rng, 64, images=ImageConfig(stages=costs))
+    world, tenants = floods.world, [Tenant("a", rng.choice([1, 3])), Tenant("b")]
+    tenants = rng.choice([tenants, tenants[:1] * 2])
+    floods.add(rng.choice(_KINDS[:2]), "text", tenant=tenants[0])
+    world.add(world.with_images(request([1], tenant=tenants[1]), [1], [(side, side)], start=0))
+    floods.step()
+    world.read_images()
+    floods.work.clear()
+    for _ in range(_NUM_STEPS):
+        floods.step()
+        work = sum(len(rows) for *_, rows in world.tower.pieces) * (0.1 + 0.0001 * side**2)
+        assert work <= floods.max_rows + 1, "an image takes more than a step"
+        floods.work["image"] += work
+    text, image = floods.work["text"] / tenants[0].weight, floods.work["image"] / tenants[1].weight
+    assert abs(text - image) <= 2 * floods.max_rows + 4, "an image has an unfair share"
 
 
 def _calls_share_equally(rng, max_num_seqs):
@@ -116,6 +138,7 @@ _CHECKS = {
     "tenants' shares": _tenants_share_by_weight,
     "calls' shares": partial(_calls_share_equally, max_num_seqs=64),
     "calls' shares of two seats": partial(_calls_share_equally, max_num_seqs=2),
+    "images' shares": _images_are_charged_like_prompts,
     "long prompt among newcomers": _a_long_prompt_finishes_among_newcomers,
 }
 

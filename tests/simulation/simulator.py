@@ -16,6 +16,7 @@ from unittest.mock import patch
 from multigraft.core import policy, scheduler, snapshots, waiting
 from multigraft.core.step import run_step
 from multigraft.engine import loop, speculation
+from multigraft.engine.loop_client import LoopClient
 from multigraft.engine.output_processor import OutputProcessor
 from multigraft.engine.output_queue import OutputQueue
 from multigraft.errors import AdapterError, EngineClosedError, GenerationError
@@ -23,6 +24,7 @@ from tests.simulation import accounts
 from tests.simulation.broken import Broken, escapes
 from tests.simulation.callers import Caller
 from tests.simulation.draft_model import COST, CheckedDraftModel
+from tests.simulation.images import Images, with_images
 from tests.simulation.machine import Device, Folders, SlowLoader
 from tests.simulation.model import STOP_TEXT
 from tests.simulation.shares import simulate_floods
@@ -32,6 +34,7 @@ from tests.simulation.waits import Waits
 
 _FLOOD_EVERY = 8  # seeds
 _KINDS_EVERY = 3  # seeds, which have requests for hidden states, and activated LoRA
+_IMAGES_EVERY = 5  # seeds
 _MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
 
 
@@ -75,13 +78,15 @@ def simulate(seed):
 class Simulation:
     def __init__(self, seed, patches):
         self.rng, self.seen = random.Random(seed), Counter()
-        self.setup = setup = draw_setup(self.rng)
+        setup, has_images = draw_setup(self.rng), seed % _IMAGES_EVERY == _IMAGES_EVERY - 1
+        self.setup = setup = with_images(self.rng, setup) if has_images else setup
         self.now, self.num_ticks, self.is_swept = 0.0, 0, False
         self.calls, self.woken, self.open = {}, [], {}  # by queue; queues; by request's id
         self.commands, self.owners, self.held_since = deque(), {}, {}
         self.arrived, self._has_kinds = [], seed % _KINDS_EVERY == 0
         self.device = Device(setup, self.happens, self.rng, self._blame)
-        self.folders = Folders(self.happens, self.rng)
+        self.folders = Folders(self.happens, self.rng, has_images)
+        self.images = Images(self, patches) if has_images else None
         for module, name, value in [
             (waiting, "MAX_OVERTAKES", setup.max_overtakes),
             (scheduler, "_LOOKAHEAD", setup.lookahead),
@@ -99,7 +104,7 @@ class Simulation:
             (speculation, "logger", SimpleNamespace(error=lambda *_, **__: None)),
         ]:
             patches.enter_context(patch.object(module, name, value))
-        self.client = loop.LoopClient()
+        self.client = LoopClient()
         self.client._thread = threading.current_thread()
         self.client.commands = SimpleNamespace(
             put=self.commands.append, get=self._get, qsize=self._look
@@ -111,7 +116,8 @@ class Simulation:
         drafting = setup.speculator and make_speculation(self, model)
         self.speculator = drafting and drafting.speculator
         self.loop = loop.EngineLoop(
-            self.client, self.device, setup.config, setup.max_cpu_loras, None, drafting, copier
+            *(self.client, self.device, setup.config, setup.max_cpu_loras, None, drafting, copier),
+            self.images and self.images.tower,
         )
         self.scheduler, self.store = self.loop._scheduler, self.loop.store
         self.loader = self.loop._loader
@@ -144,10 +150,10 @@ class Simulation:
         if not self.commands:
             self._check()
             assert not self.held_since, "the engine sleeps on a stream's tokens"
-            assert not self.open or self.loader.pending, "the engine sleeps, and a request hangs"
+            assert not self.open or self._has_threads, "the engine sleeps, and a request hangs"
             assert not self.client._settled or self.client._settled.is_set(), "stats() would hang"
         while not self.commands:
-            if self._has_faults or self.loader.pending:
+            if self._has_faults or self._has_threads:
                 self._tick()
             else:
                 self._wind_down()
@@ -161,6 +167,8 @@ class Simulation:
         accounts.check_writes(plan, self.scheduler, self.seen)
         accounts.check_owners(plan, self.owners, self.setup.config)
         self.waits.after(plan)
+        if self.images:
+            self.images.check_plan(plan)
         for sequence, count in plan:
             group, start = sequence.group, sequence.num_computed
             self.seen["chunk ended at an activation"] += start + count in group.activations
@@ -208,6 +216,10 @@ class Simulation:
     def _has_faults(self):
         return self.num_ticks < self.setup.num_ticks
 
+    @property
+    def _has_threads(self):
+        return bool(self.loader.pending or (self.images and self.images.reads))
+
     def happens(self, fault, weight):
         if happens := self._has_faults and self.rng.random() < weight * self.setup.fault_rate:
             self.seen[fault] += 1
@@ -233,6 +245,8 @@ class Simulation:
         for ref in list(self.loader.pending):
             if rng.random() < self.setup.load_rate:
                 self._finish_load(ref)
+        if self.images:
+            self.images.tick()
         if self.happens("closed early", 0.03):
             self.client.close()
 
@@ -248,10 +262,13 @@ class Simulation:
             self.arrived.append(processed)
             if self._has_kinds:
                 processed = draw_kind(self.rng, processed)
-            blend = tuple(
-                (self.folders.contents[ref], by) for ref, by in processed.request.adapters
+            if self.images:
+                processed = self.images.add_to(processed)
+            blend, towers = (
+                tuple((contents[ref], by) for ref, by in processed.request.adapters)
+                for contents in (self.folders.contents, self.folders.towers)
             )
-            caller = Caller(processed, blend, self.setup.config)
+            caller = Caller(processed, blend, self.setup.config, towers)
             caller.is_streaming = is_streaming
             requests[index], callers[index], self.open[id(processed.request)] = (
                 processed,
@@ -283,6 +300,8 @@ class Simulation:
     def _check(self):
         self._read_items()
         accounts.check_blocks(self.scheduler, self.setup.config)
+        if self.images:
+            self.images.check()
         if self.draft_model:
             self.draft_model.check(self.scheduler.running)
         assert all(map(self.store.is_loading, self.loader.pending)), "a load has lost its bytes"
@@ -308,6 +327,10 @@ class Simulation:
                     self.seen["cached"] += letter.num_cached_tokens > 0
                     if letter.num_cached_tokens:
                         config, starts = self.setup.config, caller.request.activations
+                        self.seen["cached into an image"] += any(
+                            span.start < letter.num_cached_tokens < span.stop
+                            for span in caller.request.images
+                        )
                         self.seen["cached and pooled"] += bool(caller.hidden)
                         self.seen["cached up to an activation"] += (
                             min(starts, default=0) >= letter.num_cached_tokens

@@ -35,6 +35,10 @@ REACHED = (
     "drafted from an earlier answer",
     *("pooled", "cached and pooled", "cached up to an activation"),
     *("chunk ended at an activation", "drafted after an activation"),
+    *("stepped while an image was read", "image waited for a place", "encoding shared"),
+    *("crop encoded in several steps", "span passed the budget", "cached into an image"),
+    *("drafted after an image", "tower failed to load", "image unreadable", "encoding failed"),
+    *("NaN tower", "images' shares"),
     *("tenants' shares", "calls' shares", "calls' shares of two seats"),
     *("long prompt among newcomers", "urgent newcomer"),
 )

@@ -11,6 +11,10 @@ def _tenant(group):
     return group.request.tenant.name
 
 
+def lacks_embeddings(sequence):
+    return any(crop.embeddings is None for crop in getattr(sequence, "crops", {}).values())
+
+
 def _queue(group):
     return _tenant(group), group.request.priority
 
@@ -46,7 +50,10 @@ class Waits:
 
     def after(self, plan):
         running, seated = self._scheduler.running, dict(plan)
-        assert plan or not running, "a step is empty, and a sequence could run"
+        is_empty = not (plan or self._scheduler.encoder.planned)
+        assert not is_empty or all(map(lacks_embeddings, running)), (
+            "a step is empty, and a sequence could run"
+        )
         self._check_blocks_are_kept(seated)
         # Preemption and max_loras take back a seat, or refuse one, whatever the order of turns.
         is_over = len(refs_of(self._groups)) > (self._config.max_loras or math.inf)
@@ -80,6 +87,8 @@ class Waits:
     def _check_priority(self, seated):
         """A sequence gets a token only once its tenant's more urgent ones have all they want."""
         for each in self._scheduler.running:
+            if lacks_embeddings(each):
+                continue
             if seated.get(each, 0) < min(each.num_ready, self._config.max_chunk or math.inf):
                 for other in seated:
                     if other.group.request.priority > each.group.request.priority:
@@ -152,6 +161,8 @@ class Waits:
     @property
     def _has_room_for_each_tenant(self):
         dearest = 2 + MAX_LENGTH / self._config.break_even_context
+        if self._config.images.stages:  # One piece or span may fill a step.
+            dearest = math.inf
         room = min(self._scheduler.num_seats, self._config.max_rows // dearest)
         return self._num_tenants <= max(room, 1)
 
@@ -160,12 +171,13 @@ class Waits:
         for group in self._newcomers:
             if group.call in calls:
                 self._seen["newcomer in a full step"] += len(seated) < len(self._scheduler.running)
-            elif self._can_start(group):
+            elif not group.request.images and self._can_start(group):
                 yield group.number
 
     def _late_tenants(self, seated):
+        served = (*seated, *filter(lacks_embeddings, self._scheduler.running))
         return sorted(
-            {_tenant(each.group) for each in self._running} - {_tenant(e.group) for e in seated}
+            {_tenant(each.group) for each in self._running} - {_tenant(e.group) for e in served}
         )
 
     def _can_start(self, group):

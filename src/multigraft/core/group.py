@@ -53,6 +53,7 @@ class Call:
     running: list["Sequence"] = field(default_factory=list)  # with blocks; oldest first
     work: float = 0.0  # on the policy's virtual clock
     last_step: int = 0  # in which its stream had a seat
+    image_turn: int = 0  # in its tenant's queue for reading images; 0 until it has one to read
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -110,7 +110,7 @@ class Scheduler:
             seats = self._seats(budget)
             any(seats.give(each, most_work=0) for each in self.running)
             plan = [(each, count) for each, count in seats.tokens.items() if count]
-        if self.encoder.holders:  # only now, so that samples that have just started share crops
+        if self.encoder.holders:  # only now, so that sequences that have just started share crops
             self.encoder.release_computed()
         self.num_rows = budget.num_rows
         if self.cache.slots:
@@ -260,6 +260,8 @@ class Scheduler:
         return is_spent or len(call.running) >= self.num_seats or call in self._losers
 
     def _must_wait(self, group: SequenceGroup) -> bool:
+        if group.request.images and self.encoder.is_backed_up(group.call):
+            return True
         return group.is_awaiting or self._blocked.holds_back(group, self.running)
 
     def _is_hopeless(self, group: SequenceGroup, length: int, attempts: _Attempts) -> bool:

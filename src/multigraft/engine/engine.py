@@ -25,7 +25,7 @@ from multigraft.engine.handle import RequestHandle
 from multigraft.engine.images.tower import LazyTower
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
-from multigraft.engine.loop import LoopClient
+from multigraft.engine.loop_client import LoopClient
 from multigraft.engine.output_queue import OutputQueue
 from multigraft.engine.pooling.rules import require_generation, served_by
 from multigraft.engine.pooling.scoring import Scoring

@@ -12,7 +12,7 @@ from multigraft.api.outputs import CompletionOutput, RequestOutput
 from multigraft.core.adapter import StaleAdapterError
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
-from multigraft.engine.loop import LoopClient
+from multigraft.engine.loop_client import LoopClient
 from multigraft.engine.output_queue import IndexedOutput, OutputQueue, wake
 from multigraft.engine.shared_work import SharedWork
 from multigraft.errors import (

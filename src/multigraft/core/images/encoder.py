@@ -1,24 +1,19 @@
 """Gives running sequences their images' embeddings: shared, from the cache, or by encoding."""
 
-from collections import Counter, defaultdict
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from multigraft.backends.interface import DeviceLostError
 from multigraft.core.group import Call, SequenceGroup
+from multigraft.core.images import places
 from multigraft.core.images.cache import CropKey, EmbeddingCache
 from multigraft.core.images.config import ImageConfig
 from multigraft.core.images.job import Crop, Job, Starts
 from multigraft.core.images.keys import tower_blend
 from multigraft.core.images.sequence import ImageSequence
 from multigraft.errors import GenerationError, MultigraftError
-
-# An open job holds its image's patches and at most one encoding. Each tenant has its own bounds, so
-# none waits for another's image. A call may always read one image while it encodes another, and
-# two more places are for other calls. Small images get further places, to fill a GPU's step.
-OPEN_FOR_A_CALL, OPEN_FOR_CALLS = 2, 4
-MAX_OPEN, MAX_OPEN_PATCHES = 16, 2**15
 
 End = Callable[[SequenceGroup, MultigraftError], None]  # ends a request, and so frees its crops
 
@@ -34,35 +29,35 @@ class Encoder:
         self.planned: dict[Crop, None] = {}  # that have pieces in this step
         self.num_queries = self.num_hits = self.num_encoded = 0  # of crops
         self._crops: dict[CropKey, Crop] = {}  # that are held
-        self._open: dict[Job, None] = {}
-        self._may_open = False  # whether a job has come or gone since the last were opened
+        self.places = places.Places()
 
     def hold(self, sequence: ImageSequence) -> None:
         """Take the crops that the sequence's prefix hit leaves."""
         for index in range(sequence.num_passed, len(sequence.spans)):
             crop = sequence.crops[index] = self._crop(sequence, index)
             crop.users[sequence] = self.holders[sequence] = None
+        if sequence.first_missing is not None:
+            self.places.enqueue(sequence.group.call)
 
     def free(self, sequence: ImageSequence) -> None:
         self._release(sequence, len(sequence.spans))
 
     def release_computed(self) -> None:
+        """A sample that has yet to start may need a crop again, if its hit ends inside that."""
         for sequence in [*self.holders]:
-            self._release(sequence, sequence.num_passed)
+            if sequence.group not in sequence.group.call.waiting:
+                self._release(sequence, sequence.num_passed)
 
     def open_jobs(self) -> list[Job]:
         """The jobs whose patches should now be read. `take_patches` gets the result of each."""
-        if not self._may_open:
-            return []
-        self._may_open, opened = False, []
-        by_tenant: dict[str, dict[Job, ImageSequence]] = defaultdict(dict)
-        for job in self.jobs.values():
-            by_tenant[job.tenant][job] = job.owner
-        for owners in by_tenant.values():
-            while chosen := _next_to_open(owners):
-                chosen.is_open, self._open[chosen] = True, None
-                opened.append(chosen)
-        return opened
+        return self.places.fill(self.holders, self._first_unopened)
+
+    def is_backed_up(self, call: Call) -> bool:
+        """Whether more of a call's requests with images would only hold blocks while they wait."""
+        if len(call.running) < places.MAX_OPEN:
+            return False
+        sequence = call.running[-places.MAX_OPEN]
+        return isinstance(sequence, ImageSequence) and bool(self._first_unopened(sequence))
 
     def take_patches(self, job: Job, result: Starts | MultigraftError, end: End) -> None:
         if not job.crops:  # Its requests have left.
@@ -75,13 +70,13 @@ class Encoder:
 
     def next_crop(self, sequence: ImageSequence) -> Crop | None:
         """The crop that gets a sequence's share of the step, if any can be encoded now."""
-        keys = {crop.key[0]: None for crop in sequence.crops.values() if crop.embeddings is None}
-        jobs = [self.jobs[key] for key in keys]
-        if jobs and not any(job.is_open for job in jobs):
-            # Less urgent jobs may get no share of their own, so it helps them to free a place.
-            call = sequence.group.call
-            own = (job for job in self._open if job.tenant == call.tenant)
-            jobs = [job for job in own if job.owner.group.call.priority > call.priority]
+        if sequence.first_missing is None:
+            return None
+        call = sequence.group.call
+        opened = self.places.of(call.tenant)
+        jobs = [job for job in opened if any(sequence in crop.users for crop in job.crops)]
+        # Less urgent jobs may get no share of their own, so it helps them to free a place.
+        jobs = jobs or [job for job in opened if job.call.priority > call.priority]
         crops = (crop for job in jobs if job.starts for crop in job.crops)
         return next((crop for crop in crops if crop.stage < len(self.config.stages)), None)
 
@@ -103,7 +98,6 @@ class Encoder:
         self.num_queries += 1
         self.num_hits += cached is not None or key in self._crops
         if crop := self._crops.get(key):
-            self._may_open |= crop.embeddings is None  # Its job may have a new owner.
             return crop
         crop = self._crops[key] = Crop(key, size, cached)
         if cached is None:
@@ -112,11 +106,16 @@ class Encoder:
             job = self.jobs.setdefault(image_key, new)
             job.crops.append(crop)
             job.num_patches += size
-            self._may_open = True
         return crop
 
+    def _first_unopened(self, sequence: ImageSequence) -> Job | None:
+        crops = sequence.crops.values()
+        jobs = (self.jobs[crop.key[0]] for crop in crops if crop.embeddings is None)
+        return next((job for job in jobs if not job.is_open), None)
+
     def _release(self, sequence: ImageSequence, num_spans: int) -> None:
-        released = [sequence.crops.pop(index) for index in [*sequence.crops] if index < num_spans]
+        passed = [*itertools.takewhile(lambda index: index < num_spans, sequence.crops)]
+        released = [sequence.crops.pop(index) for index in passed]
         kept = {*sequence.crops.values()} if released else ()  # A prompt may repeat an image.
         for crop in dict.fromkeys(each for each in released if each not in kept):
             del crop.users[sequence]
@@ -133,10 +132,10 @@ class Encoder:
         job.crops.remove(crop)
         if not job.crops:
             del self.jobs[crop.key[0]]
-            self._open.pop(job, None)
+            self.places.leave(job)
             if job.cancel_read:
                 job.cancel_read()
-            job.starts, job.cancel_read, self._may_open = (), None, True
+            job.starts, job.cancel_read = (), None
 
     def _run(self, crop: Crop) -> None:
         image_key, index = crop.key
@@ -161,23 +160,6 @@ class Encoder:
 def _fail(users: list[ImageSequence], error: MultigraftError, end: End) -> None:
     for user in users:
         end(user.group, type(error)(*error.args))
-
-
-def _next_to_open(owners: dict[Job, ImageSequence]) -> Job | None:
-    """Of one tenant's jobs: the most urgent, then one of the call with the fewest, if it fits."""
-    opened = [job for job in owners if job.is_open]
-    by_call: Counter[Call] = Counter(owners[job].group.call for job in opened)
-
-    def rank(job: Job) -> tuple[object, ...]:
-        call = owners[job].group.call
-        return call.priority, by_call[call], owners[job].seniority
-
-    if not (job := min((each for each in owners if not each.is_open), key=rank, default=None)):
-        return None
-    if len(opened) < OPEN_FOR_CALLS and by_call[owners[job].group.call] < OPEN_FOR_A_CALL:
-        return job
-    num_patches = sum(each.num_patches for each in (*opened, job))
-    return job if len(opened) < MAX_OPEN and num_patches <= MAX_OPEN_PATCHES else None
 
 
 def encoding_failure(error: BaseException) -> MultigraftError:

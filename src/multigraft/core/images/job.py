@@ -2,9 +2,11 @@
 
 from collections import abc
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from multigraft.backends.interface import Encoding
+from multigraft.core.group import Call
 from multigraft.core.images.cache import CropKey
 from multigraft.core.images.config import ImageConfig
 from multigraft.core.images.keys import TowerBlend
@@ -69,6 +71,6 @@ class Job:
         return [*{user: None for crop in self.crops for user in crop.users}]
 
     @property
-    def owner(self) -> "ImageSequence":
-        """The most urgent of its users, and then the oldest."""
-        return min(self.users, key=lambda user: (user.group.call.priority, user.seniority))
+    def call(self) -> Call:
+        """The most urgent that wants it, and then the oldest."""
+        return min((user.group.call for user in self.users), key=attrgetter("priority", "number"))

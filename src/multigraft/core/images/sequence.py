@@ -46,14 +46,17 @@ class ImageSequence(Sequence):
         return bisect.bisect(self._stops, self.num_computed)
 
     @property
+    def first_missing(self) -> int | None:
+        """The index of the first span that waits for its embeddings."""
+        return next((index for index, crop in self.crops.items() if crop.embeddings is None), None)
+
+    @property
     def num_ready(self) -> int:
         """A chunk ends before a crop without embeddings, and never in a bidirectional one."""
         start = self.num_computed
         end = start + super().num_ready
-        for index, crop in self.crops.items():
-            if crop.embeddings is None:
-                end = min(end, max(self.spans[index].start, start))
-                break
+        if (missing := self.first_missing) is not None:
+            end = min(end, max(self.spans[missing].start, start))
         if self._config.is_bidirectional and end > start:
             end = min(end, start + self._max_chunk)
             if span := span_around(self.spans, end):

@@ -23,13 +23,15 @@ class ImageReader:
         self._pool = WorkerPool("multigraft-image", _MAX_THREADS, _MAX_THREADS_EACH)
 
     def start(self, job: Job) -> None:
-        current_tenant.set(job.tenant)
+        before = current_tenant.set(job.tenant)
         try:
             future: Future[None] = self._pool.submit(partial(self._read, job))
         except RuntimeError as error:  # No thread could start.
             self._on_result(job, encoding_failure(error))
         else:
             job.cancel_read = future.cancel
+        finally:
+            current_tenant.reset(before)
 
     def close(self) -> None:
         self._pool.close()

@@ -17,6 +17,7 @@ from multigraft.core.adapter import TowerDeltas
 from multigraft.core.images.job import Starts
 from multigraft.core.images.keys import TowerBlend
 from multigraft.core.images.spans import ImageRef
+from multigraft.errors import AdapterError
 from multigraft.model.operands import Buffer, Weight
 from multigraft.model.vision.tower import Floats, Tower
 
@@ -40,6 +41,8 @@ class LazyTower:
         self._lock = threading.Lock()
 
     def prepare(self, image: ImageRef, blend: TowerBlend) -> Starts:
+        if refusal := next((deltas.refusal for deltas, _ in blend if deltas.refusal), ""):
+            raise AdapterError(refusal)
         backend, table = self._load()
         adapters = []
         for deltas, strength in blend:
