@@ -1,20 +1,27 @@
 """SmolVLM's published weights, in processes that have no PyTorch."""
 
-import json
 import re
 import sys
 
 from tests.test_examples import run
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# transformers imports Pillow wherever it finds it, so the program hides it.
 ONLY_TEXT = f"""
-import json, sys
-from multigraft import LLM, SamplingParams
+import sys
 
+sys.modules["PIL"] = None
+from multigraft import LLM, SamplingParams
+from multigraft.backends.cpu.backend import CpuBackend
+
+loads = []
+assert CpuBackend.load_tower
+CpuBackend.load_tower = lambda *given: loads.append(given)
 with LLM("{SMOLVLM}", device="cpu") as llm:
     question = [{{"role": "user", "content": "What is the capital of France?"}}]
     [output] = llm.chat(question, SamplingParams(temperature=0, max_tokens=8))
-print(json.dumps([output.outputs[0].text, "PIL" in sys.modules]))
+assert not loads
+print(output.outputs[0].text)
 """
 
 
@@ -27,5 +34,4 @@ def test_the_example_reads_the_word_that_it_draws():
 
 
 def test_text_needs_no_pillow_and_no_tower():
-    text, has_pillow = json.loads(run(sys.executable, "-c", ONLY_TEXT))
-    assert "Paris" in text and not has_pillow
+    assert "Paris" in run(sys.executable, "-c", ONLY_TEXT)
