@@ -58,3 +58,9 @@ def logits(model, inputs):
     return interpreter.forward(
         model.program, model.read, tokens, images=images, rotary_positions=positions
     )
+
+
+def largest_error(model, oracle, text, images, **processor_options):
+    """Among the logits at all of a prompt's positions."""
+    found = logits(model, oracle.inputs(text, images, **processor_options))
+    return abs(found - oracle.logits(text, images, **processor_options)).max()

@@ -118,7 +118,10 @@ def switches(spec, theta):
         "normalize": (ops.Routing, {"normalize": False}),
         "out_bias": (Attention, {"out_bias": False}),
         "output_norms": (Branch, {"output_norm": None}),
-        "partial_rotary": (Rotary, {"frequencies": lambda each: (*each.frequencies, 0.0)}),
+        "partial_rotary": (
+            Rotary,
+            {"frequencies": lambda each: (*each.frequencies, 0.0), "axes": ()},
+        ),
         "qkv_bias": (Attention, {"qkv_bias": False}),
         "qkv_clip": (Attention, {"qkv_clip": 0.0}),
         "query_growth": (Attention, {"query_growth": None}),

@@ -65,10 +65,10 @@ def _opened(open_with: Callable[..., Model], config: EngineConfig, hub: Hub) -> 
     arguments = config.model, hub, config.revision, length, config_file(config, hub)
     model = open_with(*arguments, overrides)
     may_exceed = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
-    if not (may_exceed and length and length > model.spec.max_positions):
-        return model
-    logger.warning("The model was trained on only %d positions.", model.spec.max_positions)
-    return open_with(*arguments, overrides | {"max_position_embeddings": length})
+    if may_exceed and length and length > model.spec.max_positions:
+        logger.warning("The model was trained on only %d positions.", model.spec.max_positions)
+        model = open_with(*arguments, overrides | {"max_position_embeddings": length})
+    return model.without_vision(config.no_images) if model.vision and config.no_images else model
 
 
 def _with_generation(model: Model, config: EngineConfig, hub: Hub) -> Model:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -79,6 +80,12 @@ class Hub:
         suffices = suffices or holds_any(patterns[:1])
         return self._repository(source, revision).fetch(patterns, suffices)
 
+    def fetcher(self, source: str, revision: str | None) -> Callable[[Sequence[str]], Path]:
+        """`folder` for later, when a relative path might name another folder, or a repository."""
+        if os.path.isdir(expand_home(source)):  # noqa: PTH112
+            return partial(_same_folder, self.folder(source, revision, []))
+        return partial(self.folder, source, revision)
+
     def names(
         self, repository: str, revision: str | None, suffice: Callable[[list[str]], bool]
     ) -> list[str]:
@@ -109,6 +116,10 @@ class Hub:
         if (key := (source, revision)) not in self._repositories:
             self._repositories[key] = Repository(*key, self.download_dir, self.token, self.fresh)
         return self._repositories[key]
+
+
+def _same_folder(folder: Path, _: Sequence[str]) -> Path:
+    return folder
 
 
 def holds_any(names: Sequence[str]) -> Callable[[Path], bool]:

@@ -137,7 +137,7 @@ def open_model(
         files += [name for name in OWN_FILES if (folder / name).exists()]
     model = replace(model, scheme=scheme[0] if scheme else None, locate=checkpoint.locate)
     model = replace(model, read=checkpoint.read, weight_files=tuple(files), quantized=quantized)
-    model = replace(model, fetch=partial(hub.folder, source, revision))
+    model = replace(model, fetch=hub.fetcher(source, revision))
     if not (model.vision and model.fetch):
         return model
     tower = TowerCheckpoint(model.vision, folder, file_format, stored, scheme, model.fetch)

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.extras import is_extra
 from multigraft.model.quantized.bitsandbytes_values import (
     TABLES,
     Floats,
@@ -39,7 +38,7 @@ _SINGLE_EXPERT = re.compile(r"(.+\.experts)\.(gate_up|down)_projs\.(\d+)\.(weigh
 def decode(_: Mapping[str, Any], stored: dict[str, StoredTensor]) -> Tensors:
     rest, found = dict(stored), Tensors()
     for name, tensor in stored.items():
-        if is_extra(name) or name not in rest:
+        if name not in rest:
             continue
         if _STATE in name:
             weight = name.rpartition(_STATE)[0]
@@ -51,7 +50,7 @@ def decode(_: Mapping[str, Any], stored: dict[str, StoredTensor]) -> Tensors:
             module = name.removesuffix(".SCB")
             found[f"{module}.weight"] = _int8(module, tensor, rest)
     for name, tensor in rest.items():
-        if tensor.dtype in ("U8", "I8") and not is_extra(name):
+        if tensor.dtype in ("U8", "I8"):
             raise _damaged(tensor, "is quantized, and its quant_state or SCB is missing")
     return _with_usual_names({**rest, **found})
 

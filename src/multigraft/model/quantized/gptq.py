@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from multigraft.model.extras import is_extra
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.packing import SCALE_DTYPES, ceil_div, expect, fault, take
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors, reading
@@ -62,9 +61,9 @@ def decode(
     rules = [options, *(rule for rule in rules if isinstance(rule, dict))]
     groups = packing.sizes(rule.get(k) for rule in rules for k in ("group_size", "q_group_size"))
     for name, words in stored.items():
-        if name.endswith(".act.scales") and not is_extra(name):
+        if name.endswith(".act.scales"):
             raise fault(words, "is AWQ's scaling of an activation, which is not supported")
-        if name.endswith(".qweight") and not is_extra(name):
+        if name.endswith(".qweight"):
             module = name.removesuffix(".qweight")
             if f"{module}.weight" in stored:
                 raise fault(words, "is stored beside a weight of the same module; keep one")

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from multigraft.model.extras import is_extra
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.packing import SCALE_DTYPES, ceil_div, expect, fault, take
 from multigraft.model.quantized.scaled_tensor import (
@@ -51,7 +50,7 @@ def decode(options: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> Te
     declared = _declared(options)
     for name, codes in stored.items():
         match = _CODES.fullmatch(name)
-        if match and (match[2] or codes.dtype not in DTYPES) and not is_extra(name):
+        if match and (match[2] or codes.dtype not in DTYPES):
             if match[2] and match[1] in tensors:
                 raise fault(codes, "is stored beside a weight of the same module; keep one")
             del tensors[name]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.extras import find_quantized
+from multigraft.model.extras import find_quantized, is_extra
 from multigraft.model.json_file import read_json
 from multigraft.model.quantized import bitsandbytes, methods
 from multigraft.model.quantized.tensor import Tensors
@@ -35,7 +35,6 @@ OWN_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-_WANTED = "tower."
 # These round activations and the KV cache, which are kept at a higher precision here. A model that
 # is made from an FP8 release may keep them under any scheme.
 _UNUSED = re.compile(
@@ -73,6 +72,14 @@ def find_scheme_beside(
 
 
 def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
+    """Tensors that are no part of the decoder stay as they are, so their faults stop no text."""
+    if not scheme:
+        return dict(stored)
+    wanted = {name: tensor for name, tensor in stored.items() if not is_extra(name)}
+    return decode_all(wanted, scheme, folder) | {n: t for n, t in stored.items() if n not in wanted}
+
+
+def decode_all(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
     if not scheme:
         return dict(stored)
     used = {name: tensor for name, tensor in stored.items() if not _UNUSED.search(name)}
@@ -83,12 +90,6 @@ def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) 
             f"the form of {scheme[0]}; check the quantization_config against the weights"
         )
     return tensors
-
-
-def decode_tower(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
-    """`decode` passes over a tower's tensors, which it knows by how their names begin."""
-    decoded = decode({_WANTED + name: each for name, each in stored.items()}, scheme, folder)
-    return {name.removeprefix(_WANTED): each for name, each in decoded.items()}
 
 
 def _checked(options: object, usual_method: str, where: str) -> Found:

@@ -21,7 +21,7 @@ from multigraft.model.checkpoint import (
 from multigraft.model.files import Fetch
 from multigraft.model.operands import Weight
 from multigraft.model.program import weights
-from multigraft.model.quantized.schemes import Found, decode_tower
+from multigraft.model.quantized.schemes import Found, decode_all
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.stored import StoredTensor
 from multigraft.model.vision.tower import Vision
@@ -63,7 +63,7 @@ class TowerCheckpoint:
     def _tensors(self) -> Tensors:
         """All are checked together, so that no tower is ever loaded in part."""
         vision, stored = self.vision, self._stored | self._list_own_shards()
-        decoded = decode_tower(stored, self._scheme, self._folder)
+        decoded = decode_all(stored, self._scheme, self._folder)
         tensors = {vision.own_name(name) or name: each for name, each in decoded.items()}
         wanted = {
             w.name: w for w in (*weights(vision.tower.ops), vision.tower.table) if w.is_stored

@@ -48,7 +48,6 @@ def _mrope(plain: Rotary, rope: dict[str, Any]) -> Rotary:
 
 
 def _tower(config: Any, text_size: int) -> Tower:
-    fields.one_of(config, "model_type", "qwen3_5_vision", "qwen3_5_moe_vision")
     fields.one_of(config, "deepstack_visual_indexes", [])  # Qwen3-VL's, which transformers ignores
     fields.one_of(config, "out_hidden_size", text_size)
     width, patch = fields.size(config, "hidden_size"), fields.size(config, "patch_size")

@@ -91,10 +91,11 @@ class Vision:
 
     def own_name(self, name: str) -> str | None:
         """transformers 5's name for a module or tensor of the tower, or None for any other."""
-        bare = name.removeprefix("model.")
+        # Some versions of transformers saved Qwen 3.5's tower inside its language model.
+        bare = name.replace("language_model.", "").removeprefix("model.")
         if bare.partition(".")[0] not in self.modules:
             return None
-        return "model." + bare.replace("vision_tower.vision_model.", "vision_tower.")
+        return "model." + bare.replace("vision_tower.vision_model", "vision_tower")
 
     def is_unused(self, own_name: str) -> bool:
         """Whether it is one that a checkpoint may hold, and that changes no embedding."""
