@@ -214,8 +214,8 @@ def _open_gguf(
         locate=checkpoint.locate,
         pooler=pooler,
         head=head,
-        no_vision="a GGUF file holds no vision tower, and mmproj files are not read; for images, "
-        "use the model's safetensors",
+        no_vision="a GGUF file holds no vision tower, and mmproj files are not read; if the model "
+        "has a tower, use its safetensors",
     )
 
 

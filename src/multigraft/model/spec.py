@@ -41,7 +41,8 @@ class Spec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     transposed: bool = False  # the layers' matrices are stored as (inputs, outputs)
-    vision: Vision | None = field(default=None, repr=False)  # as the config describes it
+    # As the config describes it. Only `Model.vision` says whether the files and options allow it.
+    vision: Vision | None = field(default=None, repr=False)
     no_vision: str = field(default=NO_TOWER, compare=False)  # as in `Model`
 
     def blocks(self, kind: type[_B]) -> list[_B]:

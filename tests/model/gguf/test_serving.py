@@ -88,6 +88,7 @@ def test_tokenizer_and_config_that_are_given_win(llama, path, tmp_path, edit):
     with LLM(path, tokenizer=str(folder), hf_config_path=str(folder), num_threads=1) as llm:
         assert llm.chat(CHAT, GREEDY, use_tqdm=False)[0].prompt == "story hello world"
         assert llm.engine.model.spec == open_model(str(folder), Hub(), None, None).spec
+        assert "mmproj files are not read" in llm.engine.model.no_vision
 
 
 @pytest.mark.parametrize(

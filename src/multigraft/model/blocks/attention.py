@@ -51,8 +51,8 @@ class Attention(Branch):
         layer = b.layer if self.kv_layer is None else self.kv_layer
         sinks = b.weight(self.sinks, heads) if self.sinks else None
         scoring = self.scale, self.window, self.soft_cap, self.slopes, sinks
-        shape = heads, self.num_kv_heads, size
-        yield Attend(qkv, attended, layer, *shape, *scoring, self.is_bidirectional)
+        attend = Attend(qkv, attended, layer, heads, self.num_kv_heads, size, *scoring)
+        yield replace(attend, is_bidirectional=self.is_bidirectional)
         if gate:
             gated = Buffer("gated", heads * size, narrow=True)
             yield Gate(attended.columns(), gate.columns(), gated, "sigmoid")

@@ -49,7 +49,7 @@ def decode(_: Mapping[str, Any], stored: dict[str, StoredTensor]) -> Tensors:
         elif name.endswith(".SCB"):
             module = name.removesuffix(".SCB")
             found[f"{module}.weight"] = _int8(module, tensor, rest)
-    for name, tensor in rest.items():
+    for tensor in rest.values():
         if tensor.dtype in ("U8", "I8"):
             raise _damaged(tensor, "is quantized, and its quant_state or SCB is missing")
     return _with_usual_names({**rest, **found})

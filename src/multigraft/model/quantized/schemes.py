@@ -76,7 +76,8 @@ def decode(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) 
     if not scheme:
         return dict(stored)
     wanted = {name: tensor for name, tensor in stored.items() if not is_extra(name)}
-    return decode_all(wanted, scheme, folder) | {n: t for n, t in stored.items() if n not in wanted}
+    others = {n: t for n, t in stored.items() if not (n in wanted or _UNUSED.search(n))}
+    return decode_all(wanted, scheme, folder) | others
 
 
 def decode_all(stored: dict[str, StoredTensor], scheme: Found | None, folder: Path) -> Tensors:
