@@ -116,10 +116,10 @@ class Opener:
 
     def _array(self, name: str, source: Any) -> Opened:
         """As in transformers, an array's transparent pixels are white."""
-        shape, is_tensor = tuple(source.shape), hasattr(source, "detach")
+        shape, is_tensor = [*source.shape], hasattr(source, "detach")
         if len(shape) != 2 and (len(shape) != 3 or {shape[0], shape[2]}.isdisjoint(_CHANNELS)):
             raise InvalidRequestError(
-                f"{name} has the shape {shape}; expected an image with 1, 3 or 4 channels, first "
+                f"{name} has the shape {tuple(shape)}; expected an image with 1, 3 or 4 channels, first "
                 "or last. Embeddings (image_embeds) are not supported"
             )
         is_first = len(shape) == 3 and shape[0] in _CHANNELS

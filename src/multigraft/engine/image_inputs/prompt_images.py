@@ -85,7 +85,7 @@ class PromptImages:
     ) -> Deferred[Sequence[int]]:
         """The tokens have one placeholder for each image, or are expanded already."""
         tokens, tokenizer = checks.token_ids("prompt_token_ids", given), self._tools.tokenizer
-        placeholder = tokenizer.backend.token_to_id(self._markup.placeholder)
+        placeholder = self._encode(self._markup.placeholder)[-1]
         num_placeholders, num_filled = tokens.count(placeholder), tokens.count(self._image_token)
         is_expanded = num_filled > (len(self._parts) if placeholder == self._image_token else 0)
         if not is_expanded:
