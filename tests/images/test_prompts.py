@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,9 @@ from multigraft.core.request import Tenant
 from multigraft.engine.inputs import Chat, RawRequest, TokenizeOptions
 from multigraft.errors import InvalidRequestError
 from multigraft.media import pictures, reader
+from multigraft.media.families import Layout
+from multigraft.media.placeholders import expanded_tokens
+from multigraft.text.tokenizer_files.folder import read_chat_template
 from multigraft.utils.deferred import run
 from tests.images.making import FAMILIES, KINDS, picture, prompt
 from tests.without_torch import WITHOUT_TORCH
@@ -202,6 +206,33 @@ def test_a_shape_or_a_token_that_the_model_cannot_take(engines):
         processed(engines("qwen3_5"), with_images(prompt("qwen3_5"), picture(0, (300, 1))))
     with pytest.raises(InvalidRequestError, match="outside its images"):
         processed(engines("gemma3"), with_images(prompt("gemma3") + "<image_soft_token>", IMAGE))
+
+
+def test_a_bidirectional_crop_must_fit_a_step(image_model):
+    given = with_images(prompt("gemma4"), IMAGE, max_soft_tokens=140)
+    with LLM(image_model("gemma4"), max_num_batched_tokens=96, max_num_seqs=4) as llm:
+        assert processed(llm, with_images(prompt("gemma4"), IMAGE)).request.images
+        with pytest.raises(InvalidRequestError, match="max_num_batched_tokens"):
+            processed(llm, given)
+
+
+def test_gemmas_line_breaks_join_those_beside_a_placeholder():
+    names = ["a", "<start>", "<soft>", *("\n" * count for count in range(1, 7))]
+
+    def encode(text):
+        return [names.index(each) for each in re.findall(r"a|<\w+>|\n+", text)]
+
+    layout, text = Layout((), "\n\n<start><soft>\n\n"), "a\n<start><start>\n\n<start>\na"
+    found = expanded_tokens(encode(text), 1, [layout] * 3, encode, names.__getitem__)
+    assert found == encode(text.replace("<start>", layout.text))
+
+
+def test_smolvlms_template_is_its_processors(tmp_path):
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "with images"}')
+    settings = {"chat_template": "Llama's"}
+    assert read_chat_template(tmp_path, settings) == "Llama's"
+    settings["processor_class"] = "Idefics3Processor"
+    assert read_chat_template(tmp_path, settings) == "with images"
 
 
 def test_a_rotated_photo_has_the_upright_layout(engines):

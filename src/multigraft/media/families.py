@@ -4,12 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.library import import_transformers
 from multigraft.model.vision.tower import Grid, Patches, Tower
 from multigraft.utils import checks
 
@@ -48,7 +48,7 @@ class Family(ABC):
 
     def __init__(self, settings: dict[str, Any], tower: Tower) -> None:
         package = f"transformers.models.{self.module}"
-        self.library = import_module(f"{package}.image_processing_pil_{self.module}")
+        self.library = import_transformers(f"{package}.image_processing_pil_{self.module}")
         self.processor = getattr(self.library, self.class_name).from_dict(settings)
         self.patch_size, self.merge_size = tower.patch_size, tower.merge_size
         self.token_side = tower.patch_size * tower.merge_size  # in pixels

@@ -13,7 +13,6 @@ from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.media.families import FAMILIES, Family, Layout, Names
 from multigraft.model.files import Fetch
 from multigraft.model.json_file import read_json
-from multigraft.model.library import import_transformers
 from multigraft.model.vision.tower import Grid, Patches, Vision
 from multigraft.utils import checks
 
@@ -91,7 +90,6 @@ class Processors:
         """Slow: it imports transformers' processors, and may download a file."""
         if self._base:
             return
-        import_transformers()
         try:
             self._saved = self.kind.flattened(_present(self._read_settings()))
             base = self.under({}, {})

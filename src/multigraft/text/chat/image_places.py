@@ -1,6 +1,7 @@
 """Checks that a chat template writes each image once, and in order."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
@@ -32,13 +33,13 @@ def _miscounted(
 ) -> InvalidRequestError:
     written = render(inputs).count(placeholder)
 
-    def is_left_out(index: int) -> bool:
+    def drops_one_up_to(last: int) -> bool:
         with suppress(InvalidRequestError):
-            others = _changed(inputs, lambda number: "." if number == index else IMAGE)
-            return render(others).count(placeholder) == written
+            later = _changed(inputs, lambda number: "." if number <= last else IMAGE)
+            return written - render(later).count(placeholder) <= last
         return False
 
-    for index in filter(is_left_out, range(len(images))):
+    if (index := bisect_left(range(len(images)), True, key=drops_one_up_to)) < len(images):
         return InvalidRequestError(
             f"The chat template leaves out the image {images[index].field}, so the model would "
             "never see it. Move it to a user's message, or use another chat template."
