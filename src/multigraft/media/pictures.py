@@ -119,8 +119,8 @@ class Opener:
         shape, is_tensor = [*source.shape], hasattr(source, "detach")
         if len(shape) != 2 and (len(shape) != 3 or {shape[0], shape[2]}.isdisjoint(_CHANNELS)):
             raise InvalidRequestError(
-                f"{name} has the shape {tuple(shape)}; expected an image with 1, 3 or 4 channels, first "
-                "or last. Embeddings (image_embeds) are not supported"
+                f"{name} has the shape {tuple(shape)}; expected an image with 1, 3 or 4 channels, "
+                "first or last. Embeddings (image_embeds) are not supported"
             )
         is_first = len(shape) == 3 and shape[0] in _CHANNELS
         is_first = is_first and (is_tensor or shape[2] not in _CHANNELS)
