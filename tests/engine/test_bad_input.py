@@ -69,7 +69,7 @@ def fails_alone(tiny):
         (b"Hi", "prompt is b'Hi'"),
         ({"prompt": 5}, "prompt is 5"),
         ({"prompt": "Hi", "cache_salt": 5}, "cache_salt"),
-        ({"prompt": "Hi", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "Hi", "multi_modal_data": {"audio": 1}}, "multi_modal_data"),
     ],
     ids=ascii,
 )

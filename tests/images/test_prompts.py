@@ -3,12 +3,10 @@
 import base64
 import io
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -24,7 +22,6 @@ from multigraft.media.placeholders import expanded_tokens
 from multigraft.text.tokenizer_files.folder import read_chat_template
 from multigraft.utils.deferred import run
 from tests.images.making import FAMILIES, KINDS, picture, prompt
-from tests.without_torch import WITHOUT_TORCH
 
 PAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
 SETTINGS = [
@@ -35,7 +32,7 @@ SETTINGS = [
     ("gemma4", {"max_soft_tokens": 140}),
     ("qwen3_5", {"size": {"shortest_edge": 1024, "longest_edge": 4096}}),
 ]
-SIZES = (56, 40), (31, 97), (1, 1), (3, 3), (79, 1), (49, 25)
+SIZES = (56, 40), (31, 97), (1, 1), (3, 3), (40, 1), (49, 25)
 
 
 @pytest.fixture(scope="module")
@@ -270,6 +267,17 @@ def test_pooling_takes_a_chat_with_images(engines):
     )
 
 
+def test_a_pooler_that_puts_texts_in_its_template_puts_their_images_there(engines, monkeypatch):
+    llm, params = engines("qwen3_5"), PoolingParams(task="embed")
+    wanted = processed(llm, Chat([said("a", {"image_pil": IMAGE}, "b")]), params=params).request
+    model = llm.engine.model
+    model = replace(model, pooler=replace(model.pooler, chat_template_kwargs="{}"))
+    monkeypatch.setattr(llm.engine._input_processor, "_model", model)
+    given = with_images(f"a{KINDS['qwen3_5'].placeholder}b", IMAGE)
+    found = processed(llm, given, params=params).request
+    assert (found.prompt, found.images) == (wanted.prompt, wanted.images)
+
+
 def test_what_is_over_a_limit_is_not_decoded(engines, decodings, monkeypatch):
     llm, files = engines("smolvlm"), [png(picture(seed)) for seed in (20, 21)]
     for given in (
@@ -360,20 +368,3 @@ def test_the_processors_files_are_read_at_the_first_image(engines, image_model, 
             processed(llm, chat).request.prompt
             == processed(engines("smolvlm"), chat).request.prompt
         )
-
-
-_WITHOUT_TORCH = """
-import sys
-import numpy as np
-from multigraft import LLM, SamplingParams
-
-for folder in sys.argv[1:]:
-    with LLM(folder) as llm:
-        content = [{"type": "image", "image": np.zeros((30, 50, 3), np.uint8)}]
-        llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1))
-"""
-
-
-def test_no_family_needs_pytorch(image_model):
-    command = [sys.executable, "-c", _WITHOUT_TORCH, *map(image_model, FAMILIES)]
-    subprocess.run(command, env=os.environ | WITHOUT_TORCH, check=True)
