@@ -68,7 +68,10 @@ class Family(ABC):
         """Worked out from the size alone. A ValueError says why there is none."""
 
     @abstractmethod
-    def crops(self, image: Any) -> list[Patches]: ...
+    def crops(self, image: NDArray[np.uint8]) -> list[Patches]: ...
+
+    def _process(self, image: object) -> Any:
+        return self.processor([image], input_data_format="channels_last")
 
     def _convolved(self, crop: NDArray[Any]) -> Patches:
         """The patches that a convolution reads from (channels, height, width)."""
@@ -116,8 +119,8 @@ class Idefics3(Family):
         whole = f"{names.opening}<global-img>{crop}{names.closing}"
         return Layout((grid,) * (rows * columns + 1), text + whole)
 
-    def crops(self, image: Any) -> list[Patches]:
-        return [*map(self._convolved, self.processor([[image]])["pixel_values"][0])]
+    def crops(self, image: NDArray[np.uint8]) -> list[Patches]:
+        return [*map(self._convolved, self._process([image])["pixel_values"][0])]
 
     def _split(self, width: int, height: int, side: int) -> tuple[int, int]:
         """`get_number_of_image_patches` rounds otherwise than the processor itself does."""
@@ -172,8 +175,8 @@ class Gemma3(Family):
             text += "better " + " ".join([crop] * count)
         return Layout((grid,) * (count + 1), text)
 
-    def crops(self, image: Any) -> list[Patches]:
-        return [*map(self._convolved, self.processor([image])["pixel_values"])]
+    def crops(self, image: NDArray[np.uint8]) -> list[Patches]:
+        return [*map(self._convolved, self._process(image)["pixel_values"])]
 
 
 def _soft_tokens(name: str, value: object) -> int:
@@ -195,8 +198,8 @@ class Gemma4(Family):
         grid = Grid(*(side // self.token_side for side in sides))
         return Layout((grid,), names.opening + names.image * grid.size + names.closing)
 
-    def crops(self, image: Any) -> list[Patches]:
-        output, merge = self.processor([image]), self.merge_size
+    def crops(self, image: NDArray[np.uint8]) -> list[Patches]:
+        output, merge = self._process(image), self.merge_size
         width, height = map(int, output["image_position_ids"][0].max(0) + 1)
         values = output["pixel_values"][0][: height * width]  # The rest is padding.
         blocks = values.reshape(height // merge, merge, width // merge, merge, -1).swapaxes(1, 2)
@@ -231,8 +234,8 @@ class Qwen(Family):
         grid = Grid(*(side // self.token_side for side in sides))
         return Layout((grid,), names.image * grid.size)
 
-    def crops(self, image: Any) -> list[Patches]:
-        output = self.processor([image])
+    def crops(self, image: NDArray[np.uint8]) -> list[Patches]:
+        output = self._process(image)
         grid = Grid(*map(int, output["image_grid_thw"][0][1:]))
         return [Patches(np.ascontiguousarray(output["pixel_values"], np.float32), grid)]
 

@@ -40,6 +40,12 @@ class Picture:
             return _upright_rgb(_open(self.data), self.background)
         return Image.frombytes("RGB", self.size, self.data)
 
+    def values(self) -> NDArray[np.uint8]:
+        """(height, width, 3). Given a PIL image, a processor would hold two more copies."""
+        if self.is_file:
+            return np.asarray(self.pixels())
+        return np.frombuffer(self.data, np.uint8).reshape(self.size[1], self.size[0], 3)
+
 
 class Opened(NamedTuple):
     """An image of which only the size has been read."""

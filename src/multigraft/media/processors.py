@@ -62,7 +62,7 @@ class Processor:
         return ImageRef(digest, partial(self._read, picture, layout.grids), len(picture.data))
 
     def _read(self, picture: "Picture", grids: Sequence[Grid]) -> list[Patches]:
-        crops, merge = self.family.crops(picture.pixels()), self._tower.merge_size
+        crops, merge = self.family.crops(picture.values()), self._tower.merge_size
         found = [(crop.grid, crop.values.shape[1]) for crop in crops]
         width = self._tower.pixels.width
         if found != [(Grid(each.height * merge, each.width * merge), width) for each in grids]:
