@@ -60,9 +60,9 @@ def test_rows_of_an_image_see_each_other_and_no_later_row(target, tolerance, pro
     text = rig.sequence(2)
     rig.check(b[:6], a[:52], text[:1], tolerance=tolerance)
     rig.check(a[52:], text[1:], b[6:], tolerance=tolerance)
-    with pytest.raises(AssertionError):
-        causal = Rig(target, with_images(program))
-        assert_close(causal.expected(a), rig.expected(a), 3 * tolerance)
+    rig.program, [logits] = with_images(program), rig.logits(b[:6])
+    with pytest.raises(AssertionError):  # The reference is now causal.
+        assert_close(logits, rig.expected(b[:6]), 3 * tolerance)
 
 
 def test_only_the_last_rows_of_an_image_get_logits_or_hidden_states(exact_target):

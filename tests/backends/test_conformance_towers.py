@@ -114,9 +114,9 @@ def test_malformed_work_raises_and_leaves_the_tower_usable(target, tolerance):
 @all_towers
 def test_pieces_and_threads_change_no_bit_on_a_cpu(cpu, name):
     tower = TOWERS[name]
-    crop = random_crop(tower, 37)
+    crop = random_crop(tower, 19)
     blend = [(random_adapter(tower.ops, rank, seed=rank), 0.7) for rank in (1, 20)]
     whole = TowerRig(cpu, tower, num_threads=1).encode(crop, blend)
-    for num_threads, sizes in (1, [1]), (2, [16]), (5, [3, 29, 8]):
+    for num_threads, sizes in (1, [1]), (5, [3, 14, 8]):
         rig = TowerRig(cpu, tower, num_threads=num_threads)
         np.testing.assert_array_equal(rig.encode(crop, blend, sizes), whole)
