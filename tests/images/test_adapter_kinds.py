@@ -11,6 +11,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
+from bitsandbytes.functional import dequantize_4bit
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
@@ -135,6 +137,24 @@ def test_a_file_in_bfloat16(llms, image_oracle, tmp_path):
     save_file({name: each.bfloat16() for name, each in load_file(path).items()}, path)
     [output] = ask(llms("qwen3_5"), "qwen3_5", [tmp_path])
     assert error(oracle, "qwen3_5", output, tmp_path) < 1e-3
+
+
+def test_qlora_with_dora_over_the_checkpoint_that_it_was_trained_on(image_oracle, tmp_path):
+    oracle = image_oracle("smolvlm")
+    quantized, floats = copy.copy(oracle), copy.copy(oracle)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantized.module = transformers.AutoModelForImageTextToText.from_pretrained(
+        oracle.folder, dtype=torch.float32, device_map="cpu", quantization_config=config
+    )
+    quantized.module.save_pretrained(base := shutil.copytree(oracle.folder, tmp_path / "base"))
+    floats.module = copy.deepcopy(oracle.module)
+    for name, weight in quantized.module.named_parameters():
+        if state := getattr(weight, "quant_state", None):
+            floats.module.get_parameter(name).data = dequantize_4bit(weight.data, state)
+    train(quantized, adapter := tmp_path / "adapter", target_modules=PROJECTIONS, use_dora=True)
+    with open_llm(base) as llm:
+        [output] = ask(llm, "smolvlm", [adapter])
+    assert error(floats, "smolvlm", output, adapter) < 1e-3
 
 
 def test_a_live_model_that_changes_only_a_scale_of_the_tower(llms, image_oracle, tmp_path):
