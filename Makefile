@@ -28,6 +28,7 @@ ECOSYSTEM := \
 	tests/images/test_adapter_kinds.py \
 	tests/images/test_tower_variants.py \
 	tests/images/test_processors_without_torch.py \
+	tests/images/http/test_batch.py \
 	tests/lora/history/test_remote.py \
 	tests/lora/remote/test_commands.py \
 	tests/pooling/test_adapter_families.py \

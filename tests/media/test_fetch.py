@@ -61,9 +61,9 @@ def test_a_host_is_the_one_that_the_client_would_connect_to(host):
 
 
 @pytest.mark.parametrize("entry", ["http://localhost", "*.localhost", "localhost,b", "localhost:x"])
-def test_an_entry_that_could_never_match_is_refused(entry):
-    with pytest.raises(InvalidRequestError, match="expected a host"):
-        fetch.Fetcher([entry], None)
+def test_an_entry_that_could_never_match_gets_a_warning(entry, host, caplog):
+    assert "not in allowed" in refusal(f"http://localhost:{host.server_port}", [entry])
+    assert "expected a host" in caplog.text
 
 
 def test_each_redirect_is_checked(host, tmp_path):

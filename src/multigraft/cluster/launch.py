@@ -57,6 +57,7 @@ def with_absolute_paths(
         return str(Path(source).absolute()) if os.path.lexists(split_tag(source)[0]) else source
 
     cache, folder = config.adapter_cache_dir, config.generation_folder
+    media = config.allowed_local_media_path
     adapters = {name: absolute(source) for name, source in settings.adapters.items()}
     settings = replace(settings, names=settings.names or [config.model], adapters=adapters)
     if draft := config.speculation.model:
@@ -68,6 +69,7 @@ def with_absolute_paths(
         hf_config_path=config.hf_config_path and absolute(config.hf_config_path),
         generation_config=absolute(folder) if folder else config.generation_config,
         adapter_cache_dir=cache and str(Path(cache).expanduser().absolute()),
+        allowed_local_media_path=media and str(Path(media).expanduser().absolute()),
         download_dir=config.download_dir and str(Path(config.download_dir).absolute()),
     ), settings
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from multigraft.errors import InvalidRequestError
+from multigraft.model.hub import expand_home
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.pool import WorkerPool
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import ssl
 
     import httpx2
+
+logger = logging.getLogger("multigraft")
 
 FETCH_SECONDS = 30.0  # for one URL, with its wait for a thread and its redirects
 MAX_REDIRECTS = 5
@@ -44,11 +47,9 @@ class Fetcher:
         """The arguments are `allowed_media_domains` and `allowed_local_media_path`."""
         self._allows_any = "*" in (domains or ())
         self._hosts = {_allowed_host(each) for each in domains or () if each != "*"}
-        self._folder = Path(os.path.abspath(Path(folder).expanduser())) if folder else None  # noqa: PTH100
-        if self._folder and not self._folder.is_dir():
-            raise InvalidRequestError(
-                f"allowed_local_media_path is {folder!r}; expected a folder that exists"
-            )
+        self._folder = Path(os.path.abspath(expand_home(folder))) if folder else None  # noqa: PTH100
+        if self._folder and not os.path.isdir(self._folder):  # noqa: PTH112 (Path's may raise)
+            logger.warning("allowed_local_media_path is %r, which is not a folder.", folder)
         self._pool = WorkerPool(_THREAD_NAME, _THREADS, _THREADS_EACH)
 
     def fetch(self, field: str, url: str, max_bytes: int) -> Deferred[bytes]:
@@ -144,15 +145,17 @@ def _parsed(url: "str | httpx2.URL") -> "httpx2.URL | None":
     return address if is_valid and address.port != 0 else None
 
 
-def _allowed_host(entry: str) -> tuple[bytes, int | None]:
+def _allowed_host(entry: str) -> tuple[bytes, int | None] | None:
     """A host, and the only port that is allowed on it, if the entry has one."""
     is_bare_ipv6 = entry.count(":") > 1 and not entry.startswith("[")
     authority = f"[{entry}]" if is_bare_ipv6 else entry
     if set(entry) & set("/\\@?#*, ") or not (address := _parsed(f"http://{authority}")):
-        raise InvalidRequestError(
-            f"allowed_media_domains has {entry!r}; expected a host such as images.example.com, "
-            "perhaps with a port, or * for any"
+        logger.warning(
+            "allowed_media_domains has %r, which allows nothing; expected a host such as "
+            "images.example.com, perhaps with a port, or * for any.",
+            entry,
         )
+        return None
     return address.raw_host.lower(), 80 if authority.endswith(":80") else address.port
 
 

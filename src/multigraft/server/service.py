@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from typing import Any, cast
 
@@ -138,9 +138,7 @@ class GenerationService:
             finally:
                 body.memory.resize(text=0, images=0)
 
-    def tokenizing_chat(
-        self, body: Body, messages: Iterable[Mapping[str, Any]]
-    ) -> AbstractAsyncContextManager[None]:
+    def tokenizing_chat(self, body: Body, messages: object) -> AbstractAsyncContextManager[None]:
         text_bytes, images = chat_size(body, messages)
         return self.tokenizing(body, text_bytes, images=images)
 

@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
 
 from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
@@ -39,7 +37,7 @@ def tokenizing_bytes(text_bytes: int) -> int:
     return _TOKENIZING_BYTES * min(text_bytes, MAX_TEXT_BYTES)
 
 
-def chat_size(body: Body, messages: Iterable[Mapping[str, Any]]) -> tuple[int, SentImages]:
+def chat_size(body: Body, messages: object) -> tuple[int, SentImages]:
     """The bytes of text that a body may bring to the tokenizer, and its images.
 
     Base64 counts as text unless it is in an image's part, since a template may write any other.

@@ -1,12 +1,13 @@
 """A chat's content with images: a list of OpenAI's parts, into which all protocols translate."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from multigraft.media.data_urls import is_data_url
+from multigraft.text.chat.image_parts import image_parts
 
 Part = dict[str, Any]
 Content = str | list[Part]
-
-_IMAGE_TYPES = ("image_url", "input_image", "image")
 
 
 class SentImages(NamedTuple):
@@ -30,29 +31,19 @@ def content_of(items: Sequence[str | Part], separator: str = "\n") -> Content:
     return [{"type": "text", "text": each} if isinstance(each, str) else each for each in items]
 
 
-def sent_images(messages: Iterable[Mapping[str, Any]]) -> SentImages:
-    """The messages have not been checked, so their content may be any JSON."""
-    urls = [*map(_url, _image_parts(messages))]
-    num_fetched = sum(url[:5].lower() != "data:" for url in urls)
+def sent_images(messages: object) -> SentImages:
+    urls = [part.source for part in image_parts(messages) if isinstance(part.source, str)]
+    num_fetched = sum(not is_data_url(url) for url in urls)
     return SentImages(len(urls), num_fetched, sum(map(len, urls)))
 
 
 def has_images(value: object) -> bool:
     """Whether the messages or items of any protocol hold an image, perhaps in a tool's result."""
     return isinstance(value, list) and any(
-        each.get("type") in _IMAGE_TYPES or has_images(each.get("content") or each.get("output"))
+        each.get("type") == "image"
+        or each.get("image")
+        or each.get("image_url")
+        or has_images(each.get("content") or each.get("output"))
         for each in value
         if isinstance(each, dict)
     )
-
-
-def _image_parts(messages: Iterable[Mapping[str, Any]]) -> Iterator[Part]:
-    for message in messages:
-        if isinstance(content := message.get("content"), list):
-            yield from (p for p in content if isinstance(p, dict) and p.get("type") in _IMAGE_TYPES)
-
-
-def _url(part: Part) -> str:
-    given = part.get("image_url") or part.get("image") or part.get("url")
-    url = given.get("url") if isinstance(given, dict) else given
-    return url if isinstance(url, str) else ""

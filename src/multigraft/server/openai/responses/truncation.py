@@ -6,7 +6,7 @@ from itertools import accumulate
 from multigraft.api.lora_request import AdapterChoice
 from multigraft.core.request import Tenant
 from multigraft.engine.engine import Engine
-from multigraft.server.generation.image_parts import sent_images
+from multigraft.server.generation.image_parts import Content, sent_images
 from multigraft.server.generation.turn import ChatTurn
 from multigraft.server.openai.responses.items import Messages
 from multigraft.text.tokenizer import MAX_TEXT_BYTES
@@ -47,9 +47,7 @@ def truncate(
     conversation.drop(first, starts[low])
 
 
-def _num_chars(content: object) -> int:
+def _num_chars(content: Content | list[str] | None) -> int:
     """Of its text. An image's URL says nothing of its tokens."""
-    parts = content if isinstance(content, list) else [content]
-    return sum(
-        len(each.get("text", "") if isinstance(each, dict) else each or "") for each in parts
-    )
+    parts = content if isinstance(content, list) else [content or ""]
+    return sum(len(each.get("text", "") if isinstance(each, dict) else each) for each in parts)
