@@ -93,3 +93,15 @@ def test_a_model_is_the_same_once_its_towers_own_shards_have_come(tmp_path):
     for file in {*shards.values()} - others:
         (model / file).unlink()
     assert digests[0] != digests[1] == identity().setup["model"]
+
+
+def test_a_chat_with_an_image_is_embedded(image_model, tmp_path):
+    def embed(name, data):
+        body = {"messages": user(chat_part(data_url(data)), text_part())}
+        return {"custom_id": name, "url": "/v1/embeddings", "body": body}
+
+    lines = embed("a", png()), embed("padded", png().ljust(1 << 20)), embed("other", png(1))
+    files = "-i", write(tmp_path / "in", lines), "-o", tmp_path / "out"
+    assert not batch("--model", image_model("smolvlm"), "--convert", "embed", *files)
+    first, padded, other = (each["response"]["body"]["data"] for each in read(tmp_path / "out"))
+    assert first == padded != other

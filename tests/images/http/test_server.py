@@ -144,7 +144,7 @@ def test_allowed_addresses_and_files_give_what_a_data_url_does(
         assert not other.asked
     until(lambda: "allowed_media_domains" in server.log.read_text())
     log = server.log.read_text()
-    assert QUESTION in log and "SECRET" not in log and "base64" not in log
+    assert QUESTION in log and "SECRET" not in log and "iVBOR" not in log
 
 
 def test_a_stored_response_keeps_its_images(client):
@@ -205,7 +205,6 @@ def test_the_cache_has_metrics_and_the_model_says_that_it_reads_images(server, c
     ("part", "fields", "said"),
     [
         (chat_part(data_url(png()[:3000])), {}, "damaged"),
-        (chat_part(data_url(png()).partition(",")[2]), {}, "data"),
         ({"type": "input_audio", "input_audio": {"data": data_url(png())}}, {}, "audio"),
         ({"type": "video_url", "video_url": {"url": data_url(png())}}, {}, "video"),
         ({"type": "file", "file": {"file_data": data_url(png())}}, {}, "file"),

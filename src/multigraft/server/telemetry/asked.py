@@ -19,14 +19,8 @@ from multigraft.utils.deferred import arun
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "query", *QUERY_FIELDS)
 _MEDIA_KEYS = (
-    "url",
-    "data",
-    "image",
-    "image_url",
-    "audio_url",
-    "video_url",
-    "file_data",
-    "file_url",
+    *("url", "data", "base64", "image", "image_url"),
+    *("audio_url", "video_url", "file_data", "file_url"),
 )
 _MAX_NAME = 1100  # No path under --adapter-dir is longer, with its pin.
 _FIND_SECONDS = 0.5  # for which an error waits for --adapter-dir
