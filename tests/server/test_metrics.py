@@ -14,6 +14,7 @@ VLLM_TYPES = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc gpu_cache_usage_perc "
     "cache_config_info lora_requests_info lora_adapter_loaded num_gpu_loaded_lora_adapters",
     "counter": "prompt_tokens generation_tokens prefix_cache_queries prefix_cache_hits "
+    "mm_cache_queries mm_cache_hits "
     "num_preemptions request_success spec_decode_num_drafts spec_decode_num_draft_tokens "
     "spec_decode_num_accepted_tokens spec_decode_num_accepted_tokens_per_pos",
     "histogram": "time_to_first_token_seconds inter_token_latency_seconds "

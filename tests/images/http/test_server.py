@@ -43,7 +43,12 @@ def server(image_model, host, photos):
         *(image_model("smolvlm"), "--served-model-name", "base", "--num-threads", 1),
         *("--device", "cpu", "--dtype", "float32", "--request-memory-bytes", BUDGET),
         *("--allowed-media-domains", host.name, "--allowed-local-media-path", photos),
-        *("--limit-mm-per-prompt", '{"image": 3}', "--enable-log-requests"),
+        *(
+            "--limit-mm-per-prompt",
+            '{"image": 3}',
+            "--enable-log-requests",
+            "--trust-request-chat-template",
+        ),
     ) as server:
         yield server
         assert "Traceback" not in server.log.read_text()
@@ -145,6 +150,14 @@ def test_allowed_addresses_and_files_give_what_a_data_url_does(
     until(lambda: "allowed_media_domains" in server.log.read_text())
     log = server.log.read_text()
     assert QUESTION in log and "SECRET" not in log and "iVBOR" not in log
+
+
+def test_a_late_system_message_joins_a_turn_with_an_image(client, claude, image_model):
+    template = (image_model("smolvlm") / "chat_template.jinja").read_text()
+    strict = "{% if messages[-1].role == 'system' %}{{ raise_exception('Late.') }}{% endif %}"
+    turns = [*user(block(png())), {"role": "system", "content": QUESTION}]
+    expected = chat(client, user(chat_part(data_url(png())), text_part()))
+    assert message(claude, turns, chat_template=strict + template) == expected
 
 
 def test_a_stored_response_keeps_its_images(client):
