@@ -91,3 +91,32 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
 }
+
+# Vision towers, cut to four layers, with the patches along each side of a usual crop.
+TOWERS = {
+    "gemma3": (
+        {
+            "model_type": "gemma3",
+            "vision_config": {
+                "hidden_size": 1152,
+                "intermediate_size": 4304,
+                "num_hidden_layers": 4,  # of 27
+                "num_attention_heads": 16,
+                "image_size": 896,
+                "patch_size": 14,
+            },
+        },
+        64,
+    ),
+    "gemma4": (
+        {
+            "model_type": "gemma4",
+            "vision_config": {"num_hidden_layers": 4, "use_clipped_linears": True},  # of 16
+        },
+        48,
+    ),
+    "qwen3.5": (
+        {"model_type": "qwen3_5", "vision_config": {"depth": 4, "out_hidden_size": 4096}},  # of 27
+        32,
+    ),
+}
