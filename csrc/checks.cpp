@@ -174,7 +174,7 @@ void Model::bind(Rope& op) {
 
 void Model::expect_heads(const auto& op, bool has_kv) {
   require(op.num_heads > 0 && op.num_kv_heads > 0 && op.num_heads % op.num_kv_heads == 0 &&
-              op.head_size > 0 && op.head_size % 2 == 0,
+              op.head_size > 0 && (is_tower || op.head_size % 2 == 0),
           "heads must have an even size, and key heads must divide them");
   expect(op.dst, op.dst.narrow || !is_tower, int64_t{op.num_heads} * op.head_size);
   expect(op.qkv, false, op.dst.width + has_kv * 2 * op.num_kv_heads * op.head_size);
@@ -298,6 +298,8 @@ void Model::bind(AttendAll& op) {
   expect_heads(op, true);
   op.index = attentions.size();
   op.place = ops.size() - 1;
+  // A word may hold two values, and a head of 72 would not run on AMX.
+  op.padded_size = round_up(op.head_size, kernels.tile_rows == kAmxRows ? kAmxDepth : 2);
   attentions.push_back(&op);
 }
 

@@ -59,8 +59,8 @@ Encoding::Encoding(const Model& model, const Crop& crop)
 
   size_t query_width = 0, page_words = 0;
   for (const AttendAll* op : model.attentions) {
-    query_width = std::max<size_t>(query_width, op->dst.width);
-    page_words = std::max(page_words, op->num_kv_heads * model.head_words(op->head_size));
+    query_width = std::max(query_width, size_t(op->num_heads) * op->padded_size);
+    page_words = std::max(page_words, op->num_kv_heads * model.head_words(op->padded_size));
   }
   queries_ = take_rows(num_patches_, sizeof(float) * query_width);
   attended_ = take_rows(max_rows_, kernels_.narrow_bytes * query_width);
@@ -118,24 +118,32 @@ void Encoding::set_rows(int count) {
 }
 
 CacheView Encoding::cache_of(const AttendAll& op, int kv_head) const {
-  const size_t words = model_.head_words(op.head_size);
+  const size_t words = model_.head_words(op.padded_size);
   return {kv_[op.index % 2] + kv_head * words * pages_.size(), kSlabPages * words, pages_.data(),
-          op.head_size, static_cast<int>(words)};
+          op.padded_size, static_cast<int>(words)};
 }
 
 void Encoding::store(const AttendAll& op) {
-  const int size = op.head_size, group = op.num_heads / op.num_kv_heads;
+  const int size = op.head_size, padded = op.padded_size, group = op.num_heads / op.num_kv_heads;
   const int begin = next_row_, end = begin + row_set_.rows.size();
   const int first_page = begin / kPageTokens, num_pages = ceil_div(end, kPageTokens) - first_page;
   // Two patches share each word of values, so one task writes all of a page's.
-  for_each(num_pages * op.num_kv_heads, 16 * size * kPageTokens, [&](int task, int) {
+  for_each(num_pages * op.num_kv_heads, 16 * size * kPageTokens, [&](int task, int thread) {
     const int page = first_page + task / op.num_kv_heads, head = task % op.num_kv_heads;
-    const int stop = std::min(end, (page + 1) * kPageTokens), column = head * group * size;
+    const int stop = std::min(end, (page + 1) * kPageTokens);
     const CacheView cache = cache_of(op, head);
+    float *key = scratch_[thread].row.data(), *value = key + padded;
     for (int row = std::max(begin, page * kPageTokens); row < stop; ++row) {
-      const float *qkv = rows(op.qkv).row(row - begin), *key = qkv + op.dst.width + head * size;
-      std::copy_n(qkv + column, group * size, queries_.row(row) + column);
-      kernels_.write_cache(cache, row, key, key + op.num_kv_heads * size);
+      const auto pad = [&](int index, float* dst) {
+        std::fill_n(std::copy_n(rows(op.qkv).row(row - begin) + index * size, size, dst),
+                    padded - size, 0.f);
+      };
+      for (int i = head * group; i < (head + 1) * group; ++i) {
+        pad(i, queries_.row(row) + i * padded);
+      }
+      pad(op.num_heads + head, key);
+      pad(op.num_heads + op.num_kv_heads + head, value);
+      kernels_.write_cache(cache, row, key, value);
     }
   });
 }
@@ -148,9 +156,10 @@ void Encoding::apply(const AttendAll& op, const RowSet& row_set) {
                               ceil_div(kTasksPerThread * pool_->num_threads(), op.num_heads));
   const int band_rows = round_up(ceil_div(num_rows, wanted), kernels_.tile_rows);
   const int num_bands = ceil_div(num_rows, band_rows);
-  const Rows narrow = op.dst.narrow ? rows(op.dst) : attended_;
+  const bool is_direct = op.dst.narrow && op.padded_size == op.head_size;
+  const Rows narrow = is_direct ? rows(op.dst) : attended_;
   pool_->run(op.num_heads * num_bands, [&](int task, int thread) {
-    const int head = task / num_bands, column = head * op.head_size;
+    const int head = task / num_bands, column = head * op.padded_size;
     const int first = task % num_bands * band_rows, count = std::min(band_rows, num_rows - first);
     const Rows dst = narrow.from(first, kernels_.narrow_bytes * column);
     const int next_head = (task + 1) / num_bands % op.num_heads;
@@ -169,8 +178,14 @@ void Encoding::apply(const AttendAll& op, const RowSet& row_set) {
                      .next_cache = cache_of(op, next_head / group),
                      .next_context = num_patches_,
                      .contexts = contexts_.data()});
-    for (int row = 0; !op.dst.narrow && row < count; ++row) {
-      widen(dst.row(row), op.head_size, rows(op.dst).row(first + row) + column);
+    const size_t head_bytes = op.head_size * value_bytes(op.dst);
+    for (int row = 0; !is_direct && row < count; ++row) {
+      char* own = rows(op.dst).row<char>(first + row) + head * head_bytes;
+      if (op.dst.narrow) {
+        std::memcpy(own, dst.row(row), head_bytes);
+      } else {
+        widen(dst.row(row), op.head_size, reinterpret_cast<float*>(own));
+      }
     }
   });
 }

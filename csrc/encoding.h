@@ -45,7 +45,7 @@ class Encoding : public OpRunner {
   RowSet row_set_;
   std::vector<std::pair<int, Rows>> whole_;  // the buffers that have all rows, by index
   Rows queries_;
-  Rows attended_;  // narrow, for an attention whose dst is not
+  Rows attended_;  // narrow, for an attention whose heads are padded or whose dst is not narrow
   Word* kv_[2];  // A stage reads one while it fills the other.
   std::vector<uint32_t> pages_;
   std::vector<int> contexts_;

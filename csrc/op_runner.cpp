@@ -9,6 +9,7 @@ namespace {
 
 int widest_row(const Model& model) {
   int width = model.merge ? model.merge->src.width : 0;
+  for (const AttendAll* op : model.attentions) width = std::max(width, 2 * op->padded_size);
   for (int each : model.embedding_widths) width = std::max(width, each);
   for (int each : model.norm_widths) width = std::max(width, each);
   return width;

@@ -28,7 +28,7 @@ class OpRunner {
     alignas(kLineBytes) float up_sums[kSums];  // of a fused, gated activation
     PrefetchList ahead;
     DecompressedPanel panels[2];  // a fused, gated activation alternates between two
-    std::vector<float> row;  // as wide as any embedding, norm or merged row
+    std::vector<float> row;  // as wide as any embedding, norm, merged row, or key with its value
     Mapping attention, strip;
     Router router;
     Sampler sampler;

@@ -142,8 +142,9 @@ struct AttendAll {
   Buffer qkv, dst;
   int num_heads, num_kv_heads, head_size;
   float scale;
-  int index = 0;     // among the attentions
-  size_t place = 0;  // among all ops
+  int index = 0;        // among the attentions
+  size_t place = 0;     // among all ops
+  int padded_size = 0;  // of a head as it is stored, with zeros at its end
 };
 
 struct Clamp {

@@ -40,7 +40,7 @@ def test_towers_whole_and_in_pieces(target, tolerance, name):
 
 
 @pytest.mark.parametrize(
-    ("num_heads", "head_size", "num_tokens"), [(1, 6, 1), (2, 64, 33), (3, 72, 17), (1, 130, 3)]
+    ("num_heads", "head_size", "num_tokens"), [(3, 7, 1), (2, 64, 33), (3, 72, 17), (1, 130, 3)]
 )
 def test_head_sizes_and_lengths(target, tolerance, num_heads, head_size, num_tokens):
     rig = TowerRig(target, siglip(num_heads, head_size, num_layers=1))
