@@ -29,13 +29,18 @@ int main() {
     }
     std::vector<float> scratch(attention_scratch_floats(size));
     const size_t width = kGroup * size;
-    for (const auto [position, count, window] :
-         {std::array{0, 1, 0}, {496, 16, 0}, {512, 3, 40}, {1088, 13, 0}, {1100, 1, 600}}) {
+    // The tokens from `first_image` on see up to `image_end`.
+    for (const auto [position, count, window, first_image, image_end] :
+         {std::array{0, 1, 0, 1, 0}, {496, 16, 0, 16, 0}, {512, 3, 40, 3, 0}, {1088, 13, 0, 13, 0},
+          {1100, 1, 600, 1, 0}, {496, 16, 40, 7, 531}, {0, 21, 0, 0, kLength}}) {
+      std::vector<int> contexts(count, image_end);
+      std::iota(contexts.begin(), contexts.begin() + first_image, position + 1);
       std::vector<float> queries = floats(count * width);
       const auto run = [&](void (*kernel)(const AttentionArgs&)) {
         std::vector<Bfloat16> dst(count * width);
         kernel({cache, {(char*)queries.data(), 4 * width}, {(char*)dst.data(), 2 * width}, position,
-                count, kGroup, 0.2f, window, 0, nullptr, nullptr, scratch.data(), cache, 0});
+                count, kGroup, 0.2f, window, 0, nullptr, nullptr, scratch.data(), cache, 0,
+                image_end ? contexts.data() : nullptr});
         return dst;
       };
       num_tile_products = 0;

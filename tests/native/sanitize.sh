@@ -41,7 +41,7 @@ for fault in past-piece before-piece past-mapping; do
 done
 catches "signed integer overflow" "$work/planted" overflow
 
-[ $# -gt 0 ] || set -- -k 'not cuda' tests/native/test_bindings.py tests/backends/test_*.py \
+[ $# -gt 0 ] || set -- -k 'not cuda' tests/native/test_*bindings.py tests/backends/test_*.py \
   tests/engine/test_failures.py tests/engine/test_own_tokens.py
 # Python never frees all that it holds. Capture by descriptor would swallow a report.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \

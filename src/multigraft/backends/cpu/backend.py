@@ -74,6 +74,7 @@ class CpuBackend:
         )
         self.cache_size = sizer.divide(plan.cache_bytes, config, max_model_len)
         self.adapter_budget_bytes = plan.adapter_bytes
+        self._admit = partial(plan.admit, config=config)
 
         num_threads = config.num_threads or machine.num_cores()
         bfloat16 = self.bytes_per_value == 2
@@ -98,6 +99,7 @@ class CpuBackend:
         return self._binding.adapter(modules)
 
     def load_tower(self, tower: Tower, read: Callable[[Weight], NDArray[Any]]) -> CpuTower:
+        self._admit(tower)
         return CpuTower(tower, read, self.isa, self.bytes_per_value == 2, lambda: self._runner)
 
     def run(self, batch: Batch) -> StepResult:

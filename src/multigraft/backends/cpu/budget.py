@@ -1,5 +1,7 @@
 """Divide memory between the weights, the KV cache, adapters and requests."""
 
+import logging
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +12,9 @@ from multigraft.model.cache import cache_layout
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.quantized.tensor import EncodedTensor
+from multigraft.model.vision.tower import Tower
+
+logger = logging.getLogger("multigraft")
 
 _INTERPRETER_BYTES = 300 << 20
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.25  # of the memory that the weights leave
@@ -22,6 +27,29 @@ class MemoryBudget(NamedTuple):
     cache_bytes: int
     adapter_bytes: int
     request_bytes: int
+
+    def admit(self, tower: Tower, config: EngineConfig) -> None:
+        """A tower lives in what the other parts leave, so that text alone pays nothing for it.
+
+        By default that is a tenth of `spare_bytes` or more. It may also reach into the requests'
+        part, which only a flooded server fills.
+        """
+        weights = {weight for op in tower.ops for weight in op.weights}
+        value_bytes = 4 if config.dtype == "float32" else 2
+        size = sum(value_bytes * math.prod(weight.shape) for weight in weights)
+        size += 4 * math.prod(tower.table.shape)
+        room = max(self.spare_bytes - self.cache_bytes - self.adapter_bytes, 0)
+        if size > room:
+            raise ModelError(
+                f"the vision tower takes {size:,} bytes, and the cache and the adapters leave "
+                f"{room:,}; lower kv_cache_memory_bytes or adapter_memory_bytes"
+            )
+        if (excess := size + config.image_cache_bytes + self.request_bytes - room) > 0:
+            logger.warning(
+                "With the vision tower, the memory budgets exceed this process's memory by %d MB. "
+                "Under full load, lower mm_processor_cache_gb or kv_cache_memory_bytes.",
+                math.ceil(excess / 1e6),
+            )
 
 
 def divide(
