@@ -3,27 +3,13 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from functools import partial
 
-from harness.load import MODEL, WORKLOADS, make_bodies, post, send
+from harness.load import MODEL, WORKLOADS, send
 from harness.make_adapters import ensure_adapters
+from harness.pauses import BODY, longest_pause
 from harness.servers import SERVE, resident_mb, server
 from harness.shape import Shape
-
-BODY = make_bodies(WORKLOADS["single"])[0]
-
-
-def longest_pause(port: int, disturbance: dict) -> float:
-    times = []
-    with ThreadPoolExecutor(1) as pool, post(port, BODY | {"max_tokens": 4000}) as stream:
-        other = pool.submit(send, port, BODY | {"max_tokens": 1} | disturbance)
-        for line in stream:
-            if line.startswith(b"data:"):
-                times.append(time.perf_counter())
-            if other.done() and len(times) > 10:
-                break
-        other.result()
-    return round(max(later - earlier for earlier, later in pairwise(times)), 3)
 
 
 def main() -> None:
@@ -32,8 +18,10 @@ def main() -> None:
     command, start = [*SERVE, MODEL, "--adapter-dir", folder], time.perf_counter()
     with server(command) as (port, _):
         figures = {"healthy_s": round(time.perf_counter() - start, 2)}
-        figures["pause_for_adapter_s"] = longest_pause(port, {"model": "wide0"})
-        figures["pause_for_prompt_s"] = longest_pause(port, {"prompt": list(range(1000, 5000))})
+        others = {"adapter": {"model": "wide0"}, "prompt": {"prompt": list(range(1000, 5000))}}
+        for name, fields in others.items():
+            disturb = partial(send, port, BODY | {"max_tokens": 1} | fields)
+            figures[f"pause_for_{name}_s"] = longest_pause(port, disturb)
     print(json.dumps(figures))
 
     tight = ["--adapter-memory-bytes", "64000000", "--kv-cache-memory-bytes", "32000000"]
