@@ -13,6 +13,7 @@ from tests.server.running import serving
 
 PROMPT = "Once upon a time"
 LONG = 1000  # tokens, which take half a minute while "slow" is pulled
+LOAD = "vllm:num_requests_running", "vllm:num_requests_waiting"
 LEVERS = (sys.executable, "-P", str(Path(__file__).with_name("levers.py")), "serve")
 
 
@@ -70,26 +71,29 @@ class Rig:
 
     @contextmanager
     def pulled(self, lever):
+        (self.levers / f"{lever}.reached").unlink(missing_ok=True)
         (self.levers / lever).touch()
         try:
             yield
         finally:
             (self.levers / lever).unlink()
-            (self.levers / f"{lever}.reached").unlink(missing_ok=True)
 
     def reach(self, lever):
         until((self.levers / f"{lever}.reached").exists)
 
     def load(self):
         """How many run and how many wait."""
-        return tuple(self.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
+        return self.server.metrics(*LOAD)
 
     def until_load(self, running, waiting=0):
         until(lambda: self.load() == (running, waiting))
 
+    def until_admitted(self, count):
+        """Unlike the engine's load, this count moves while a step is held."""
+        until(lambda: self.http.get("/load").json() == {"server_load": count})
+
     def until_idle(self):
-        self.until_load(0)
-        assert self.metric("vllm:kv_cache_usage_perc") == 0
+        until(lambda: self.server.metrics(*LOAD, "vllm:kv_cache_usage_perc") == (0, 0, 0))
 
     def adapter_bytes(self):
         return self.metric("multigraft:adapter_memory_bytes")

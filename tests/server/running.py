@@ -29,12 +29,17 @@ class Running:
     def client(self, kind=openai.OpenAI, key="none"):
         return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
-    def samples(self, name):
+    def samples(self, *names):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return [sample for family in families for sample in family.samples if sample.name == name]
+        return [sample for family in families for sample in family.samples if sample.name in names]
+
+    def metrics(self, *names):
+        """One scrape gives them all, so they are of one moment."""
+        samples = self.samples(*names)
+        return tuple(sum(each.value for each in samples if each.name == name) for name in names)
 
     def metric(self, name):
-        return sum(sample.value for sample in self.samples(name))
+        return self.metrics(name)[0]
 
 
 @contextmanager
@@ -53,6 +58,8 @@ def serving(*arguments, command=SERVE, env=None, **client):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.05)
             usual = {"base_url": found[1], "timeout": 120, "trust_env": False}
+            # At httpx's 5 s, which are uvicorn's too, a request could meet a closing connection.
+            usual["limits"] = httpx.Limits(keepalive_expiry=1)
             with httpx.Client(**usual | client) as http:
                 http.get("/health").raise_for_status()
                 yield Running(process, found[1], log, http)

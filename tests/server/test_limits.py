@@ -1,11 +1,12 @@
 """Bad and huge requests: each is refused by name, and harms no other."""
 
+import gc
 import json
 import math
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+import psutil
 import pytest
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -190,11 +191,19 @@ def test_punctuation_in_a_string_is_not_structure(api):
 )
 def test_others_are_served_during_a_huge_request(api, path, body, status):
     """Held up, one small request would last about as long as the huge one, on any machine."""
-    content, times = json.dumps(HI | body), [time.monotonic()]
+    server = psutil.Process(api.process.pid)
+
+    def cpu_seconds():
+        """This clock stops while the server is kept waiting for a core."""
+        used = server.cpu_times()
+        return used.user + used.system
+
+    gc.disable()  # A collection in this process would pass for a slow answer.
+    content, times = json.dumps(HI | body), [cpu_seconds()]
     with ThreadPoolExecutor(1) as pool:
         huge = pool.submit(post, api, content, path)
         while not huge.done():
             assert post(api, {"stream": True}).text.endswith("[DONE]\n\n")
-            times.append(time.monotonic())
+            times.append(cpu_seconds())
     assert huge.result().status_code == status
     assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3

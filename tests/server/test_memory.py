@@ -86,6 +86,8 @@ def server(tiny_model):
 def run(server):
     yield asyncio.run
     assert server.service.memory.total == 0
+    stats = server.engine.stats()  # This waits for aborts, whose steps the next test would measure.
+    assert (stats.num_running, stats.num_waiting) == (0, 0)
 
 
 def test_waiting_prompts_take_about_four_bytes_a_token(server, run):

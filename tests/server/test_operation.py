@@ -44,7 +44,7 @@ def test_a_client_that_leaves_aborts_its_request(rig, stream):
         assert not bystander.done()
     assert tokens(bystander.result()) == usual
     assert ended(rig, "abort") == before + 3
-    assert "'/v1/completions' 499" in rig.server.log.read_text()
+    until(lambda: "'/v1/completions' 499" in rig.server.log.read_text())
 
 
 def test_a_client_leaves_in_mid_prompt_and_while_preempted(rig):
@@ -89,6 +89,7 @@ def test_a_client_that_does_not_read_is_dropped(rig, stream, sip_bytes):
             assert time.monotonic() < deadline and b"[DONE]" not in text
             text = connection.recv(sip_bytes) if sip_bytes else b""
             time.sleep(0.05)
+        rig.until_admitted(0)
         assert rig.ask(n=QUEUE, max_tokens=1).status_code == 200
         rest = b"".join(iter(lambda: connection.recv(1 << 20), b""))
         assert b'"index":18' not in rest
@@ -123,9 +124,11 @@ def test_a_full_queue_is_503_and_counts_samples(rig):
             assert "--max-num-queued-reqs is 20" in refusal(response, 503)
             assert response.headers["Retry-After"] == "1"
         assert rig.http.get("/health").status_code == 200
-        fitting = rig.start(n=2)
-        until(lambda: rig.load()[1])
-        refusal(rig.ask(), 503)
+        with rig.pulled("stall"):  # or the newcomer could finish, and give its places back
+            rig.reach("stall")
+            fitting = rig.start(n=2)
+            rig.until_admitted(2)
+            refusal(rig.ask(), 503)
     assert fitting.result().status_code == 200
     rig.until_idle()
     for _ in range(2):  # A refusal gives its places back.
@@ -180,7 +183,7 @@ def test_health_is_red_while_a_step_is_stalled_and_once_the_engine_is_dead(tiny_
             assert (name, '"type":"overloaded_error"' in data) == ("event: error", True)
         for response in (rig.http.get("/health"), rig.ask()):
             assert "the engine has stopped" in refusal(response, 503)
-        assert rig.load() == (0, 0)
+        rig.until_idle()
 
 
 def is_listening(rig):
@@ -192,10 +195,12 @@ def test_sigterm_drains_for_a_bounded_time(tiny_model):
     with rigged(tiny_model, "--shutdown-timeout", 3) as rig, rig.pulled("slow"):
         stream, whole = (rig.start(max_tokens=LONG, stream=each) for each in (True, False))
         rig.until_load(2)
-        short = rig.start(max_tokens=30, stream=True)
-        rig.until_load(3)
-        rig.server.process.terminate()
-        until(lambda: not is_listening(rig))
+        with rig.pulled("stall"):  # or the short one could finish before the signal
+            rig.reach("stall")
+            short = rig.start(max_tokens=30, stream=True)
+            rig.until_admitted(3)
+            rig.server.process.terminate()
+            until(lambda: not is_listening(rig))
         with pytest.raises(httpx.TransportError):
             rig.ask()
         assert len(tokens(short.result())) == 30

@@ -183,6 +183,13 @@ def test_slow_loads_hold_up_neither_streams_nor_other_loads(rig, wanted):
     assert [tokens(each.result()) for each in slow] == [wanted(1), wanted(2)]
 
 
+def waits_for_a_lease(thread):
+    try:
+        return "lease" in (thread / "wchan").read_text()
+    except (FileNotFoundError, ProcessLookupError):  # An idle worker has just ended.
+        return False
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
 def test_an_adapter_whose_open_hangs_holds_up_only_its_own_requests(rig, folder, version, wanted):
     path = save(version(1), folder / "stuck")
@@ -194,7 +201,7 @@ def test_an_adapter_whose_open_hangs_holds_up_only_its_own_requests(rig, folder,
         waiting = rig.start("stuck")
         assert [tokens(rig.ask(name)) for name in ("base", "a2")] == [wanted(None), wanted(2)]
         assert "stuck" in rig.cards()
-        assert sum("lease" in (each / "wchan").read_text() for each in threads.iterdir()) <= 1
+        assert sum(map(waits_for_a_lease, threads.iterdir())) <= 1
         assert not waiting.done()
     assert tokens(waiting.result()) == wanted(1)
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 from tests.server.adapters.helpers import (
     ADAPTER_BYTES,
@@ -47,7 +46,7 @@ def test_a_request_after_each_save_gets_that_save(rig, folder, version, wanted):
         with rig.pulled("read-live"):  # Those that come while it is read must get it too.
             burst = [rig.start("live") for _ in range(3)]
             rig.reach("read-live")
-            time.sleep(0.1)
+            rig.until_load(1, len(burst))
         assert [tokens(each.result()) for each in burst] == [wanted(2)] * 3
     until(lambda: rig.adapter_bytes() == ADAPTER_BYTES)
 
@@ -56,19 +55,21 @@ def test_a_request_waits_for_the_rest_of_a_save(rig, folder, version, wanted):
     path = save(version(1), folder / "live")
     assert tokens(rig.ask("live")) == wanted(1)
     shutil.copyfile(version(2) / WEIGHTS, path / WEIGHTS)
-    request = rig.start("live")
-    time.sleep(0.1)
     config = json.loads((path / CONFIG).read_text())
-    (path / CONFIG).write_text(json.dumps(config | {"lora_alpha": 16}))
+    with rig.pulled("settle"):
+        request = rig.start("live")
+        rig.reach("settle")
+        (path / CONFIG).write_text(json.dumps(config | {"lora_alpha": 16}))
     assert tokens(request.result()) == wanted(2, strength=2.0) != wanted(2)
 
 
 def test_a_first_request_waits_for_a_file_that_a_save_has_emptied(rig, folder, version, wanted):
     path = save(version(1), folder / "live")
     (path / CONFIG).write_text("")
-    request = rig.start("live")
-    time.sleep(0.2)
-    shutil.copyfile(version(1) / CONFIG, path / CONFIG)
+    with rig.pulled("settle"):
+        request = rig.start("live")
+        rig.reach("settle")
+        shutil.copyfile(version(1) / CONFIG, path / CONFIG)
     assert tokens(request.result()) == wanted(1)
 
 

@@ -59,6 +59,7 @@ def test_a_body_that_never_ends_gives_its_room_back(monkeypatch):
 
     async def scenario(post):
         assert (await post(unfinished(asyncio.Event(), asyncio.Event()))).status_code == 408
+        monkeypatch.undo()
         assert (await post(LONG)).status_code == 200
 
     run(scenario)

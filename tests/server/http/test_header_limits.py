@@ -1,7 +1,6 @@
 """Clients that never finish sending a request."""
 
 import socket
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -26,6 +25,13 @@ def sent(rig, data):
     return connection
 
 
+def greet(rig):
+    """The server has read what earlier connections sent by the time it answers a new one."""
+    connection = sent(rig, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+    return connection
+
+
 def is_open(connection):
     connection.setblocking(False)
     try:
@@ -47,7 +53,7 @@ def is_open(connection):
 )
 def test_an_endless_head_is_refused(rig, start):
     with sent(rig, start) as connection:
-        time.sleep(0.2)
+        greet(rig).close()
         connection.sendall(b"a" * (65537 - (0 if b"Trailer" in start else len(start))))
         assert b"over the limit of 65,536 bytes" in connection.makefile("rb").read()
 
@@ -59,12 +65,11 @@ def test_long_heads_and_bodies_below_the_limits_are_served(rig):
 
 
 def test_unfinished_requests_run_out_of_time_and_a_long_answer_does_not(rig):
-    with rig.pulled("slow"), ExitStack() as stack:
+    with rig.pulled("slow"), rig.pulled("hurry"), ExitStack() as stack:
         bystander = rig.start(max_tokens=LONG // 2)
         rig.until_load(1)
         connections = [stack.enter_context(sent(rig, data)) for data in UNFINISHED]
-        second = stack.enter_context(sent(rig, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
-        assert second.recv(4096).startswith(b"HTTP/1.1 200")
+        second = stack.enter_context(greet(rig))
         second.sendall(HEAD)
         for connection in [*connections, second]:
             connection.makefile("rb").read()  # which times out unless the server closes it
@@ -78,8 +83,7 @@ def test_the_oldest_unfinished_requests_make_way(rig, data):
         bystander = rig.start(max_tokens=LONG // 2, stream=True)
         rig.until_load(1)
         connections = [stack.enter_context(sent(rig, data)) for _ in range(3 * MOST)]
-        with sent(rig, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n") as newcomer:
-            assert newcomer.recv(4096).startswith(b"HTTP/1.1 200")
+        greet(rig).close()
         assert not any(map(is_open, connections[: 2 * MOST]))
         assert is_open(connections[-1])
     assert len(tokens(bystander.result())) == LONG // 2

@@ -24,7 +24,7 @@ library.addHandler(logging.StreamHandler())
 library.propagate = False
 warnings.simplefilter("always")
 warnings.formatwarning = lambda message, *_: f"{message}\\n"
-stderr.MAX_QUEUED_LINES, stderr._FLUSH_SECONDS = 100, 0.5
+stderr.MAX_QUEUED_LINES, stderr._FLUSH_SECONDS = 100, 60 if sys.argv[1] == "read" else 0.5
 
 async def app(scope, receive, send):
     if scope["type"] != "http":
@@ -50,7 +50,7 @@ NUM_LINES = 801  # with the request's own
 
 
 @contextmanager
-def flooded(ending="clean"):
+def flooded(ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", SERVER, ending], **pipes) as process:
         try:
@@ -65,7 +65,7 @@ def flooded(ending="clean"):
 
 
 def test_each_line_is_written_or_counted():
-    with flooded() as (process, num_dropped):
+    with flooded("read") as (process, num_dropped):
         process.terminate()
         text = process.stderr.read()
         notices = re.findall(r"^warning: (\d+) lines were dropped", text, re.MULTILINE)

@@ -191,7 +191,7 @@ def test_a_page_can_read_refusals_and_a_full_tenant_can_ping(rig):
         assert [status(*ask(NOBODY)), status(*ask(SMALL))] == [401, 429]
         assert rig.http.post("/ping", headers=SMALL).status_code == 200
     assert [status(*ask({}, stream=True)), status(*ask({}, model="none"))] == [200, 404]
-    until(lambda: rig.http.get("/load").json() == {"server_load": 0})
+    rig.until_admitted(0)
 
 
 def test_a_request_id_is_answered_and_logged_as_text(rig):
@@ -212,9 +212,9 @@ def test_a_request_id_is_answered_and_logged_as_text(rig):
 
 
 def test_requests_with_one_id_stay_apart(rig):
-    usual = tokens(rig.ask(max_tokens=20))
+    usual = tokens(rig.ask(max_tokens=300))
     leaving = body(max_tokens=LONG, stream=True, request_id="same")
     with rig.pulled("slow"), rig.http.stream("POST", "/v1/completions", json=leaving):
-        staying = rig.start(max_tokens=20, request_id="same")
+        staying = rig.start(max_tokens=300, request_id="same")
         rig.until_load(2)
     assert tokens(staying.result()) == usual

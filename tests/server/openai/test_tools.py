@@ -253,6 +253,7 @@ def test_strict_tools_keep_to_their_schemas_under_auto(client, fields):
 def test_arguments_come_in_pieces(rig, client, choice):
     call = script(CALLS, "two", ARGS, '{"a": "x"}') if choice == "auto" else None
     fields = {"structured_outputs": call, "logit_bias": {THINK: -100}, "parallel_tool_calls": False}
+    fields["seed"] = 0
     request = {"model": "base", "messages": QUESTION, "tools": TOOLS[1:2], "extra_body": fields}
     with rig.pulled("slow"):
         chunks = [*client.chat.completions.create(tool_choice=choice, stream=True, **request)]

@@ -41,7 +41,6 @@ def rig(tiny_model, root):
     flags = ("--adapter-dir", root, "--allow-adapter-updates", "--max-upload-bytes", MAX_BYTES)
     flags += ("--max-adapter-versions", 3)
     with rigged(tiny_model, *flags, ARRIVAL_SECONDS=str(ARRIVAL_SECONDS)) as rig:
-        rig.http.headers["Connection"] = "close"  # An idle connection lasts only a second.
         yield rig
         assert "Traceback" not in rig.server.log.read_text()
 

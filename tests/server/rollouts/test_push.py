@@ -220,10 +220,13 @@ def test_slow_and_abandoned_uploads(rig, root, push, version, local):
     push(version(0), "slow")
     content = form(files_of(version(1)))
     with ExitStack() as stack:
-        first, *others = (
+        with rig.pulled("hurry"):
+            first = stack.enter_context(begun(rig, "slow", len(content), content[:-999]))
+            until(lambda: uploads(root))
+        others = [
             stack.enter_context(begun(rig, "slow", len(content), content[:-999]))
-            for _ in range(MAX_UPLOADS)
-        )
+            for _ in range(MAX_UPLOADS - 1)
+        ]
         until(lambda: len(uploads(root)) == MAX_UPLOADS)
         full = rig.http.put(f"{PUSH}?lora_name=slow", headers=FORM)
         assert "under way" in refusal(full, 503)
