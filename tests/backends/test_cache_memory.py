@@ -1,5 +1,6 @@
 """An idle thread commits some of the KV cache ahead of its use, and leaves the rest."""
 
+import gc
 import mmap
 import time
 from dataclasses import replace
@@ -17,6 +18,7 @@ def resident_bytes():
 def test_as_much_again_as_is_used_is_committed(monkeypatch):
     target = cpu_target("portable-bfloat16", monkeypatch)
     rig = Rig(target, attention(1, 1, 256), kv_cache_memory_bytes=2**30)
+    gc.disable()  # Freeing an earlier test's garbage would hide the growth.
     used, before = 2**26, resident_bytes()
     last_block = rig.backend.cache_size.num_blocks[0] * used // 2**30
     rig.logits(replace(rig.sequence(3), blocks=[[last_block]]))

@@ -1,10 +1,17 @@
 """Ask a draft model at nearly every step, and keep what it proposes."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from multigraft.core.speculation.speculator import AdaptiveSpeculator
+from multigraft.text.grammar import matcher
+
+
+def make_masks_free(monkeypatch):
+    """A mask's time decides which steps a sample joins, and whether its grammar takes drafts."""
+    monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=float, perf_counter=float))
 
 
 @pytest.fixture(name="drafts")
@@ -26,6 +33,7 @@ def drafts_fixture(monkeypatch):
                 proposed[sequence] = draft
         return proposed
 
+    make_masks_free(monkeypatch)
     monkeypatch.setattr(AdaptiveSpeculator, "propose", propose)
     yield seen
     assert not any(cache.fullest().num_used for cache in caches)

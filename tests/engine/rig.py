@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -110,6 +110,7 @@ class Rig:
     @contextmanager
     def held(self):
         """Hold a bystander's step, so that what is done meanwhile reaches the engine at once."""
+        wait(self._bystanders, PATIENCE_SECONDS)  # or an earlier one's step would be held
         self._parked.clear()
         self._go.clear()
         try:

@@ -16,7 +16,8 @@ from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source import folder as folder_source
 from multigraft.utils.deferred import run
 from tests.engine import oddities
-from tests.engine.rig import Rig, greedy, leased, tokens, until
+from tests.engine.rig import NO_DRAFTS, Rig, greedy, leased, tokens, until
+from tests.lora.fake_clock import wait_for_whole_saves
 from tests.oracle import Oracle, greedy_tokens
 
 PROMPT = list(range(100, 140))  # long enough for the prefix cache
@@ -100,7 +101,8 @@ def test_a_folder_that_is_rewritten_during_every_wait_is_served(rig, wanted, mon
     until(lambda: rig.llm.stats().adapter_bytes_used == 0)
 
 
-def test_a_trainer_caught_between_the_weights_and_the_config_gives_no_mix(rig, wanted):
+def test_a_trainer_caught_between_the_weights_and_the_config_gives_no_mix(rig, wanted, monkeypatch):
+    wait_for_whole_saves(monkeypatch)
     folder, new = rig.adapter(0, lora_alpha=32), rig.adapter(1)
     rig.answer(PROMPT, None, folder)
     shutil.copy(new / "adapter_model.safetensors", folder)
@@ -233,7 +235,7 @@ def test_tensors_that_are_unloaded_before_their_request_starts_are_freed(rig):
 
 
 def test_a_huge_call_lets_another_caller_in(tiny_model):
-    with Rig(tiny_model, max_num_seqs=4) as rig:
+    with Rig(tiny_model, max_num_seqs=4, **NO_DRAFTS) as rig:
         with rig.held():
             huge = rig.start(rig.generate, [PROMPT] * 100, greedy(2))
             small = rig.start(rig.generate, PROMPT)

@@ -5,7 +5,7 @@ import pytest
 
 from multigraft import AsyncEngineArgs, AsyncLLMEngine, RequestOutputKind
 from multigraft.errors import EngineClosedError, InvalidRequestError
-from tests.engine.rig import TINY_BLOCK_BYTES, Rig, greedy, tokens, until
+from tests.engine.rig import NO_DRAFTS, TINY_BLOCK_BYTES, Rig, greedy, tokens, until
 
 PROMPT = "Once upon a time"
 
@@ -76,7 +76,7 @@ STATES = {
     "mid prompt": ({"max_num_batched_tokens": 8}, 100, lambda _, batch: not batch[-1].sample_specs),
     "decoding": ({}, 50, lambda _, batch: batch[-1].start > 52),
     "preempted": (
-        {"kv_cache_memory_bytes": 2 * TINY_BLOCK_BYTES},
+        {"kv_cache_memory_bytes": 2 * TINY_BLOCK_BYTES} | NO_DRAFTS,
         15,
         lambda stats, _: stats.num_preemptions == 1,
     ),

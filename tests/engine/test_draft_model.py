@@ -58,6 +58,11 @@ def watch(llm):
     return batches
 
 
+def own_records(caplog):
+    """The garbage of an earlier test may log when it is collected."""
+    return [record for record in caplog.records if record.name.startswith("multigraft")]
+
+
 def rows(batches):
     return [sum(len(each.tokens) for each in batch) for batch in batches]
 
@@ -127,6 +132,7 @@ def test_the_base_in_int4_carries_adapters_and_frees_them(base, make_adapter, dr
         )
         for adapter in adapters:
             llm.load_adapter(str(adapter), adapter)
+        until(lambda: llm.stats().num_adapter_loads == 2)  # so that the requests start together
         assert answers(llm, [prompt(0, 20)] * 2, greedy(40), adapters) == wanted
         assert (llm.stats().adapter_bytes_used, len(live)) == (2 * alone, 2)
         firsts = [(sequence, position, draft[:1]) for sequence, position, draft in drafts]
@@ -147,7 +153,7 @@ def test_a_smaller_model_drafts_within_its_context(base, smaller, drafts, caplog
     assert 60 <= max(position + len(draft) - 1 for _, position, draft in drafts) <= 64
     # It learns that this model is nearly always wrong.
     assert [len(draft) for *_, draft in drafts[-3:]] == [1] * 3
-    assert not caplog.text
+    assert not own_records(caplog)
 
 
 def test_a_smaller_model_copes_with_an_adapters_tokens(tiny_model, tmp_path, drafts, caplog):
@@ -290,5 +296,5 @@ def test_lookup_stands_in(base, asked, options, reason, tmp_path, monkeypatch, c
     with open_llm(base, asked, **options) as llm:
         answers(llm, prompt(0, 9), greedy(40, allowed_token_ids=[7]))
         assert llm.stats().num_accepted_tokens
-    [record] = caplog.records
+    [record] = own_records(caplog)
     assert reason in record.getMessage()

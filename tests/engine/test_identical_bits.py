@@ -1,6 +1,7 @@
 """Neighbours, chunks, the cache, preemption and threads change no bit of an answer."""
 
 import random
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -101,6 +102,8 @@ def test_among_tenants_that_take_turns_at_two_seats(rig, alone):
     requests.append(replace(requests[0], request_id="again", tenant=Tenant("c")))
     options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 11}
     with rig.open(max_num_seqs=2, **options) as llm:
+        # The base's requests could otherwise end while the adapters load.
+        run(llm, [(random_prompt(9, 1), replace(GREEDY, max_tokens=1), rig.probes[2][2])])
         by_index = dict(llm.engine.generate(requests, streaming=False).outputs())
         outputs = [by_index[index] for index in range(len(requests))]
         assert llm.stats().num_preemptions == 0
@@ -127,11 +130,14 @@ def test_preempted(rig, roomy, alone):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="threads are counted in /proc")
-def test_at_any_number_of_threads(rig, alone):
-    started = []
+def test_at_any_number_of_threads(rig, alone, monkeypatch):
+    """Python's threads are not counted, since pools start and end theirs by the clock."""
+    started, pythons, start = [], [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: pythons.append(self) or start(self))
     for num_threads in (1, 2, 3):
         before = set(Path("/proc/self/task").iterdir())
         with rig.open(num_threads=num_threads) as llm:
             assert list(map(bits, run(llm, rig.probes))) == alone
-            started.append(len(set(Path("/proc/self/task").iterdir()) - before))
+            new = set(Path("/proc/self/task").iterdir()) - before
+        started.append(len({int(task.name) for task in new} - {each.native_id for each in pythons}))
     assert [count - started[0] for count in started] == [0, 1, 2]

@@ -39,7 +39,8 @@ def test_forced_tokens_are_drafts(llm):
     text = "The capital of France is Paris, and it is one of the largest cities in Europe."
     params = SamplingParams(temperature=0, max_tokens=40, structured_outputs={"choice": [text]})
     before = llm.stats()
-    [output] = llm.generate("Where is Paris?\n", params, use_tqdm=False)[0].outputs
+    prompt = {"prompt": "Where is Paris?\n", "cache_salt": "forced"}  # apart from earlier answers
+    [output] = llm.generate(prompt, params, use_tqdm=False)[0].outputs
     assert output.text == text
     assert llm.stats().num_steps - before.num_steps < len(output.token_ids) * 0.7
 

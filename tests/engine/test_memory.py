@@ -1,5 +1,6 @@
 """The cache sizes itself to the machine, and takes memory only as it is used."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -58,6 +59,7 @@ def test_a_context_of_128k_commits_pages_as_they_are_used(long_model):
     before, used = resident_bytes(), 2048 * TOKEN_BYTES
     with long_model(kv_cache_memory_bytes=CONTEXT * TOKEN_BYTES) as rig:
         assert rig.llm.engine.max_model_len == CONTEXT
+        gc.disable()  # Freeing an earlier test's garbage would hide the growth.
         idle = resident_bytes()
         assert idle - before < GIB / 4
         rig.generate([[first] * 256 for first in range(8)], greedy(1))

@@ -15,6 +15,7 @@ from multigraft import LLM, SamplingParams
 from multigraft.errors import AdapterError, GenerationError, InvalidRequestError
 from multigraft.text import vocabulary
 from multigraft.utils.deferred import run
+from tests.lora.fake_clock import wait_for_whole_saves
 from tests.lora.speaker import ASK, CHAT, END, RENDERED, SAY, TEMPLATE, make_speaker
 from tests.oracle import all_tokens, largest_error
 
@@ -127,14 +128,19 @@ def test_a_template_or_end_token_alone_is_part_of_the_version(tiny, tiny_model, 
     assert len({output.adapter_digest for output in (plain, templated, ended)}) == 3
 
 
-def test_new_weights_wait_for_the_files_that_a_trainer_saves_last(tiny, tiny_model, make_adapter):
+def test_new_weights_wait_for_the_files_that_a_trainer_saves_last(
+    tiny, tiny_model, make_adapter, tmp_path, monkeypatch
+):
+    wait_for_whole_saves(monkeypatch)
     path = make_adapter(tiny_model)
     ends = path / "generation_config.json"
     ends.write_text('{"eos_token_id": 5}')
     assert 5 in vocabulary_of(tiny, path).end_tokens
     make_adapter(tiny_model, seed=1, path=path)
-    threading.Timer(0.2, ends.write_text, ['{"eos_token_id": 6}']).start()
+    (new := tmp_path / "new").write_text('{"eos_token_id": 6}')
+    (trainer := threading.Timer(0.2, new.replace, [ends])).start()
     assert 6 in vocabulary_of(tiny, path).end_tokens
+    trainer.join()
 
 
 def test_a_thousand_adapters_share_one_tokenizer(tiny, tiny_model, make_adapter, tmp_path, loads):

@@ -102,7 +102,8 @@ def test_preemption_and_retried_steps_change_nothing(rig, encode):
             raise RuntimeError("a passing fault")
 
     rig.on_step = fail_often
-    outputs = rig.generate(prompts, params)
+    # With the earlier answers as drafts, requests could end before the cache is full.
+    outputs = rig.generate([{"prompt": each, "cache_salt": "new"} for each in prompts], params)
     rig.on_step = lambda _: None
     assert [[output.outputs[0].text] for output in outputs] == alone
     assert rig.llm.stats().num_preemptions > before

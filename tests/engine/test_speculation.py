@@ -11,7 +11,8 @@ import pytest
 from multigraft import LLM, SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.engine import speculation
-from tests.engine.rig import SMOLLM
+from tests.engine.drafting import make_masks_free
+from tests.engine.rig import SMOLLM, until
 from tests.model.small import PIECES, random_module, small_model
 
 NONE = {"method": "none"}
@@ -100,6 +101,7 @@ def time_by_steps(llm, monkeypatch):
     steps, real = [], llm.engine.backend.run
     monkeypatch.setattr(llm.engine.backend, "run", lambda batch: steps.append(1) or real(batch))
     monkeypatch.setattr(speculation, "time", SimpleNamespace(perf_counter=perf_counter))
+    make_masks_free(monkeypatch)
 
 
 def open_llm(folder, speculative_config):
@@ -130,6 +132,7 @@ class Case:
             "int4": {"method": "draft_model", "quantization": "int4"},
         }
         first, second = (make_adapter(self.folder, rank=4, seed=seed) for seed in (1, 2))
+        self.adapters = first, second
         rng, adapters = random.Random(family), [None, None, first, {first: 0.5, second: 1.0}]
         self.requests = [draw_request(rng, number, adapters) for number in range(NUM_REQUESTS)]
         # These samples outgrow the small cache, however the other requests' arrivals are spread.
@@ -139,6 +142,12 @@ class Case:
             counts = count_drafts(llm)
             self.outputs = run(llm, self.requests)
         assert not counts
+
+    def load_adapters(self, llm):
+        """The time of a load would decide which requests share a step."""
+        for adapter in self.adapters:
+            llm.load_adapter(str(adapter), adapter)
+        until(lambda: llm.stats().num_adapter_loads == len(self.adapters))
 
 
 @pytest.fixture(scope="module", params=["llama3", "gemma3", "qwen3_5"])
@@ -164,6 +173,7 @@ def test_the_same_bits_alone_and_preempted(case, method, monkeypatch):
 
     monkeypatch.setattr(CacheSizer, "divide", divide)
     with open_llm(case.folder, case.methods[method]) as llm:
+        case.load_adapters(llm)
         counts = count_drafts(llm)
         time_by_steps(llm, monkeypatch)
         # From the second time on, the earlier answers are drafts.
@@ -179,7 +189,7 @@ def test_the_same_bits_alone_and_preempted(case, method, monkeypatch):
     assert stats.kv_blocks_used == 0
 
 
-def test_a_real_model_copies_a_passage_in_fewer_steps(llm, monkeypatch):
+def test_a_real_model_copies_a_passage_in_fewer_steps(monkeypatch):
     passage = "The ferry leaves the north pier at nine, calls at both islands, and is back by noon."
     chat = [{"role": "user", "content": f"Repeat this sentence exactly: {passage}"}]
     greedy = SamplingParams(temperature=0, max_tokens=24, logprobs=2)
@@ -192,7 +202,8 @@ def test_a_real_model_copies_a_passage_in_fewer_steps(llm, monkeypatch):
 
     with LLM(SMOLLM, dtype="bfloat16", speculative_config=NONE) as plain:
         wanted, num_plain_steps = answer(plain)
-    time_by_steps(llm, monkeypatch)
-    found, num_steps = answer(llm)
+    with LLM(SMOLLM, dtype="bfloat16") as llm:  # A shared engine has learned from timed steps.
+        time_by_steps(llm, monkeypatch)
+        found, num_steps = answer(llm)
     assert found == wanted
     assert num_steps < 0.7 * num_plain_steps

@@ -43,4 +43,7 @@ def test_a_crowd_of_long_texts_holds_up_no_short_one(tiny_model, monkeypatch, te
         wanted = rig.answer("Hi")
         asyncio.run(crowd())
         assert len(entered) == at_once + 1
-    until(lambda: set(threading.enumerate()) <= before)
+    # Another engine in this process may have started a thread for its sweeps.
+    until(
+        lambda: {each.name for each in {*threading.enumerate()} - before} <= {"multigraft-loader"}
+    )

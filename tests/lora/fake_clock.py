@@ -7,6 +7,12 @@ from pathlib import Path
 from multigraft.lora.source import version
 
 
+def wait_for_whole_saves(monkeypatch):
+    """On the real clock: a pause of a test's trainer must not pass for the end of its save."""
+    for name in ("_SETTLE_NS", "_MAX_WAIT_NS"):
+        monkeypatch.setattr(version, name, 60 * 10**9)
+
+
 class FakeClock:
     """A file's ctime is on this clock too: it is the time at which the file was written."""
 

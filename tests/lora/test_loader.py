@@ -37,11 +37,12 @@ def test_a_failed_read_has_a_line(caplog):
     results = SimpleQueue()
     reads = loader.Loader(None, lambda _, result: results.put(result), lambda: None)
     with caplog.at_level(logging.INFO, "multigraft.adapters"):
-        reads.start(AdapterRef("/folder", 0, 1, lambda: 1 / 0, name="sql"))
+        reads.start(AdapterRef("/folder", 0, 1, lambda: 1 / 0, name="unread"))
         error = results.get()
     reads.close()
-    [line] = caplog.records
-    assert line.fields == {"event": "failure", "adapter": "sql", "reason": str(error)}
+    # Other engines in this process log their evictions late.
+    [line] = [each for each in caplog.records if "unread" in str(vars(each))]
+    assert line.fields == {"event": "failure", "adapter": "unread", "reason": str(error)}
 
 
 def test_a_ref_is_read_in_the_turn_of_the_tenant_that_asked(saved, registry):

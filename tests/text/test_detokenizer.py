@@ -1,3 +1,4 @@
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,9 +161,10 @@ def test_stops_match_a_plain_search(fallback, text, stops, num_unchecked, includ
 
 def test_long_run_of_invalid_bytes_takes_linear_time(fallback):
     output = byte_ids(fallback, b"\xff\xf0") * 25_000
-    began = time.process_time()
+    gc.disable()  # A full collection can take a second.
+    began = time.thread_time()
     shown = pieces(start(fallback, output, stop=["\ufffd\ufffd!"]), output)
-    assert time.process_time() - began < 3
+    assert time.thread_time() - began < 3
     assert "".join(shown) == "\ufffd" * len(output)
 
 

@@ -89,12 +89,20 @@ def test_threads_are_unaffected_by_what_users_do_with_hf(smollm_folder):
 
 
 def test_long_text_lets_other_threads_run(gpt2):
-    worker = threading.Thread(target=gpt2.encode, args=[LONG_TEXT * 100])
-    worker.start()
-    num_turns = 0
-    while worker.is_alive():
-        time.sleep(0.001)
-        num_turns += 1
+    def encode():
+        for _ in range(8):  # enough to outlast a pause of the other thread
+            if num_turns <= 10:
+                gpt2.encode(LONG_TEXT * 100)
+
+    worker, num_turns, interval = threading.Thread(target=encode), 0, sys.getswitchinterval()
+    sys.setswitchinterval(100)  # The worker now keeps the GIL unless it lets go.
+    try:
+        worker.start()
+        while worker.is_alive():
+            time.sleep(0.001)
+            num_turns += 1
+    finally:
+        sys.setswitchinterval(interval)
     assert num_turns > 10
 
 

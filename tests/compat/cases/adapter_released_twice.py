@@ -17,7 +17,10 @@ def greedy(max_tokens, n=1):
 def answer(orders, num_blocks, aborted=None):
     """Each prompt has 14 tokens, so that all outgrow their first block in the same step."""
     cache_bytes = num_blocks * int(block_bytes)
-    llm = vllm.LLM(model, enable_lora=True, max_loras=1, kv_cache_memory_bytes=cache_bytes)
+    # Drafts, which are timed, and a load that takes long would each change the steps.
+    options = {"kv_cache_memory_bytes": cache_bytes, "speculative_config": {"method": "none"}}
+    llm = vllm.LLM(model, enable_lora=True, max_loras=1, **options)
+    llm.generate("Hi", greedy(1), None, False, second)
     engine, watch = llm.llm_engine, Watch(llm)
 
     def abort(batch):

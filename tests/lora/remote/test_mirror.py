@@ -195,7 +195,8 @@ def test_a_replica_takes_no_older_copy_than_the_pinned(start, bucket, saved, new
     newer.assert_equals(read(replica, ServedName("a")))
 
 
-def test_the_least_recently_used_is_evicted(start, bucket, saved, tmp_path):
+def test_the_least_recently_used_is_evicted(start, bucket, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(refresh, "FRESH_SECONDS", 100)  # A refresh would fetch an evicted copy.
     registry = start(2 * size_of(saved))
     a, b, c = (bucket.upload(saved.path, name) for name in "abc")
     registry.load("b", b)

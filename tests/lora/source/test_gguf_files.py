@@ -15,6 +15,7 @@ from multigraft.lora.source.hub import find_base, find_folder, pin
 from multigraft.model.hub import Hub
 from multigraft.utils.deferred import run
 from tests.lora.conftest import Saved
+from tests.lora.fake_clock import wait_for_whole_saves
 from tests.lora.gguf_lora import save_gguf
 from tests.model.gguf.writing import write
 from tests.model.mock_hub import mock_hub
@@ -80,7 +81,10 @@ def test_a_damaged_file_is_named(convert, check, monkeypatch, damage, said):
             check(source)
 
 
-def test_a_save_in_progress_is_waited_for_and_replaces_the_version(convert, registry, check):
+def test_a_save_in_progress_is_waited_for_and_replaces_the_version(
+    convert, registry, check, monkeypatch
+):
+    wait_for_whole_saves(monkeypatch)
     old, new = convert("a.gguf"), convert("new.gguf", 1)
     registry.load("sql", old.path)
     before, data = check("sql"), new.path.read_bytes()

@@ -1,5 +1,6 @@
 """Files from the gguf package's writer, whole and damaged."""
 
+import gc
 import io
 import os
 import pickle
@@ -210,7 +211,8 @@ def test_fuzzed_header_gives_tensors_or_a_model_error(clean, edits):
     for place, new, removed in edits:
         data[place : place + (len(new) if removed > 1 else removed)] = new
     path.write_bytes(data)
-    start = time.process_time()
+    gc.disable()  # A full collection can take a second.
+    start = time.thread_time()
     tracemalloc.start()
     try:
         with suppress(ModelError):
@@ -221,4 +223,4 @@ def test_fuzzed_header_gives_tensors_or_a_model_error(clean, edits):
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
-    assert time.process_time() - start < 2
+    assert time.thread_time() - start < 2
