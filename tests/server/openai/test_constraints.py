@@ -46,8 +46,9 @@ def test_a_named_call_needs_no_flag(api):
     function = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
     fields = {"tools": [function], "tool_choice": function, "stream": True}
     chunks = events(api.http.post(PATHS[1], json=BODY | fields))
-    [call] = [c for each in chunks for c in each["choices"][0]["delta"].get("tool_calls", ())]
-    assert re.fullmatch(OBJECT, call["function"]["arguments"])
+    parts = [c for each in chunks for c in each["choices"][0]["delta"].get("tool_calls", ())]
+    assert {part["index"] for part in parts} == {0}
+    assert re.fullmatch(OBJECT, "".join(part["function"].get("arguments", "") for part in parts))
 
 
 @pytest.mark.parametrize("path", PATHS)
