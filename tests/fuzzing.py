@@ -6,6 +6,12 @@ import os
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
+
+# Hypothesis also draws the constants of whichever modules are imported, so the examples would
+# depend on the tests that ran before. A longer search keeps those constants.
+if "FUZZ_SCALE" not in os.environ:
+    providers._get_local_constants = lambda: providers._local_constants
 
 INTEGERS = st.integers(-2, 70) | st.sampled_from(
     [2**power + step for power in (12, 16, 20, 24, 31, 32, 40, 63, 64, 1100) for step in (-1, 0)]

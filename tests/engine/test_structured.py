@@ -7,13 +7,14 @@ import threading
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from multigraft import SamplingParams, StructuredOutputsParams
 from multigraft.errors import GenerationError, InvalidRequestError
 from multigraft.text.grammar import checker, compiler, matcher
 from tests.engine.rig import NO_DRAFTS, PATIENCE_SECONDS, TINY_BLOCK_BYTES, Rig
+from tests.fuzzing import fuzz
 from tests.lora.speaker import END, SAY, make_speaker
 
 EOS = 2
@@ -75,14 +76,7 @@ SCHEMAS = st.recursive(
 def test_what_stops_validates(rig):
     endings, closers = [], {token(rig, text): 13 for text in '"]}'} | {EOS: 13}
 
-    @settings(
-        max_examples=30,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(fuzz(30), phases=[Phase.generate])
     @given(SCHEMAS, st.booleans(), st.sampled_from([None, None, "]"]))
     def check(schema, is_compact, stop):
         form = {"json": schema, "disable_any_whitespace": is_compact}

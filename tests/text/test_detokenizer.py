@@ -3,12 +3,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from multigraft.text.detokenizer import Detokenizer, TextRules
+from tests.fuzzing import fuzz
 
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+quick = fuzz(150)
 
 
 def start(tokenizer, prompt=(), *, skip=True, stop=(), include=False):

@@ -2,15 +2,16 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from multigraft.text.tool_calls.events import Arguments, CallEnd, CallStart, Reasoning, Text, joined
 from multigraft.text.tool_calls.formats import CALL_FORMATS, REASONING_FORMATS, OutputFormats
 from multigraft.text.tool_calls.open_call import is_json
 from multigraft.text.tool_calls.parser import OutputParser
+from tests.fuzzing import fuzz
 
-seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
+seeded = fuzz(60)
 
 ARGS = r'{"q": "a \"}\\ </tool_call> [TOOL_CALLS]; é", "n": [1e999, -0.10, {"name": null}]}'
 LOOK, NOW = f'{{"name": "look", "arguments": {ARGS}}}', '{"name": "time.now"}'

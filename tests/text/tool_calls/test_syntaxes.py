@@ -4,11 +4,12 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from multigraft.text.tool_calls.events import Arguments, joined
 from multigraft.text.tool_calls.formats import CALL_FORMATS
+from tests.fuzzing import fuzz
 from tests.text.tool_calls.test_parser import (
     JSON_FORMATS,
     LOOK,
@@ -84,7 +85,7 @@ def test_a_long_string_streams(name):
 
 
 @pytest.mark.parametrize("name", [*TEXTS, *JSON_FORMATS, "phi4_mini_json"])
-@settings(seeded, max_examples=25)
+@fuzz(25)
 @given(data=st.data())
 def test_any_text_reads_the_same_however_it_is_cut(name, data):
     form = CALL_FORMATS[name]
