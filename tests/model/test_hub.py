@@ -12,6 +12,7 @@ from multigraft import LLM
 from multigraft.errors import ModelError
 from multigraft.model.hub import Hub, is_hub_id
 from multigraft.model.load import open_model, outline_model
+from multigraft.text.tokenizer_files.folder import read_chat_template
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized.written import edit_config, gptq
 from tests.model.small import save_tokenizer, small_model
@@ -54,6 +55,13 @@ def test_only_needed_files_are_fetched_and_a_second_start_asks_once(remote, fold
     remote.requests.clear()
     start()
     assert len(remote.requests) == 1
+
+
+def test_a_processors_chat_template_is_fetched(remote, folder):
+    (folder / "processor_config.json").write_text('{"chat_template": "with images"}')
+    (folder / "chat_template.jinja").unlink()
+    remote.push(NAME, folder)
+    assert read_chat_template(start()[1], {})["default"] == "with images"
 
 
 def test_tekken_is_fetched_only_where_it_is_the_only_vocabulary(remote, folder):

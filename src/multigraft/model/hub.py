@@ -100,7 +100,8 @@ class Hub:
     def tokenizer_folder(self, source: str, revision: str | None) -> Path:
         # The template for tools is also named, since a wildcard needs the hub's listing.
         templates = (f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "*"))
-        patterns = (*_VOCABULARY_FILES, *TOKENIZER_FILES, "config.json", *templates)
+        configs = "config.json", "processor_config.json"  # The latter may hold the chat template.
+        patterns = (*_VOCABULARY_FILES, *TOKENIZER_FILES, *configs, *templates)
         suffices = holds_any([*_VOCABULARY_FILES, _TEKKEN])
         folder = self.folder(source, revision, [*dict.fromkeys(patterns)], suffices)
         return folder if suffices(folder) else self.folder(source, revision, [_TEKKEN])
