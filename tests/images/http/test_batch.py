@@ -74,6 +74,7 @@ def test_a_line_knows_that_it_has_images_in_any_protocol():
     assert parsed("/v1/messages", messages=user(result)).has_images
     assert parsed("/v1/responses", input=[{"output": [input_part("a")]}]).has_images
     assert not parsed("/v1/responses", input=user(text_part())).has_images
+    assert parsed(None, messages=user({"image_pil": "a"})).has_images
     long = "a" * (17 << 20)
     assert parsed(None, messages=user(chat_part(long))).body["messages"] == user(chat_part(long))
     assert "apart from images" in parsed(None, messages=user(text_part(long))).problem

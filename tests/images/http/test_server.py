@@ -137,7 +137,8 @@ def test_allowed_addresses_and_files_give_what_a_data_url_does(
 ):
     (photos / "a.png").write_bytes(data := png(2))
     expected = chat(client, user(chat_part(data_url(data))))
-    for url in host.add(data) + "?signature=SECRET", (photos / "a.png").as_uri():
+    signed = host.add(data) + "?signature=SECRET"
+    for url in signed, (photos / "a.png").as_uri():
         assert chat(client, user(chat_part(url))) == expected
         assert (
             message(claude, user({"type": "image", "source": {"type": "url", "url": url}}))
@@ -147,7 +148,10 @@ def test_allowed_addresses_and_files_give_what_a_data_url_does(
         with pytest.raises(openai.BadRequestError, match=r"input\[0\].content\[1\].*media_domains"):
             respond(client, user(text_part(), input_part(other.add(data) + "?signature=SECRET")))
         assert not other.asked
-    until(lambda: "allowed_media_domains" in server.log.read_text())
+    for part in {"type": "image", "path": signed}, {"image_pil": signed}:
+        assert chat(client, user(part)) == expected
+    chat(client, user(text_part("the last")))
+    until(lambda: "the last" in server.log.read_text())
     log = server.log.read_text()
     assert QUESTION in log and "SECRET" not in log and "iVBOR" not in log
 

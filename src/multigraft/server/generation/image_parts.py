@@ -41,8 +41,7 @@ def has_images(value: object) -> bool:
     """Whether the messages or items of any protocol hold an image, perhaps in a tool's result."""
     return isinstance(value, list) and any(
         each.get("type") == "image"
-        or each.get("image")
-        or each.get("image_url")
+        or any(map(each.get, ("image", "image_url", "image_pil")))
         or has_images(each.get("content") or each.get("output"))
         for each in value
         if isinstance(each, dict)

@@ -19,7 +19,7 @@ from multigraft.utils.deferred import arun
 
 _PROMPT_FIELDS = ("prompt", "messages", "input", "query", *QUERY_FIELDS)
 _MEDIA_KEYS = (
-    *("url", "data", "base64", "image", "image_url"),
+    *("url", "data", "base64", "image", "image_url", "image_pil", "path"),
     *("audio_url", "video_url", "file_data", "file_url"),
 )
 _MAX_NAME = 1100  # No path under --adapter-dir is longer, with its pin.
