@@ -6,7 +6,9 @@ REQUIREMENTS = import tomllib; project = tomllib.load(open("pyproject.toml", "rb
 	*(line for extra in "$(EXTRAS)".split() for line in project["optional-dependencies"][extra]), \
 	sep="\n")
 # Before any test, so that none depends on which client was first to fill the cache.
-FETCH = import transformers; \
+FETCH = import huggingface_hub, transformers; \
+	huggingface_hub.snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", \
+	allow_patterns=["*.json", "merges.txt", "model.safetensors"]); \
 	transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
 
 PYTEST = CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
