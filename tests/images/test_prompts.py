@@ -278,6 +278,15 @@ def test_a_pooler_that_puts_texts_in_its_template_puts_their_images_there(engine
     assert (found.prompt, found.images) == (wanted.prompt, wanted.images)
 
 
+def test_resizing_takes_its_turn_with_decoding(engines, monkeypatch):
+    sizes, real = [], reader.ImageReader.run
+    llm, image = engines("smolvlm"), picture(22, (57, 41))
+    processed(llm, with_images(ONE, IMAGE))  # loads the processor
+    monkeypatch.setattr(reader.ImageReader, "run", lambda *a: sizes.append(a[2]) or real(*a))
+    processed(llm, with_images(ONE, image)).request.images[0].image.read()
+    assert sizes == [image.size] * 2
+
+
 def test_what_is_over_a_limit_is_not_decoded(engines, decodings, monkeypatch):
     llm, files = engines("smolvlm"), [png(picture(seed)) for seed in (20, 21)]
     for given in (

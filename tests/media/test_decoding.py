@@ -130,6 +130,7 @@ def test_a_background_shows_through_and_changes_the_digest():
     np.testing.assert_array_equal(white.pixels(), on_white)
 
 
+LAST_SCAN = FILES["progressive"][FILES["progressive"].rindex(b"\xff\xda") : -2]
 REFUSED = {
     "truncated JPEG": FILES["exif 1"][:-200],
     "truncated PNG": FILES["alpha"][:-200],
@@ -151,6 +152,7 @@ REFUSED = {
     "9,000 by 9,000 pixels": png_header(9000, 9000),
     "70,000 by 1 pixels": png_header(70000, 1),
     "more pixels": png_header(60000, 60000),
+    "over 1,000 scans": FILES["progressive"][:-2] + LAST_SCAN * 1000 + b"\xff\xd9",
     "no pixels": Image.new("RGB", (0, 5)),
     "of type int": 3,
     "shape .*image_embeds": np.zeros((2, 9, 48)),

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.media.formats import FORMATS, describe_unreadable
-from multigraft.media.limits import MAX_IMAGE_BYTES, MAX_PIXELS, MAX_SIDE
+from multigraft.media.limits import MAX_IMAGE_BYTES, MAX_JPEG_SCANS, MAX_PIXELS, MAX_SIDE
 from multigraft.utils.fork import after_fork
 
 Size = tuple[int, int]  # width and height
@@ -23,6 +23,7 @@ Colour = tuple[int, ...]
 
 _WHITE = 255, 255, 255
 _CHANNELS = 1, 3, 4
+_START_OF_SCAN = b"\xff\xda"
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,11 @@ class Opener:
                 f"{name} is over the limit of {MAX_IMAGE_BYTES:,} bytes; send a smaller image"
             )
         with _failures(name, lambda: describe_unreadable(data)):
-            size = _open(data).size
+            header = _open(data)
+        if header.info.get("progressive") and data.count(_START_OF_SCAN) > MAX_JPEG_SCANS:
+            raise InvalidRequestError(
+                f"{name} is a progressive JPEG of over {MAX_JPEG_SCANS:,} scans; save it again"
+            )
         digest = _digest(("file", self._background), data)
         of_size = partial(Picture, data, True, digest, background=self._background)
 
@@ -101,7 +106,7 @@ class Opener:
             with _failures(name, lambda: describe_unreadable(data)):
                 return of_size(_upright_rgb(_open(data), None).size)
 
-        return Opened(size, len(data), decode, digest, of_size)
+        return Opened(header.size, len(data), decode, digest, of_size)
 
     def _image(self, name: str, image: Image.Image) -> Opened:
         problem = "is a PIL image whose file is closed, damaged or truncated; load it when it opens"

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from multigraft.core.images.spans import ImageRef
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.media.families import FAMILIES, Family, Layout, Names
+from multigraft.media.reader import ImageReader
 from multigraft.model.files import Fetch
 from multigraft.model.json_file import read_json
 from multigraft.model.vision.tower import Grid, Patches, Vision
 from multigraft.utils import checks
+from multigraft.utils.deferred import run
 
 if TYPE_CHECKING:
     from multigraft.media.pictures import Picture, Size
@@ -57,9 +59,10 @@ class Processor:
             )
         return layout
 
-    def ref(self, picture: "Picture", layout: Layout) -> ImageRef:
+    def ref(self, picture: "Picture", layout: Layout, reader: ImageReader) -> ImageRef:
         digest = hashlib.sha256(self._key + picture.digest).digest()
-        return ImageRef(digest, partial(self._read, picture, layout.grids), len(picture.data))
+        read = partial(self._read, picture, layout.grids)
+        return ImageRef(digest, lambda: run(reader.run(read, picture.size)), len(picture.data))
 
     def _read(self, picture: "Picture", grids: Sequence[Grid]) -> list[Patches]:
         crops, merge = self.family.crops(picture.values()), self._tower.merge_size

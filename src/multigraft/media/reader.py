@@ -18,7 +18,10 @@ from multigraft.utils.pool import WorkerPool
 if TYPE_CHECKING:
     from multigraft.media.pictures import Opened, Opener, Picture, Size
 
-_THREADS, _THREADS_EACH = 2, 1  # Each may hold several copies of the largest image's pixels.
+# How many images are decoded or resized at once, by the pixels that they must exceed. That work
+# holds several copies of the pixels. A huge image never holds up a photo, nor a photo a small one.
+_AT_ONCE = {1 << 24: 1, 1 << 21: 2, 0: 2}
+_MAX_PATH_CHARS = 4096
 _MAX_KNOWN_FILES = 4096
 _SCHEME = re.compile(r"\s*[A-Za-z][\w+.-]+:")
 _BASE64 = re.compile(r"/9j/|iVBORw0K|R0lGOD|UklGR")  # the start of a JPEG, PNG, GIF or WebP
@@ -32,7 +35,9 @@ class ImageReader:
     def __init__(self, config: EngineConfig) -> None:
         self._background = config.image_background
         self._fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
-        self._pool = WorkerPool("multigraft-decoder", _THREADS, _THREADS_EACH)
+        self._pools = {
+            floor: WorkerPool("multigraft-decoder", count, 1) for floor, count in _AT_ONCE.items()
+        }
         # By scope and digest, a list that gets a file's size once the file has proved whole.
         self._sizes: Callable[[Hashable], list[Size]] = lru_cache(_MAX_KNOWN_FILES)(lambda _: [])
 
@@ -56,14 +61,17 @@ class ImageReader:
             sizes.append(picture.size)
             return picture
 
-        return work() if sizes else (yield from self.run(work))
+        return work() if sizes else (yield from self.run(work, opened.size))
 
-    def run(self, work: Callable[[], T]) -> Deferred[T]:
-        return wait(self._pool.submit(work))
+    def run(self, work: Callable[[], T], size: "Size" = (1, 1)) -> Deferred[T]:
+        """Work on an image of this size, in its turn."""
+        pool = next(pool for floor, pool in self._pools.items() if size[0] * size[1] > floor)
+        return wait(pool.submit(work))
 
     def close(self) -> None:
         self._fetcher.close()
-        self._pool.close()
+        for pool in self._pools.values():
+            pool.close()
 
     @cached_property
     def _opener(self) -> "Opener":
@@ -85,7 +93,8 @@ def check_totals(name: str, images: Iterable["Opened"]) -> None:
 
 
 def _url(source: "str | os.PathLike[str]") -> str:
-    if isinstance(source, str) and _SCHEME.match(source):
+    # Quoting megabytes of bare base64 as a path would hold the GIL, and many times their size.
+    if isinstance(source, str) and (len(source) > _MAX_PATH_CHARS or _SCHEME.match(source)):
         return source.strip()
     try:
         return Path(source).absolute().as_uri()

@@ -119,10 +119,10 @@ class PromptImages:
                 f"cutting the prompt to {len(tokens):,} tokens would cut an image; raise "
                 "truncate_prompt_tokens, shorten the text, or send fewer or smaller images"
             )
-        spans, (_, processor, _, _, shared) = [], self._tools
+        spans, (reader, processor, _, _, shared) = [], self._tools
         for picture, layout, own in zip(self.pictures, self._layouts, starts, strict=True):
             key = picture.digest, processor
-            ref = shared.cached(key, partial(processor.ref, picture, layout))
+            ref = shared.cached(key, partial(processor.ref, picture, layout, reader))
             crops = enumerate(zip(own, layout.grids, strict=True))
             spans += [ImageSpan(start, grid, ref, index) for index, (start, grid) in crops]
         return tuple(spans)
