@@ -251,8 +251,10 @@ def test_a_push_that_differs_only_for_images(model, tmp_path):
     assert len(history.versions("eyes")) == 1
     with pytest.raises(AdapterError, match="scales or modules of the vision tower"):
         push("{}", alpha_pattern={"fc1": 9})
-    assert "other settings for images" in push('{"resample": 2}').warnings[0]
-    assert (root / "eyes" / "preprocessor_config.json").read_text() == '{"resample": 2}'
+    for settings in ('{"resample": 2}', "{"):
+        with pytest.raises(AdapterError, match=r"image processor's settings.*another name"):
+            push(settings)
+    assert (root / "eyes" / "preprocessor_config.json").read_text() == "{}"
 
 
 def test_a_batch_job_knows_what_an_adapter_does_to_images(model, tmp_path):

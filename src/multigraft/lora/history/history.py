@@ -46,21 +46,15 @@ class History:
             raise AdapterError(f"{name!r} was not pushed, because {report.error}")
         with self._storage.locked(name):
             before = self._serving(name)
-            twins = self._with_digest(name, report.digest, before)
-            if any(each.tower_structure != ref.tower_structure for each in twins):
-                raise AdapterError(
-                    f"{name!r} was not pushed, because its version {report.digest[:12]} differs "
-                    "from it only in the scales or modules of the vision tower, which no digest "
-                    "shows, so a pin could not tell them apart; push it under another name"
-                )
-            is_serving = before and before.digest == report.digest
-            if is_serving and all(each.image_settings == ref.image_settings for each in twins[:1]):
+            for twin in self._with_digest(name, report.digest, before):
+                if difference := _image_difference(twin, ref):
+                    raise AdapterError(
+                        f"{name!r} was not pushed, because its version {report.digest[:12]} "
+                        f"differs from it only in {difference}, which no digest shows, so a pin "
+                        "could not tell them apart; push it under another name"
+                    )
+            if before and before.digest == report.digest:
                 return Change(report.digest, report.digest, report.warnings)
-            if any(each.image_settings != ref.image_settings for each in twins):
-                report.warnings.append(
-                    "a kept version has its digest and other settings for images, so requests "
-                    "that pin that digest get the new settings too"
-                )
             previous = self._kept(name, before)
             version = self._next(name, report.digest)
             now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -104,7 +98,7 @@ class History:
         return self._versions.present(folder, hashes=True).digest
 
     def _with_digest(self, name: str, digest: str, serving: _Serving | None) -> list[AdapterRef]:
-        """The serving version is first. A digest covers nothing that matters only to images."""
+        """A digest covers nothing that matters only to images."""
         folders = [self._dir.find(name)] if serving and serving.digest == digest else []
         kept = (each for each in self._storage.versions(name) if each.digest == digest)
         refs = []
@@ -204,6 +198,14 @@ def no_such_version(name: str, prefix: str) -> UnknownAdapterError:
         f"no version of {name!r} has a digest that starts with {reprlib.repr(prefix)}; "
         "multigraft versions lists those that are kept"
     )
+
+
+def _image_difference(kept: AdapterRef, new: AdapterRef) -> str | None:
+    if kept.tower_structure != new.tower_structure:
+        return "the scales or modules of the vision tower"
+    if (kept.image_settings, bool(kept.no_images)) != (new.image_settings, bool(new.no_images)):
+        return "its image processor's settings"
+    return None
 
 
 def _known(version: StoredVersion | _Serving | None) -> str | None:
