@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import weakref
 from collections import abc
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -73,6 +74,7 @@ class SequenceGroup:
     num_samples_finished: int = 0
     ended: bool = False
     is_bidirectional: bool = False  # whether its spans are
+    substitutes: Mapping[int, int] | None = None  # as in `Spec`
     refs: frozenset[AdapterRef] = field(init=False)
     # The positions within the prompt at which an activated LoRA joins, in rising order.
     activations: tuple[int, ...] = ()

@@ -92,8 +92,12 @@ class Scheduler:
         """Requests with the same `caller` count as one in the policy."""
         number = next(self._numbers)
         call = self.policy.join(number if caller is None else caller, request, number)
-        is_bidirectional = self._config.images.is_bidirectional
-        group = SequenceGroup(request, listener, number, call, is_bidirectional=is_bidirectional)
+        images = self._config.images
+        group = SequenceGroup(
+            *(request, listener, number, call),
+            is_bidirectional=images.is_bidirectional,
+            substitutes=images.substitutes,
+        )
         self._num_with_images += bool(request.images)
         call.waiting[group] = None
         self.num_waiting += 1

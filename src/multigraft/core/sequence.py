@@ -119,6 +119,8 @@ class Sequence:
             num_hidden = max(end - max(start, group.next_hidden), 0)
         elif end == len(self.tokens):
             sample_specs = (self.sample_spec(),)
+        if (substitutes := group.substitutes) and not substitutes.keys().isdisjoint(tokens):
+            tokens = array("i", map(substitutes.get, tokens, tokens))
         seq_input = SequenceInput(
             tokens,
             start,

@@ -41,6 +41,8 @@ class Spec:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     transposed: bool = False  # the layers' matrices are stored as (inputs, outputs)
+    # Pairs of a placeholder and the token that the embeddings read for it, wherever it stands.
+    substitutes: tuple[tuple[int, int], ...] = ()
     # As the config describes it. Only `Model.vision` says whether the files and options allow it.
     vision: Vision | None = field(default=None, repr=False)
     no_vision: str = field(default=NO_TOWER, compare=False)  # as in `Model`

@@ -1,7 +1,8 @@
 """What the scheduler knows of a model's images, and what encoding them costs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from multigraft.model.load import Model
@@ -33,6 +34,7 @@ class ImageConfig:
     patches_per_token: int = 1
     stages: tuple[StageCost, ...] = ()
     cache_bytes: int = 0
+    substitutes: Mapping[int, int] = field(default_factory=dict)  # as in `Spec`
 
     @property
     def piece_rows(self) -> int:
@@ -41,8 +43,9 @@ class ImageConfig:
 
 
 def image_config(model: Model, cache_bytes: int) -> ImageConfig:
+    substitutes = dict(model.spec.substitutes)
     if not (vision := model.vision):
-        return ImageConfig()
+        return ImageConfig(substitutes=substitutes)
     costs, patches_per_row, (token, _) = [], 1, token_products(model.program)
     for ops in stages(vision.tower.ops):
         fixed, attention = 1.0, 0
@@ -62,4 +65,5 @@ def image_config(model: Model, cache_bytes: int) -> ImageConfig:
         patches_per_token=vision.tower.merge_size**2,
         stages=tuple(costs),
         cache_bytes=cache_bytes,
+        substitutes=substitutes,
     )

@@ -48,7 +48,12 @@ def gemma4(config: Any, max_model_len: int | None) -> Spec:
 
 
 def gemma4_multimodal(config: Any, max_model_len: int | None) -> Spec:
-    return llama.text_model(gemma4(config.text_config, max_model_len), config)
+    """As in transformers, a placeholder that nothing fills is read as padding."""
+    spec = llama.text_model(gemma4(config.text_config, max_model_len), config)
+    pad, tokens = config.text_config.pad_token_id, range(spec.vocab_size)
+    named = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "audio", "video"))
+    pairs = ((each, pad) for each in named if type(each) is type(pad) is int)
+    return replace(spec, substitutes=tuple(x for x in pairs if x[0] in tokens and pad in tokens))
 
 
 def _attention(config: Any, max_model_len: int | None, kind: str) -> tuple[Attention, int]:
