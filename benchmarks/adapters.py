@@ -13,7 +13,8 @@ from multigraft.backends.cpu.backend import CpuBackend
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import check_folder
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model, open_model
+from multigraft.model.load import open_model
+from multigraft.model.model import Model
 from multigraft.model.program import projections
 
 NUM_LOADS = 9

@@ -2,7 +2,7 @@
 
 import pytest
 
-from multigraft.core.images import places
+from multigraft.core.images import queue
 from multigraft.core.images.config import ImageConfig, StageCost
 from multigraft.core.request import Tenant
 from tests.core.world import Blank, World, request
@@ -78,7 +78,7 @@ def test_the_next_image_is_read_while_one_is_encoded_and_no_more():
         world.turn()
     assert sorted(each.picture for each in world.tower.patches) == [0, 0, 1, 1]
     assert len(world.tower.encodings) == 1
-    assert len(world.scheduler.running) <= 2 + places.MAX_OPEN  # The rest hold no blocks.
+    assert len(world.scheduler.running) <= 2 + queue.MAX_OPEN  # The rest hold no blocks.
 
 
 @pytest.mark.parametrize(("tenant", "num_calls"), [("other", 9), ("", 1)])
@@ -91,8 +91,8 @@ def test_a_small_image_passes_huge_ones(tenant, num_calls):
     assert world.scheduler.encoder.num_encoded == 1
 
 
-def test_calls_take_turns_at_the_places(monkeypatch):
-    monkeypatch.setattr(places, "MAX_OPEN_PATCHES", 0)
+def test_calls_take_turns_in_the_queue(monkeypatch):
+    monkeypatch.setattr(queue, "MAX_OPEN_PATCHES", 0)
     world = make_world()
     for picture in range(60):
         ask(world, [picture], caller=picture % 6)
@@ -101,10 +101,10 @@ def test_calls_take_turns_at_the_places(monkeypatch):
     assert world.scheduler.encoder.num_encoded <= 12
 
 
-def test_an_urgent_image_gets_a_place_from_those_that_get_no_share(monkeypatch):
-    monkeypatch.setattr(places, "MAX_OPEN_PATCHES", 0)
+def test_an_urgent_image_gets_room_from_those_that_get_no_share(monkeypatch):
+    monkeypatch.setattr(queue, "MAX_OPEN_PATCHES", 0)
     world = make_world()
-    for picture in range(places.OPEN_FOR_CALLS):
+    for picture in range(queue.OPEN_FOR_CALLS):
         ask(world, [picture], priority=1)
     world.turn()
     flood = world.add(request([3] * 10**5, 1))

@@ -8,8 +8,9 @@ import numpy as np
 from multigraft.backends.cache_size import CacheSize
 from multigraft.backends.interface import Sampling, SequenceOutput
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.request import NO_TENANT, Request, SamplingRules
-from multigraft.core.scheduler import Scheduler, SchedulerConfig
+from multigraft.core.scheduler import Scheduler
 from multigraft.core.step import run_step
 from multigraft.lora.store import AdapterStore
 from tests.simulation import model
@@ -108,9 +109,9 @@ class World:
         return replace(request, prompt=with_placeholders(prompt, spans), images=tuple(spans))
 
     def read_images(self):
-        for job in self.reading:
-            starts = self.tower.lazy.prepare(job.image, job.blend)
-            self.scheduler.encoder.take_patches(job, starts, self.scheduler.end)
+        for task in self.reading:
+            factories = self.tower.lazy.prepare(task.image, task.blend)
+            self.scheduler.encoder.take_patches(task, factories, self.scheduler.end)
         self.reading.clear()
 
     def load(self, index=0):
@@ -130,7 +131,7 @@ class World:
         return chunks
 
     def _run(self, plan):
-        self.reading += self.scheduler.encoder.open_jobs()
+        self.reading += self.scheduler.encoder.open_tasks()
         run_step(self.scheduler, self.backend, plan)
         self.tower.pieces.clear()
         self.scheduler.encoder.encode(self.scheduler.end)

@@ -16,7 +16,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model, open_model
+from multigraft.model.load import open_model
+from multigraft.model.model import Model
 from tests.lora.blocking import BlockingRegistry
 from tests.lora.trained import Family
 

@@ -4,8 +4,8 @@ from tests.simulation.bugs import GROUP, LOOP, PREFIX, SCHEDULER, STEP, Bug
 from tests.simulation.draft_bugs import LOOKAHEAD, SPECULATOR
 
 KEYS, SEQUENCE = "core/images/keys.py", "core/images/sequence.py"
-ENCODER, SEATS, JOB = "core/images/encoder.py", "core/images/seats.py", "core/images/job.py"
-CACHE, PLACES = "core/images/cache.py", "core/images/places.py"
+ENCODER, SEATS, TASK = "core/images/encoder.py", "core/images/seats.py", "core/images/task.py"
+CACHE, QUEUE = "core/images/cache.py", "core/images/queue.py"
 
 IMAGE_BUGS = [
     # What is shared.
@@ -43,7 +43,7 @@ IMAGE_BUGS = [
         "shift = 0",
     ),
     Bug("image: it takes its height in positions", SEQUENCE, "max(span.grid)", "span.grid.height"),
-    Bug("image: a last row of it passes for a decode", SCHEDULER, "self.encoder.jobs", "False"),
+    Bug("image: a last row of it passes for a decode", SCHEDULER, "self.encoder.tasks", "False"),
     # Bidirectional spans.
     Bug("image: the budget splits a span", SEATS, "sequence.num_unsplit(given)", "given"),
     Bug("image: an activation splits a span", GROUP, "self.is_bidirectional", "False"),
@@ -63,18 +63,18 @@ IMAGE_BUGS = [
     Bug("image: pieces take nothing from a step", SEATS, "budget.take_work(work)", "pass"),
     Bug(
         "image: its attention is free",
-        JOB,
+        TASK,
         "config.stages[self.stage].of_patch(self.num_patches)",
         "config.stages[self.stage].fixed",
     ),
-    Bug("image: pieces are not joined", JOB, "self.pieces[-1][0] == self.stage", "False"),
+    Bug("image: pieces are not joined", TASK, "self.pieces[-1][0] == self.stage", "False"),
     Bug("image: the loop sleeps between pieces", LOOP, "return True", "return bool(plan)"),
     # Memory.
     Bug("image: a sequence that leaves keeps it", SCHEDULER, "self.encoder.free(sequence)", "pass"),
     Bug("image: computed crops are kept", SCHEDULER, "self.encoder.release_computed()", "pass"),
-    Bug("image: an abort leaves its read", ENCODER, "job.cancel_read()", "pass"),
-    Bug("image: a freed place stays empty", PLACES, "self._changed[job.tenant] = None", "pass"),
-    Bug("image: places have no bound", PLACES, "len(jobs) < MAX_OPEN", "True"),
+    Bug("image: an abort leaves its read", ENCODER, "task.cancel_read()", "pass"),
+    Bug("image: an ended task opens no other", QUEUE, "self._changed[task.tenant] = None", "pass"),
+    Bug("image: open tasks have no bound", QUEUE, "len(tasks) < MAX_OPEN", "True"),
     Bug("image: the cache has no bound", CACHE, "self.num_bytes > self._max_bytes", "False"),
     # Drafts.
     Bug("image: its token is drafted", LOOKAHEAD, "token == end.never_drafted", "False"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from multigraft.core.images import config as image_config
-from multigraft.core.images import places
+from multigraft.core.images import queue
 from multigraft.core.images.config import ImageConfig, StageCost
 from multigraft.engine.images import reader
 from multigraft.errors import GenerationError
@@ -47,9 +47,9 @@ class Images:
         self._most = self._rng.choice([1, 2, 16])
         for module, name, value in [
             (reader, "WorkerPool", lambda *_: self),
-            (places, "OPEN_FOR_A_CALL", min(self._most, 2)),
-            (places, "OPEN_FOR_CALLS", min(self._most, 4)),
-            (places, "MAX_OPEN", self._most),
+            (queue, "OPEN_FOR_A_CALL", min(self._most, 2)),
+            (queue, "OPEN_FOR_CALLS", min(self._most, 4)),
+            (queue, "MAX_OPEN", self._most),
             (image_config, "_GEMM_ROWS", 2),
         ]:
             patches.enter_context(patch.object(module, name, value))
@@ -135,18 +135,18 @@ class Images:
         assert held == {(user, crop) for crop in crops for user in crop.users}, "a crop leaks"
         assert {each for each, _ in held} == {*encoder.holders}, "a holder leaks"
         missing = {crop for crop in crops if crop.embeddings is None}
-        assert missing == {crop for job in encoder.jobs.values() for crop in job.crops}
+        assert missing == {crop for task in encoder.tasks.values() for crop in task.crops}
         assert not any(crop.key in encoder.cache._entries for crop in missing), "it encodes twice"
-        opened = Counter(job.tenant for job in encoder.jobs.values() if job.is_open)
+        opened = Counter(task.tenant for task in encoder.tasks.values() if task.is_open)
         assert max(opened.values(), default=0) <= self._most, "too many images are open"
-        assert len(tower.encodings) <= opened.total() >= len(self.reads), "work outlives its job"
+        assert len(tower.encodings) <= opened.total() >= len(self.reads), "work outlives its task"
         if not self._world.commands:  # which may hold a read's result
-            assert len(tower.patches) <= 2 * opened.total(), "patches outlive their job"
-            assert opened or not tower.adapters, "a tower's adapter outlives its jobs"
+            assert len(tower.patches) <= 2 * opened.total(), "patches outlive their task"
+            assert opened or not tower.adapters, "a tower's adapter outlives its tasks"
         num_bytes = sum(each.nbytes for each in encoder.cache._entries.values())
         assert num_bytes == encoder.cache.num_bytes <= self._config.images.cache_bytes
         assert tower.num_loads <= 1, "the tower loads twice"
-        self._seen["image waited for a place"] += opened.total() < len(encoder.jobs)
+        self._seen["image waited in the queue"] += opened.total() < len(encoder.tasks)
 
     def _maybe_fail(self, fault, picture):
         if not self._world.happens(fault, 1 if fault == "encoding failed" else 2.5):

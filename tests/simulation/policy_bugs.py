@@ -22,7 +22,7 @@ POLICY_BUGS = [
     ),
     Bug(
         "a newcomer waits for a less urgent request's prefix",
-        SCHEDULER,
+        "core/admission.py",
         "theirs.priority <= call.priority",
         "True",
     ),
@@ -81,14 +81,14 @@ POLICY_BUGS = [
     Bug(
         "a sequence that yields its seat is preempted",
         SCHEDULER,
-        "self._attempts.clear()",
-        "[*map(self._preempt, self.running[self.num_seats :]), self._attempts.clear()]",
+        "self._admission.begin_step()",
+        "[*map(self._preempt, self.running[self.num_seats :]), self._admission.begin_step()]",
     ),
     Bug("the oldest is preempted", POLICY, "running[1:]", "running"),
     Bug(
         "a preempted call never starts again",
         SCHEDULER,
-        "self._losers.clear()",
+        "self._admission.losers.clear()",
         "pass",
     ),
     # Overtaking.

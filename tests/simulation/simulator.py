@@ -13,7 +13,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from multigraft.core import policy, scheduler, snapshots, waiting
+from multigraft.core import admission, policy, scheduler, snapshots, waiting
 from multigraft.core.step import run_step
 from multigraft.engine import loop, speculation
 from multigraft.engine.loop_client import LoopClient
@@ -89,7 +89,7 @@ class Simulation:
         self.images = Images(self, patches) if has_images else None
         for module, name, value in [
             (waiting, "MAX_OVERTAKES", setup.max_overtakes),
-            (scheduler, "_LOOKAHEAD", setup.lookahead),
+            (admission, "_LOOKAHEAD", setup.lookahead),
             (scheduler, "EXPECTED_GROWTH", setup.expected_growth),
             (policy, "MAX_UNSEATED", setup.max_unseated),
             (waiting, "_MAX_REFUSALS", setup.max_refusals),

@@ -35,7 +35,7 @@ REACHED = (
     "drafted from an earlier answer",
     *("pooled", "cached and pooled", "cached up to an activation"),
     *("chunk ended at an activation", "drafted after an activation"),
-    *("stepped while an image was read", "image waited for a place", "encoding shared"),
+    *("stepped while an image was read", "image waited in the queue", "encoding shared"),
     *("crop encoded in several steps", "span passed the budget", "cached into an image"),
     *("drafted after an image", "tower failed to load", "image unreadable", "encoding failed"),
     *("NaN tower", "images' shares"),

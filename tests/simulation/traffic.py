@@ -7,8 +7,8 @@ from functools import cache
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.interface import Sampling
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.request import NO_TENANT, Request, SamplingRules, Tenant
-from multigraft.core.scheduler import SchedulerConfig
 from multigraft.engine.inputs import ProcessedRequest, RawRequest
 from multigraft.model.cache import CacheLayout
 from tests.simulation.model import NAN, RAISES, VOCAB

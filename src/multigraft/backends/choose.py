@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.interface import Backend
 from multigraft.errors import InvalidRequestError, ModelError
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.utils import checks
 
 logger = logging.getLogger("multigraft")

@@ -9,7 +9,7 @@ from multigraft.backends.choose import make_backend
 from multigraft.backends.interface import Backend
 from multigraft.model.cache import cache_layout
 from multigraft.model.draft import NoDraftModelError
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.utils import checks
 
 _TYPICAL_TOKENS = 2048

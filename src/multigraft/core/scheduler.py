@@ -2,59 +2,30 @@
 
 import bisect
 import itertools
-import math
-import weakref
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
-from multigraft.backends.cache_size import CacheSize
+from multigraft.core.admission import Admission
 from multigraft.core.budget import Seats, TokenBudget
 from multigraft.core.cache import Cache, Hit
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.drafts import Drafts
-from multigraft.core.group import Call, RequestListener, SequenceGroup
-from multigraft.core.images.config import ImageConfig
-from multigraft.core.images.encoder import Encoder
+from multigraft.core.group import RequestListener, SequenceGroup
+from multigraft.core.images.encoder import EncoderScheduler
 from multigraft.core.images.seats import ImageSeats
 from multigraft.core.images.sequence import ImageSequence
 from multigraft.core.policy import Policy
-from multigraft.core.prefix import num_common_blocks
 from multigraft.core.request import Request
 from multigraft.core.sequence import Sequence
 from multigraft.core.speculation.interface import Speculator
-from multigraft.core.waiting import AdapterAdmission, Adapters, Blocked, refs_of
+from multigraft.core.waiting import AdapterAdmission, Adapters, refs_of
 from multigraft.errors import MultigraftError
 
 Plan = list[tuple[Sequence, int]]  # with the number of tokens to compute, before any draft
 _SENIORITY = attrgetter("seniority")
-_LOOKAHEAD = 512  # requests of one call that a step examines
-_MAX_LOOKED_UP = 2**19  # tokens of one tenant's prompts that a step hashes and then does not start
 EXPECTED_GROWTH = 512  # tokens that a sequence is taken to add, unless `max_tokens` is nearer
 _UNLIMITED = 2**31
-
-
-@dataclass(frozen=True, kw_only=True)
-class SchedulerConfig:
-    block_size: int
-    cache_size: CacheSize
-    windows: tuple[int, ...]  # of each table, as in `CacheLayout`
-    max_rows: int
-    max_num_seqs: int
-    break_even_context: float
-    max_loras: int | None = None
-    max_chunk: int | None = None  # tokens of one prompt in one step
-    shares_cache: bool = True
-    runs_ahead: bool = False
-    images: ImageConfig = field(default_factory=ImageConfig)
-
-
-@dataclass
-class _Attempts:
-    """What one tenant's sequences that could not start have cost in one step."""
-
-    num_tokens: int = 0
-    max_claim: float = math.inf  # in tokens, of those that may yet be owed room that is not free
 
 
 class Scheduler:
@@ -69,7 +40,7 @@ class Scheduler:
             config.shares_cache,
         )
         self.drafts = Drafts(speculator, self.cache)
-        self.encoder = Encoder(config.images)
+        self.encoder = EncoderScheduler(config.images)
         self.max_rows, self.num_rows = config.max_rows, 0  # the latter in the last plan
         self.running: list[Sequence] = []  # with blocks, seated or not; oldest first
         self.num_waiting = 0  # requests with samples to start, and preempted sequences
@@ -79,10 +50,11 @@ class Scheduler:
         self.adapters = AdapterAdmission(adapters)
         self._config = config
         self._max_running = config.cache_size.max_running(_UNLIMITED)
-        self._blocked = Blocked()
+        self._admission = Admission(
+            *(config, self.cache, self.encoder, self.adapters, self.running),
+            *(self.num_seats, self._max_running),
+        )
         self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
-        self._attempts: dict[str, _Attempts] = defaultdict(_Attempts)  # by tenant
-        self._losers: set[Call] = set()  # preempted in this step, so they start nothing in it
         self._num_with_images = 0  # requests
         self._numbers = itertools.count()
 
@@ -104,7 +76,7 @@ class Scheduler:
         return group
 
     def schedule(self) -> Plan:
-        self._losers.clear()
+        self._admission.losers.clear()
         self._grow()
         budget = TokenBudget(self._config.max_rows, self._config.break_even_context)
         plan = self._only_decodes(budget) or self._divide(budget)
@@ -153,7 +125,7 @@ class Scheduler:
             self.policy.leave(call)
         self._num_with_images -= bool(group.request.images)
         self.adapters.discard(group)
-        self._blocked.discard(group)
+        self._admission.blocked.discard(group)
         group.adapters, group.awaited = (), None
         group.listener.on_end(error)
 
@@ -162,7 +134,7 @@ class Scheduler:
         running = self.running
         if self.num_waiting or len(running) > self.num_seats or self.policy.num_tenants > 1:
             return []
-        if self.encoder.jobs:
+        if self.encoder.tasks:
             return []
         plan = [(each, 1) for each in running if len(each.tokens) - each.num_computed == 1]
         if len(plan) < len(running):
@@ -180,9 +152,9 @@ class Scheduler:
         config, seats = self._config, self._seats(budget)
         if self._unseated:
             seats.give(next(iter(self._unseated)), most_work=0)
-        self.adapters.begin_step()
-        self._attempts.clear()
-        self.policy.divide(seats, self._start, self._is_crowded())
+        self._admission.begin_step()
+        start = partial(self._admission.start, self._allocate)
+        self.policy.divide(seats, start, self._is_crowded())
         if config.max_loras:
             waited = (*self._unseated, *seats.refused)
             self._unseated = {e: None for e in waited if e.capacity and e not in seats.tokens}
@@ -193,13 +165,9 @@ class Scheduler:
                 (prompts if each.num_pending > 1 else decodes).append((each, count))
         return decodes + prompts
 
-    @property
-    def _num_free_tokens(self) -> int:
-        return self.cache.num_free_tokens if len(self.running) < self._max_running else 0
-
     def _is_crowded(self) -> bool:
         """Whether the sequences that hold blocks are likely to need all that are free."""
-        free = self._num_free_tokens
+        free = self._admission.num_free_tokens
         return free <= EXPECTED_GROWTH * len(self.running) and free <= sum(
             min(each.group.request.max_tokens - each.num_outputs, EXPECTED_GROWTH)
             for each in self.running
@@ -215,88 +183,6 @@ class Scheduler:
             # A back end that runs ahead also gets a place for the next token, if blocks are free.
             if sequence.capacity == len(sequence.tokens) and not sequence.group.is_pooling:
                 self.cache.grow(sequence, sequence.capacity + 1)
-
-    def _start(self, call: Call) -> Iterator[Sequence]:
-        """Give blocks to a call's sequences, in order, until one does not fit."""
-        attempts = self._attempts[call.tenant]
-        for sequence in self._startable(call, attempts):
-            if (hit := self._lookup(sequence)) and self._allocate(sequence, hit):
-                yield sequence
-                continue
-            attempts.num_tokens += len(sequence.tokens)
-            if hit:
-                self._blocked.add(sequence.group)
-                attempts.max_claim = min(attempts.max_claim, _claim(call, len(sequence.tokens)) / 2)
-                return
-
-    def _startable(self, call: Call, attempts: _Attempts) -> Iterator[Sequence]:
-        """A call's preempted sequences, and then new samples, which take no memory until now."""
-        for sequence in [*call.preempted]:
-            if self._is_stopped(call, attempts):
-                return
-            if not self._must_wait(sequence.group):
-                if self._is_hopeless(sequence.group, len(sequence.tokens), attempts):
-                    return
-                yield sequence
-        for group in [*itertools.islice(call.waiting, _LOOKAHEAD)]:
-            for sample in range(group.num_samples_admitted, group.request.rules.num_samples):
-                is_next = sample == group.num_samples_admitted and not (sample and group.is_scoring)
-                if self._is_stopped(call, attempts):
-                    return
-                if not is_next or self._must_wait(group):
-                    break
-                if self._is_hopeless(group, len(group.request.prompt), attempts):
-                    return
-                if group.refs and not (group.adapters or self.adapters.take(group, self.running)):
-                    break
-                yield self._new_sequence(group, sample)
-
-    def _new_sequence(self, group: SequenceGroup, sample: int) -> Sequence:
-        config = self._config
-        common = group, sample, config.block_size, config.shares_cache
-        if not group.request.images:
-            return Sequence(*common)
-        max_chunk = min(config.max_chunk or config.max_rows, config.max_rows)
-        return ImageSequence(*common, config.images, max_chunk)
-
-    def _is_stopped(self, call: Call, attempts: _Attempts) -> bool:
-        is_spent = attempts.num_tokens >= _MAX_LOOKED_UP
-        return is_spent or len(call.running) >= self.num_seats or call in self._losers
-
-    def _must_wait(self, group: SequenceGroup) -> bool:
-        if group.request.images and self.encoder.is_backed_up(group.call):
-            return True
-        return group.is_awaiting or self._blocked.holds_back(group, self.running)
-
-    def _is_hopeless(self, group: SequenceGroup, length: int, attempts: _Attempts) -> bool:
-        """A failed start costs a ranking of the victims, so only far smaller claims follow it."""
-        if _claim(group.call, length) <= attempts.max_claim or length <= self._num_free_tokens:
-            return False
-        # One without its adapters must hold back none, since they may have pinned the room.
-        if group.adapters or not group.refs:
-            self._blocked.add(group)
-        return True
-
-    def _lookup(self, sequence: Sequence) -> Hit | None:
-        """The cached prefix to start from, or None if the sequence should wait for a longer one."""
-        group, size = sequence.group, self._config.block_size
-        group.awaited = None
-        hashes = sequence.hashes()[: sequence.num_skippable // size]
-        hit = self.cache.lookup(hashes)
-        if (index := hit.num_blocks) == len(hashes):
-            return hit
-        known, call = len(hashes) * size, group.call
-        for other in self.running:
-            if other.num_computed < known and other.is_computing(hashes, index):
-                common, theirs = num_common_blocks(other.hashes(), hashes) * size, other.group.call
-                is_as_urgent = theirs.tenant == call.tenant and theirs.priority <= call.priority
-                if other.num_computed < common and is_as_urgent:
-                    other.branches.add(common)
-                    group.awaited = weakref.ref(other), common
-                    if not group.num_samples_admitted:
-                        group.prompt_hashes = []  # They are larger than the prompt.
-                    return None
-        return hit
 
     def _allocate(self, sequence: Sequence, hit: Hit) -> bool:
         group, call = sequence.group, sequence.group.call
@@ -320,7 +206,7 @@ class Scheduler:
                     break
             else:
                 return False
-        self._blocked.note_taken(group)
+        self._admission.blocked.note_taken(group)
         bisect.insort(self.running, sequence, key=_SENIORITY)
         bisect.insort(call.running, sequence, key=_SENIORITY)
         if isinstance(sequence, ImageSequence):
@@ -348,7 +234,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._free(sequence)
         bisect.insort(sequence.group.call.preempted, sequence, key=_SENIORITY)
-        self._losers.add(sequence.group.call)
+        self._admission.losers.add(sequence.group.call)
         self.num_waiting += 1
         self.num_preemptions += 1
 
@@ -360,8 +246,3 @@ class Scheduler:
         self.cache.free(sequence)
         if isinstance(sequence, ImageSequence):
             self.encoder.free(sequence)
-
-
-def _claim(call: Call, length: int) -> int:
-    """About how many tokens a call would hold with one more sequence of this length."""
-    return length * (len(call.running) + 1)

@@ -18,7 +18,7 @@ from multigraft.model.cache import cache_layout
 from multigraft.model.draft import NoDraftModelError, draft_options, is_base, open_draft
 from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.program import break_even_context, weights
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files, vocabulary_files

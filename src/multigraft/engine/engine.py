@@ -16,9 +16,9 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import choose_device
 from multigraft.backends.interface import Backend
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.images.config import image_config
 from multigraft.core.request import NO_TENANT, Tenant
-from multigraft.core.scheduler import SchedulerConfig
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.engine.backends import make_backends, request_budget
 from multigraft.engine.handle import RequestHandle

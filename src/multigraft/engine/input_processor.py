@@ -37,7 +37,7 @@ from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.blend import Blend, ResolvedAdapters, activations
 from multigraft.lora.registry import AdapterRegistry
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.text.detokenizer import TextRules
 from multigraft.text.grammar.compiler import GrammarCompiler
 from multigraft.text.grammar.matcher import GrammarConstraint

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from multigraft.api.outputs import Stats
 from multigraft.backends.interface import Backend, DeviceLostError
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.group import SequenceGroup
-from multigraft.core.images.job import Job, Starts
-from multigraft.core.scheduler import Scheduler, SchedulerConfig
+from multigraft.core.images.task import EncodeTask, EncodingFactories
+from multigraft.core.scheduler import Scheduler
 from multigraft.core.step import run_step
 from multigraft.engine.images.reader import ImageReader, ReadResult
 from multigraft.engine.images.tower import LazyTower
@@ -63,11 +64,11 @@ class EngineLoop:
             elif not client.closed:
                 client.commands.put(lambda loop: loop.loaded(ref, result))
 
-        def on_read(job: Job, result: ReadResult) -> None:
+        def on_read(task: EncodeTask, result: ReadResult) -> None:
             if isinstance(result, DeviceLostError):
                 client.lose_device(result)
             elif not client.closed:
-                client.commands.put(lambda loop: loop.take_patches(job, result))
+                client.commands.put(lambda loop: loop.take_patches(task, result))
 
         self._client, self._backend = client, backend
         self._loader = Loader(backend, on_loaded, sweep, draft_backend)
@@ -135,8 +136,8 @@ class EngineLoop:
             if ref in group.refs:
                 self._scheduler.end(group, type(result)(*result.args))
 
-    def take_patches(self, job: Job, result: Starts | MultigraftError) -> None:
-        self._scheduler.encoder.take_patches(job, result, self._scheduler.end)
+    def take_patches(self, task: EncodeTask, result: EncodingFactories | MultigraftError) -> None:
+        self._scheduler.encoder.take_patches(task, result, self._scheduler.end)
 
     def _groups(self) -> Iterable[SequenceGroup]:
         return (active.group for active in self._requests.values() if not active.group.ended)
@@ -161,9 +162,9 @@ class EngineLoop:
         if self._speculation:
             self._speculation.before_schedule()
         plan, encoder = self._scheduler.schedule(), self._scheduler.encoder
-        if encoder.jobs and self._reader:
-            for job in encoder.open_jobs():
-                self._reader.start(job)
+        if encoder.tasks and self._reader:
+            for task in encoder.open_tasks():
+                self._reader.start(task)
         self._publish_stats()
         if plan:
             self._client.step_started = time.monotonic()

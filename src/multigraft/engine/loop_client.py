@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from multigraft.api.outputs import Stats
 from multigraft.backends.interface import Backend, DeviceLostError
 from multigraft.core.adapter import AdapterRef
-from multigraft.core.scheduler import SchedulerConfig
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.speculation.interface import DraftModel
 from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.engine.images.tower import LazyTower

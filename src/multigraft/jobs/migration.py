@@ -6,7 +6,7 @@ from dataclasses import replace
 from multigraft.lora.peft.modules import ModuleTensors
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.peft.tensor_info import TensorInfo
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 
 
 class _IgnoringLayouts(AdapterReader):

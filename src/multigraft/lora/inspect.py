@@ -17,7 +17,7 @@ from multigraft.lora.source.folder import Inspection, inspect_folder
 from multigraft.model.configured import open_configured, outline_configured
 from multigraft.model.files import CONFIG
 from multigraft.model.hub import Hub
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.quantized.schemes import find_scheme
 from multigraft.text.tokenizer import open_tokenizer

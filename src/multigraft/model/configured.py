@@ -14,7 +14,8 @@ from multigraft.model.files import CONFIG, GENERATION
 from multigraft.model.generation import generation_defaults, with_overrides
 from multigraft.model.hub import Hub, expand_home
 from multigraft.model.json_file import read_json
-from multigraft.model.load import Model, open_model, outline_model, token_ids
+from multigraft.model.load import open_model, outline_model, token_ids
+from multigraft.model.model import Model
 from multigraft.model.pooling.options import with_pooling_options
 from multigraft.model.quantized.bitsandbytes_at_load import quantized_at_load
 

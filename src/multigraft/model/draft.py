@@ -11,7 +11,7 @@ from multigraft.model.files import CONFIG
 from multigraft.model.gguf.source import find_gguf
 from multigraft.model.hub import Hub, expand_home
 from multigraft.model.json_file import read_json
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 
 _BITS = {"int8": 8, "int4": 4}
 _MTP_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers"

@@ -1,10 +1,9 @@
 """Open a model: everything about it but the values of its weights."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +23,15 @@ from multigraft.model.files import (
     refuse_adapter,
 )
 from multigraft.model.generation import generation_defaults
-from multigraft.model.gguf.container import describe_non_model, open_gguf
-from multigraft.model.gguf.model import read_model
+from multigraft.model.gguf.load import open_gguf_model
 from multigraft.model.gguf.source import find_gguf
-from multigraft.model.gguf.views import Gathered
 from multigraft.model.hub import Hub, holds_any
 from multigraft.model.json_file import read_json
+from multigraft.model.model import Model
 from multigraft.model.operands import Weight
-from multigraft.model.ops import Program
 from multigraft.model.overrides import Settings, overridden
 from multigraft.model.pooling.cached import fetch_sentence_files
 from multigraft.model.pooling.checkpoints import describe, head_tensors, is_trunk, read_head
-from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.pooling.sentence_files import MODULES
 from multigraft.model.program import build_program, check_sizes, weights
 from multigraft.model.quantized.schemes import (
@@ -45,54 +41,10 @@ from multigraft.model.quantized.schemes import (
     find_scheme,
     find_scheme_beside,
 )
-from multigraft.model.quantized.tensor import EncodedTensor, Tensors
-from multigraft.model.spec import Spec
-from multigraft.model.stored import StoredTensor
 from multigraft.model.vision.checkpoint import TowerCheckpoint, WholeCheckpoint
-from multigraft.model.vision.tower import NO_TOWER, Vision
-
-logger = logging.getLogger("multigraft")
 
 # transformers 4 could write all its defaults into config.json. These two defaults differ from ours.
 _UNCHOSEN = ("do_sample", False), ("top_k", 50)
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    spec: Spec
-    program: Program = field(repr=False)
-    read: Callable[[Weight], NDArray[Any]] = field(repr=False)
-    eos_token_ids: frozenset[int]
-    generation_defaults: Mapping[str, Any]  # keyword arguments of SamplingParams
-    weight_files: tuple[str, ...] = ()  # in its folder, with any that say how to read them
-    # `read` gives these matrices as float32. A back end may keep them in their own format instead.
-    quantized: Mapping[Weight, EncodedTensor] = field(default_factory=dict, repr=False)
-    scheme: str | None = None  # its files' `quant_method`, or "gguf"
-    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as in config.json
-    locate: Callable[[Weight], StoredTensor | EncodedTensor] | None = field(
-        default=None, repr=False
-    )
-    recipe: str | None = None  # as JSON, if bitsandbytes' values are made from the files' floats
-    pooler: Pooler = field(default_factory=Pooler)
-    head: Head = field(default=(), repr=False)  # of the pooler
-    head_tensors: Tensors = field(default_factory=dict, repr=False)  # a classifier's, used or not
-    vision: Vision | None = None  # `read` gives its tower's weights too
-    # Why there is no `vision`, as the end of "this model reads no images: ".
-    no_vision: str = NO_TOWER
-    tower_files: tuple[str, ...] = ()  # of `weight_files`, which only the first image fetches
-    # Gives its folder with these files too, from the same commit. A GGUF file has none.
-    fetch: Fetch | None = field(default=None, repr=False, compare=False)
-
-    def without_vision(self, reason: str) -> "Model":
-        return replace(self, vision=None, no_vision=reason)
-
-    def untied(self) -> "Model":
-        return self.with_tied_head(False)
-
-    def with_tied_head(self, is_tied: bool) -> "Model":
-        spec = replace(self.spec, tied_head=is_tied)
-        return replace(self, spec=spec, program=build_program(spec))
 
 
 def open_model(
@@ -110,7 +62,7 @@ def open_model(
     With `pools`, the model will write no text, and so needs no LM head.
     """
     if path := find_gguf(source, hub, revision):
-        return _open_gguf(source, path, max_model_len, config_file, overrides or {})
+        return open_gguf_model(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=has_weights)
     has = partial(hub.has, source, revision)
     folder, model = _outline(source, fetch, has, max_model_len, config_file, overrides or {})
@@ -160,7 +112,7 @@ def outline_model(
     A GGUF file is the exception, since its config and its weights are one download.
     """
     if path := find_gguf(source, hub, revision):
-        return _open_gguf(source, path, max_model_len, config_file, overrides or {})
+        return open_gguf_model(source, path, max_model_len, config_file, overrides or {})
     fetch = partial(hub.folder, source, revision, suffices=holds_any([CONFIG]))
     has = partial(hub.has, source, revision)
     return _outline(source, fetch, has, max_model_len, config_file, overrides or {})[1]
@@ -183,58 +135,6 @@ def _with_head(model: Model, folder: Path) -> Model:
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from error
     return replace(model, head=head)
-
-
-def _open_gguf(
-    source: str,
-    path: Path,
-    max_model_len: int | None,
-    config_file: Path | None,
-    overrides: Settings,
-) -> Model:
-    file = open_gguf(path)
-    if other := describe_non_model(file.metadata):
-        raise ModelError(f"{file.path} {other}")
-    config = read_json(config_file, ModelError) if config_file else None
-    found = read_model(file, max_model_len, config, overrides)
-    checkpoint = Checkpoint(file.path, found.tensors, found.spec, found.program)
-    mixed = (
-        n for n, each in found.tensors.items() if isinstance(each, Gathered) and each.is_rounded
-    )
-    _log_gguf(file.path, file.rare_types, tuple(mixed))
-    named, _ = describe(source, found.settings, found.spec, None)
-    pooler, head = (named, ()) if named.reads_lm_head else (found.pooler, found.head)
-    return Model(
-        *(source, found.spec, found.program, checkpoint.read, found.eos_token_ids),
-        generation_defaults(found.generation, file.path),
-        weight_files=tuple(each.name for each in file.files),
-        quantized=checkpoint.quantized(weights(found.program)),
-        scheme="gguf",
-        settings=found.settings | {"general.name": file.name},
-        locate=checkpoint.locate,
-        pooler=pooler,
-        head=head,
-        no_vision="a GGUF file holds no vision tower, and mmproj files are not read; if the model "
-        "has a tower, use its safetensors",
-    )
-
-
-@cache  # A batch job opens its model more than once.
-def _log_gguf(path: Path, rare_types: tuple[str, ...], mixed: tuple[str, ...]) -> None:
-    logger.info("The model is %r.", path.name)
-    if rare_types:
-        logger.warning(
-            "%r has tensors in %s, which the gguf package decodes. They are held in 8 bits "
-            "unless dtype is float32, so a file in Q4_K_M would be faster and take less memory.",
-            path.name,
-            ", ".join(rare_types),
-        )
-    if mixed:
-        logger.warning(
-            "%r splits %d of its matrices, such as %s, into types that no one format holds. They "
-            "are rounded to 8 bits unless dtype is float32.",
-            *(path.name, len(mixed), mixed[0]),
-        )
 
 
 def _outline(

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from multigraft.core.adapter import AdapterRef, TextFiles
 from multigraft.errors import AdapterError, ModelError
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.text.chat.turn_end import turn_end
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tokenizer_files.adapter import (

@@ -8,8 +8,9 @@ import numpy as np
 from multigraft.backends.cuda.steps.staging import Staging
 from multigraft.backends.interface import Sampling
 from multigraft.core.adapter import AdapterRef, LoadedAdapter
+from multigraft.core.config import SchedulerConfig
 from multigraft.core.request import Request, SamplingRules
-from multigraft.core.scheduler import Scheduler, SchedulerConfig
+from multigraft.core.scheduler import Scheduler
 from multigraft.core.step import run_step
 from multigraft.lora.store import AdapterStore
 from tests.backends.cuda.test_steps import EXACT, ONE_LAYER

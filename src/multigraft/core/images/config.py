@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.ops import AttendAll, Linear, Merge
 from multigraft.model.program import token_products
 from multigraft.model.vision.tower import stages

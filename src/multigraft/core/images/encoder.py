@@ -7,29 +7,29 @@ import numpy as np
 
 from multigraft.backends.interface import DeviceLostError
 from multigraft.core.group import Call, SequenceGroup
-from multigraft.core.images import places
+from multigraft.core.images import queue
 from multigraft.core.images.cache import CropKey, EmbeddingCache
 from multigraft.core.images.config import ImageConfig
-from multigraft.core.images.job import Crop, Job, Starts
 from multigraft.core.images.keys import tower_blend
 from multigraft.core.images.sequence import ImageSequence
+from multigraft.core.images.task import Crop, EncodeTask, EncodingFactories
 from multigraft.errors import GenerationError, MultigraftError
 
 End = Callable[[SequenceGroup, MultigraftError], None]  # ends a request, and so frees its crops
 
 
-class Encoder:
+class EncoderScheduler:
     """A sequence holds its crops from its start until it has computed them, or leaves the batch."""
 
     def __init__(self, config: ImageConfig) -> None:
         self.config = config
         self.cache = EmbeddingCache(config.cache_bytes)
         self.holders: dict[ImageSequence, None] = {}
-        self.jobs: dict[bytes, Job] = {}  # by `image_key`
+        self.tasks: dict[bytes, EncodeTask] = {}  # by `image_key`
         self.planned: dict[Crop, None] = {}  # that have pieces in this step
         self.num_queries = self.num_hits = self.num_encoded = 0  # of crops
         self._crops: dict[CropKey, Crop] = {}  # that are held
-        self.places = places.Places()
+        self.queue = queue.TaskQueue()
 
     def hold(self, sequence: ImageSequence) -> None:
         """Take the crops that the sequence's prefix hit leaves."""
@@ -37,7 +37,7 @@ class Encoder:
             crop = sequence.crops[index] = self._crop(sequence, index)
             crop.users[sequence] = self.holders[sequence] = None
         if sequence.first_missing is not None:
-            self.places.enqueue(sequence.group.call)
+            self.queue.enqueue(sequence.group.call)
 
     def free(self, sequence: ImageSequence) -> None:
         self._release(sequence, len(sequence.spans))
@@ -48,36 +48,38 @@ class Encoder:
             if sequence.group not in sequence.group.call.waiting:
                 self._release(sequence, sequence.num_passed)
 
-    def open_jobs(self) -> list[Job]:
-        """The jobs whose patches should now be read. `take_patches` gets the result of each."""
-        return self.places.fill(self.holders, self._first_unopened)
+    def open_tasks(self) -> list[EncodeTask]:
+        """The tasks whose patches should now be read. `take_patches` gets the result of each."""
+        return self.queue.fill(self.holders, self._first_unopened)
 
     def is_backed_up(self, call: Call) -> bool:
         """Whether more of a call's requests with images would only hold blocks while they wait."""
-        if len(call.running) < places.MAX_OPEN:
+        if len(call.running) < queue.MAX_OPEN:
             return False
-        sequence = call.running[-places.MAX_OPEN]
+        sequence = call.running[-queue.MAX_OPEN]
         return isinstance(sequence, ImageSequence) and bool(self._first_unopened(sequence))
 
-    def take_patches(self, job: Job, result: Starts | MultigraftError, end: End) -> None:
-        if not job.crops:  # Its requests have left.
+    def take_patches(
+        self, task: EncodeTask, result: EncodingFactories | MultigraftError, end: End
+    ) -> None:
+        if not task.crops:  # Its requests have left.
             return
-        job.cancel_read = None
+        task.cancel_read = None
         if isinstance(result, MultigraftError):
-            _fail(job.users, result, end)
+            _fail(task.users, result, end)
         else:
-            job.starts = result
+            task.factories = result
 
     def next_crop(self, sequence: ImageSequence) -> Crop | None:
         """The crop that gets a sequence's share of the step, if any can be encoded now."""
         if sequence.first_missing is None:
             return None
         call = sequence.group.call
-        opened = self.places.of(call.tenant)
-        jobs = [job for job in opened if any(sequence in crop.users for crop in job.crops)]
-        # Less urgent jobs may get no share of their own, so it helps them to free a place.
-        jobs = jobs or [job for job in opened if job.call.priority > call.priority]
-        crops = (crop for job in jobs if job.starts for crop in job.crops)
+        opened = self.queue.of(call.tenant)
+        tasks = [task for task in opened if any(sequence in crop.users for crop in task.crops)]
+        # Less urgent tasks may get no share of their own, so it helps them to finish and make room.
+        tasks = tasks or [task for task in opened if task.call.priority > call.priority]
+        crops = (crop for task in tasks if task.factories for crop in task.crops)
         return next((crop for crop in crops if crop.stage < len(self.config.stages)), None)
 
     def encode(self, end: End) -> None:
@@ -102,16 +104,16 @@ class Encoder:
         crop = self._crops[key] = Crop(key, size, cached)
         if cached is None:
             group = sequence.group
-            new = Job(span.image, tower_blend(group, span), group.call.tenant)
-            job = self.jobs.setdefault(image_key, new)
-            job.crops.append(crop)
-            job.num_patches += size
+            new = EncodeTask(span.image, tower_blend(group, span), group.call.tenant)
+            task = self.tasks.setdefault(image_key, new)
+            task.crops.append(crop)
+            task.num_patches += size
         return crop
 
-    def _first_unopened(self, sequence: ImageSequence) -> Job | None:
+    def _first_unopened(self, sequence: ImageSequence) -> EncodeTask | None:
         crops = sequence.crops.values()
-        jobs = (self.jobs[crop.key[0]] for crop in crops if crop.embeddings is None)
-        return next((job for job in jobs if not job.is_open), None)
+        tasks = (self.tasks[crop.key[0]] for crop in crops if crop.embeddings is None)
+        return next((task for task in tasks if not task.is_open), None)
 
     def _release(self, sequence: ImageSequence, num_spans: int) -> None:
         passed = [*itertools.takewhile(lambda index: index < num_spans, sequence.crops)]
@@ -123,23 +125,23 @@ class Encoder:
                 del self._crops[crop.key]
                 self.planned.pop(crop, None)
                 if crop.embeddings is None:
-                    self._leave_job(crop)
+                    self._leave_task(crop)
         if not sequence.crops:
             self.holders.pop(sequence, None)
 
-    def _leave_job(self, crop: Crop) -> None:
-        job, crop.encoding = self.jobs[crop.key[0]], None
-        job.crops.remove(crop)
-        if not job.crops:
-            del self.jobs[crop.key[0]]
-            self.places.leave(job)
-            if job.cancel_read:
-                job.cancel_read()
-            job.starts, job.cancel_read = (), None
+    def _leave_task(self, crop: Crop) -> None:
+        task, crop.encoding = self.tasks[crop.key[0]], None
+        task.crops.remove(crop)
+        if not task.crops:
+            del self.tasks[crop.key[0]]
+            self.queue.leave(task)
+            if task.cancel_read:
+                task.cancel_read()
+            task.factories, task.cancel_read = (), None
 
     def _run(self, crop: Crop) -> None:
         image_key, index = crop.key
-        encoding = crop.encoding = crop.encoding or self.jobs[image_key].starts[index]()
+        encoding = crop.encoding = crop.encoding or self.tasks[image_key].factories[index]()
         pieces, crop.pieces = crop.pieces, []
         for stage, rows in pieces:
             encoding.run(stage, rows)
@@ -147,11 +149,10 @@ class Encoder:
             return
         embeddings = np.array(encoding.result())  # A view would keep the encoding's memory.
         if not np.isfinite(embeddings).all():
-            cause = (
-                "its adapter's weights or strength" if self.jobs[image_key].blend else "its weights"
-            )
+            is_tuned = self.tasks[image_key].blend
+            cause = "its adapter's weights or strength" if is_tuned else "its weights"
             raise GenerationError(f"the vision tower gave NaN or infinite values; check {cause}")
-        self._leave_job(crop)
+        self._leave_task(crop)
         crop.embeddings = embeddings
         self.cache.add(crop.key, embeddings)
         self.num_encoded += 1

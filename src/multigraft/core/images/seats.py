@@ -3,12 +3,12 @@
 import math
 
 from multigraft.core.budget import Seats, TokenBudget
-from multigraft.core.images.encoder import Encoder
-from multigraft.core.images.job import Crop
+from multigraft.core.images.encoder import EncoderScheduler
 from multigraft.core.images.sequence import ImageSequence
+from multigraft.core.images.task import Crop
 from multigraft.core.sequence import Sequence
 
-_DEAREST_PIECE = 1 / 8  # of the budget
+_MAX_PIECE_SHARE = 1 / 8  # of the budget
 
 
 class ImageSeats(Seats):
@@ -20,7 +20,7 @@ class ImageSeats(Seats):
         count: int,
         max_chunk: int,
         max_loras: int | None,
-        encoder: Encoder,
+        encoder: EncoderScheduler,
     ) -> None:
         super().__init__(budget, count, max_chunk, max_loras)
         self._encoder = encoder
@@ -47,7 +47,7 @@ class ImageSeats(Seats):
         self._encoder.planned[crop] = None
         budget = self.budget
         most_work = min(most_work, budget.work_left)
-        work = crop.plan(self._encoder.config, most_work, _DEAREST_PIECE * budget.max_rows)
+        work = crop.plan(self._encoder.config, most_work, _MAX_PIECE_SHARE * budget.max_rows)
         budget.take_work(work)
         return work
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from multigraft.backends.interface import ImageRows, SequenceInput
 from multigraft.core.group import SequenceGroup
 from multigraft.core.images.config import ImageConfig
-from multigraft.core.images.job import Crop
 from multigraft.core.images.keys import image_key
 from multigraft.core.images.spans import ImageSpan, span_around
+from multigraft.core.images.task import Crop
 from multigraft.core.sequence import Sequence
 
 

@@ -13,7 +13,7 @@ from multigraft.lora.blend import Blend, check_images
 from multigraft.media.families import Names
 from multigraft.media.processors import Processors
 from multigraft.media.reader import ImageReader
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.text.chat.image_parts import ImagePart, image_parts
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.utils import checks

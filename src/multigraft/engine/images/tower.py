@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from multigraft.backends.interface import Backend, Encoding, ModuleDelta, TowerBackend
 from multigraft.core.adapter import TowerDeltas
-from multigraft.core.images.job import Starts
 from multigraft.core.images.keys import TowerBlend
 from multigraft.core.images.spans import ImageRef
+from multigraft.core.images.task import EncodingFactories
 from multigraft.errors import AdapterError
 from multigraft.model.operands import Buffer, Weight
 from multigraft.model.vision.tower import Floats, Tower
@@ -37,10 +37,10 @@ class LazyTower:
     ) -> None:
         self._backend, self._tower, self._read = backend, tower, read
         self._loaded: tuple[TowerBackend, Floats] | None = None  # with the position table
-        self._adapters = WeakValueDictionary[str, _Prepared]()  # Only open jobs keep them.
+        self._adapters = WeakValueDictionary[str, _Prepared]()  # Only open tasks keep them.
         self._lock = threading.Lock()
 
-    def prepare(self, image: ImageRef, blend: TowerBlend) -> Starts:
+    def prepare(self, image: ImageRef, blend: TowerBlend) -> EncodingFactories:
         if refusal := next((deltas.refusal for deltas, _ in blend if deltas.refusal), ""):
             raise AdapterError(refusal)
         backend, table = self._load()

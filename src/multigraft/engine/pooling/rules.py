@@ -8,7 +8,7 @@ from typing import NamedTuple
 from multigraft.api.pooling_params import PoolingParams
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.blend import Blend
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.pooler import Head, Method, Pooler
 from multigraft.utils import checks
 

@@ -23,7 +23,8 @@ from multigraft.model.files import CONFIG
 from multigraft.model.gguf.source import is_gguf
 from multigraft.model.hub import Hub, expand_home, is_hub_id
 from multigraft.model.json_file import read_json
-from multigraft.model.load import Model, open_model
+from multigraft.model.load import open_model
+from multigraft.model.model import Model
 
 _MAX_REMEMBERED = 256
 _MAX_NAME_CHARS = 4096  # of a path

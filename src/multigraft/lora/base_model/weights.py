@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.operands import Weight, rows_per_part
 from multigraft.model.program import projections
 from multigraft.model.quantized.tensor import EncodedTensor, partial_reads

@@ -12,7 +12,7 @@ from multigraft.lora.peft.config import PeftConfig
 from multigraft.lora.peft.keys import ENDINGS, PREFIX, parse_key
 from multigraft.lora.peft.matching import TargetMatcher
 from multigraft.lora.peft.tensor_info import Named, TensorInfo
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.pooler import HEAD_NAMES, Dense, Floats, Head
 
 _COPY = re.compile(r"\.modules_to_save(?:\.(?!lora_|base_layer\.)[^.]+(?=\.))?(?=\.)")

@@ -23,7 +23,7 @@ from multigraft.lora.peft.tensor_info import Named, TensorInfo
 from multigraft.lora.trainers.gguf import gguf_scale
 from multigraft.lora.trainers.layouts import TrainerLayout
 from multigraft.lora.trainers.modules import trainer_targets
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 
 TUNED = {"a", "b", "b_bias", "table_a", "table_b", "magnitude", "ia3"}
 _NUMBER = re.compile(r"\.\d+\b")  # of a layer or an expert

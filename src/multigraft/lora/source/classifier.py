@@ -12,7 +12,7 @@ from multigraft.lora.peft.head import has_classifier
 from multigraft.lora.peft.plan import AdapterPlan
 from multigraft.model.files import CONFIG
 from multigraft.model.json_file import parse_object
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.labels import classifier, pad_token_id
 from multigraft.model.pooling.pooler import Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES

@@ -11,7 +11,7 @@ from multigraft.lora.peft.limits import HOST_VALUE_COST
 from multigraft.lora.peft.plan import AdapterPlan
 from multigraft.lora.source.classifier import ReadFile, as_adapter_error, classifier_of
 from multigraft.lora.source.pooling_files import is_pooling_file
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.answers import answer_head
 from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.pooling.sentence_files import MODULES, file_names, read_sentence_files

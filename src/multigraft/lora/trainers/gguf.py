@@ -18,7 +18,7 @@ from multigraft.lora.trainers.modules import Targets
 from multigraft.lora.trainers.view import GgufView
 from multigraft.model.gguf.names import ARCHITECTURES, gguf_name
 from multigraft.model.gguf.places import Order, Part, gguf_places, is_of
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.operands import Weight
 
 _A, _B = ".lora_a", ".lora_b"

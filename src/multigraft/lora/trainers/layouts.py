@@ -14,7 +14,7 @@ from multigraft.lora.trainers.modules import Targets
 from multigraft.lora.trainers.names import ModuleNameMap
 from multigraft.lora.trainers.view import View
 from multigraft.model.blocks.attention import Attention
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 
 # mlx-lm and Tinker save A or B of all a layer's experts as one tensor of three axes.
 _EXPERTS = re.compile(

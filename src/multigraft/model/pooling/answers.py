@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from multigraft.errors import ModelError
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.pooler import Dense, Head
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from multigraft.api.engine_config import EngineConfig
 from multigraft.api.pooler_config import SEQUENCE_TYPES, TOKEN_TYPES, PoolerConfig
 from multigraft.errors import ModelError
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.pooling.checkpoints import configured_classifier, read_head
 from multigraft.model.pooling.labels import classifier
 from multigraft.model.pooling.pooler import Dense, Pooler

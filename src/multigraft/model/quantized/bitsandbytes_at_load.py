@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.api.quantization import Recipe
-from multigraft.model.load import Model
+from multigraft.model.model import Model
 from multigraft.model.operands import Projection, Weight
 from multigraft.model.ops import Experts, Linear
 from multigraft.model.quantized import bitsandbytes_values as bnb

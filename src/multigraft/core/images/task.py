@@ -16,7 +16,7 @@ from multigraft.model.vision.tower import Floats
 if TYPE_CHECKING:
     from multigraft.core.images.sequence import ImageSequence
 
-Starts = abc.Sequence[abc.Callable[[], Encoding]]  # for each crop; they hold its patches
+EncodingFactories = abc.Sequence[abc.Callable[[], Encoding]]  # one a crop, with its patches
 
 
 @dataclass(eq=False, slots=True)
@@ -33,15 +33,14 @@ class Crop:
     row: int = 0
     pieces: list[tuple[int, range]] = field(default_factory=list)  # of this step, one a stage
 
-    def plan(self, config: ImageConfig, most_work: float, dearest: float) -> float:
+    def plan(self, config: ImageConfig, most_work: float, max_piece_work: float) -> float:
         """Add patches to this step, and return their work, which may pass the limit by a little.
 
-        `dearest` is the most that is paid for a count of rows that suits a GEMM.
+        `max_piece_work` is the most that is paid for a count of rows that suits a GEMM.
         """
         cost = config.stages[self.stage].of_patch(self.num_patches)
-        unit = (
-            config.piece_rows if config.piece_rows * cost <= dearest else config.patches_per_token
-        )
+        is_affordable = config.piece_rows * cost <= max_piece_work
+        unit = config.piece_rows if is_affordable else config.patches_per_token
         first = start = self.row
         stop = min(start + unit * max(int(most_work / cost / unit), 1), self.num_patches)
         if self.pieces and self.pieces[-1][0] == self.stage:
@@ -54,7 +53,7 @@ class Crop:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class EncodeTask:
     """The crops of one image that are wanted under one blend of changes to the tower."""
 
     image: ImageRef
@@ -63,7 +62,7 @@ class Job:
     crops: list[Crop] = field(default_factory=list)  # without embeddings; never empty
     num_patches: int = 0  # of all crops that it has had
     is_open: bool = False  # whether its patches are being read, or are in memory
-    starts: Starts = ()  # once they are in memory
+    factories: EncodingFactories = ()  # once they are in memory
     cancel_read: abc.Callable[[], object] | None = None
 
     @property
