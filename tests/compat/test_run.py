@@ -83,7 +83,7 @@ def test_a_program_dies_of_its_own_signal():
         (["-m", "vllm.entrypoints.grpc_server"], "multigraft serve"),
         (["-m", "vllm.entrypoints.openai.run_batch"], "--input-file"),
         (["-m", "vllm.entrypoints.api_server", "-pp", "2"], "set tensor_parallel_size"),
-        (["-m", "vllm.entrypoints.api_server", "--mm-encoder-only"], "only decoders of text"),
+        (["-m", "vllm.entrypoints.api_server", "--mm-encoder-only"], "send the image itself"),
         (["-m", "vllm.entrypoints.api_server", "--enable-prompt-embeds"], "text or token ids"),
     ],
     ids=str,

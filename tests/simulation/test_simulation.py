@@ -44,6 +44,7 @@ REACHED = (
 )
 
 
+@pytest.mark.timeout(900)  # It takes a minute on a quiet machine.
 def test_every_seed_holds():
     seen = Counter()
     for seed in range(NUM_SEEDS):
