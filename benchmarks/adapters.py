@@ -12,7 +12,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.cpu.backend import CpuBackend
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import check_folder
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.model import Model
 from multigraft.model.program import projections

@@ -27,7 +27,7 @@ from PIL import Image
 from multigraft.api.engine_config import EngineConfig
 from multigraft.backends.choose import make_backend
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PATCHES_A_SIDE = 32

@@ -10,8 +10,8 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.config import read_config
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
-from multigraft.model.json_file import read_json
+from multigraft.model.files.hub import Hub
+from multigraft.model.files.json_file import read_json
 from multigraft.model.ops import Attend, Experts, Linear, Program
 from multigraft.model.program import build_program
 

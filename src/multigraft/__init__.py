@@ -2,8 +2,8 @@
 
 from multigraft import compat, errors
 from multigraft.api.lora_request import LoRARequest
+from multigraft.api.options.pooler_config import PoolerConfig
 from multigraft.api.outputs import CompletionOutput, Logprob, RequestOutput, Stats
-from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.speculation import SpeculativeConfig, lacked_method
+from multigraft.api.options.speculation import SpeculativeConfig, lacked_method
 from multigraft.cli.main import build_app, own_flags
 from multigraft.cli.vllm_flags import normalize
 from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.vllm_flags import HONOURED, TABLE
-from multigraft.api.vllm_options import FLAGS, flags_in
+from multigraft.api.options.vllm_flags import HONOURED, TABLE
+from multigraft.api.options.vllm_options import FLAGS, flags_in
 from multigraft.cli import serve
 from multigraft.cli.main import build_app, main, own_flags
 from multigraft.cli.vllm_flags import normalize

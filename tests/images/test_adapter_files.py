@@ -24,7 +24,7 @@ from multigraft.lora.source.adapter_dir import LocalDir
 from multigraft.lora.source.folder import check_folder, inspect_folder
 from multigraft.lora.source.in_memory import copy_adapter
 from multigraft.lora.versions import Versions
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import projections
 from multigraft.server.settings import ServerSettings

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.load import open_model, outline_model
 from multigraft.model.program import weights
 from multigraft.model.vision.tower import stages
-from multigraft.model.weight_file import WeightFile
 from tests.images.making import FAMILIES, KINDS
 from tests.model.mock_hub import mock_hub
 from tests.model.quantized.written import load, read_tensors, save_tensors

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from multigraft.errors import ModelError
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.ops import Attend, AttendAll, Clamp
 from multigraft.model.vision.tower import Grid, stages

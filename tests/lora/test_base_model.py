@@ -11,7 +11,7 @@ import torch
 from multigraft.cli.options import chosen_model
 from multigraft.errors import AdapterError
 from multigraft.lora.base_model.check import BaseCheck, BaseModelId, is_same
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from tests.lora.blocking import BlockingRegistry
 

@@ -11,7 +11,7 @@ from multigraft.cli.options import chosen_model
 from multigraft.lora.base_model.check import BaseModelId, is_same
 from multigraft.lora.base_model.names import same_by_inner_name, same_by_name
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from tests.model.gguf.convert import convert
 from tests.model.quantized import bitsandbytes_files as files
 

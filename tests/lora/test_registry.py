@@ -18,7 +18,7 @@ from multigraft.lora import loader, versions
 from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.source import hub
 from multigraft.lora.source.hub import find_base
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.utils.deferred import run
 
 

@@ -50,7 +50,7 @@ def with_another_last_value(table):
     ids=["equal", "equal in another dtype", "different"],
 )
 def test_stored_head_is_tied_as_in_transformers(store_head, monkeypatch, head_of, is_tied):
-    monkeypatch.setattr("multigraft.model.stored._COMPARED_VALUES", 1000)
+    monkeypatch.setattr("multigraft.model.files.stored._COMPARED_VALUES", 1000)
     model = load(folder := store_head(head_of))
     oracle = AutoModelForCausalLM.from_pretrained(folder)
     assert model.spec.tied_head == is_tied

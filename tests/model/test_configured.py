@@ -8,12 +8,12 @@ import pytest
 from transformers import BitsAndBytesConfig
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.quantization import METHODS
+from multigraft.api.options.quantization import METHODS
 from multigraft.compat.arguments import EngineArgs, FlexibleArgumentParser
 from multigraft.errors import InvalidRequestError, ModelError
 from multigraft.jobs.identity import Identity
 from multigraft.model.configured import open_configured, outline_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.quantized.schemes import find_scheme
 from multigraft.server.settings import ServerSettings
 from tests.model.quantized import bitsandbytes_files as files

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import describe_absence, describe_damage
-from multigraft.model.stored import list_safetensors
+from multigraft.model.files.damage import describe_absence, describe_damage
+from multigraft.model.files.stored import list_safetensors
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n" % (b"a" * 64)
 WEIGHTS = save({"a": torch.full((8,), 10, dtype=torch.uint8)})

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from multigraft.model.blocks.attention import Attention
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import projections
 from tests.backends.interpreter import forward, log_softmax

@@ -12,7 +12,7 @@ from multigraft.model.blocks.block import Branch
 from multigraft.model.blocks.mlp import Latent, Mixture, Mlp
 from multigraft.model.blocks.recurrent import Mamba2, Recurrent
 from multigraft.model.builder import NormStyle
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import build_program, weights
 from multigraft.model.rope import Rotary

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 from multigraft.errors import ModelError
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import weights
 from tests.model.small import random_module

@@ -15,10 +15,10 @@ from multigraft.backends.interface import SampleSpec, Sampling, SequenceInput
 from multigraft.errors import ModelError
 from multigraft.model.cache import cache_layout
 from multigraft.model.families import FAMILIES
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
+from multigraft.model.files.stored import list_safetensors
 from multigraft.model.load import outline_model
 from multigraft.model.program import break_even_context, weights
-from multigraft.model.stored import list_safetensors
 from tests.fuzzing import edited, fuzz, json_values
 from tests.model.settings import SETTINGS
 

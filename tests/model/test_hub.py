@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from multigraft import LLM
 from multigraft.errors import ModelError
-from multigraft.model.hub import Hub, is_hub_id
+from multigraft.model.files.hub import Hub, is_hub_id
 from multigraft.model.load import open_model, outline_model
 from multigraft.text.tokenizer_files.folder import read_chat_template
 from tests.model.mock_hub import mock_hub
@@ -233,7 +233,7 @@ def test_bin_file_is_fetched_only_if_it_is_needed_and_can_be_read(remote, folder
     (folder / INDEX).unlink()
     remote.push(NAME, folder)
     with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"multigraft\[torch\]"):
-        patch.setattr("multigraft.model.files.find_spec", lambda name: None)
+        patch.setattr("multigraft.model.files.choose.find_spec", lambda name: None)
         start()
     assert not fetched_weights(remote)
     start()

@@ -12,7 +12,7 @@ from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import InvalidRequestError, ModelError
 from multigraft.jobs.identity import Identity
 from multigraft.model.configured import open_configured, outline_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.server.settings import ServerSettings
 from tests.oracle import Oracle, largest_error, scored_greedy
 

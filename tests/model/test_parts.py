@@ -9,7 +9,7 @@ import pytest
 from multigraft import LLM, SamplingParams
 from multigraft.backends.cpu.binding import Binding
 from multigraft.model import operands
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import weights
 from tests.model.small import random_module, save_tokenizer

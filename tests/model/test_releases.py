@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from multigraft.errors import ModelError
 from multigraft.model.blocks.recurrent import Mamba2
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model, outline_model
 from multigraft.model.program import weights
 from tests.model.settings import SETTINGS

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, deserialize
 from safetensors.torch import save
 
 from multigraft.errors import ModelError
-from multigraft.model.safetensors_header import parse_header, read_header
+from multigraft.model.files.safetensors_header import parse_header, read_header
 from tests.fuzzing import edited, fuzz, json_values
 
 

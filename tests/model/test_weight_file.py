@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from multigraft import LLM, SamplingParams
 from multigraft.errors import AdapterError, ModelError
-from multigraft.model.weight_file import WeightFile
+from multigraft.model.files.weight_file import WeightFile
 from tests.model.small import small_model
 
 # Each of these adapters reads the base's weights whenever it is loaded.

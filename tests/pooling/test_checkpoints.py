@@ -15,7 +15,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from multigraft.api.pooler_config import PoolerConfig
+from multigraft.api.options.pooler_config import PoolerConfig
 from multigraft.errors import InvalidRequestError, ModelError
 from tests.model import small
 from tests.model.gguf.convert import convert

@@ -9,7 +9,7 @@ from multigraft import LLM
 from multigraft.api.engine_config import EngineConfig
 from multigraft.lora.base_model.check import BaseModelId, is_same
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from tests.conftest import SMOLLM
 from tests.model.quantized import bitsandbytes_files as files
 from tests.oracle import Oracle, divergences, largest_error, scored_greedy

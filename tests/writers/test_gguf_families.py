@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from tests.backends.interpreter import log_softmax
 from tests.model.gguf.convert import convert, fuse

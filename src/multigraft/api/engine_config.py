@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
-from multigraft.api import image_options
-from multigraft.api.flag_values import NOTHING, json_object, parse_size
-from multigraft.api.pooler_config import PoolerConfig
-from multigraft.api.quantization import INTEGER_FORMATS, METHODS, Recipe
-from multigraft.api.speculation import SHORTHANDS, SpeculativeConfig, to_json
-from multigraft.api.vllm_options import FLAGS, check_options
+from multigraft.api.options import images
+from multigraft.api.options.flag_values import NOTHING, json_object, parse_size
+from multigraft.api.options.pooler_config import PoolerConfig
+from multigraft.api.options.quantization import INTEGER_FORMATS, METHODS, Recipe
+from multigraft.api.options.speculation import SHORTHANDS, SpeculativeConfig, to_json
+from multigraft.api.options.vllm_options import FLAGS, check_options
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 
@@ -198,21 +198,21 @@ class EngineConfig:
     )
     language_model_only: bool = _option(False, checks.flag, "Refuse images.")
     limit_mm_per_prompt: str | None = _option(
-        None, image_options.limits, 'The most images in a prompt, as JSON: {"image": 2}.'
+        None, images.limits, 'The most images in a prompt, as JSON: {"image": 2}.'
     )
     mm_processor_kwargs: str | None = _option(
         None, _json, "Settings of the model's image processor, as JSON."
     )
     media_io_kwargs: str | None = _option(
         None,
-        image_options.io_options,
+        images.io_options,
         'What shows through a transparent image: {"image": {"rgba_background_color": [R, G, B]}}.',
     )
     mm_processor_cache_gb: float = _option(
         0.5, partial(checks.number, low=0, high=2**20), "The most GiB of cached image embeddings."
     )
     allowed_media_domains: tuple[str, ...] | None = _option(
-        None, image_options.domains, "Hosts from which a request's images are fetched; * for any."
+        None, images.domains, "Hosts from which a request's images are fetched; * for any."
     )
     allowed_local_media_path: str | None = _option(
         None, _text_or_none, "A folder whose images a request may name with file://."
@@ -286,7 +286,7 @@ class EngineConfig:
     @property
     def max_images(self) -> int:
         limits = json.loads(self.limit_mm_per_prompt or "{}")
-        return int(limits.get("image", image_options.DEFAULT_MAX_IMAGES))
+        return int(limits.get("image", images.DEFAULT_MAX_IMAGES))
 
     @property
     def no_images(self) -> str:
@@ -295,7 +295,7 @@ class EngineConfig:
             return "language_model_only is set"
         if not self.max_images:
             return "limit_mm_per_prompt allows none"
-        for key in sorted(self._image_io.keys() - {image_options.BACKGROUND}):
+        for key in sorted(self._image_io.keys() - {images.BACKGROUND}):
             return f"media_io_kwargs has {key!r} for images, which is not supported"
         return ""
 
@@ -305,7 +305,7 @@ class EngineConfig:
 
     @property
     def image_background(self) -> tuple[int, ...] | None:
-        return tuple(self._image_io.get(image_options.BACKGROUND, ())) or None
+        return tuple(self._image_io.get(images.BACKGROUND, ())) or None
 
     @property
     def image_cache_bytes(self) -> int:

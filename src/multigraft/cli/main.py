@@ -9,7 +9,7 @@ from typing import Annotated, cast
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from multigraft.api.vllm_options import Arity
+from multigraft.api.options.vllm_options import Arity
 from multigraft.cli.batch import batch
 from multigraft.cli.check import check
 from multigraft.cli.generate import chat, generate

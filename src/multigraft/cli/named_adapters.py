@@ -11,8 +11,8 @@ import typer
 from multigraft.cli.options import Options
 from multigraft.errors import InvalidRequestError
 from multigraft.lora.source.version import CONFIG_FILE
-from multigraft.model.files import CONFIG
-from multigraft.model.hub import expand_home, is_hub_id
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.hub import expand_home, is_hub_id
 from multigraft.server.settings import ServerSettings
 
 Adapters = Annotated[

@@ -14,7 +14,7 @@ from multigraft.entrypoints.llm import LLM
 from multigraft.errors import ModelError
 from multigraft.lora.base_model.check import BaseModelId, common_base
 from multigraft.lora.source.finder import Finder
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 
 _DEFAULT_FOR_IMAGES = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

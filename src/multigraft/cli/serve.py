@@ -19,7 +19,7 @@ from multigraft.cli.served_app import RayAddress, Replicas, open_app
 from multigraft.errors import AdapterError
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.server.flags import SERVER_FLAGS, read_keys, read_settings
 from multigraft.server.http.auth import listening_on
 from multigraft.server.http.flags import HTTP_FLAGS, LISTENER_FLAGS, read_http, read_listener

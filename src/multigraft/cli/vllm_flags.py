@@ -10,13 +10,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.flag_values import join_dotted_flags, json_object
-from multigraft.api.vllm_flags import REFUSED
-from multigraft.api.vllm_options import FLAGS, VARIABLES, Arity, judge, option_name
+from multigraft.api.options.flag_values import join_dotted_flags, json_object
+from multigraft.api.options.vllm_flags import REFUSED
+from multigraft.api.options.vllm_options import FLAGS, VARIABLES, Arity, judge, option_name
 from multigraft.cli.config_file import Value, read_config_file
 from multigraft.errors import InvalidRequestError
+from multigraft.model.files.hub import is_hub_id
 from multigraft.model.gguf.source import looks_like_gguf
-from multigraft.model.hub import is_hub_id
 
 _VLLM = {flag.spelling: flag.arity for flag in FLAGS.values()}
 _VLLM |= {f"--no-{flag[2:]}": arity for flag, arity in _VLLM.items() if arity is Arity.SWITCH}

@@ -11,7 +11,7 @@ from multigraft.backends.pair import weight_bytes
 from multigraft.errors import ModelError
 from multigraft.model.configured import open_configured
 from multigraft.model.draft import NoDraftModelError, draft_options, open_draft
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 
 _RAY_BYTES = 300 << 20  # a replica's part of Ray's own processes
 

@@ -11,9 +11,9 @@ from typing import Any, Self, get_args, get_origin
 
 from multigraft.api import sampling_params
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.flag_values import join_dotted_flags
+from multigraft.api.options.flag_values import join_dotted_flags
+from multigraft.api.options.vllm_options import FLAGS, Arity, Unsupported, refuse_unsupported
 from multigraft.api.request_fields import FIELDS, Refused
-from multigraft.api.vllm_options import FLAGS, Arity, Unsupported, refuse_unsupported
 from multigraft.compat.refusals import Refusing
 from multigraft.entrypoints.async_llm import AsyncEngineArgs
 from multigraft.errors import InvalidRequestError

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multigraft.api.lora_request import LoRARequest
+from multigraft.api.options.pooler_config import PoolerConfig
 from multigraft.api.outputs import (
     CompletionOutput,
     Logprob,
@@ -12,7 +13,6 @@ from multigraft.api.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from multigraft.api.pooler_config import PoolerConfig
 from multigraft.api.pooling_outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,

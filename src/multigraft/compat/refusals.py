@@ -2,7 +2,7 @@
 
 import re
 
-from multigraft.api.vllm_options import NO_PROCESSORS
+from multigraft.api.options.vllm_options import NO_PROCESSORS
 
 # The first pattern that is found in a name gives its alternative.
 _ALTERNATIVES = {

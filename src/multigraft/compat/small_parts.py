@@ -6,7 +6,7 @@ import uuid
 from enum import StrEnum
 from typing import Any, NotRequired, TypedDict
 
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tokenizer_files.source import find_tokenizer
 

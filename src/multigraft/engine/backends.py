@@ -16,8 +16,8 @@ from multigraft.core.speculation.draft_model import (
 from multigraft.errors import ModelError
 from multigraft.model.cache import cache_layout
 from multigraft.model.draft import NoDraftModelError, draft_options, is_base, open_draft
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.source import find_gguf
-from multigraft.model.hub import Hub
 from multigraft.model.model import Model
 from multigraft.model.program import break_even_context, weights
 from multigraft.text.tokenizer import Tokenizer

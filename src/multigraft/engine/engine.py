@@ -42,7 +42,7 @@ from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.versions import Versions
 from multigraft.model.cache import cache_layout
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.pooling.answers import with_answer_head
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.program import break_even_context

@@ -12,8 +12,8 @@ from multigraft.api.sampling_params import SamplingParams
 from multigraft.backends.interface import Sampling
 from multigraft.core.request import Request, SamplingRules, Tenant
 from multigraft.engine.context import Context
-from multigraft.engine.image_inputs.finder import ImageFinder
-from multigraft.engine.image_inputs.prompt_images import PromptImages
+from multigraft.engine.images.finder import ImageFinder
+from multigraft.engine.images.prompt_images import PromptImages
 from multigraft.engine.inputs import (
     MAX_LOGPROB_ENTRIES,
     Chat,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from multigraft.engine.context import Context
-from multigraft.engine.image_inputs.prompt_images import PromptImages
+from multigraft.engine.images.prompt_images import PromptImages
 from multigraft.engine.inputs import Chat, Pair, RawRequest
 from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.text.vocabulary import Vocabulary

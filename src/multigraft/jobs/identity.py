@@ -28,8 +28,8 @@ from multigraft.model.configured import (
     open_configured,
     outline_configured,
 )
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.source import find_gguf
-from multigraft.model.hub import Hub
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest

@@ -15,8 +15,8 @@ from multigraft.lora.remote.naming import with_urls
 from multigraft.lora.source.finder import Finder
 from multigraft.lora.source.folder import Inspection, inspect_folder
 from multigraft.model.configured import open_configured, outline_configured
-from multigraft.model.files import CONFIG
-from multigraft.model.hub import Hub
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.hub import Hub
 from multigraft.model.model import Model
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.model.quantized.schemes import find_scheme

@@ -20,7 +20,7 @@ from multigraft.lora.source.hub import Locator
 from multigraft.lora.source.presence import file_mode
 from multigraft.lora.source.version import Version, has_other_weights
 from multigraft.lora.versions import PresentAdapter, Versions
-from multigraft.model.hub import expand_home
+from multigraft.model.files.hub import expand_home
 from multigraft.model.pooling.pooler import Pooler
 from multigraft.utils.fork import after_fork
 

@@ -29,7 +29,7 @@ from multigraft.lora.source.hub import Locator, may_be_on_hub, pin, source_text
 from multigraft.lora.source.in_memory import copy_adapter
 from multigraft.lora.source.version import Version
 from multigraft.lora.versions import Held, PresentAdapter, Versions
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.text.vocabulary import Vocabulary, blended_vocabulary
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.pool import WorkerPool

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from multigraft.errors import InvalidRequestError
-from multigraft.model.hub import expand_home
+from multigraft.model.files.hub import expand_home
 from multigraft.utils.deferred import Deferred, wait
 from multigraft.utils.pool import WorkerPool
 

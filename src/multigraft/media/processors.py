@@ -12,8 +12,8 @@ from multigraft.core.images.spans import ImageRef
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
 from multigraft.media.families import FAMILIES, Family, Layout, Names
 from multigraft.media.reader import ImageReader
-from multigraft.model.files import Fetch
-from multigraft.model.json_file import read_json
+from multigraft.model.files.choose import Fetch
+from multigraft.model.files.json_file import read_json
 from multigraft.model.vision.tower import Grid, Patches, Vision
 from multigraft.utils import checks
 from multigraft.utils.deferred import run

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import describe_damage, describe_renaming
 from multigraft.model.extras import is_extra
-from multigraft.model.json_file import read_json
+from multigraft.model.files.damage import describe_damage, describe_renaming
+from multigraft.model.files.json_file import read_json
+from multigraft.model.files.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
 from multigraft.model.operands import Stack, Weight
 from multigraft.model.ops import Experts, Program
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors, partial_reads
 from multigraft.model.spec import Spec
-from multigraft.model.stored import DTYPES, StoredTensor, list_pickled, list_safetensors
 
 _Tensor = TypeVar("_Tensor", bound=StoredTensor | EncodedTensor)
 

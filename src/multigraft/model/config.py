@@ -11,7 +11,7 @@ from multigraft.errors import ModelError
 from multigraft.model.causality import refuse_bidirectional, refuse_encoder
 from multigraft.model.families import FAMILIES, READ_DIRECTLY, fields, gemma4
 from multigraft.model.families.spellings import respelled
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.model.rope import check_rope
 from multigraft.model.spec import Spec

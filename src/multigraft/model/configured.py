@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.quantization import METHODS, ONLINE_METHODS, QLORA, Recipe
+from multigraft.api.options.quantization import METHODS, ONLINE_METHODS, QLORA, Recipe
 from multigraft.errors import ModelError
-from multigraft.model.files import CONFIG, GENERATION
+from multigraft.model.files.choose import CONFIG, GENERATION
+from multigraft.model.files.hub import Hub, expand_home
+from multigraft.model.files.json_file import read_json
 from multigraft.model.generation import generation_defaults, with_overrides
-from multigraft.model.hub import Hub, expand_home
-from multigraft.model.json_file import read_json
 from multigraft.model.load import open_model, outline_model, token_ids
 from multigraft.model.model import Model
 from multigraft.model.pooling.options import with_pooling_options

@@ -4,13 +4,13 @@ import os
 from dataclasses import replace
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.speculation import lacked_method
+from multigraft.api.options.speculation import lacked_method
 from multigraft.errors import ModelError
 from multigraft.model.configured import open_configured
-from multigraft.model.files import CONFIG
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.hub import Hub, expand_home
+from multigraft.model.files.json_file import read_json
 from multigraft.model.gguf.source import find_gguf
-from multigraft.model.hub import Hub, expand_home
-from multigraft.model.json_file import read_json
 from multigraft.model.model import Model
 
 _BITS = {"int8": 8, "int4": 4}

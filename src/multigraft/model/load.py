@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import Checkpoint
 from multigraft.model.config import parse_config
-from multigraft.model.damage import describe_renaming
-from multigraft.model.files import (
+from multigraft.model.files.choose import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION,
@@ -22,11 +21,12 @@ from multigraft.model.files import (
     has_weights,
     refuse_adapter,
 )
+from multigraft.model.files.damage import describe_renaming
+from multigraft.model.files.hub import Hub, holds_any
+from multigraft.model.files.json_file import read_json
 from multigraft.model.generation import generation_defaults
 from multigraft.model.gguf.load import open_gguf_model
 from multigraft.model.gguf.source import find_gguf
-from multigraft.model.hub import Hub, holds_any
-from multigraft.model.json_file import read_json
 from multigraft.model.model import Model
 from multigraft.model.operands import Weight
 from multigraft.model.overrides import Settings, overridden

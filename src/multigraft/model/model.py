@@ -6,16 +6,16 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from multigraft.model.files import (
+from multigraft.model.files.choose import (
     Fetch,
 )
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.operands import Weight
 from multigraft.model.ops import Program
 from multigraft.model.pooling.pooler import Head, Pooler
 from multigraft.model.program import build_program
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.spec import Spec
-from multigraft.model.stored import StoredTensor
 from multigraft.model.vision.tower import NO_TOWER, Vision
 
 

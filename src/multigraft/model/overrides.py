@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from multigraft.api.flag_values import merged
+from multigraft.api.options.flag_values import merged
 
 _SCALING_KEYS = "rope_scaling", "rope_parameters"  # transformers 4's name, and 5's
 ROPE_KEYS = *_SCALING_KEYS, "rope_theta"

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from multigraft.errors import AdapterError
 from multigraft.lora.remote.url import is_url, path_or_url
+from multigraft.model.files.hub import expand_home
 from multigraft.model.gguf.source import split_tag
-from multigraft.model.hub import expand_home
 
 # A path starts a word or a quotation, and only in a quotation can its spaces be told from its end.
 _ROOT = r"(?:~|\.\.?)?/(?!v1/)|[A-Za-z]:[\\/]"

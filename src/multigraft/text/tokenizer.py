@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import InvalidRequestError, MultigraftError
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.source import is_gguf
-from multigraft.model.hub import Hub
 from multigraft.model.library import import_transformers
 from multigraft.text.chat.image_parts import ImageMarkup, image_parts
 from multigraft.text.chat.image_places import check_places

@@ -12,7 +12,7 @@ import transformers
 from safetensors.numpy import save_file
 
 from multigraft import LLM, SamplingParams
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from tests.backends.interpreter import forward, log_softmax
 from tests.backends.programs import random_adapter

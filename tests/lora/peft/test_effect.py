@@ -9,7 +9,7 @@ import torch
 
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import inspect_folder
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 
 TOKENS = torch.tensor([[3, 9, 20, 41]])

@@ -9,7 +9,7 @@ from multigraft import SamplingParams
 from multigraft.errors import AdapterError
 from multigraft.lora.inspect import Inspector
 from multigraft.lora.peft.target_modules import find_target_modules
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import outline_model
 from multigraft.model.program import weights
 from tests.lora.conftest import Saved

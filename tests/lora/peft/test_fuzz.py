@@ -19,10 +19,10 @@ from multigraft.lora.peft.config import UNSUPPORTED, USED, parse_peft_config
 from multigraft.lora.peft.keys import ENDINGS
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.model.cache import cache_layout
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
+from multigraft.model.files.safetensors_header import Header, read_header
+from multigraft.model.files.stored import DTYPES
 from multigraft.model.load import open_model
-from multigraft.model.safetensors_header import Header, read_header
-from multigraft.model.stored import DTYPES
 from tests.fuzzing import INTEGERS, TEXTS, edited, fuzz, json_values
 
 MAX_VALUES = 10**6

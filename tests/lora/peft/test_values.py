@@ -9,7 +9,7 @@ from multigraft.errors import AdapterError
 from multigraft.lora.peft import values
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source.folder import inspect_folder
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from multigraft.lora.remote import cache, directory, refresh, snapshot
 from multigraft.lora.remote.mirror import Mirror
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from tests.lora.blocking import BlockingRegistry
 from tests.lora.remote.s3 import Bucket, s3_server
 

@@ -12,7 +12,7 @@ from multigraft.core.adapter import StaleAdapterError
 from multigraft.errors import AdapterError
 from multigraft.lora.source.adapter_dir import LocalDir, adapter_names
 from multigraft.lora.source.hub import find_base, find_folder, pin
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.utils.deferred import run
 from tests.lora.conftest import Saved
 from tests.lora.fake_clock import wait_for_whole_saves

@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 from multigraft.errors import AdapterError
 from multigraft.lora.source.hub import HubLocation, find_folder, on_hub, pin
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from tests.model.mock_hub import mock_hub
 
 NAME = "owner/name"

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.plan import AdapterReader
 from multigraft.lora.source import folder
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.header import read_header
-from multigraft.model.hub import Hub
 from multigraft.model.load import open_model
 from tests.fuzzing import FLOATS, TEXTS, fuzz
 from tests.lora.gguf_lora import save_gguf

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from multigraft.errors import AdapterError
 from multigraft.lora.source.hub import find_base
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from tests.lora.conftest import Saved
 from tests.lora.trained import VOCAB_SIZE, Family
 

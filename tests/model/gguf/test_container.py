@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multigraft.errors import ModelError
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.gguf.container import open_gguf
 from multigraft.model.gguf.header import read_general, read_header
-from multigraft.model.stored import StoredTensor
 from tests.fuzzing import INTEGERS, fuzz
 from tests.model.gguf.writing import dequantize, random_blocks, write
 

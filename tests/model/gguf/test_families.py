@@ -10,7 +10,7 @@ import torch
 from multigraft import LLM, SamplingParams
 from multigraft.errors import ModelError
 from multigraft.model import operands
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import weights
 from tests.model import small, test_engine

@@ -12,8 +12,8 @@ import pytest
 from multigraft import LLM, SamplingParams
 from multigraft.cli.main import main
 from multigraft.errors import ModelError
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.container import open_gguf
-from multigraft.model.hub import Hub
 from multigraft.model.load import open_model, outline_model
 from tests.jobs import rig
 from tests.model.gguf.convert import convert

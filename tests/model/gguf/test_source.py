@@ -4,8 +4,8 @@ import pytest
 from huggingface_hub import constants
 
 from multigraft.errors import ModelError
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.source import find_gguf, looks_like_gguf
-from multigraft.model.hub import Hub
 from tests.model.gguf.writing import write
 from tests.model.mock_hub import mock_hub
 

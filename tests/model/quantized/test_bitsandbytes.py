@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from multigraft import LLM
 from multigraft.errors import ModelError
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model
 from multigraft.model.program import projections
 from tests.model.quantized import bitsandbytes_files as files

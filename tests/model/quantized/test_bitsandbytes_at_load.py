@@ -11,7 +11,7 @@ import torch
 from multigraft.api.engine_config import EngineConfig
 from multigraft.model import operands
 from multigraft.model.configured import open_configured
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.quantized import bitsandbytes_values as values
 from tests.model.quantized import bitsandbytes_files as files
 from tests.model.quantized.bitsandbytes_files import QLORA, bnb

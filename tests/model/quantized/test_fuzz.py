@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multigraft.errors import ModelError
+from multigraft.model.files.stored import StoredTensor
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.quantized.schemes import decode, find_scheme
 from multigraft.model.quantized.tensor import EncodedTensor
-from multigraft.model.stored import StoredTensor
-from multigraft.model.weight_file import WeightFile
 from tests.fuzzing import INTEGERS, edited, fuzz, json_values
 
 FILE = WeightFile(Path(__file__))  # It only gives errors a name.

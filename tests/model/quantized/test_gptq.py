@@ -14,11 +14,11 @@ from multigraft import LLM
 from multigraft.errors import ModelError
 from multigraft.lora.base_model.check import BaseModelId, is_same
 from multigraft.model import operands
-from multigraft.model.files import has_weights
-from multigraft.model.hub import Hub
+from multigraft.model.files.choose import has_weights
+from multigraft.model.files.hub import Hub
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.quantized.tensor import reading
 from multigraft.model.quantized.values import Format
-from multigraft.model.weight_file import WeightFile
 from tests.model.quantized import written
 from tests.model.quantized.checks import PROMPT, check_model, save_adapter
 from tests.model.quantized.written import (

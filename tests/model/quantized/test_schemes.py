@@ -5,7 +5,7 @@ import json
 import pytest
 
 from multigraft.errors import ModelError
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.model.load import open_model, outline_model
 from tests.model.small import SETTINGS
 

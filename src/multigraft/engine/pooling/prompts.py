@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from multigraft.engine.image_inputs.prompt_images import PromptImages
+from multigraft.engine.images.prompt_images import PromptImages
 from multigraft.engine.inputs import Chat, Pair, RawRequest, Side
 from multigraft.engine.pooling.pairs import Pairs
 from multigraft.engine.pooling.rules import PoolingRules

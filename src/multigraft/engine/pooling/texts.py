@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from multigraft.engine.context import Context
-from multigraft.engine.image_inputs.prompt_images import PromptImages
+from multigraft.engine.images.prompt_images import PromptImages
 from multigraft.engine.inputs import Chat, TokenizeOptions
 from multigraft.engine.pooling.rules import PoolingRules
 from multigraft.engine.tokenizer_pool import TokenizerPool

@@ -24,8 +24,8 @@ from multigraft.lora.source.text_files import read_within, text_in, text_of
 from multigraft.lora.source.version import CONFIG_FILE, present_version, settled_version
 from multigraft.lora.source.weights import PICKLED_FILE, WEIGHTS_FILE, open_weights
 from multigraft.lora.trainers.config import origin_of
-from multigraft.model.files import CONFIG
-from multigraft.model.hub import Hub
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.hub import Hub
 
 _CHUNK_BYTES = 1 << 20
 

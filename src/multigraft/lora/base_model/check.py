@@ -19,10 +19,10 @@ from multigraft.lora.base_model.names import (
 )
 from multigraft.lora.base_model.weights import same_by_weights
 from multigraft.model.checkpoint import SAFETENSORS
-from multigraft.model.files import CONFIG
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.hub import Hub, expand_home, is_hub_id
+from multigraft.model.files.json_file import read_json
 from multigraft.model.gguf.source import is_gguf
-from multigraft.model.hub import Hub, expand_home, is_hub_id
-from multigraft.model.json_file import read_json
 from multigraft.model.load import open_model
 from multigraft.model.model import Model
 

@@ -4,8 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
+from multigraft.model.files.hub import is_hub_id
 from multigraft.model.gguf.source import split_tag
-from multigraft.model.hub import is_hub_id
 
 # A quantizer appends one of these to a model's name, and then details of its own.
 _QUANTIZED = re.compile(

@@ -12,8 +12,8 @@ from multigraft.lora.peft.dora import row_norms
 from multigraft.lora.peft.modules import ModuleTensors, unchangeable
 from multigraft.lora.peft.rows import Array, Read, changed_rows, floats, trained_parts
 from multigraft.lora.peft.target_modules import Place
+from multigraft.model.files.stored import DTYPES
 from multigraft.model.operands import Weight
-from multigraft.model.stored import DTYPES
 
 _FLOAT32_ERROR = 2**-21  # GGUF holds functions of some parameters, which cannot be undone exactly.
 

@@ -29,8 +29,8 @@ from multigraft.lora.peft.values import Run, StoredArrays, hash_values, read_arr
 from multigraft.lora.tower.deltas import tower_deltas
 from multigraft.lora.tower.modules import TowerTargets
 from multigraft.lora.tower.plan import TowerPlan, plan_tower
+from multigraft.model.files.safetensors_header import Header, parse_header
 from multigraft.model.model import Model
-from multigraft.model.safetensors_header import Header, parse_header
 
 _MAX_REMEMBERED_PLANS = 16
 _logger = logging.getLogger("multigraft")

@@ -10,8 +10,8 @@ import numpy as np
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.trainers.view import GgufView, Reshaped, View
-from multigraft.model.safetensors_header import HeaderEntry
-from multigraft.model.stored import DTYPES
+from multigraft.model.files.safetensors_header import HeaderEntry
+from multigraft.model.files.stored import DTYPES
 
 _MAX_NAME_CHARS = 512  # The time to parse a name can grow with the square of its length.
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from multigraft.errors import AdapterError
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error
-from multigraft.model.damage import COPY_AGAIN
+from multigraft.model.files.damage import COPY_AGAIN
 
 _HASHED_VALUES = 2**20  # at a time
 

@@ -10,8 +10,8 @@ from multigraft.core.adapter import TextFiles
 from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.peft.head import has_classifier
 from multigraft.lora.peft.plan import AdapterPlan
-from multigraft.model.files import CONFIG
-from multigraft.model.json_file import parse_object
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.json_file import parse_object
 from multigraft.model.model import Model
 from multigraft.model.pooling.labels import classifier, pad_token_id
 from multigraft.model.pooling.pooler import Kind, Pooler

@@ -13,7 +13,7 @@ from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.folder import read_config
 from multigraft.lora.source.hub import find_base, find_folder
 from multigraft.lora.source.version import CONFIG_FILE
-from multigraft.model.hub import Hub
+from multigraft.model.files.hub import Hub
 from multigraft.utils.deferred import run
 
 

@@ -29,7 +29,7 @@ from multigraft.lora.source.version import (
 )
 from multigraft.lora.source.weights import WEIGHTS_FILES, open_weights
 from multigraft.lora.trainers.config import as_peft_config
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
 from multigraft.model.pooling.pooler import Pooler
 
 _MAX_CONFIG_BYTES = 2**22

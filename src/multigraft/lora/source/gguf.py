@@ -19,7 +19,7 @@ from multigraft.errors import AdapterError
 from multigraft.lora.peft.config import FLOAT32_MAX, PeftConfig, parse_peft_config
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
-from multigraft.model.damage import COPY_AGAIN
+from multigraft.model.files.damage import COPY_AGAIN
 from multigraft.model.gguf.container import describe_non_model
 from multigraft.model.gguf.header import Entry, Header, read_general, read_header
 

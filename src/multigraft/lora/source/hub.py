@@ -25,8 +25,8 @@ from multigraft.lora.source.pooling_files import HUB_PATTERNS
 from multigraft.lora.source.text_files import TEXT_PATTERNS
 from multigraft.lora.source.version import CONFIG_FILE
 from multigraft.lora.source.weights import WEIGHTS_FILES
+from multigraft.model.files.hub import Hub, expand_home, holds_any, is_hub_id
 from multigraft.model.gguf.source import is_gguf
-from multigraft.model.hub import Hub, expand_home, holds_any, is_hub_id
 
 _MAX_DOWNLOADS = 4096  # that are remembered
 _LOCATION = re.compile(

@@ -19,8 +19,8 @@ from multigraft.lora.source.folder import CheckedAdapter, planned_ref
 from multigraft.lora.source.image_settings import processor_files, with_image_settings
 from multigraft.lora.source.pooling import pooling_of
 from multigraft.lora.source.text_files import text_of, with_text
-from multigraft.model.files import CONFIG
-from multigraft.model.stored import DTYPES
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.stored import DTYPES
 
 
 def copy_adapter(

@@ -9,8 +9,8 @@ from multigraft.errors import AdapterError
 from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.source.presence import raise_if_shortage
 from multigraft.lora.source.text_files import read_within
-from multigraft.model.damage import describe_renaming
-from multigraft.model.files import CONFIG
+from multigraft.model.files.choose import CONFIG
+from multigraft.model.files.damage import describe_renaming
 from multigraft.model.pooling.sentence_files import MODULES, TOP_FILES
 
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"

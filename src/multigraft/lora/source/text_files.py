@@ -13,8 +13,8 @@ from typing import Any
 from multigraft.core.adapter import Adapter, AdapterRef, StaleAdapterError, TextFiles
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.lora.peft.plan import errors_about
-from multigraft.model.damage import describe_renaming
-from multigraft.model.hub import TOKENIZER_FILES
+from multigraft.model.files.damage import describe_renaming
+from multigraft.model.files.hub import TOKENIZER_FILES
 
 _NAMES = frozenset({*TOKENIZER_FILES, "generation_config.json"})
 _MORE_TEMPLATES = "additional_chat_templates"

@@ -15,7 +15,7 @@ from multigraft.lora.source.pooling_files import pooling_names
 from multigraft.lora.source.presence import raise_if_shortage
 from multigraft.lora.source.text_files import text_names
 from multigraft.lora.source.weights import WEIGHTS_FILE, WEIGHTS_FILES
-from multigraft.model.damage import describe_absence, describe_damage
+from multigraft.model.files.damage import describe_absence, describe_damage
 from multigraft.model.gguf.source import is_gguf
 
 CONFIG_FILE = "adapter_config.json"

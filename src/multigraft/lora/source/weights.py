@@ -12,9 +12,9 @@ from multigraft.lora.peft.plan import errors_about
 from multigraft.lora.peft.quantized_copies import quantized_copies
 from multigraft.lora.peft.tensor_info import TensorInfo, file_error, tensor_info
 from multigraft.lora.source.gguf import GgufValues, gguf_tensors
-from multigraft.model.damage import describe_damage
-from multigraft.model.safetensors_header import Header, read_header
-from multigraft.model.stored import DTYPES, list_pickled
+from multigraft.model.files.damage import describe_damage
+from multigraft.model.files.safetensors_header import Header, read_header
+from multigraft.model.files.stored import DTYPES, list_pickled
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"

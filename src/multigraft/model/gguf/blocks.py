@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.files.stored import DTYPES
 from multigraft.model.quantized.values import SUPERBLOCK, Format, Quantized
-from multigraft.model.stored import DTYPES
 
 Bytes = NDArray[np.uint8]
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

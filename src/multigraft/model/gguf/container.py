@@ -9,14 +9,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import COPY_AGAIN, describe_damage, describe_renaming
+from multigraft.model.files.damage import COPY_AGAIN, describe_damage, describe_renaming
+from multigraft.model.files.stored import StoredTensor
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.gguf.blocks import Bytes, TensorType
 from multigraft.model.gguf.header import Entry, Header, read_header
 from multigraft.model.gguf.ollama import respelled
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Quantized
-from multigraft.model.stored import StoredTensor
-from multigraft.model.weight_file import WeightFile
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf\Z)", re.ASCII | re.IGNORECASE)
 

@@ -9,9 +9,9 @@ import os
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
-from multigraft.model.damage import COPY_AGAIN, HEAD_BYTES, describe_signature
+from multigraft.model.files.damage import COPY_AGAIN, HEAD_BYTES, describe_signature
+from multigraft.model.files.safetensors_header import MakeError
 from multigraft.model.gguf.blocks import TensorType, find_type
-from multigraft.model.safetensors_header import MakeError
 
 MAGIC = b"GGUF"
 _MAX_HEADER_BYTES = 2**27

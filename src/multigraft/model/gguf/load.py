@@ -6,11 +6,11 @@ from pathlib import Path
 
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import Checkpoint
+from multigraft.model.files.json_file import read_json
 from multigraft.model.generation import generation_defaults
 from multigraft.model.gguf.container import describe_non_model, open_gguf
 from multigraft.model.gguf.model import read_model
 from multigraft.model.gguf.views import Gathered
-from multigraft.model.json_file import read_json
 from multigraft.model.model import Model
 from multigraft.model.overrides import Settings
 from multigraft.model.pooling.checkpoints import describe

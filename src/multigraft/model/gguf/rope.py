@@ -11,10 +11,10 @@ from multigraft.errors import ModelError
 from multigraft.model.blocks.attention import Attention
 from multigraft.model.blocks.block import Block
 from multigraft.model.families.fields import MAX_HEAD_SIZE
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.gguf.keys import Keys
 from multigraft.model.rope import Rotary
 from multigraft.model.spec import Spec
-from multigraft.model.stored import StoredTensor
 
 _DIVISORS, _LONG, _SHORT = (f"rope_{x}.weight" for x in ("freqs", "factors_long", "factors_short"))
 ROPE_TENSORS = _DIVISORS, _LONG, _SHORT

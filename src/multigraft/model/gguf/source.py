@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from multigraft.errors import ModelError
-from multigraft.model.files import ADAPTER_CONFIG, CONFIG
+from multigraft.model.files.choose import ADAPTER_CONFIG, CONFIG
+from multigraft.model.files.hub import Hub, expand_home, is_hub_id
 from multigraft.model.gguf.container import SHARD, describe_non_model, shard_names
 from multigraft.model.gguf.header import MAGIC, read_general
-from multigraft.model.hub import Hub, expand_home, is_hub_id
 
 _TAGGED = re.compile(r"(.+):(\w[\w.+/-]{0,254})", re.ASCII | re.DOTALL)
 _HUB_FILE = re.compile(r"([^/]+/[^/]+)/((?:[^/.][^/]*/)*[^/*]+\.gguf)", re.IGNORECASE)

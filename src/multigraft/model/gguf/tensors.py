@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from multigraft.errors import ModelError
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.gguf.names import ARCHITECTURES, gguf_name
 from multigraft.model.gguf.places import Part, Places
 from multigraft.model.gguf.rope import ROPE_TENSORS
@@ -17,7 +18,6 @@ from multigraft.model.gguf.views import Gathered, Restored, Tensor, read_rows, s
 from multigraft.model.operands import Weight, rows_per_part
 from multigraft.model.quantized.tensor import SomeRows
 from multigraft.model.spec import Spec
-from multigraft.model.stored import StoredTensor
 
 # Ollama keeps image and audio towers and multi-token prediction here, and old files rotary buffers.
 _EXTRA = re.compile(r"(v|a|mm|mtp|model\.vision_tower)\..+|blk\.\d+\.attn_rot_embd.*")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.gguf.blocks import ROUNDED, rounded
 from multigraft.model.gguf.places import Order
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Format, Quantized
-from multigraft.model.stored import StoredTensor
 
 Tensor = StoredTensor | EncodedTensor
 _MAX_GAP = 8  # Reading this many unwanted rows costs less than another read.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from multigraft.errors import ModelError
-from multigraft.model.files import Fetch
+from multigraft.model.files.choose import Fetch
 from multigraft.model.pooling.checkpoints import Settings, is_trunk
 from multigraft.model.pooling.sentence_files import MODULES
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from multigraft.errors import ModelError
 from multigraft.model.causality import refuse_own_code
-from multigraft.model.damage import describe_damage
+from multigraft.model.files.damage import describe_damage
+from multigraft.model.files.stored import DTYPES, StoredTensor
 from multigraft.model.pooling.labels import classifier
 from multigraft.model.pooling.pooler import HEAD_NAMES, Dense, Floats, Head, Kind, Pooler
 from multigraft.model.pooling.sentence_files import MODULES, file_names, read_sentence_files
 from multigraft.model.quantized.tensor import Tensors
 from multigraft.model.spec import Spec
-from multigraft.model.stored import DTYPES, StoredTensor
 
 Settings = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.api.pooler_config import SEQUENCE_TYPES, TOKEN_TYPES, PoolerConfig
+from multigraft.api.options.pooler_config import SEQUENCE_TYPES, TOKEN_TYPES, PoolerConfig
 from multigraft.errors import ModelError
 from multigraft.model.model import Model
 from multigraft.model.pooling.checkpoints import configured_classifier, read_head

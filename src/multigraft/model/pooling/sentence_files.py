@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from multigraft.errors import InvalidRequestError, ModelError
-from multigraft.model.json_file import parse_json, parse_object
+from multigraft.model.files.json_file import parse_json, parse_object
+from multigraft.model.files.safetensors_header import parse_header, read_header
+from multigraft.model.files.stored import DTYPES
 from multigraft.model.pooling.labels import classifier, torch_activation
 from multigraft.model.pooling.pooler import Dense, Floats, Head, Method, Pooler
-from multigraft.model.safetensors_header import parse_header, read_header
 from multigraft.model.spec import Spec
-from multigraft.model.stored import DTYPES
 from multigraft.utils import checks
 
 MODULES = "modules.json"

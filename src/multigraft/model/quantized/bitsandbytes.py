@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
+from multigraft.model.files.stored import DTYPES, StoredTensor
 from multigraft.model.quantized.bitsandbytes_values import (
     TABLES,
     Floats,
@@ -24,7 +25,6 @@ from multigraft.model.quantized.bitsandbytes_values import (
 )
 from multigraft.model.quantized.tensor import EncodedTensor, SomeRows, Tensors
 from multigraft.model.quantized.values import Quantized
-from multigraft.model.stored import DTYPES, StoredTensor
 
 FLOAT_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 _STATE = ".quant_state.bitsandbytes__"

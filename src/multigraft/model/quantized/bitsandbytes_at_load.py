@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from multigraft.api.quantization import Recipe
+from multigraft.api.options.quantization import Recipe
+from multigraft.model.files.stored import DTYPES, StoredTensor
 from multigraft.model.model import Model
 from multigraft.model.operands import Projection, Weight
 from multigraft.model.ops import Experts, Linear
@@ -18,7 +19,6 @@ from multigraft.model.quantized import bitsandbytes_values as bnb
 from multigraft.model.quantized.bitsandbytes import FLOAT_DTYPES, RoundedTensor
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Quantized
-from multigraft.model.stored import DTYPES, StoredTensor
 
 _BLOCK, _NESTED_BLOCK = 64, 256
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.packing import SCALE_DTYPES, ceil_div, expect, fault, take
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors, reading
 from multigraft.model.quantized.values import Format, Quantized
-from multigraft.model.stored import StoredTensor
 
 Packing = Literal["gptq", "gptq_v2", "awq"]
 BITS = 2, 3, 4, 8

@@ -9,10 +9,10 @@ from typing import Any
 
 from multigraft.errors import ModelError
 from multigraft.model.extras import is_extra
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.quantized import gptq as columns
 from multigraft.model.quantized import scaled
 from multigraft.model.quantized.tensor import Tensors
-from multigraft.model.stored import StoredTensor
 
 Options = Mapping[str, Any]
 Stored = Mapping[str, StoredTensor]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import PICKLED, SAFETENSORS, CheckpointFormat
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
 
 _OPTIONS = "quantize_config.json"
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.stored import StoredTensor
+from multigraft.model.files.stored import StoredTensor
 
 ScaleDtype = Literal["float16", "bfloat16", "float32"]
 SCALE_DTYPES: Mapping[str, ScaleDtype] = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}

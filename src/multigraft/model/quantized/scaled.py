@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from multigraft.model.files.stored import DTYPES, StoredTensor
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.packing import SCALE_DTYPES, ceil_div, expect, fault, take
 from multigraft.model.quantized.scaled_tensor import (
@@ -21,7 +22,6 @@ from multigraft.model.quantized.scaled_tensor import (
 )
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
 from multigraft.model.quantized.values import Format
-from multigraft.model.stored import DTYPES, StoredTensor
 
 _E2M1 = np.array([sign * level for sign in (1, -1) for level in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _SCALES = "_scale", "_scale_inv", "_scales", "_weight_scale"  # Each of them multiplies.

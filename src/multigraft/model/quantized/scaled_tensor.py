@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.quantized import packing
 from multigraft.model.quantized.tensor import EncodedTensor
 from multigraft.model.quantized.values import Format, Quantized
-from multigraft.model.stored import StoredTensor
 
 _POWERS = (2.0 ** np.arange(-127, 128)).astype(ml_dtypes.bfloat16)
 _E8M0 = np.append(_POWERS, ml_dtypes.bfloat16("nan"))

@@ -7,10 +7,10 @@ from typing import Any
 
 from multigraft.errors import ModelError
 from multigraft.model.extras import find_quantized, is_extra
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
+from multigraft.model.files.stored import StoredTensor
 from multigraft.model.quantized import bitsandbytes, methods
 from multigraft.model.quantized.tensor import Tensors
-from multigraft.model.stored import StoredTensor
 
 # From a quantization_config and all tensors by name, to those with each module's parts as one.
 # It is first called with no tensors, to check the options before any weights are fetched.

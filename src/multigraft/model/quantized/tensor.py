@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from multigraft.model.files.stored import StoredTensor
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.operands import rows_per_part
 from multigraft.model.quantized.values import Format, Quantized
-from multigraft.model.stored import StoredTensor
-from multigraft.model.weight_file import WeightFile
 
 # In AWQ and GPTQ, any range of outputs is spread over the whole tensor. So a thread keeps the
 # packed words of the one tensor that it is reading, until it has read the last row.

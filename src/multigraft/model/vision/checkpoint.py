@@ -18,14 +18,14 @@ from multigraft.model.checkpoint import (
     is_zero_bias,
     read_weight,
 )
-from multigraft.model.files import Fetch
+from multigraft.model.files.choose import Fetch
+from multigraft.model.files.stored import StoredTensor
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.operands import Weight
 from multigraft.model.program import weights
 from multigraft.model.quantized.schemes import Found, decode_all
 from multigraft.model.quantized.tensor import EncodedTensor, Tensors
-from multigraft.model.stored import StoredTensor
 from multigraft.model.vision.tower import Vision
-from multigraft.model.weight_file import WeightFile
 
 
 class TowerCheckpoint:

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from multigraft.errors import ModelError, OverloadedError
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
 from multigraft.model.load import token_ids
 from multigraft.text.tokenizer import Tokenizer
 from multigraft.text.tokenizer_files.folder import (

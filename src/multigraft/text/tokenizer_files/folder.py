@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import describe_damage, describe_renaming
-from multigraft.model.json_file import read_json
+from multigraft.model.files.damage import describe_damage, describe_renaming
+from multigraft.model.files.json_file import read_json
 from multigraft.text.tokenizer_files import qwen1
 
 FAST, SETTINGS = "tokenizer.json", "tokenizer_config.json"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import describe_absence
 from multigraft.model.families import READ_DIRECTLY
-from multigraft.model.json_file import read_json
+from multigraft.model.files.damage import describe_absence
+from multigraft.model.files.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.text.tokenizer_files import qwen1, tekken
 from multigraft.text.tokenizer_files.folder import (

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.errors import ModelError
+from multigraft.model.files.hub import Hub, expand_home
 from multigraft.model.gguf.source import find_gguf, is_gguf, split_tag
-from multigraft.model.hub import Hub, expand_home
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files, vocabulary_files
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError
-from multigraft.model.json_file import read_json
+from multigraft.model.files.json_file import read_json
 from multigraft.model.library import import_transformers
 from multigraft.text.tokenizer_files.saved_settings import with_saved_settings
 

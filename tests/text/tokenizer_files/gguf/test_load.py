@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from multigraft.api.engine_config import EngineConfig
 from multigraft.compat.small_parts import get_tokenizer
 from multigraft.errors import ModelError
+from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.container import open_gguf
-from multigraft.model.hub import Hub
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
 from tests.fuzzing import fuzz

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from multigraft.errors import ModelError
 
 if TYPE_CHECKING:
-    from multigraft.model.repository import Repository
+    from multigraft.model.files.repository import Repository
 
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -112,7 +112,9 @@ class Hub:
                 f"VLLM_USE_MODELSCOPE is set, and ModelScope is not supported; download {source!r} "
                 "and pass its folder, or unset the variable to use the Hugging Face hub"
             )
-        from multigraft.model.repository import Repository  # huggingface_hub is slow to import.
+        from multigraft.model.files.repository import (
+            Repository,  # huggingface_hub is slow to import.
+        )
 
         if (key := (source, revision)) not in self._repositories:
             self._repositories[key] = Repository(*key, self.download_dir, self.token, self.fresh)

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import COPY_AGAIN, describe_damage
+from multigraft.model.files.damage import COPY_AGAIN, describe_damage
+from multigraft.model.files.safetensors_header import parse_header, read_header
+from multigraft.model.files.weight_file import WeightFile
 from multigraft.model.operands import rows_per_part
-from multigraft.model.safetensors_header import parse_header, read_header
-from multigraft.model.weight_file import WeightFile
 
 # In the order in which safetensors writes them.
 DTYPES: Mapping[str, np.dtype[Any]] = {

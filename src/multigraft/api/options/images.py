@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from multigraft.api.flag_values import NOTHING, json_object
+from multigraft.api.options.flag_values import NOTHING, json_object
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 

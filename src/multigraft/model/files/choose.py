@@ -9,9 +9,9 @@ from pathlib import Path
 
 from multigraft.errors import ModelError
 from multigraft.model.checkpoint import PICKLED, SAFETENSORS, CheckpointFormat
-from multigraft.model.damage import describe_renaming
-from multigraft.model.hub import expand_home
-from multigraft.model.json_file import read_json
+from multigraft.model.files.damage import describe_renaming
+from multigraft.model.files.hub import expand_home
+from multigraft.model.files.json_file import read_json
 from multigraft.model.quantized.old_names import find_old_format
 
 CONFIG, GENERATION = "config.json", "generation_config.json"

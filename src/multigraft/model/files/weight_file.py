@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multigraft.errors import ModelError
-from multigraft.model.damage import describe_damage
+from multigraft.model.files.damage import describe_damage
 
 _BLOCK_BYTES = 2**12
 

@@ -9,8 +9,8 @@ from enum import Enum
 from functools import cache
 from typing import NamedTuple
 
-from multigraft.api import vllm_flags
-from multigraft.api.vllm_flags import HARMLESS, HONOURED, REPLACED, TABLE, Verdict
+from multigraft.api.options import vllm_flags
+from multigraft.api.options.vllm_flags import HARMLESS, HONOURED, REPLACED, TABLE, Verdict
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 

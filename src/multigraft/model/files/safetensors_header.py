@@ -11,7 +11,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from multigraft.model.damage import COPY_AGAIN, HEAD_BYTES, describe_signature
+from multigraft.model.files.damage import COPY_AGAIN, HEAD_BYTES, describe_signature
 
 _MAX_HEADER_BYTES = 10**8  # This is the format's own limit.
 _MAX_AXES = 8

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from multigraft.api.flag_values import json_object, parse_size
-from multigraft.api.quantization import INTEGER_FORMATS, METHODS
+from multigraft.api.options.flag_values import json_object, parse_size
+from multigraft.api.options.quantization import INTEGER_FORMATS, METHODS
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError, MultigraftError
-from multigraft.model.damage import (
+from multigraft.model.files.damage import (
     HEAD_BYTES,
     describe_absence,
     describe_damage,

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import partial
 from typing import Any, Final, Self
 
-from multigraft.api.flag_values import json_object
+from multigraft.api.options.flag_values import json_object
 from multigraft.api.pooling_params import TASKS
 from multigraft.errors import InvalidRequestError
 from multigraft.utils import checks

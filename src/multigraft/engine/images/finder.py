@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.engine.image_inputs.prompt_images import ImageTools, PromptImages
+from multigraft.engine.images.prompt_images import ImageTools, PromptImages
 from multigraft.engine.inputs import Chat, RawRequest
 from multigraft.engine.shared_work import SharedWork
 from multigraft.engine.tokenizer_pool import TokenizerPool
