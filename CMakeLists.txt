@@ -11,10 +11,14 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/adapter.cpp csrc/attend.cpp csrc/bindings.cpp csrc/checks.cpp csrc/dispatch.cpp
-  csrc/encoding.cpp csrc/experts.cpp csrc/gemm_problem.cpp csrc/linear.cpp csrc/matrix.cpp
-  csrc/memory.cpp csrc/model.cpp csrc/op_runner.cpp csrc/pool.cpp csrc/quantized_matrix.cpp
-  csrc/recurrent.cpp csrc/routing.cpp csrc/rows.cpp csrc/runner.cpp csrc/sampler.cpp csrc/step.cpp)
+  csrc/bindings.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pool.cpp
+  csrc/model/adapter.cpp csrc/model/checks.cpp csrc/model/matrix.cpp csrc/model/model.cpp
+  csrc/model/quantized_matrix.cpp
+  csrc/ops/attend.cpp csrc/ops/experts.cpp csrc/ops/gemm_problem.cpp csrc/ops/linear.cpp
+  csrc/ops/recurrent.cpp csrc/ops/routing.cpp csrc/ops/rows.cpp
+  csrc/runner/encoding.cpp csrc/runner/op_runner.cpp csrc/runner/runner.cpp csrc/runner/sampler.cpp
+  csrc/runner/step.cpp)
+target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Contraction would let the compiler round one tile shape differently from another.

@@ -8,7 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "require.h"
-#include "runner.h"
+#include "runner/runner.h"
 
 namespace nb = nanobind;
 

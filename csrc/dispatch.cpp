@@ -1,10 +1,11 @@
+// Finds the instruction sets that this processor and this system can run.
+#ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
+#endif
 #ifdef __x86_64__
 #include <cpuid.h>
-#elif defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 #include <stdexcept>
@@ -24,9 +25,13 @@ struct InstructionSet {
 // Linux grants the AMX registers only to a process that asks. Every processor with AMX supports
 // AMX-BF16. The request is made once, so that all of a process's engines round alike.
 bool has_amx_permission() {
+#ifdef __linux__
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return granted;
+#else
+  return false;
+#endif
 }
 
 // Many compilers' __builtin_cpu_supports do not know this feature.

@@ -30,7 +30,7 @@ compile -DISA=dotprod -march=armv8.2-a+dotprod -c csrc/kernels/quantized/table.c
 aarch64-linux-gnu-objdump -d "$work/dotprod.o" | grep -q sdot
 compile -DISA=portable -shared -I"$nanobind/include" -I"$nanobind/ext/robin_map/include" \
   -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \
-  csrc/*.cpp csrc/kernels/table.cpp csrc/kernels/quantized/table.cpp "$work/dotprod.o" \
+  csrc/*.cpp csrc/*/*.cpp csrc/kernels/quantized/table.cpp "$work/dotprod.o" \
   "$nanobind/src/nb_combined.cpp" -o "$site/multigraft/backends/cpu/_native.so"
 
 export PYTHONPATH="$site:."

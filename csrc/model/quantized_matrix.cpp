@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "matrix.h"
+#include "model/matrix.h"
 
 namespace multigraft {
 

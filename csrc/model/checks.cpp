@@ -1,7 +1,7 @@
 // Checks each op as a model takes it, and works out what the runner needs to know of it.
 #include <utility>
 
-#include "model.h"
+#include "model/model.h"
 #include "require.h"
 
 namespace multigraft {

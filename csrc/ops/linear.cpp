@@ -1,5 +1,5 @@
 // Divides a linear op into tasks.
-#include "op_runner.h"
+#include "runner/op_runner.h"
 
 namespace multigraft {
 

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "encoding.h"
-#include "op_runner.h"
+#include "runner/encoding.h"
+#include "runner/op_runner.h"
 
 namespace multigraft {
 

@@ -1,4 +1,4 @@
-#include "step.h"
+#include "runner/step.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // Divides the ops with recurrent state into tasks. A slot is laid out in the order of those tasks.
 #include <cmath>
 
-#include "runner.h"
+#include "runner/runner.h"
 
 namespace multigraft {
 

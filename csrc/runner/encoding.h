@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "op_runner.h"
+#include "runner/op_runner.h"
 
 namespace multigraft {
 

@@ -1,7 +1,7 @@
 // The ops that turn each row into another, with no GEMM and no cache.
 #include <cmath>
 
-#include "op_runner.h"
+#include "runner/op_runner.h"
 
 namespace multigraft {
 

@@ -1,4 +1,4 @@
-#include "matrix.h"
+#include "model/matrix.h"
 
 #include <bit>
 

@@ -4,12 +4,12 @@
 #include <deque>
 #include <vector>
 
-#include "gemm_problem.h"
-#include "model.h"
+#include "model/model.h"
+#include "ops/gemm_problem.h"
+#include "ops/routing.h"
 #include "pool.h"
-#include "routing.h"
-#include "sampler.h"
-#include "step.h"
+#include "runner/sampler.h"
+#include "runner/step.h"
 
 namespace multigraft {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels.h"
-#include "matrix.h"
+#include "model/matrix.h"
 
 namespace multigraft {
 

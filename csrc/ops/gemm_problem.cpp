@@ -1,6 +1,6 @@
 // The sums of a GEMM. A row's sum is the base GEMM, then each adapter's LoRA term in the blend's
 // order, then the adapters' extras (rows, gains and biases), however rows and columns are divided.
-#include "op_runner.h"
+#include "runner/op_runner.h"
 
 namespace multigraft {
 

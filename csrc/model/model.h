@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "memory.h"
-#include "ops.h"
+#include "model/ops.h"
 #include "pool.h"
 
 namespace multigraft {

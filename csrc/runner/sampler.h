@@ -1,9 +1,9 @@
 // Turns a row of logits into a token and its scores.
 #pragma once
 
-#include "batch.h"
 #include "kernels.h"
 #include "memory.h"
+#include "runner/batch.h"
 
 namespace multigraft {
 

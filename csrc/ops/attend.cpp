@@ -1,5 +1,5 @@
 // Divides attention into tasks. No sum is ever split between them.
-#include "runner.h"
+#include "runner/runner.h"
 
 namespace multigraft {
 

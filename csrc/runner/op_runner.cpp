@@ -1,4 +1,4 @@
-#include "op_runner.h"
+#include "runner/op_runner.h"
 
 #include <bit>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "encoding.h"
+#include "runner/encoding.h"
 
 #include <cstring>
 #include <numeric>

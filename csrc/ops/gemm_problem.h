@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "step.h"
+#include "runner/step.h"
 
 namespace multigraft {
 

@@ -1,4 +1,4 @@
-#include "adapter.h"
+#include "model/adapter.h"
 
 #include <algorithm>
 #include <span>

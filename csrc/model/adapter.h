@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "matrix.h"
-#include "model.h"
+#include "model/matrix.h"
+#include "model/model.h"
 
 namespace multigraft {
 

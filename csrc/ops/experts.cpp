@@ -2,7 +2,7 @@
 // A row's experts are summed in the order of their indices.
 #include <cstring>
 
-#include "runner.h"
+#include "runner/runner.h"
 
 namespace multigraft {
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "adapter.h"
-#include "batch.h"
+#include "model/adapter.h"
+#include "runner/batch.h"
 
 namespace multigraft {
 

@@ -1,4 +1,4 @@
-#include "routing.h"
+#include "ops/routing.h"
 
 #include <algorithm>
 #include <cmath>
