@@ -27,7 +27,11 @@ def read_prompt(cells: Mapping[str, Any], key: str, input_key: str) -> str | lis
 
 
 def read_completion(key: str, value: object) -> list[Message]:
-    return read_messages(key, value) if _holds_messages(value) else [from_assistant(read_text(key, value))]
+    return (
+        read_messages(key, value)
+        if _holds_messages(value)
+        else [from_assistant(read_text(key, value))]
+    )
 
 
 def read_label(key: str, value: object) -> str:

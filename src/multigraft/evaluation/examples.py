@@ -1,18 +1,27 @@
 """Turn the rows of a data set, in the forms that trainers take, into prompts and references."""
 
-import json
-import math
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from multigraft.errors import InvalidRequestError
-from multigraft.evaluation.cells import Message, read_prompt, read_completion, read_label, reference_of, read_messages, read_history, read_objects, read_text, is_empty, as_chat, from_assistant
+from multigraft.evaluation.cells import (
+    Message,
+    as_chat,
+    from_assistant,
+    is_empty,
+    read_completion,
+    read_history,
+    read_label,
+    read_messages,
+    read_objects,
+    read_prompt,
+    read_text,
+    reference_of,
+)
 from multigraft.tables.reader import read_table
 from multigraft.tables.table import Row, Table, of_objects
 from multigraft.utils import checks
@@ -56,6 +65,7 @@ class _Columns(NamedTuple):
     label: str | None
     system: str | None
     tools: str | None
+    is_named: bool  # whether the caller chose the reference's column, over a chat's last message
 
 
 def read_examples(
@@ -126,6 +136,7 @@ def _find_columns(
         label=label_key,
         system=table.find("system"),
         tools=table.find("tools"),
+        is_named=bool(completion or label),
     )
 
 
@@ -135,17 +146,18 @@ def _example(table: Table, columns: _Columns, row: Row) -> Example:
 
     cells = row.cells
     prompt: str | list[Message]
-    if columns.chat and (filled(columns.chat) or not filled(columns.prompt)):
+    is_chat = bool(filled(columns.chat)) or not filled(columns.prompt)
+    if columns.chat and is_chat:
         prompt = read_messages(columns.chat, cells.get(columns.chat))
     else:
         prompt = read_prompt(cells, columns.prompt or "", filled(columns.input))
     if key := filled(columns.history):
         prompt = [*read_history(key, cells[key]), *as_chat(prompt)]
-    is_whole = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
-    is_label = bool(columns.label) and (bool(filled(columns.label)) or not is_whole)
-    if is_label:
-        ending = [from_assistant(read_label(columns.label or "", cells.get(columns.label or "")))]
-    elif columns.completion and not (is_whole and filled(columns.chat)):
+    is_whole = is_chat and as_chat(prompt)[-1]["role"] == "assistant" and not columns.is_named
+    is_label = columns.label is not None and not is_whole
+    if columns.label and is_label:
+        ending = [from_assistant(read_label(columns.label, cells.get(columns.label)))]
+    elif columns.completion and not is_whole:
         ending = read_completion(columns.completion, cells.get(columns.completion))
     else:
         ending = []
@@ -160,5 +172,3 @@ def _example(table: Table, columns: _Columns, row: Row) -> Example:
     tools = read_objects(key, cells[key], "tools") if (key := filled(columns.tools)) else None
     place = f"line {row.line} of {table.name}" if table.unit == "line" else f"data[{row.line}]"
     return Example(place, prompt, reference, answer, system, tools or None, is_label, cells)
-
-
