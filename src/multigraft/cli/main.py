@@ -17,7 +17,7 @@ from multigraft.cli.rollouts import push, rollback, versions
 from multigraft.cli.run import run
 from multigraft.cli.serve import serve
 from multigraft.cli.terminal import error_line
-from multigraft.cli.vllm_flags import Line, normalize, refuse_variables
+from multigraft.cli.vllm_flags import CommandLine, normalize, refuse_variables
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.utils.escaping import LogFormatter
 
@@ -84,18 +84,18 @@ def _common_flags(
     pass
 
 
-def _normalized(app: typer.Typer, arguments: list[str]) -> Line:
+def _normalized(app: typer.Typer, arguments: list[str]) -> CommandLine:
     if arguments[:1] == ["vllm"]:
         arguments = _from_vllm(*arguments[1:])
     if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"], ["--"]):
-        return Line(["run", "--", *arguments[1:]], [])  # Every word is the program's own.
+        return CommandLine(["run", "--", *arguments[1:]], [])  # Every word is the program's own.
     if not arguments or arguments[0] not in {command.__name__ for command in _WITH_VLLM_FLAGS}:
-        return Line(arguments, [])
+        return CommandLine(arguments, [])
     name, *rest = arguments
     if name in _VLLM_COMMANDS.values():
         refuse_variables()
     words, warnings = normalize(rest, own_flags(app, name))
-    return Line([name, *words], warnings)
+    return CommandLine([name, *words], warnings)
 
 
 def _from_vllm(command: str = "--help", *rest: str) -> list[str]:

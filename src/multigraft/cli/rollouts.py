@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from multigraft.entrypoints.rollouts.client import Client, Rollout
+from multigraft.entrypoints.rollouts.client import Rollout, RolloutClient
 from multigraft.errors import InvalidRequestError
 from multigraft.lora.history.pins import split_pin
 from multigraft.utils.escaping import escape
@@ -26,12 +26,12 @@ def push(
     as_json: AsJson = False,
 ) -> None:
     """Upload an adapter to a running server, and print NAME@DIGEST once it serves."""
-    _show(Client(server, api_key).push(folder, name, None, sys.stderr.isatty()), as_json)
+    _show(RolloutClient(server, api_key).push(folder, name, None, sys.stderr.isatty()), as_json)
 
 
 def versions(name: Name, server: Server, api_key: Key = None, as_json: AsJson = False) -> None:
     """List the versions that a server keeps of an adapter, newest first."""
-    infos = Client(server, api_key).versions(name)
+    infos = RolloutClient(server, api_key).versions(name)
     if as_json:
         print(json.dumps([info._asdict() for info in infos], indent=2))
         return
@@ -53,7 +53,7 @@ def rollback(
     name, pinned = split_pin(name)
     if pinned and digest is not None:
         raise InvalidRequestError("NAME@DIGEST and DIGEST both name a version; give one of them")
-    _show(Client(server, api_key).roll_back(name, pinned or digest), as_json)
+    _show(RolloutClient(server, api_key).roll_back(name, pinned or digest), as_json)
 
 
 def _show(rollout: Rollout, as_json: bool) -> None:

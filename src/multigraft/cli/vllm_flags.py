@@ -29,7 +29,7 @@ _REPEATED = ("--adapter", "--image")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Line(NamedTuple):
+class CommandLine(NamedTuple):
     words: list[str]
     warnings: list[str]
 
@@ -39,7 +39,7 @@ class _Given(NamedTuple):
     value: Value
 
 
-def normalize(arguments: Sequence[str], own: Mapping[str, Arity]) -> Line:
+def normalize(arguments: Sequence[str], own: Mapping[str, Arity]) -> CommandLine:
     """`arguments` follow the command's name, and `own` are that command's flags."""
     reader = _Reader(own)
     given, rest = reader.read(arguments)
@@ -59,7 +59,7 @@ def normalize(arguments: Sequence[str], own: Mapping[str, Arity]) -> Line:
     in_file = [each for each in in_file if each.flag not in replaced]
     if not has_model and all(flag != "--model" for flag, _ in in_file) and reader.doubts:
         raise _ambiguous(reader.doubts[0])
-    line = Line([], [])
+    line = CommandLine([], [])
     for flag, value in (*in_file, *given):
         _translate(flag, value, own, line)
     line.words.extend(rest)
@@ -165,7 +165,7 @@ class _Reader:
         return InvalidRequestError(f"{name} is not a flag; the nearest is {nearest}")
 
 
-def _translate(flag: str, value: Value, own: Mapping[str, Arity], line: Line) -> None:
+def _translate(flag: str, value: Value, own: Mapping[str, Arity], line: CommandLine) -> None:
     """Add typer's words for one flag to the line, or the warning for a flag that has none."""
     name = option_name(flag)
     if flag == "--structured-outputs-config":

@@ -23,7 +23,7 @@ class _MissingModule(ModuleType):
         super().__setattr__(name, value)
 
 
-class Finder(MetaPathFinder, Loader):
+class VllmFinder(MetaPathFinder, Loader):
     """Every module is a package, so that any path below it also gets here."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:

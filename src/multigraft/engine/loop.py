@@ -15,7 +15,7 @@ from multigraft.core.group import SequenceGroup
 from multigraft.core.images.task import EncodeTask, EncodingFactories
 from multigraft.core.scheduler import Scheduler
 from multigraft.core.step import run_step
-from multigraft.engine.images.reader import ImageReader, ReadResult
+from multigraft.engine.images.reader import PatchReader, ReadResult
 from multigraft.engine.images.tower import LazyTower
 from multigraft.engine.inputs import ProcessedRequest
 from multigraft.engine.output_processor import OutputProcessor
@@ -72,7 +72,7 @@ class EngineLoop:
 
         self._client, self._backend = client, backend
         self._loader = Loader(backend, on_loaded, sweep, draft_backend)
-        self._reader = ImageReader(tower, on_read) if tower else None
+        self._reader = PatchReader(tower, on_read) if tower else None
         value_bytes = adapter_value_bytes(backend, draft_backend)
         self.store = AdapterStore(
             backend.adapter_budget_bytes, value_bytes, max_cpu_loras, self._loader.start

@@ -18,7 +18,7 @@ _MAX_RESIZED_PIXELS = 1 << 24  # Qwen 3.5's default
 _MAX_PAN_CROPS = 16
 
 
-class Names(NamedTuple):
+class ImageTokens(NamedTuple):
     """The tokens that make up an image in a prompt."""
 
     image: str
@@ -54,7 +54,7 @@ class Family(ABC):
         self.token_side = tower.patch_size * tower.merge_size  # in pixels
 
     @staticmethod
-    def placeholder(names: Names) -> tuple[str, str]:
+    def placeholder(names: ImageTokens) -> tuple[str, str]:
         """The token that an image's layout replaces, and what a chat template writes for one."""
         return names.image, names.image
 
@@ -64,7 +64,7 @@ class Family(ABC):
         return dict(settings)
 
     @abstractmethod
-    def layout(self, width: int, height: int, names: Names) -> Layout:
+    def layout(self, width: int, height: int, names: ImageTokens) -> Layout:
         """Worked out from the size alone. A ValueError says why there is none."""
 
     @abstractmethod
@@ -106,7 +106,7 @@ class Idefics3(Family):
     }
     over_files: ClassVar = {"do_pad": False}  # All crops have one size, so the mask says nothing.
 
-    def layout(self, width: int, height: int, names: Names) -> Layout:
+    def layout(self, width: int, height: int, names: ImageTokens) -> Layout:
         side = self.processor.max_image_size["longest_edge"]
         grid = Grid(side // self.token_side, side // self.token_side)
         rows, columns = self._split(width, height, side)
@@ -159,10 +159,10 @@ class Gemma3(Family):
     }
 
     @staticmethod
-    def placeholder(names: Names) -> tuple[str, str]:
+    def placeholder(names: ImageTokens) -> tuple[str, str]:
         return names.opening, names.opening
 
-    def layout(self, width: int, height: int, names: Names) -> Layout:
+    def layout(self, width: int, height: int, names: ImageTokens) -> Layout:
         processor, count = self.processor, 0
         if processor.do_pan_and_scan:
             given = {key: getattr(processor, key) for key in self.options if key.startswith("pan")}
@@ -190,7 +190,7 @@ class Gemma4(Family):
     opening, closing = ("boi_token", "<|image>"), ("eoi_token", "<image|>")
     options: ClassVar = {"max_soft_tokens": _soft_tokens}
 
-    def layout(self, width: int, height: int, names: Names) -> Layout:
+    def layout(self, width: int, height: int, names: ImageTokens) -> Layout:
         most = self.processor.max_soft_tokens * self.merge_size**2
         sides = self.library.get_aspect_ratio_preserving_size(
             height, width, self.patch_size, most, self.merge_size
@@ -218,7 +218,7 @@ class Qwen(Family):
     }
 
     @staticmethod
-    def placeholder(names: Names) -> tuple[str, str]:
+    def placeholder(names: ImageTokens) -> tuple[str, str]:
         return names.image, names.opening + names.image + names.closing
 
     @staticmethod
@@ -226,7 +226,7 @@ class Qwen(Family):
         rest, keys = dict(settings), {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
         return {keys.get(key, key): value for key, value in rest.pop("size", {}).items()} | rest
 
-    def layout(self, width: int, height: int, names: Names) -> Layout:
+    def layout(self, width: int, height: int, names: ImageTokens) -> Layout:
         size = self.processor.size
         sides = self.library.smart_resize(
             height, width, self.token_side, size.shortest_edge, size.longest_edge

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from multigraft.core.images.spans import ImageRef
 from multigraft.errors import AdapterError, InvalidRequestError, ModelError
-from multigraft.media.families import FAMILIES, Family, Layout, Names
+from multigraft.media.families import FAMILIES, Family, ImageTokens, Layout
 from multigraft.media.reader import ImageReader
 from multigraft.model.files.choose import Fetch
 from multigraft.model.files.json_file import read_json
@@ -41,7 +41,7 @@ class Processor:
         self._check_grid = lru_cache(_MAX_GRIDS)(lambda grid: not vision.tower.table_rows(grid))
         self._key = hashlib.sha256(settings.encode()).digest()
 
-    def layout(self, name: str, size: "Size", names: Names) -> Layout:
+    def layout(self, name: str, size: "Size", names: ImageTokens) -> Layout:
         try:
             layout, merge = self.family.layout(*size, names), self._tower.merge_size
             for grid in {*layout.grids}:
@@ -96,7 +96,7 @@ class Processors:
         try:
             self._saved = self.kind.flattened(_present(self._read_settings()))
             base = self.under({}, {})
-            base.family.layout(1, 1, Names("", "", ""))
+            base.family.layout(1, 1, ImageTokens("", "", ""))
         except Exception as error:  # transformers raises many types for odd settings.
             logger.warning("The image processor cannot be loaded: %s", error)
             raise InvalidRequestError(

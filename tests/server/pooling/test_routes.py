@@ -13,7 +13,7 @@ import torch
 
 from multigraft.errors import InvalidRequestError
 from multigraft.server.generation.pieces import json_pieces
-from multigraft.server.pooling.encoding import Encoding
+from multigraft.server.pooling.encoding import VectorEncoding
 from multigraft.server.pooling.paths import RERANK_PATHS, SCORE_PATHS
 from tests.server.rig import refusal, until
 
@@ -98,14 +98,14 @@ def test_base64_has_pytorchs_bytes(ask, name, dtype):
 @pytest.mark.parametrize("shape", [(1,), (5000,), (0, 3), (2000, 3), (3, 5000)])
 def test_a_long_output_is_written_in_short_pieces(shape):
     data = np.random.default_rng(0).standard_normal(shape, np.float32)
-    pieces = [*json_pieces({"data": Encoding()(data)})]
+    pieces = [*json_pieces({"data": VectorEncoding()(data)})]
     assert json.loads("".join(pieces)) == {"data": data.tolist()}
     assert max(map(len, pieces)) < 40_000
 
 
 def test_a_value_that_the_type_cannot_hold_is_refused():
     with pytest.raises(InvalidRequestError, match="up to 448"):
-        Encoding(True, "fp8_e4m3").check(np.array([1, -500], np.float32))
+        VectorEncoding(True, "fp8_e4m3").check(np.array([1, -500], np.float32))
 
 
 def test_classify(ask, made, ids):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from multigraft.entrypoints.rollouts.client import Client
+from multigraft.entrypoints.rollouts.client import RolloutClient
 from multigraft.errors import ServerError
 from tests.server.adapters.helpers import WEIGHTS
 from tests.server.rig import rigged, until
@@ -16,7 +16,7 @@ def test_answers_under_load_are_of_the_version_that_they_name(rig, push, version
     answers = dict(local(version(seed)) for seed in range(3))
     for seed in range(3):
         push(version(seed), "busy")
-    client, is_over = Client(rig.server.url, None), False
+    client, is_over = RolloutClient(rig.server.url, None), False
 
     def keep_asking(is_pinned):
         seen = set()
@@ -49,7 +49,7 @@ def test_a_killed_server_keeps_what_was_done_and_no_more(
     for name in ("pushed", "rolled"):
         push(version(0), name)
         push(version(1), name)
-    Client(rig.server.url, None).roll_back("rolled", None)
+    RolloutClient(rig.server.url, None).roll_back("rolled", None)
     content = form(files_of(version(2)))
     with begun(rig, "pushed", len(content), content[:-999]):
         until(lambda: [*root.glob(f".versions/.uploads/*/{WEIGHTS}")])

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import multigraft
 from multigraft.cli.main import main
-from multigraft.entrypoints.rollouts.client import Client
+from multigraft.entrypoints.rollouts.client import RolloutClient
 from multigraft.entrypoints.rollouts.files import File
 from multigraft.errors import AdapterError, ServerError
 from multigraft.server.rollouts.form import MAX_FILES
@@ -183,7 +183,7 @@ def test_bad_uploads_change_nothing(rig, root, push, version, local, make_adapte
         assert not uploads(root)
     assert "multipart" in refusal(rig.http.put(f"{PUSH}?lora_name=kept", json={}), 415)
     assert served(rig, "kept") == local(version(0))
-    assert len(Client(rig.server.url, None).versions("kept")) == 1
+    assert len(RolloutClient(rig.server.url, None).versions("kept")) == 1
 
 
 def test_a_refusal_comes_before_the_body(rig, push, version, tmp_path, monkeypatch):

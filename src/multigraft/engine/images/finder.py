@@ -10,7 +10,7 @@ from multigraft.engine.shared_work import SharedWork
 from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.errors import InvalidRequestError
 from multigraft.lora.blend import Blend, check_images
-from multigraft.media.families import Names
+from multigraft.media.families import ImageTokens
 from multigraft.media.processors import Processors
 from multigraft.media.reader import ImageReader
 from multigraft.model.model import Model
@@ -74,7 +74,7 @@ class ImageFinder:
     def close(self) -> None:
         self._reader.close()
 
-    def _names(self, tokenizer: Tokenizer) -> Names:
+    def _names(self, tokenizer: Tokenizer) -> ImageTokens:
         assert self._model.vision and self._processors
         token, kind = self._model.vision.image_token, self._processors.kind
         if (image := tokenizer.token_name(token)) not in tokenizer.token_bytes.added:
@@ -83,7 +83,7 @@ class ImageFinder:
                 "tokenizer that was saved with the model's processor"
             )
         around = (str(tokenizer.special_tokens.get(*each)) for each in (kind.opening, kind.closing))
-        return Names(str(image), *around)
+        return ImageTokens(str(image), *around)
 
     def _check_unfilled(self, prompt: Chat | Mapping[str, Any], tokenizer: Tokenizer) -> None:
         """A prompt with an empty list of images must have no place for one."""

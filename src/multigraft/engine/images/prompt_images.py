@@ -11,7 +11,7 @@ from multigraft.engine.inputs import Chat
 from multigraft.engine.shared_work import SharedWork
 from multigraft.engine.tokenizer_pool import TokenizerPool
 from multigraft.errors import InvalidRequestError
-from multigraft.media.families import Layout, Names
+from multigraft.media.families import ImageTokens, Layout
 from multigraft.media.placeholders import crop_starts, expanded_text, expanded_tokens
 from multigraft.media.processors import Processor
 from multigraft.media.reader import ImageReader, check_totals
@@ -41,7 +41,7 @@ class PromptImages:
         tools: ImageTools,
         parts: Sequence[ImagePart],
         pictures: Sequence["Picture"],
-        names: Names,
+        names: ImageTokens,
         image_token: int,
         scope: Hashable,
     ) -> None:

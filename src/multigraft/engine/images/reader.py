@@ -17,7 +17,7 @@ _MAX_THREADS, _MAX_THREADS_EACH = 4, 2
 ReadResult = EncodingFactories | MultigraftError | DeviceLostError
 
 
-class ImageReader:
+class PatchReader:
     def __init__(
         self, tower: LazyTower, on_result: Callable[[EncodeTask, ReadResult], None]
     ) -> None:

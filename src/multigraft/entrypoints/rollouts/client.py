@@ -47,10 +47,10 @@ def push(
     `source` is a folder, a GGUF file, a hub id, a URL, a live PeftModel or (config, state_dict).
     Without `api_key`, VLLM_API_KEY is used.
     """
-    return Client(server, api_key).push(source, name, tokenizer, use_tqdm)
+    return RolloutClient(server, api_key).push(source, name, tokenizer, use_tqdm)
 
 
-class Client:
+class RolloutClient:
     def __init__(self, server: str, api_key: str | None) -> None:
         self._endpoint = Endpoint(server)
         key = os.environ.get("VLLM_API_KEY", "") if api_key is None else api_key

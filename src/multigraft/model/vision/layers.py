@@ -42,7 +42,7 @@ class TowerBuilder(Builder):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class EncoderLayers:
     """The layers of a vision transformer with biases, and a layer norm before each block."""
 
     layer: str  # `{}` stands for its number, and the other names are inside it

@@ -57,7 +57,7 @@ def _tower(config: Any, text_size: int) -> Tower:
         config, fields.head_size(config, "hidden_size", "num_heads", given="")
     )
     b = layers.TowerBuilder(width, _NORMS, channels * frames * patch**2)
-    encoder = layers.Encoder(
+    encoder = layers.EncoderLayers(
         layer="model.visual.blocks.{}.",
         norms=("norm1", "norm2"),
         qkv=("attn.qkv",),

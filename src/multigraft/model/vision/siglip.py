@@ -72,7 +72,7 @@ def _siglip(
     fields.head_size(config, "hidden_size", "num_attention_heads")
     norms = NormStyle(fields.epsilon(config, "layer_norm_eps"), centred=True, biased=True)
     b, states = layers.TowerBuilder(width, norms, 3 * patch**2), Buffer("states", width)
-    encoder = layers.Encoder(
+    encoder = layers.EncoderLayers(
         layer=module + ".encoder.layers.{}.",
         norms=("layer_norm1", "layer_norm2"),
         qkv=tuple(f"self_attn.{part}_proj" for part in "qkv"),

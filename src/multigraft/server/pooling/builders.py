@@ -17,7 +17,7 @@ from multigraft.server.pooling.bodies import (
     ScoreBody,
     TaskBody,
 )
-from multigraft.server.pooling.encoding import Encoding
+from multigraft.server.pooling.encoding import VectorEncoding
 from multigraft.server.settings import ServerSettings
 from multigraft.utils.deferred import Deferred
 
@@ -53,10 +53,10 @@ class InputBuilder(PoolingBuilder):
         super().__init__(body, model, body.take_prompts(settings))
         task = body.task if isinstance(body, TaskBody) else self.task
         self.params = body.params(task=task, prompt_name=body.prompt_name)
-        self._encode = Encoding()
+        self._encode = VectorEncoding()
         if isinstance(body, EmbeddingBody):
             is_base64 = body.encoding_format == "base64"
-            self._encode = Encoding(is_base64, body.embed_dtype, body.endianness)
+            self._encode = VectorEncoding(is_base64, body.embed_dtype, body.endianness)
         self._pooled: dict[int, Pooled] = {}
 
     def collect(self, prompt: int, delta: RequestOutput) -> None:

@@ -28,7 +28,7 @@ _PIECE_VALUES = 1536  # Base64 pads no piece whose bytes are a multiple of 3.
 
 
 @dataclass(frozen=True)
-class Encoding:
+class VectorEncoding:
     is_base64: bool = False
     dtype: DtypeName = "float32"
     endianness: Endianness = "native"

@@ -16,7 +16,7 @@ from multigraft.backends.cuda.kernels import sampling
 from multigraft.backends.cuda.steps.device_lists import DeviceLists, Encode, checked
 from multigraft.backends.cuda.steps.forward import Launched
 from multigraft.backends.cuda.steps.inputs import Inputs, check_vocab_size
-from multigraft.backends.cuda.steps.scores import ScoredRows, Scoring
+from multigraft.backends.cuda.steps.scores import ScoredRows, ScoreSpec
 from multigraft.backends.cuda.steps.staging import Staging
 from multigraft.backends.cuda.steps.tables import Table, column, spread, starts_of
 from multigraft.backends.interface import (
@@ -91,7 +91,7 @@ class Sampler:
             seq_input = inputs.batch[index]
             size = seq_input.target_vocab_size or self._vocab_size
             check_vocab_size(size, self._vocab_size)
-            scoring = Scoring(False, size, min(max(seq_input.num_target_logprobs, 0), size))
+            scoring = ScoreSpec(False, size, min(max(seq_input.num_target_logprobs, 0), size))
             targets = checked("targets", size, seq_input.targets)
             for row, target in enumerate(targets, int(first_rows[index])):
                 scored.add(scoring, index, row, target)
@@ -117,7 +117,7 @@ class Sampler:
             table[2, index], length = len(masks) // 4, -(-sizes[index] // 32) * 4
             masks += allowed[index][:length].ljust(length, b"\0")
         for index in (column(num_logprobs) >= 0).nonzero()[0].tolist():
-            scoring = Scoring(True, sizes[index], min(num_logprobs[index], sizes[index]))
+            scoring = ScoreSpec(True, sizes[index], min(num_logprobs[index], sizes[index]))
             scored.add(scoring, int(owners[index]), int(table[0, index]), index)
         sections: dict[str, Table] = {"specs": table.T.ravel()}
 

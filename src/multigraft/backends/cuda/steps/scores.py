@@ -14,7 +14,7 @@ from multigraft.backends.interface import Scores
 _SCORED_VALUES = 2**24  # at a time, since scoring takes several copies of its logits
 
 
-class Scoring(NamedTuple):
+class ScoreSpec(NamedTuple):
     """Rows that are scored alike."""
 
     sampled: bool
@@ -25,9 +25,9 @@ class Scoring(NamedTuple):
 class ScoredRows:
     def __init__(self, logprobs_mode: str) -> None:
         self._mode = logprobs_mode
-        self._rows: dict[Scoring, list[tuple[int, int, int]]] = {}
+        self._rows: dict[ScoreSpec, list[tuple[int, int, int]]] = {}
 
-    def add(self, scoring: Scoring, seq_index: int, row: int, own: int) -> None:
+    def add(self, scoring: ScoreSpec, seq_index: int, row: int, own: int) -> None:
         """`own` is the row's target, or the index of its sample."""
         self._rows.setdefault(scoring, []).append((seq_index, row, own))
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from multigraft.compat.finder import Finder
+from multigraft.compat.finder import VllmFinder
 
-sys.meta_path.insert(0, Finder())
-Finder().exec_module(sys.modules[__name__])
+sys.meta_path.insert(0, VllmFinder())
+VllmFinder().exec_module(sys.modules[__name__])

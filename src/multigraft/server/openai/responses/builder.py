@@ -11,7 +11,7 @@ from multigraft.server.generation.answer import AnswerBuilder
 from multigraft.server.generation.builder import Object
 from multigraft.server.generation.turn import ChatTurn
 from multigraft.server.openai.responses.items import item_id
-from multigraft.server.openai.responses.output import Output, OutputItem
+from multigraft.server.openai.responses.output import OutputItem, ResponseOutput
 from multigraft.server.openai.responses.request import ResponsesRequest, compact_json
 from multigraft.server.openai.responses.store import StoredResponse, stored_size
 from multigraft.server.openai.responses.tokens import AnswerTokens
@@ -37,7 +37,7 @@ class ResponsesBuilder(AnswerBuilder):
         self._event_numbers = count()
         self._item_numbers = count(0x800000)  # above those of any input
         self._tokens: AnswerTokens  # These three are set at the first output.
-        self._output: Output
+        self._output: ResponseOutput
         self._prompt_ids: Sequence[int]
 
     def reword(self, error: Exception) -> None:
@@ -96,7 +96,7 @@ class ResponsesBuilder(AnswerBuilder):
         skips, by_id = params.skip_special_tokens, bool(self.body.return_tokens_as_token_ids)
         rules = TextRules(tokenizer, skip_special_tokens=skips, markers=self.markers)
         self._tokens = AnswerTokens(tokenizer, rules, params.logprobs, by_id)
-        self._output = Output(
+        self._output = ResponseOutput(
             self._tokens,
             lambda kind: item_id(self.id, kind, next(self._item_numbers)),
             self._request.body.include_reasoning is not False,

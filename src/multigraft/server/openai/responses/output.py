@@ -41,7 +41,7 @@ class OutputItem:
         return head | own | {"content": [] if self.status == "in_progress" else [self.part(tokens)]}
 
 
-class Output:
+class ResponseOutput:
     def __init__(
         self, tokens: AnswerTokens, new_id: Callable[[str], str], shows_reasoning: bool
     ) -> None:
