@@ -7,8 +7,11 @@ Needs torch and peft. Each adapter takes a few minutes on one CPU core with bf16
 
 import argparse
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -29,6 +32,7 @@ BATCH_SIZE = 8
 LEARNING_RATE = 2e-3
 
 Tokens = list[int]
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> Tokens:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
+@torch.autocast("cpu", dtype=torch.bfloat16)
 def answer_loss(model: PeftModel, batch: list[tuple[Tokens, Tokens]]) -> torch.Tensor:
     """Cross-entropy over the answers of (prompt, answer) pairs.
 
@@ -86,31 +91,44 @@ def answer_loss(model: PeftModel, batch: list[tuple[Tokens, Tokens]]) -> torch.T
     return torch.nn.functional.cross_entropy(logits.float(), torch.tensor(labels))
 
 
-def train(base: PreTrainedModel, recipe: Recipe, pairs: list[tuple[Tokens, Tokens]]) -> PeftModel:
-    """One pass over the (prompt, answer) pairs."""
-    torch.manual_seed(SEED)
-    num_steps = len(pairs) // BATCH_SIZE
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=recipe.rank,
-        lora_alpha=2 * recipe.rank,
-        target_modules=list(recipe.targets),
-    )
-    model = get_peft_model(base, config).train()
+def optimize(
+    model: PeftModel,
+    batches: list[list[Row]],
+    batch_loss: Callable[[list[Row]], torch.Tensor],
+    learning_rate: float,
+    num_warmup_steps: int,
+) -> PeftModel:
+    """One step of AdamW for each batch, at a rate that warms up and then falls to zero."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE, weight_decay=0.0)
-    schedule = get_linear_schedule_with_warmup(optimizer, num_steps // 20, num_steps)
-    for step in range(1, num_steps + 1):
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            loss = answer_loss(model, pairs[(step - 1) * BATCH_SIZE : step * BATCH_SIZE])
+    optimizer = torch.optim.AdamW(weights, lr=learning_rate, weight_decay=0.0)
+    schedule = get_linear_schedule_with_warmup(optimizer, num_warmup_steps, len(batches))
+    for step, batch in enumerate(batches, start=1):
+        loss = batch_loss(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
         if step % 10 == 0:
-            print(f"step {step}/{num_steps}, loss {loss.item():.3f}", flush=True)
+            print(f"step {step}/{len(batches)}, loss {loss.item():.3f}", flush=True)
     return model
+
+
+def whole_batches(rows: list[Row], size: int) -> list[list[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows) - size + 1, size)]
+
+
+def train(base: PreTrainedModel, recipe: Recipe, pairs: list[tuple[Tokens, Tokens]]) -> PeftModel:
+    """One pass over the (prompt, answer) pairs."""
+    torch.manual_seed(SEED)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe.rank,
+        lora_alpha=2 * recipe.rank,
+        target_modules=list(recipe.targets),
+    )
+    model, batches = get_peft_model(base, config).train(), whole_batches(pairs, BATCH_SIZE)
+    return optimize(model, batches, partial(answer_loss, model), LEARNING_RATE, len(batches) // 20)
 
 
 def train_example(name: str, tokenizer: PreTrainedTokenizerBase) -> PeftModel:

@@ -13,13 +13,12 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from ticket_data import HELD_OUT, QUEUES, TRAINING
-from train_adapters import ATTENTION, BASE_MODEL, SEED, save
+from train_adapters import ATTENTION, BASE_MODEL, SEED, optimize, save, whole_batches
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    get_linear_schedule_with_warmup,
 )
 
 FOLDER = Path(__file__).parent / "classifiers" / "tickets"
@@ -39,29 +38,19 @@ def train(tokenizer: PreTrainedTokenizerBase) -> PeftModel:
     torch.manual_seed(SEED)
     shuffler = random.Random(SEED)
     tickets = [each for _ in range(NUM_EPOCHS) for each in shuffler.sample(TRAINING, len(TRAINING))]
-    num_steps = len(tickets) // BATCH_SIZE
     base = load_base()
     # The final hidden states are large, so a random head would start out sure of wrong answers.
     torch.nn.init.zeros_(base.score.weight)
     config = LoraConfig(
         task_type="SEQ_CLS", r=RANK, lora_alpha=2 * RANK, target_modules=list(ATTENTION)
     )
-    model = get_peft_model(base, config).train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=LEARNING_RATE, weight_decay=0.0)
-    schedule = get_linear_schedule_with_warmup(optimizer, num_steps // 10, num_steps)
-    for step in range(1, num_steps + 1):
-        texts, queues = zip(*tickets[(step - 1) * BATCH_SIZE : step * BATCH_SIZE], strict=True)
-        inputs = tokenizer(list(texts), padding=True, return_tensors="pt")
-        loss = model(**inputs, labels=torch.tensor([QUEUES.index(each) for each in queues])).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if step % 10 == 0:
-            print(f"step {step}/{num_steps}, loss {loss.item():.3f}", flush=True)
-    return model
+    model, batches = get_peft_model(base, config).train(), whole_batches(tickets, BATCH_SIZE)
+
+    def batch_loss(batch: list[tuple[str, str]]) -> torch.Tensor:
+        inputs = tokenizer([text for text, _ in batch], padding=True, return_tensors="pt")
+        return model(**inputs, labels=torch.tensor([QUEUES.index(each) for _, each in batch])).loss
+
+    return optimize(model, batches, batch_loss, LEARNING_RATE, len(batches) // 10)
 
 
 @torch.no_grad()
