@@ -43,11 +43,25 @@ def describe_damage(path: Path) -> str | None:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would hang.
             return f"is not a regular file; {COPY_AGAIN}"
         with path.open("rb") as file:
-            return _describe(file, path.suffix)
+            return describe_content(file, path.suffix)
     except FileNotFoundError:
         return f"is a broken symbolic link; {_WITH_FILES}" if path.is_symlink() else None
     except OSError as error:
         return f"cannot be read: {error.strerror}"
+
+
+def describe_content(file: BinaryIO, suffix: str) -> str | None:
+    """Like `describe_damage`, for a file that is open."""
+    head, size = file.read(HEAD_BYTES), file.seek(0, os.SEEK_END)
+    if substitute := describe_signature(head):
+        return substitute
+    if head.startswith(b"PK\3\4") and not zipfile.is_zipfile(file):
+        return f"is cut short; {COPY_AGAIN}"
+    if suffix == ".json" and head.startswith(b"{") and b"\0" not in head:
+        file.seek(max(size - HEAD_BYTES, 0))
+        if not file.read().rstrip().endswith(b"}"):
+            return f"is cut short, since its JSON object is not closed; {COPY_AGAIN}"
+    return None
 
 
 def describe_signature(head: bytes) -> str | None:
@@ -79,17 +93,4 @@ def describe_renaming(folder: Path, name: str) -> str | None:
                 if match["partial"]:
                     return f"{other!r} is an unfinished download; finish it"
                 return f"rename {other!r} to {name}"
-    return None
-
-
-def _describe(file: BinaryIO, suffix: str) -> str | None:
-    head, size = file.read(HEAD_BYTES), file.seek(0, os.SEEK_END)
-    if substitute := describe_signature(head):
-        return substitute
-    if head.startswith(b"PK\3\4") and not zipfile.is_zipfile(file):
-        return f"is cut short; {COPY_AGAIN}"
-    if suffix == ".json" and head.startswith(b"{") and b"\0" not in head:
-        file.seek(max(size - HEAD_BYTES, 0))
-        if not file.read().rstrip().endswith(b"}"):
-            return f"is cut short, since its JSON object is not closed; {COPY_AGAIN}"
     return None

@@ -1,16 +1,12 @@
 """Read a settings file that holds one JSON object."""
 
 import json
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from multigraft.errors import ModelError, MultigraftError
-from multigraft.model.files.damage import (
-    HEAD_BYTES,
-    describe_absence,
-    describe_damage,
-    describe_signature,
-)
+from multigraft.model.files.damage import describe_absence, describe_content, describe_damage
 
 
 def read_json(path: Path, error: type[MultigraftError], max_bytes: int = 2**26) -> dict[str, Any]:
@@ -23,31 +19,27 @@ def read_json(path: Path, error: type[MultigraftError], max_bytes: int = 2**26) 
             raise error(f"{path.parent} has no {path.name}; {advice}")
         if (size := path.stat().st_size) > max_bytes:
             raise error(f"{path} has {size} bytes; such a file has at most {max_bytes}")
-        value = json.loads(path.read_bytes())
+        data = path.read_bytes()
     except MultigraftError:
         raise
     except OSError as cause:
         raise error(f"{path} cannot be read: {cause.strerror}") from cause
-    except (ValueError, RecursionError) as cause:
-        damage = describe_damage(path)
-        detail = f"it {damage}" if damage else cause
-        raise error(f"{path} is not valid JSON: {detail}") from cause
-    if not isinstance(value, dict):
-        raise error(f"{path} holds a JSON {type(value).__name__}; expected an object")
+    return parse_object(str(path), data, error)
+
+
+def parse_object(
+    name: str, data: bytes | None, error: type[MultigraftError] = ModelError
+) -> dict[str, Any]:
+    """The object in a file that has been read. One that is absent is empty."""
+    if not isinstance(value := {} if data is None else parse_json(name, data, error), dict):
+        raise error(f"{name} holds a JSON {type(value).__name__}; expected an object")
     return value
 
 
-def parse_json(name: str, data: bytes) -> object:
+def parse_json(name: str, data: bytes, error: type[MultigraftError] = ModelError) -> object:
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as cause:
-        damage = describe_signature(data[:HEAD_BYTES])
+        damage = describe_content(BytesIO(data), ".json")
         detail = f"it {damage}" if damage else f"{cause}; save it again"
-        raise ModelError(f"{name} is not valid JSON: {detail}") from cause
-
-
-def parse_object(name: str, data: bytes | None) -> dict[str, Any]:
-    """The object in a file that has been read. One that is absent is empty."""
-    if not isinstance(value := {} if data is None else parse_json(name, data), dict):
-        raise ModelError(f"{name} holds a JSON {type(value).__name__}; expected an object")
-    return value
+        raise error(f"{name} is not valid JSON: {detail}") from cause
