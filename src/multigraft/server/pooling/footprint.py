@@ -43,7 +43,7 @@ class PoolingFootprint(Footprint):
         count, engine = len(self._builder.prompts), self._engine
         num_running = min(count, engine.config.max_num_seqs)
         held = count * _OUTPUT_BYTES + self._num_values * _VALUE_BYTES
-        # A prompt's rows are copied into one array as it ends.
+        # A chunk's rows exist twice while they are stored, and a chunk may be a whole prompt.
         held += max(self._sizes.values()) * _VALUE_BYTES
         held += num_running * engine.model.spec.hidden_size * _SUM_BYTES
         written = count * _OUTPUT_BYTES
