@@ -1,7 +1,6 @@
 """The engine: all that a front may call."""
 
 import itertools
-import logging
 import threading
 import time
 import weakref
@@ -13,23 +12,20 @@ from multigraft.api.lora_request import AdapterChoice
 from multigraft.api.outputs import Stats
 from multigraft.api.pooling_params import PoolingParams
 from multigraft.api.sampling_params import SamplingParams
-from multigraft.backends.cache_size import CacheSize, CacheSizer
 from multigraft.backends.choose import choose_device
 from multigraft.backends.interface import Backend
-from multigraft.core.config import SchedulerConfig
-from multigraft.core.images.config import image_config
 from multigraft.core.request import NO_TENANT, Tenant
-from multigraft.core.speculation.speculator import DraftLimits
 from multigraft.engine.backends import make_backends, request_budget
 from multigraft.engine.handle import RequestHandle
 from multigraft.engine.images.tower import LazyTower
 from multigraft.engine.input_processor import InputProcessor
 from multigraft.engine.inputs import Chat, Prompt, RawRequest
+from multigraft.engine.limits import draft_limits, fit_to_cache, scheduler_config
 from multigraft.engine.loop_client import LoopClient
 from multigraft.engine.output_queue import OutputQueue
 from multigraft.engine.pooling.rules import require_generation, served_by
 from multigraft.engine.pooling.scoring import Scoring
-from multigraft.errors import EngineClosedError, InvalidRequestError, OverloadedError
+from multigraft.errors import EngineClosedError, OverloadedError
 from multigraft.lora.base_model.check import BaseCheck
 from multigraft.lora.blend import ResolvedAdapters
 from multigraft.lora.history.history import Change, VersionInfo
@@ -40,19 +36,15 @@ from multigraft.lora.registry import AdapterRegistry
 from multigraft.lora.remote.mirror import mirror_of
 from multigraft.lora.source.adapter_dir import AdapterDir
 from multigraft.lora.versions import Versions
-from multigraft.model.cache import cache_layout
 from multigraft.model.configured import open_configured
 from multigraft.model.files.hub import Hub
 from multigraft.model.pooling.answers import with_answer_head
 from multigraft.model.pooling.pooler import Pooler
-from multigraft.model.program import break_even_context
 from multigraft.text.tokenizer import Tokenizer, open_tokenizer
 from multigraft.text.vocabulary import Vocabularies
 from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred
 from multigraft.utils.fork import after_fork
-
-logger = logging.getLogger("multigraft")
 
 STALL_SECONDS = 120.0
 
@@ -66,8 +58,8 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         hub = Hub(config.download_dir, config.hf_token)
         model = open_configured(config, hub)
-        self.tokenizer = tokenizer = open_tokenizer(config, hub)  # the base's
-        model = with_answer_head(model, lambda word: tokenizer.hf.get_vocab().get(word))
+        self.tokenizer = open_tokenizer(config, hub)  # the base's
+        model = with_answer_head(model, self.tokenizer.backend.get_vocab)
         defaults = dict(model.generation_defaults)
         self.config, self.model = config, replace(model, generation_defaults=defaults)
         self._vocabularies = Vocabularies(model, self.tokenizer)
@@ -76,12 +68,10 @@ class Engine:
         placed = replace(config, device=choose_device(config))
         backend, self.draft = make_backends(model, self.tokenizer, placed, length, hub)
         self.request_budget_bytes = request_budget(model, placed, length, self.draft)
-        self._draft_limits = _draft_limits(placed)
+        self._draft_limits = draft_limits(placed)
         self.backend: Backend | None = backend
-        self.block_size = backend.block_size
-        self.cache_size, layout = backend.cache_size, cache_layout(model.program)
-        sizer = CacheSizer(layout, backend.bytes_per_value, backend.block_size, backend.max_rows)
-        self.max_model_len = _fit_to_cache(length, config, sizer, backend.cache_size)
+        self.block_size, self.cache_size = backend.block_size, backend.cache_size
+        self.max_model_len = fit_to_cache(length, config, model, backend)
 
         value_bytes = adapter_value_bytes(
             backend, self.draft.adapter_backend if self.draft else None
@@ -94,19 +84,7 @@ class Engine:
             *(config, self.model, self._vocabularies, self._registry),
             *(self.max_model_len, max_adapter_values, backend.max_rows),
         )
-        self._scheduler_config = SchedulerConfig(
-            block_size=backend.block_size,
-            cache_size=backend.cache_size,
-            windows=layout.windows,
-            max_rows=backend.max_rows,
-            max_num_seqs=config.max_num_seqs,
-            break_even_context=break_even_context(model.program),
-            max_loras=config.max_loras,
-            max_chunk=config.long_prefill_token_threshold,
-            shares_cache=config.enable_prefix_caching,
-            runs_ahead=backend.runs_ahead,
-            images=image_config(model, config.image_cache_bytes),
-        )
+        self._scheduler_config = scheduler_config(config, model, backend)
         self._request_ids = itertools.count()
         self._starting = threading.Lock()
         self._loop: LoopClient | None = None
@@ -294,34 +272,3 @@ class Engine:
 def _close(*parts: InputProcessor | AdapterRegistry | Vocabularies) -> None:
     for part in parts:
         part.close()
-
-
-def _draft_limits(config: EngineConfig) -> DraftLimits | None:
-    """On a GPU a row's last bits depend on the size of its step, so drafts must be asked for."""
-    asked = config.speculation
-    if asked.method == "none" or (asked.is_default and config.device == "cuda"):
-        return None
-    matches = asked.prompt_lookup_min, asked.prompt_lookup_max
-    return DraftLimits(asked.num_speculative_tokens, *matches, asked.keeps_answers)
-
-
-def _fit_to_cache(length: int, config: EngineConfig, sizer: CacheSizer, size: CacheSize) -> int:
-    if (num_seqs := size.max_running(config.max_num_seqs)) < config.max_num_seqs:
-        logger.log(
-            logging.INFO if config.max_num_seqs == EngineConfig.max_num_seqs else logging.WARNING,
-            "max_num_seqs is cut from %d to %d, for the cache's %d state slots; "
-            "raise kv_cache_memory_bytes for more.",
-            config.max_num_seqs,
-            num_seqs,
-            size.num_slots,
-        )
-    capacity = sizer.longest(size, length)
-    if length <= capacity:
-        return length
-    if config.max_model_len is None:
-        logger.warning("max_model_len is cut from %d to the cache's %d tokens.", length, capacity)
-        return capacity
-    raise InvalidRequestError(
-        f"max_model_len is {length:,}, and the cache holds {capacity:,} tokens; "
-        "lower it, or raise kv_cache_memory_bytes"
-    )

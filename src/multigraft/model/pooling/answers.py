@@ -1,6 +1,6 @@
 """Make a head from a few rows of the LM head, for a reranker that answers yes or no."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,14 +23,14 @@ def answer_head(model: Model, tokens: Sequence[int], width: int = 1) -> Head:
     return Dense(rows), Dense(signs)
 
 
-def with_answer_head(model: Model, token_id: Callable[[str], int | None]) -> Model:
+def with_answer_head(model: Model, get_vocab: Callable[[], Mapping[str, int]]) -> Model:
     """Finish a model whose pooler names tokens, once its tokenizer is open."""
     pooler = model.pooler
     if not pooler.reads_lm_head:
         return model
-    tokens = [*pooler.answer_tokens]
+    tokens, vocab = [*pooler.answer_tokens], get_vocab() if pooler.answer_words else {}
     for word in pooler.answer_words:
-        if (token := token_id(word)) is None:
+        if (token := vocab.get(word)) is None:
             raise ModelError(f"classifier_from_token has {word!r}, which is not one of the tokens")
         tokens.append(token)
     width = model.head[0].weight.shape[1] if model.head else pooler.width
