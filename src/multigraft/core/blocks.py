@@ -11,6 +11,8 @@ class BlockPool:
         self._empty: list[int] = []
         self._num_touched = 0  # higher blocks have no memory committed, so they go out late
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
+        # Idle blocks that are evicted before more memory is committed, oldest first.
+        self._transient: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -37,10 +39,11 @@ class BlockPool:
         """Hold the cached blocks and some new ones, for which the pool `has_room`."""
         for block in cached:
             self._idle.pop(block, None)
+            self._transient.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
         return [*cached, *[self._take() for _ in range(num_new)]]
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], is_transient: bool = False) -> None:
         # A prefix's tail is of no use without its head, so the last block is evicted first.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -49,6 +52,8 @@ class BlockPool:
             del self._holders[block]
             if block in self._hash_of:
                 self._idle[block] = None
+                if is_transient:
+                    self._transient[block] = None
             else:
                 self._empty.append(block)
 
@@ -66,11 +71,14 @@ class BlockPool:
         del self._block_of[self._hash_of.pop(block)]
         if block in self._idle:
             del self._idle[block]
+            self._transient.pop(block, None)
             self._empty.append(block)
 
     def _take(self) -> int:
         if not self._empty:
-            if self._num_touched < self.num_blocks:
+            if self._transient:
+                self.forget(next(iter(self._transient)))
+            elif self._num_touched < self.num_blocks:
                 self._empty.append(self._num_touched)
                 self._num_touched += 1
             else:

@@ -128,7 +128,8 @@ class Seats:
             self.tokens[sequence] = 1
             return self.budget.take_token(position)
         if sequence.group.is_scoring:  # Its rows pass the LM head too, so each counts one more.
-            position += round(self.budget.context)
+            num_scored = len(sequence.group.request.targets) or math.inf
+            position += round(self.budget.context * min(num_scored / (num_pending - given), 1))
         if share := sequence.group.request.hidden_share:
             position += round(share * self.budget.max_rows * self.budget.context)
         count = self.budget.take_chunk(position, most - given, min(most_work, self.most_work))

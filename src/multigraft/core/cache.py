@@ -132,7 +132,7 @@ class Cache:
         if self._windowed:
             for index, table in self._windowed:
                 if unseen := sequence.blocks[index][table.first(start) : table.first(end)]:
-                    table.release(unseen)
+                    table.release(unseen, sequence.group.request.is_transient)
         if self.slots:
             self.slots.commit(sequence)
 
@@ -161,8 +161,9 @@ class Cache:
         self._trim(sequence, len(sequence.tokens))
 
     def free(self, sequence: Sequence) -> None:
+        is_transient = sequence.group.request.is_transient
         for table, blocks in zip(self.tables, sequence.blocks, strict=True):
-            table.release(blocks[table.first(sequence.num_computed) :])
+            table.release(blocks[table.first(sequence.num_computed) :], is_transient)
         if self.slots:
             self.slots.free(sequence)
         sequence.blocks, sequence.num_computed, sequence.capacity = [], 0, 0

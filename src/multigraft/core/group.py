@@ -64,7 +64,7 @@ class SequenceGroup:
     number: int  # in order of arrival
     call: Call
     adapters: LoadedBlend = ()  # held from its start to its end
-    num_prompt_scores: int = 0
+    num_prompt_scores: int = 0  # positions that are scored already, or need no score
     next_hidden: int | None = None  # the first position whose hidden state is still wanted
     prompt_hashes: list[bytes] = field(default_factory=list)  # which its samples share
     # The sequence that is computing a prefix of this one's, and where that prefix ends. It may have
@@ -84,6 +84,8 @@ class SequenceGroup:
     def __post_init__(self) -> None:
         self.refs = frozenset(ref for ref, _ in self.request.adapters)
         self.next_hidden = self.request.first_hidden
+        if targets := self.request.targets:
+            self.num_prompt_scores = len(self.request.prompt) - len(targets)
         if starts := self.request.activations:
             if self.is_bidirectional:  # A span is one input, and so has one set of adapters.
                 spans = self.request.images
@@ -98,10 +100,17 @@ class SequenceGroup:
     @property
     def is_scoring(self) -> bool:
         request = self.request
-        return (
-            request.rules.num_prompt_logprobs >= 0
-            and self.num_prompt_scores < len(request.prompt) - 1
+        return request.rules.num_prompt_logprobs >= 0 and (
+            bool(request.targets) or self.num_prompt_scores < len(request.prompt) - 1
         )
+
+    def targets_until(self, end: int) -> abc.Sequence[int]:
+        """The tokens that follow the positions before `end` which still need a score."""
+        prompt, targets = self.request.prompt, self.request.targets
+        if not targets:
+            return prompt[self.num_prompt_scores + 1 : end + 1]
+        first = len(prompt) - len(targets)
+        return targets[self.num_prompt_scores - first : max(end - first, 0)]
 
     @property
     def is_awaiting(self) -> bool:

@@ -152,6 +152,9 @@ class Request:
     # In place of tokens, it wants the hidden states of its prompt from this position on.
     first_hidden: int | None = None
     hidden_seconds: float = 0.0  # that the listener takes for each of them, as for a large head
+    # In place of tokens, it wants the logprob of each of these after one of its last positions.
+    targets: Sequence[int] = ()
+    is_transient: bool = False  # whether only the next few requests can use what it caches
     cache_salt: str | None = None
     tenant: Tenant = NO_TENANT
     priority: int = 0  # lower goes first, within the tenant

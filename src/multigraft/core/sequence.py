@@ -117,7 +117,7 @@ class Sequence:
             tokens.extend(self.draft)
         elif group.next_hidden is not None:
             num_hidden = max(end - max(start, group.next_hidden), 0)
-        elif end == len(self.tokens):
+        elif end == len(self.tokens) and not group.request.targets:
             sample_specs = (self.sample_spec(),)
         if (substitutes := group.substitutes) and not substitutes.keys().isdisjoint(tokens):
             tokens = array("i", map(substitutes.get, tokens, tokens))
@@ -140,9 +140,8 @@ class Sequence:
         )
         if rules.is_plain or not group.is_scoring:
             return seq_input
-        targets = group.request.prompt[group.num_prompt_scores + 1 : end + 1]
         return seq_input._replace(
-            targets=targets,
+            targets=group.targets_until(end),
             num_target_logprobs=rules.num_prompt_logprobs,
             target_vocab_size=rules.vocab_size,
         )

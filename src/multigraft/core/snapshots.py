@@ -126,6 +126,8 @@ class SlotPool(BlockPool):
         prompt_end = self._prompt_end(sequence)
         if position in sequence.branches:
             return position - prompt_end if position > prompt_end else position
+        if sequence.group.request.is_transient:
+            return None
         if not self._shares_cache:
             has_samples = sequence.group.request.rules.num_samples > 1
             return position if position == prompt_end and has_samples else None
@@ -150,7 +152,8 @@ class SlotPool(BlockPool):
         if self.find(digest) is not None:
             return
         saving = self._saving(sequence, position)
-        if position > prompt_end and not sequence.group.is_pooling:
+        has_next_turn = not (sequence.group.is_pooling or sequence.group.request.is_transient)
+        if position > prompt_end and has_next_turn:
             # An output's latest state at a block boundary is kept as it passes, with no copy.
             old = self.find(sequence.latest_snapshot)
             if old is not None and not self._snapshots[old].num_uses:

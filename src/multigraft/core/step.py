@@ -99,8 +99,7 @@ def _commit(scheduler: Scheduler, sequence: Sequence, count: int, output: Sequen
         group.listener.on_prompt_scores(list(scores))
     if not sampled:
         return
-    [token] = output.tokens
-    if _append(sequence, token, token_scores):
+    if group.request.targets or _append(sequence, output.tokens[0], token_scores):
         scheduler.finish(sequence)
 
 

@@ -98,6 +98,13 @@ class InputProcessor:
         )
         salt = shared.digest(salt or raw.tokenize.cache_salt)
         request = self._request(raw, tokens, params, rules, blend, salt)
+        if raw.targets:
+            checks.integer("the number of targets", len(raw.targets), 1, len(tokens))
+            targets = context.checked_tokens("targets", raw.targets, vocabulary.size)
+            scoring = shared.cached(
+                ("targets", id(rules)), lambda: replace(rules, num_prompt_logprobs=0)
+            )
+            request = replace(request, rules=scoring, targets=targets, max_tokens=0)
         processed = ProcessedRequest(
             raw, request, params, vocabulary.tokenizer, text, tokens, text_rules
         )
@@ -232,6 +239,7 @@ class InputProcessor:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             adapters=blend,
             activations=activations(blend, tokens),
+            is_transient=raw.is_transient,
             cache_salt=salt,
             tenant=raw.tenant,
             priority=priority,

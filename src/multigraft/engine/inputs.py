@@ -96,6 +96,10 @@ class RawRequest:
     # a slow reader has not come to are merged. The caller must not change an array of the prompt.
     is_compact: bool = False
     place: str | None = None  # how an error names it, if not by its index in the call
+    # In place of sampling, each of these is scored as the token after one of the prompt's last
+    # positions. The sum of their logprobs is the output's `cumulative_logprob`.
+    targets: Sequence[int] = ()
+    is_transient: bool = False  # as in `Request`
     pictures: Sequence["Picture"] = ()  # its images, if it has been processed before
 
 

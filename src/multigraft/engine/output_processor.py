@@ -54,6 +54,7 @@ class OutputProcessor:
         self._changed: list[int] = []  # the samples that have a delta
         self._tail: Sequence[int] | None = None  # which the samples share
         self._prompt_logprobs: LogprobList | None = None  # until an output takes them
+        self._target_logprob, self._num_targets_left = 0.0, len(processed.request.targets)
         self._metrics = RequestMetrics(processed.raw.arrival_time)
         self._token_bytes: Callable[[int], bytes] | None = None  # which the logprobs share
         self._accumulator: Accumulator | None = None
@@ -71,7 +72,14 @@ class OutputProcessor:
             self._prompt_logprobs = LogprobList([None])
 
     def on_prompt_scores(self, scores: list[Scores]) -> None:
-        if positions := self._prompt_logprobs:
+        if self._num_targets_left:
+            self._num_targets_left -= len(scores)
+            for each in scores:  # One order of addition keeps the sum's bits in any chunks.
+                self._target_logprob += each.value
+            if not self._num_targets_left:
+                self._new_sample(0).total_logprob = self._target_logprob
+                self._finish(0, "stop")
+        elif positions := self._prompt_logprobs:
             tokens = self._processed.request.prompt[len(positions) : len(positions) + len(scores)]
             positions.extend(map(self._logprobs, tokens, scores))
 
