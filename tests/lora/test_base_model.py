@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from multigraft.cli.options import chosen_model
+from multigraft.entrypoints.base_model import chosen_model
 from multigraft.errors import AdapterError
 from multigraft.lora.base_model.check import BaseCheck, BaseModelId, is_same
 from multigraft.model.files.hub import Hub

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.cli.options import chosen_model
+from multigraft.entrypoints.base_model import chosen_model
 from multigraft.lora.base_model.check import BaseModelId, is_same
 from multigraft.lora.base_model.names import same_by_inner_name, same_by_name
 from multigraft.model.configured import open_configured

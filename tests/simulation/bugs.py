@@ -139,7 +139,7 @@ BUGS = [
         "blocks[table.first(sequence.num_computed) :]",
         "blocks",
     ),
-    Bug("blocks behind the window are kept", CACHE, "table.release(unseen)", "pass"),
+    Bug("blocks behind the window are kept", CACHE, "table.release(unseen,", "table.release((),"),
     Bug(
         "a windowed table takes the whole prompt at once",
         CACHE,

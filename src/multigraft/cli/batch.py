@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.cli.named_adapters import Adapters, choose_models
-from multigraft.cli.options import Options, chosen_model, with_engine_flags, with_flags
+from multigraft.cli.options import Options, with_engine_flags, with_flags
 from multigraft.cli.serve import example_adapters
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
+from multigraft.entrypoints.base_model import chosen_model
 from multigraft.errors import MultigraftError
 from multigraft.server.flags import HTTP_ONLY_FLAGS, SERVER_FLAGS, read_settings
 

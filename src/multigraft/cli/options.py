@@ -1,8 +1,7 @@
-"""The flags that several commands share, and the choice of the base model."""
+"""The flags that several commands share."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, fields
 from functools import wraps
 from typing import Annotated, Any, get_args, get_origin
@@ -10,11 +9,8 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.entrypoints.base_model import chosen_model
 from multigraft.entrypoints.llm import LLM
-from multigraft.errors import ModelError
-from multigraft.lora.base_model.check import BaseModelId, common_base
-from multigraft.lora.source.finder import Finder
-from multigraft.model.files.hub import Hub
 
 _DEFAULT_FOR_IMAGES = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -63,32 +59,3 @@ def open_llm(options: Options, adapters: Sequence[str], has_images: bool = False
         options = {"model": _DEFAULT_FOR_IMAGES} | options
     with chosen_model(options, adapters) as chosen:
         return LLM(**chosen)
-
-
-@contextmanager
-def chosen_model(options: Options, adapters: Iterable[str]) -> Iterator[Options]:
-    """Without `--model`, take the base that the adapters record, else the default."""
-    config = EngineConfig(**options)
-    base = None if "model" in options else _recorded_base(config, adapters)
-    if base is None:
-        yield {"model": config.model} | options
-        return
-    try:
-        yield (
-            {"model": base.name} | ({"revision": base.revision} if base.revision else {}) | options
-        )
-    except ModelError as error:
-        raise ModelError(
-            f"{error} (the adapter records this base; --model sets another)"
-        ) from error
-
-
-def _recorded_base(config: EngineConfig, adapters: Iterable[str]) -> BaseModelId | None:
-    hub = Hub(config.download_dir, config.hf_token)
-    finder = Finder(config, hub)
-    bases = {
-        BaseModelId(base.name, config.revision or base.revision): adapter
-        for adapter in adapters
-        if (base := finder.base(adapter))
-    }
-    return common_base(bases, hub) if bases else None

@@ -14,8 +14,9 @@ import typer
 
 from multigraft.api.engine_config import EngineConfig
 from multigraft.cli.named_adapters import Adapters, choose_models
-from multigraft.cli.options import Options, chosen_model, with_engine_flags, with_flags
+from multigraft.cli.options import Options, with_engine_flags, with_flags
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
+from multigraft.entrypoints.base_model import chosen_model
 from multigraft.errors import AdapterError
 from multigraft.lora.source.adapter_dir import open_adapter_dir
 from multigraft.lora.source.finder import Finder

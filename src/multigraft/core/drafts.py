@@ -69,7 +69,7 @@ class Drafts:
     def free(self, sequence: Sequence, finished: bool) -> None:
         sequence.draft = sequence.draft_specs = ()
         try:
-            if self.speculator and not sequence.group.is_pooling:  # It has no answer to keep.
+            if self.speculator and sequence.group.request.max_tokens:  # Others have no answer.
                 self.speculator.free(sequence, finished)
         except Exception as error:
             self.error = repr(error)

@@ -11,13 +11,13 @@ from multigraft.api.outputs import RequestOutput
 T = TypeVar("T")
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor is a thread that never ends
 
 
 class Progress(Generic[T]):
     def __init__(self, num_prompts: int, use_tqdm: bool | Callable[..., Any]) -> None:
-        make_bar = use_tqdm if callable(use_tqdm) else _Bar
+        make_bar = use_tqdm if callable(use_tqdm) else Bar
         self._bar = make_bar(total=num_prompts, desc="Prompts") if use_tqdm else None
         self._outputs: dict[int, T] = {}
         self._start, self._num_tokens = time.monotonic(), 0
