@@ -27,6 +27,7 @@ ECOSYSTEM := \
 	tests/compat/test_lm_eval.py \
 	tests/compat/test_threads.py \
 	tests/compat/test_trl.py \
+	tests/evaluation/test_report_in_browser.py \
 	tests/images/test_adapter_kinds.py \
 	tests/images/test_tower_variants.py \
 	tests/images/test_processors_without_torch.py \

@@ -1,8 +1,10 @@
 """What `evaluate` returns."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,3 +76,24 @@ class Evaluation:
     examples: Sequence["Example"] = field(repr=False)
     results: list[Result]  # the base first, and then the adapters in natural order
     notes: list[str] = field(default_factory=list)  # such as why the base is left out
+
+    # The modules below import this one, so these methods import them late.
+    def ranking(self, by: str | None = None) -> list[dict[str, Any]]:
+        """What `--json` prints, the best first. `by` is loss by default, or else accuracy."""
+        from multigraft.evaluation.ranking import rank
+
+        return rank(self.results, by).as_dicts()
+
+    def table(self, by: str | None = None) -> str:
+        """What `multigraft eval` prints."""
+        from multigraft.evaluation.ranking import rank
+        from multigraft.evaluation.report.table import table
+
+        return table(self, rank(self.results, by))
+
+    def write_report(self, path: str | os.PathLike[str], by: str | None = None) -> None:
+        """Write the page of `--report`."""
+        from multigraft.evaluation.ranking import rank
+        from multigraft.evaluation.report.page import write
+
+        write(self, rank(self.results, by), Path(path).expanduser())
