@@ -49,7 +49,7 @@ SLOWLY_INTERPRETED = test_conformance and cuda-float16 \
 WITHOUT_RAY = $(shell grep -rLE '^ *(from|import) ray\b' src --include='*.py' --include='*.pyi')
 
 .PHONY: bench bench-gpu check-gpu chromium compile demo dependencies mutants sanitize serve simulate soak
-.PHONY: test test-aarch64 test-ecosystem test-gpu
+.PHONY: test test-aarch64 test-ecosystem test-gpu test-install
 
 # The demo has its own environment, because transformers imports PyTorch wherever it finds it.
 demo: .venv-demo/installed
@@ -88,6 +88,11 @@ sanitize: .venv/installed
 test-aarch64: .venv/installed
 	.venv/bin/pip install --quiet nanobind
 	tests/aarch64.sh .venv/bin/python
+
+# INSTALL=wheel or INSTALL=git checks only that one.
+test-install: .venv/installed
+	.venv/bin/pip install --quiet build
+	.venv/bin/python -m tests.install $(INSTALL)
 
 soak: .venv/installed
 	.venv/bin/python -m tests.soak $(SOAK)
