@@ -14,10 +14,10 @@ from multigraft.server.telemetry.metrics.families import MAX_ADAPTERS
 from multigraft.server.telemetry.metrics.responses import ResponseMetrics
 from multigraft.server.telemetry.record import Asked, RequestRecord
 from tests.server.rig import LONG, rigged, until
-from tests.server.test_billing import abandoned, ask, key
-from tests.server.test_metrics import families
+from tests.server.telemetry.test_billing import abandoned, ask, key
+from tests.server.telemetry.test_metrics import families
 
-EXAMPLE = Path(__file__).parents[2] / "examples/monitoring"
+EXAMPLE = Path(__file__).parents[3] / "examples/monitoring"
 TENANTS = """
 tenants:
   acme: {keys: [acme], adapters: ["sql", "cold"], max_concurrent_requests: 1}
