@@ -74,7 +74,7 @@ class Result:
 class Evaluation:
     model: str
     examples: Sequence["Example"] = field(repr=False)
-    results: list[Result]  # the base first, and then the adapters in natural order
+    results: list[Result]  # the base first, then the given adapters, then `adapter_dir`'s
     notes: list[str] = field(default_factory=list)  # such as why the base is left out
 
     # The modules below import this one, so these methods import them late.

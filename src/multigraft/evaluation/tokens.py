@@ -1,0 +1,118 @@
+"""Examples as the tokens that a trainer would have seen."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from multigraft.engine.engine import Engine
+from multigraft.engine.inputs import Chat
+from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.evaluation.examples import Example
+from multigraft.text.chat.image_parts import image_parts
+from multigraft.text.vocabulary import Vocabulary
+from multigraft.utils.deferred import run
+
+# The prompt with which Stanford Alpaca's columns are trained where there is no chat template.
+_ALPACA = (
+    "Below is an instruction that describes a task{}. Write a response that appropriately "
+    "completes the request.\n\n### Instruction:\n{}\n\n{}### Response:\n"
+)
+_WITH_INPUT = ", paired with an input that provides further context"
+
+
+class Tokens(NamedTuple):
+    prompt: "array[int]"  # alone, as it is for generating
+    whole: "array[int]"  # with the reference
+    first: int  # the position in `whole` of the answer's first token
+
+
+@dataclass(frozen=True)
+class Format:
+    """How an example becomes a prompt."""
+
+    raw: bool = False
+    system: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def is_chat(self, example: Example, vocabulary: Vocabulary) -> bool:
+        is_plain = isinstance(example.prompt, str)
+        return not is_plain or (vocabulary.tokenizer.has_chat_template and not self.raw)
+
+    def chat(self, example: Example, has_answer: bool) -> Chat:
+        messages = [*example.messages, *[example.answer] * has_answer]
+        if self.system and messages[0].get("role") not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self.system})
+        own = example.row.get("chat_template_kwargs")
+        variables = {**(self.chat_template_kwargs or {}), **(own if isinstance(own, dict) else {})}
+        options = {"tools": example.tools, "chat_template_kwargs": variables}
+        return Chat(messages, options | {"add_generation_prompt": not has_answer})
+
+    def text(self, example: Example) -> str:
+        text, instruction = str(example.prompt), example.instruction
+        if instruction is not None:
+            given = text.removeprefix(instruction).removeprefix("\n\n")
+            text = _ALPACA.format(
+                given and _WITH_INPUT, instruction, given and f"### Input:\n{given}\n\n"
+            )
+        return "\n\n".join(filter(None, [example.system or self.system, text]))
+
+
+def tokenize(
+    engine: Engine, adapter: str | None, vocabulary: Vocabulary, example: Example, form: Format
+) -> Tokens:
+    """As in TRL, the answer begins where the prompt alone and the whole text part."""
+    tokenizer = vocabulary.tokenizer
+    with blaming(example):
+        if not form.is_chat(example, vocabulary):
+            text, end = form.text(example), str(tokenizer.special_tokens.get("eos_token") or "")
+            both = text, text + example.reference.removesuffix(end) + end
+            prompt, whole = map(tokenizer.encode, both)
+        elif not tokenizer.has_chat_template:
+            raise InvalidRequestError(
+                "messages need a chat template, and there is none; use prompt and completion, or "
+                "a model or tokenizer that has one"
+            )
+        else:
+            chats = form.chat(example, False), form.chat(example, True)
+            prompt, whole = (
+                run(engine.tokenize(chat, adapter, None))[0]
+                if image_parts(chat.messages)
+                else tokenizer.encode(chat.render(vocabulary), False)
+                for chat in chats
+            )
+        if (length := max(len(whole), len(prompt) + 1)) > engine.max_model_len:
+            raise InvalidRequestError(
+                f"it has {length:,} tokens, and the context holds {engine.max_model_len:,} "
+                "(max_model_len); shorten it, or leave it out"
+            )
+        parted = (at for at, one, other in zip(count(), prompt, whole) if one != other)
+        first = max(next(parted, len(prompt)), 1)  # Nothing predicts the first token.
+        if not prompt or first >= len(whole):
+            raise InvalidRequestError("its prompt or its answer has no tokens; fill in both")
+    return Tokens(array("i", prompt), array("i", whole), first)
+
+
+def as_prompt(example: Example, tokens: Sequence[int]) -> dict[str, Any]:
+    images = [part.source for part in image_parts(example.prompt)]
+    return {"prompt_token_ids": tokens, "multi_modal_data": {"image": images} if images else None}
+
+
+def answers_digest(examples: Sequence[Tokens]) -> bytes:
+    digest = hashlib.sha256()
+    for each in examples:
+        digest.update(each.whole[each.first :])
+    return digest.digest()
+
+
+@contextmanager
+def blaming(example: Example) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError:
+        raise
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{example.place}: {error}") from error
