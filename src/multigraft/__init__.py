@@ -1,5 +1,7 @@
 """One language model with any number of LoRA adapters, all in one batch."""
 
+from typing import TYPE_CHECKING
+
 from multigraft import compat, errors
 from multigraft.api.lora_request import LoRARequest
 from multigraft.api.options.pooler_config import PoolerConfig
@@ -20,6 +22,18 @@ from multigraft.api.structured_outputs import GuidedDecodingParams, StructuredOu
 from multigraft.entrypoints.async_llm import AsyncEngineArgs, AsyncLLMEngine
 from multigraft.entrypoints.llm import LLM
 from multigraft.entrypoints.rollouts.client import Rollout, push
+
+if TYPE_CHECKING:
+    from multigraft.evaluation.evaluate import evaluate
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "evaluate":
+            raise AttributeError(f"module 'multigraft' has no attribute {name!r}")
+        from multigraft.evaluation.evaluate import evaluate
+
+        return evaluate
+
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,5 +62,6 @@ __all__ = [
     "StructuredOutputsParams",
     "compat",
     "errors",
+    "evaluate",
     "push",
 ]

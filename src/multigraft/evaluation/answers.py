@@ -46,7 +46,8 @@ class AnswerReader:
 
     def _read(self, text: str, is_reasoning: bool) -> str:
         tools = self._example.tools if self.formats.calls else None
-        schemas = check_tools(tools or (), None, True).schemas
+        listed = [{"type": "function", "function": e.get("function", e)} for e in tools or ()]
+        schemas = check_tools(listed, None, True).schemas
         events = joined(OutputParser(self.formats, schemas, is_reasoning).push(text, True))
         content = "".join(each.text for each in events if isinstance(each, Text))
         names = [each.name for each in events if isinstance(each, CallStart)]

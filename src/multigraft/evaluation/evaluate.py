@@ -1,6 +1,6 @@
 """`multigraft.evaluate`: how the base and each adapter do on the same examples."""
 
-import os
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -15,7 +15,7 @@ from multigraft.entrypoints.progress import Bar
 from multigraft.errors import AdapterError, InvalidRequestError, OverloadedError
 from multigraft.evaluation.checkpoints import Candidate, Source, find_adapters
 from multigraft.evaluation.classifying import Classifying
-from multigraft.evaluation.examples import Example, read_examples
+from multigraft.evaluation.examples import Data, Example, read_examples
 from multigraft.evaluation.metrics import Functions, load_metrics
 from multigraft.evaluation.results import Evaluation, Result
 from multigraft.evaluation.task import Task
@@ -26,9 +26,11 @@ from multigraft.model.files.hub import Hub
 from multigraft.utils import checks
 from multigraft.utils.deferred import run
 
+logger = logging.getLogger("multigraft")
+
 
 def evaluate(
-    data: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    data: Data,
     adapters: Source | Iterable[Source] = (),
     *,
     adapter_dir: Source | None = None,
@@ -136,12 +138,14 @@ def _checked(task: Task[Any], candidates: Sequence[Candidate]) -> list[Candidate
     ready = [each for each in candidates if not each.result.error]
     if refusals and not ready:
         raise refusals[0]
+    for result in (each.result for each in candidates if each.result.error):
+        logger.warning("%s is left out: %s", result.adapter or "The base", result.error)
     return ready
 
 
 def _run(task: Task[Any], ready: Sequence[Candidate], use_tqdm: bool | Callable[..., Any]) -> None:
     each_total = task.num_passes * len(task.examples)
-    options = {"total": len(ready) * each_total, "desc": "Evaluating"}
+    options: dict[str, Any] = {"total": len(ready) * each_total, "desc": "Evaluating"}
     bar = use_tqdm(**options) if callable(use_tqdm) else Bar(**options, disable=not use_tqdm)
     task.on_output = bar.update
     with closing(bar):

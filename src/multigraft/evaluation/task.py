@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from multigraft.api.outputs import RequestOutput
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import RawRequest
-from multigraft.errors import EngineClosedError
+from multigraft.errors import AdapterError, EngineClosedError, InvalidRequestError
 from multigraft.evaluation.checkpoints import Candidate
 from multigraft.evaluation.examples import Example
 from multigraft.evaluation.results import Result
@@ -27,7 +27,7 @@ class Task(Generic[T]):
     def __init__(self, engine: Engine, examples: Sequence[Example]) -> None:
         self.engine, self.examples = engine, examples
         self.on_output: Callable[[], object] = lambda: None
-        self._prepared: dict[Hashable, T] = {}
+        self._prepared: dict[Hashable, T | InvalidRequestError] = {}
 
     def prepare(self, adapter: str | None) -> tuple[T, ResolvedAdapters]:
         """Check the adapter and every example. No weights are read."""
@@ -37,8 +37,15 @@ class Task(Generic[T]):
         parts = tokenizer.chat_template, tokenizer.special_tokens, tokenizer.frames, settings
         key = tokenizer.fingerprint, repr(parts), pooler
         if key not in self._prepared:
-            self._prepared[key] = self._prepare(adapter, resolved)
-        return self._prepared[key], resolved
+            try:
+                self._prepared[key] = self._prepare(adapter, resolved)
+            except AdapterError:
+                raise
+            except InvalidRequestError as error:
+                self._prepared[key] = error
+        if isinstance(prepared := self._prepared[key], InvalidRequestError):
+            raise prepared
+        return prepared, resolved
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         """Fill in the results of adapters that are loaded. A failure goes into its own."""

@@ -52,8 +52,10 @@ class Format:
         return Chat(messages, options | {"add_generation_prompt": not has_answer})
 
     def text(self, example: Example) -> str:
-        text, instruction = str(example.prompt), example.instruction
-        if instruction is not None:
+        text = str(example.prompt)
+        cells = {str(key).strip().lower(): value for key, value in example.row.items()}
+        instruction = cells.get("instruction")
+        if isinstance(instruction, str) and f"{text}\n\n".startswith(f"{instruction}\n\n"):
             given = text.removeprefix(instruction).removeprefix("\n\n")
             text = _ALPACA.format(
                 given and _WITH_INPUT, instruction, given and f"### Input:\n{given}\n\n"
