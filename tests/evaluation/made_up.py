@@ -29,7 +29,7 @@ def training(num_runs, num_steps, size=20, text="run"):
     results = [scored(None, 3 + random.random(size), answers=[text] * size)]
     for run, step in np.ndindex(num_runs, num_steps):
         losses = 0.3 + 0.1 * run + 0.1 * abs(step - 2) + 0.1 * random.random(size)
-        fields = {"step": 100 * (step + 1), "run": f"{text}-{run}", "answers": [text] * size}
+        fields = {"step": 100 * (step + 1), "run": f"/runs/{text}-{run}", "answers": [text] * size}
         results.append(scored(f"{text}-{run}/checkpoint-{fields['step']}", losses, **fields))
     return evaluation_of(results)
 

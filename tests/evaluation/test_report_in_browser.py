@@ -38,10 +38,11 @@ def test_text_stays_text(visit):
     page, shown = visit(hostile(HOSTILE + "\ud83d")), HOSTILE + r"\ud83d"
     assert page.locator("img, script").count() == 0
     assert {*page.locator(".text").all_text_contents()} == {shown}
+    assert page.locator(".key").text_content() == shown.rpartition("/")[2] + "-0"
     assert page.title().endswith(shown)
     assert page.locator("tr.best td[data-label]").nth(2).get_attribute("data-label") == shown
-    for place in "h1", ".key", "circle title", "tr.failed th", "tr.error", "h4":
-        assert shown in page.locator(place).last.text_content()
+    for place in "h1", "circle title", "tr.failed th", "tr.error", "h4":
+        assert shown in page.locator(place).first.text_content()
 
 
 @pytest.mark.parametrize("width", [360, 800, 1280])

@@ -12,6 +12,7 @@ from typer.core import TyperGroup, TyperOption
 from multigraft.api.options.vllm_options import Arity
 from multigraft.cli.batch import batch
 from multigraft.cli.check import check
+from multigraft.cli.evaluate import evaluate
 from multigraft.cli.generate import chat, generate
 from multigraft.cli.rollouts import push, rollback, versions
 from multigraft.cli.run import run
@@ -23,7 +24,14 @@ from multigraft.utils.escaping import LogFormatter
 
 logger = logging.getLogger("multigraft")
 
-_WITH_VLLM_FLAGS = (generate, chat, serve, batch, check)
+_WITH_VLLM_FLAGS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "batch": batch,
+    "check": check,
+    "eval": evaluate,
+}
 _VLLM_COMMANDS = {"serve": "serve", "run-batch": "batch"}
 _EPILOG = "--config FILE reads flags from YAML. docs/flags.md lists all of vLLM's flags."
 
@@ -54,8 +62,8 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # Rich's tables cut long names short.
     )
-    for command in _WITH_VLLM_FLAGS:
-        app.command(epilog=_EPILOG)(command)
+    for name, command in _WITH_VLLM_FLAGS.items():
+        app.command(name, epilog=_EPILOG)(command)
     for other in (push, versions, rollback, run):
         app.command()(other)
     return app
@@ -89,7 +97,7 @@ def _normalized(app: typer.Typer, arguments: list[str]) -> CommandLine:
         arguments = _from_vllm(*arguments[1:])
     if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"], ["--"]):
         return CommandLine(["run", "--", *arguments[1:]], [])  # Every word is the program's own.
-    if not arguments or arguments[0] not in {command.__name__ for command in _WITH_VLLM_FLAGS}:
+    if not arguments or arguments[0] not in _WITH_VLLM_FLAGS:
         return CommandLine(arguments, [])
     name, *rest = arguments
     if name in _VLLM_COMMANDS.values():

@@ -25,7 +25,7 @@ _ALIASES |= {"-i": "--input-file", "-o": "--output-file", "-h": "--help"}
 _LONG_FLAG = re.compile(r"--[A-Za-z][\w.+-]*(=|$)")
 _JOINED = re.compile(r"(--[A-Za-z][\w.+-]*)[\s:]")
 _LEVEL = re.compile(r"-O([0-3])")
-_REPEATED = ("--adapter", "--image")
+_REPEATED = ("--adapter", "--image", "--metric")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 

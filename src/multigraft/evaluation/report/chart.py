@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from os.path import commonprefix
 
 import numpy as np
 
@@ -49,7 +50,7 @@ class Point:
 @dataclass(frozen=True)
 class Chart:
     metric: str
-    lines: dict[str | None, list[Point]]  # by run, the best's first
+    lines: dict[str, list[Point]]  # by run, the best's first
     num_left_out: int  # runs
     base: Point | None
     steps: Axis
@@ -58,10 +59,10 @@ class Chart:
 
 def by_step(ranking: Ranking, metric: str) -> Chart | None:
     rows = [row for row in ranking.rows if metric in row.figures]
-    runs = defaultdict[str | None, list[tuple[int, Row]]](list)
+    runs = defaultdict[str, list[tuple[int, Row]]](list)
     for row in rows:
         if row.result.step is not None:
-            runs[row.result.run].append((row.result.step, row))
+            runs[row.result.run or ""].append((row.result.step, row))
     if not runs:
         return None
     shown = {run: _thinned(runs[run]) for run in [*runs][:_MAX_RUNS]}
@@ -75,7 +76,9 @@ def by_step(ranking: Ranking, metric: str) -> Chart | None:
     def point(step: int, row: Row) -> Point:
         return Point(row, across.place(step), round(100 - up.place(row.figures[metric]), 2))
 
-    lines = {run: [point(*pair) for pair in line] for run, line in shown.items()}
+    # A run is a whole path, and the folders that all of them share tell the reader nothing.
+    start = commonprefix([*shown]).rfind("/") + 1  # noqa: RUF071
+    lines = {run[start:]: [point(*pair) for pair in line] for run, line in shown.items()}
     level = point(0, base[0]) if base else None
     return Chart(metric, lines, len(runs) - len(shown), level, across, up)
 

@@ -66,20 +66,15 @@ def conclusion(evaluation: Evaluation, ranking: Ranking) -> str:
 
 
 def notes(evaluation: Evaluation, ranking: Ranking) -> list[str]:
-    found, verdicts = [*map(one_line, evaluation.notes)], {row.verdict for row in ranking.rows}
-    if "too_few" in verdicts:
+    found = [*map(one_line, evaluation.notes)]
+    if any(row.verdict == "too_few" for row in ranking.rows):
         needed = fewest_differing(len(ranking.ranked) - 1)
         found.append(
             f"An interval needs {needed} examples on which the two differ. With fewer, one could "
             "win them all by chance."
         )
-    if "other_tokens" in verdicts:
-        found.append(
-            "Losses on other tokens, as from another tokenizer or chat template, do not compare. "
-            "Rank those by their generated answers."
-        )
     if num_cut_off := sum(result.num_cut_off or 0 for result in evaluation.results):
-        found.append(f"{count(num_cut_off, 'answer')} reached the token limit and scored as cut.")
+        found.append(f"The token limit (--max-tokens) cut {count(num_cut_off, 'answer')} short.")
     return found
 
 
