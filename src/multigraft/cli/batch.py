@@ -12,12 +12,13 @@ import typer
 from tqdm import tqdm
 
 from multigraft.api.engine_config import EngineConfig
+from multigraft.cli.generate import MaxTokens, System, Temperature
 from multigraft.cli.named_adapters import Adapters, choose_models
 from multigraft.cli.options import Options, with_engine_flags, with_flags
 from multigraft.cli.serve import example_adapters
 from multigraft.cli.served_app import RayAddress, Replicas, open_app
 from multigraft.entrypoints.base_model import chosen_model
-from multigraft.errors import MultigraftError
+from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.server.flags import HTTP_ONLY_FLAGS, SERVER_FLAGS, read_settings
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _SERVER_FLAGS = [flag for name, flag in SERVER_FLAGS.items() if name not in HTTP
 def batch(
     *,
     input_file: Annotated[
-        Path, typer.Option("--input-file", "-i", help="A request on each line, as OpenAI takes it.")
+        Path, typer.Option("--input-file", "-i", help="Prompts in CSV, or OpenAI's batch format.")
     ],
     output_file: Annotated[
         Path, typer.Option("--output-file", "-o", help="A new file, or one to go on with.")
@@ -43,22 +44,44 @@ def batch(
         bool, typer.Option("--retry-failed", help="Redo the lines that have failed.")
     ] = False,
     adapter: Adapters = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(help="In a table; by default prompt, question or text.")
+    ] = None,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a table that this job did not write.")
+    ] = False,
     server_flags: Options,
     replicas: Replicas = None,
     ray_address: RayAddress = None,
     options: Options,
 ) -> None:
-    """Answer a file in OpenAI's batch format. If it is stopped, the same command goes on."""
+    """Answer a table of prompts or a file of requests. If it stops, the same command goes on."""
     gc.disable()  # until the job runs: imports make no garbage, and searching for it is slow
     # These imports are here, so that the other commands do not wait for FastAPI.
     from multigraft.jobs.identity import Identity
     from multigraft.jobs.job import open_job
+    from multigraft.jobs.sheets.input import Asking, SheetInput, is_table, read_prompts
+    from multigraft.jobs.sheets.output import SheetOutput
 
+    asking, prompts = Asking(system, raw, max_tokens, temperature), None
+    if is_table(input_file) or is_table(output_file):
+        prompts = read_prompts(input_file, prompt_column)
+        sheet = SheetOutput(output_file, input_file, overwrite)
+    elif asking != Asking() or prompt_column or overwrite:
+        raise InvalidRequestError(
+            "--prompt-column, --system, --raw, --max-tokens, --temperature and --overwrite are "
+            "for tables; name an output that ends in .csv, or set the fields in each line's body"
+        )
     settings = replace(read_settings(**server_flags), is_batch_job=True)
     settings, options = choose_models(settings, options, None, adapter or [])
     with chosen_model(options, example_adapters(settings, options)) as options:
         identity = Identity(config := EngineConfig(**options), settings)
-    with open_job(input_file, output_file, identity, retry_failed) as job:
+
+    def answer(job: "BatchJob") -> tuple[int, int, int]:
         if job.needs_engine:
             purpose = str(output_file.absolute())
             # The engine starts on one core, which leaves another to hash the model's files.
@@ -67,14 +90,26 @@ def batch(
                 hashing.result()
                 # With two full batches in flight, a line is ready whenever a sequence ends.
                 _run(job, served.app, 2 * config.max_num_seqs * (replicas or 1))
-        (num_lines, _, num_failed), first_failure = job.index.counts(), job.first_failure()
-        job.finish()
+        return job.index.counts()
+
+    if prompts:
+        source = SheetInput(prompts, asking, identity)
+        with sheet.open_job(source, identity, retry_failed) as job:
+            num_lines, _, num_failed = answer(job)
+            sheet.write(source, job)
+            job.finish()
+        unit, first_failure = "cells", sheet.first_failure
+    else:
+        with open_job(input_file, output_file, identity, retry_failed) as job:
+            num_lines, _, num_failed = answer(job)
+            unit, first_failure = "lines", job.first_failure()
+            job.finish()
     if num_failed:
         raise MultigraftError(
-            f"{num_failed:,} of {num_lines:,} lines failed, and --retry-failed redoes them. "
+            f"{num_failed:,} of {num_lines:,} {unit} failed, and --retry-failed redoes them. "
             f"The first is {first_failure}"
         )
-    print(f"All {num_lines:,} lines are answered.", file=sys.stderr)
+    print(f"All {num_lines:,} {unit} are answered.", file=sys.stderr)
 
 
 def _run(job: "BatchJob", app: "ASGIApp", max_in_flight: int) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +11,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.errors import AdapterError, ModelError, OverloadedError
+from multigraft.errors import AdapterError, InvalidRequestError, ModelError, OverloadedError
 from multigraft.jobs.migration import first_release_readers
 from multigraft.jobs.records import Setup
 from multigraft.lora.history.history import unique_digest
@@ -35,6 +36,7 @@ from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
 from multigraft.text.tokenizer_files.source import configured_tokenizer
 from multigraft.text.tool_calls.formats import CALL_FORMATS
+from multigraft.utils.deferred import run
 
 BY_TEMPLATE = "auto"  # the name of the tool parser where no flag gives one
 IMAGE_PROCESSOR = "image_processor"  # in the setup of every line that has images
@@ -56,7 +58,7 @@ class Identity:
         model = open_configured(config, self._hub)
         self._reader, self._layers = AdapterReader(model, None, None), model.spec.layers
         self._weight_files, self._recipe = model.weight_files, model.recipe
-        self._tower_files = model.tower_files
+        self._tower_files, self.generation_defaults = model.tower_files, model.generation_defaults
         # Only the lines that pool depend on it.
         self.pooler = _short(model.pooler.digest(model.head).encode())
         self._alike = cache(self._has_same_layers)
@@ -129,6 +131,26 @@ class Identity:
             return self._pinned(*split_pin(name), reader)
         except (AdapterError, ModelError, OverloadedError):
             return None
+
+    def adapter_names(self) -> list[str]:
+        """Those of the flags in their order, and then the folder's, with numbers in theirs."""
+        names = [*self._settings.adapters]
+        if self._dir:
+            run(self._dir.prepare_names())
+            if not (found := self._dir.names()) and not names:
+                raise InvalidRequestError(
+                    f"{self._settings.adapter_dir} has no adapters; name the folder that holds them"
+                )
+            names += sorted(found, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
+        return [*dict.fromkeys(names)]
+
+    def classifies(self, adapter: str | None) -> bool:
+        """Whether it gives a text a label. An unusable adapter is left to fail its requests."""
+        pooler = None
+        with suppress(AdapterError, ModelError, OverloadedError):
+            if adapter and (folder := self._folder(adapter)):
+                pooler = check_folder(self._reader, folder, None).ref.pooler
+        return (pooler or self._reader.model.pooler).purpose == "classify"
 
     def computes_as_at(self, context: int) -> bool:
         """LongRoPE has two sets of frequencies, and the context length picks one for all tokens."""

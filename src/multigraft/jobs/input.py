@@ -6,12 +6,26 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from multigraft.errors import InvalidRequestError
 from multigraft.jobs.lines import MAX_LINE_BYTES, Line, parse
 
 _CHUNK_BYTES = 1 << 16
+
+
+class Source(Protocol):
+    """What a job needs of its input."""
+
+    name: str
+
+    def scan(self) -> Iterator[tuple[int, int, Line]]: ...
+
+    def read(self, number: int, start: int, size: int) -> Line | None: ...
+
+    def check_unchanged(self, trusts_times: bool = False) -> None: ...
+
+    def changed(self) -> InvalidRequestError: ...
 
 
 class InputFile:

@@ -6,14 +6,15 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from multigraft.errors import InvalidRequestError, MultigraftError
 from multigraft.jobs import lines, records
 from multigraft.jobs.cutoff import cut_at
 from multigraft.jobs.identity import BY_TEMPLATE, IMAGE_PROCESSOR, Identity
 from multigraft.jobs.index import IndexEntry, LineIndex
-from multigraft.jobs.input import InputFile
-from multigraft.jobs.lines import Line
+from multigraft.jobs.input import InputFile, Source
+from multigraft.jobs.lines import CustomId, Line
 from multigraft.jobs.output import OutputFile
 from multigraft.jobs.records import Digests, Record
 from multigraft.server.pooling.paths import POOLING_PATHS
@@ -21,11 +22,19 @@ from multigraft.server.pooling.paths import POOLING_PATHS
 _GO_ON = "the same command then goes on"
 
 
+class StaleAnswerError(InvalidRequestError):
+    """The output has an answer that the input no longer asks for."""
+
+    def __init__(self, message: str, custom_id: CustomId | None) -> None:
+        super().__init__(message)
+        self.custom_id = custom_id
+
+
 class BatchJob:
     """A job that `open_job` has opened. Use it from one thread only."""
 
     def __init__(
-        self, source: InputFile, output: OutputFile, index: LineIndex, identity: Identity
+        self, source: Source, output: OutputFile, index: LineIndex, identity: Identity
     ) -> None:
         self.index, self.identity = index, identity
         self._source, self._output = source, output
@@ -79,11 +88,16 @@ class BatchJob:
     def fail(self, line: Line, message: str, response: tuple[int, object] | None = None) -> None:
         self._write(line, records.failure(line, message, response), failed=True)
 
+    def answers(self, only_failures: bool = False) -> Iterator[dict[str, Any]]:
+        """Yield the output's lines in the input's order."""
+        for count, span in enumerate(self.index.answers(only_failures)):
+            if not count:
+                self._output.check_unchanged()
+            yield json.loads(self._output.read(span))
+
     def first_failure(self) -> str | None:
-        if (span := next(self.index.answers(only_failures=True), None)) is None:
-            return None
-        self._output.check_unchanged()
-        return str(json.loads(self._output.read(span))["error"].get("message"))
+        failure = next(self.answers(only_failures=True), None)
+        return str(failure["error"].get("message")) if failure else None
 
     def finish(self) -> None:
         """Put the answers in the input's order. Nothing can be read or added after this."""
@@ -134,9 +148,10 @@ class BatchJob:
             problem = "so does an earlier one"
         else:
             return entry
-        raise InvalidRequestError(
+        raise StaleAnswerError(
             f"line {number} of {self._output.name} answers the custom_id {record.custom_id!r}, "
-            f"and {problem}; delete that answer, or name another output"
+            f"and {problem}; delete that answer, or name another output",
+            record.custom_id,
         )
 
     def _tool_call_parser(self, line: Line) -> str | None:
@@ -207,24 +222,33 @@ def _unless_repeated(line: Line, index: LineIndex) -> Line:
 
 @contextmanager
 def open_job(
-    source: Path, target: Path, identity: Identity, retry_failed: bool
+    source: Path | Source, target: Path, identity: Identity, retry_failed: bool
 ) -> Iterator[BatchJob]:
     try:
-        with ExitStack() as stack:
-            file = stack.enter_context(closing(InputFile(source)))
-            if target.exists() and target.samefile(source):
-                raise InvalidRequestError(f"{target} is the input; name another output")
+        with os_errors(target), ExitStack() as stack:
+            if isinstance(source, Path):
+                file: Source = stack.enter_context(closing(InputFile(source)))
+                if target.exists() and target.samefile(source):
+                    raise InvalidRequestError(f"{target} is the input; name another output")
+            else:
+                file = source
             index = stack.enter_context(closing(LineIndex()))
             for start, size, line in file.scan():  # A refused input leaves no output behind.
                 index.add(start, size, _unless_repeated(line, index))
             job = BatchJob(file, stack.enter_context(closing(OutputFile(target))), index, identity)
             job.resume(retry_failed)
             yield job
-    except OSError as error:
-        place = error.filename or target
-        raise MultigraftError(f"{place}: {error.strerror}; mend that, and {_GO_ON}") from error
     except sqlite3.OperationalError as error:
         raise MultigraftError(
             f"the temporary index of lines failed ({error}); set TMPDIR to a folder with room, "
             f"and {_GO_ON}"
         ) from error
+
+
+@contextmanager
+def os_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = error.filename or target
+        raise MultigraftError(f"{place}: {error.strerror}; mend that, and {_GO_ON}") from error

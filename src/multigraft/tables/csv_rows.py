@@ -20,7 +20,7 @@ MAX_COLUMNS = 16_384  # as in Excel
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # No decoded text holds it.
-_SEP_LINE = re.compile(r'"?sep=([^\n"])"?[,;\t]*\n', re.I)
+_SEP_LINE = re.compile(r'"?sep=([^\n" ])"?[,;\t]*\n', re.I)
 _LIMIT_LOCK = threading.Lock()
 
 
@@ -50,8 +50,8 @@ def read_csv(name: str, text: str, headings: Collection[str], has_mark: bool) ->
         problem = f"it is over the limit of {MAX_COLUMNS:,} columns; remove some"
         return Table(name, {}, [Row(line, {}, first if isinstance(first, str) else problem)])
     # Only in the writer's own form is an apostrophe known to be no part of the text.
-    own = csv_line([*map(unescaped, first)], header.separator).rstrip("\r\n")
-    is_own = has_mark and len(first) > 1 and lines[header.index].rstrip("\n") == own
+    own = csv_line([*map(unescaped, first)], header.separator).removesuffix("\r\n")
+    is_own = has_mark and len(first) > 1 and text.startswith(f"{own}\n")
     read = unescaped if is_own else str
     names = [read(cell).strip() for cell in first]
     num_named = _width(names)

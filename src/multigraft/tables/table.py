@@ -41,7 +41,7 @@ class Table:
         return None
 
     def lacks(self, wanted: str, remedy: str) -> InvalidRequestError:
-        found = _listed([*map(reprlib.repr, self.columns.values())])
+        found = listed([*map(reprlib.repr, self.columns.values())])
         return InvalidRequestError(f"{self.name} has no {wanted}, only {found}; {remedy}")
 
     def parse(self, read: Callable[[Row], T]) -> list[T]:
@@ -63,7 +63,7 @@ class Table:
         if others := sorted(line for _, lines in found[_MAX_PROBLEMS:] for line in lines):
             found[_MAX_PROBLEMS:] = [("other problems", others)]
         parts = (
-            f"{self.unit}{'s' * (len(lines) > 1)} {_listed(lines)}: {problem}"
+            f"{self.unit}{'s' * (len(lines) > 1)} {listed(lines)}: {problem}"
             for problem, lines in found
         )
         rows = "a bad row" if count == 1 else f"{count:,} bad rows"
@@ -81,6 +81,6 @@ def folded(heading: str) -> str:
     return " ".join(text.replace("_", " ").replace("\ufeff", "").replace("\u200b", "").split())
 
 
-def _listed(values: Collection[object]) -> str:
+def listed(values: Collection[object]) -> str:
     rest = f" and {len(values) - _MAX_LISTED:,} more" if len(values) > _MAX_LISTED else ""
     return ", ".join(map(str, [*values][:_MAX_LISTED])) + rest
