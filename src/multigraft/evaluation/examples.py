@@ -164,7 +164,8 @@ def _example(table: Table, columns: _Columns, row: Row) -> Example:
     if isinstance(prompt, str) and len(ending) == 1:
         answer = ending[0]
     else:
-        *prompt, answer = [*as_chat(prompt), *ending]
+        chat = [*as_chat(prompt), *ending]
+        prompt, answer = chat[:-1], chat[-1]
     reference = reference_of(answer)
     if not prompt:
         raise InvalidRequestError("the assistant's message is the only one; put a prompt before it")

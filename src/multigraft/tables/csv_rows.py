@@ -25,7 +25,7 @@ _LIMIT_LOCK = threading.Lock()
 
 
 class _Header(NamedTuple):
-    index: int  # of its line
+    start: int  # the index of its line
     separator: str
     cells: list[str]
 
@@ -42,8 +42,8 @@ def read_csv(name: str, text: str, headings: Collection[str], has_mark: bool) ->
         header = _find_header(lines, hint[1] if hint else _SEPARATORS, {*map(folded, headings)})
         if header is None:
             return Table(name, {}, [])
-        if any(line.strip(f"{_SEPARATORS} \n") for line in lines[: header.index]):
-            logger.warning("%s: what is above line %d is taken as a title", name, header.index + 1)
+        if any(line.strip(f"{_SEPARATORS} \n") for line in lines[: header.start]):
+            logger.warning("%s: what is above line %d is taken as a title", name, header.start + 1)
         records = [*_records(lines, header)]
     (line, first), *records = records
     if isinstance(first, str) or len(first) > MAX_COLUMNS:
@@ -84,7 +84,7 @@ def _find_header(lines: list[str], separators: str, headings: set[str]) -> _Head
         above, below = found[:position], found[position + 1 : position + 2]
         if header.num_filled == 1 and any(_has(b, headings) and b.num_filled > 1 for b in below):
             continue  # A title may be a heading's own word.
-        is_set_apart = bool(above) and above[-1].index < header.index - 1
+        is_set_apart = bool(above) and above[-1].start < header.start - 1
         is_widest = all(each.num_filled < max(header.num_filled, 2) for each in above)
         if _has(header, headings) and (is_widest or is_set_apart):
             return header
@@ -103,16 +103,16 @@ def _split(lines: list[str], index: int, separator: str, skips_spaces: bool = Tr
 
 def _records(lines: list[str], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
     """From the header on, each record's first line, and its cells or what is wrong with it."""
-    later = _split(lines, header.index, header.separator, skips_spaces=False)[1:]
+    later = _split(lines, header.start, header.separator, skips_spaces=False)[1:]
     reader = csv.reader(
-        islice(lines, header.index, None),
+        islice(lines, header.start, None),
         # Under a lone heading a comma is text, whichever separator the file's author uses.
         delimiter=header.separator if later else _NO_SEPARATOR,
         # A space that starts a cell is text, unless the header too has one after each separator.
         skipinitialspace=bool(later) and all(cell.startswith(" ") for cell in later),
         strict=True,
     )
-    while (line := header.index + reader.line_num + 1) <= len(lines):
+    while (line := header.start + reader.line_num + 1) <= len(lines):
         try:
             yield line, next(reader)
         except csv.Error:
