@@ -30,6 +30,7 @@ ECOSYSTEM := \
 	tests/evaluation/test_report_in_browser.py \
 	tests/images/test_adapter_kinds.py \
 	tests/images/test_tower_variants.py \
+	tests/jobs/test_sheets.py \
 	tests/images/test_processors_without_torch.py \
 	tests/images/http/test_batch.py \
 	tests/lora/history/test_remote.py \
