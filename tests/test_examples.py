@@ -35,10 +35,10 @@ def readme_command(start):
     return line
 
 
-def run(*command, needs_torch=False, **options):
+def run(*command, needs_torch=False, cwd=ROOT, **options):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     env |= {} if needs_torch else WITHOUT_TORCH
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, **options)
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
