@@ -43,6 +43,7 @@ ECOSYSTEM := \
 	tests/server/sdks \
 	tests/server/test_page.py \
 	tests/server/test_schema.py \
+	tests/test_guide.py \
 	tests/writers
 # Triton's interpreter is slow. Under it, `make test` runs the conformance suite for text in fp32.
 SLOWLY_INTERPRETED = test_conformance and cuda-float16 \
