@@ -41,7 +41,7 @@ ECOSYSTEM := \
 	tests/pooling/test_sentence_transformers.py \
 	tests/server/rollouts/test_endurance.py \
 	tests/server/sdks \
-	tests/server/test_page.py \
+	tests/server/page \
 	tests/server/test_schema.py \
 	tests/test_guide.py \
 	tests/writers

@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from pathlib import Path
 
 from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
-from starlette.staticfiles import StaticFiles
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from multigraft.errors import MultigraftError
@@ -22,6 +20,7 @@ from multigraft.server.generation.response import GenerationResponse, accept, la
 from multigraft.server.http.body_limits import BodyRoute
 from multigraft.server.http.edge import with_edge
 from multigraft.server.http.middleware import QUEUED_PATHS, AdmissionMiddleware
+from multigraft.server.http.page import add_page
 from multigraft.server.http.probes import probe_routes
 from multigraft.server.http.routing import routed_path
 from multigraft.server.model_routes import model_routes, update_routes
@@ -43,8 +42,6 @@ from multigraft.utils import checks
 from multigraft.utils.deferred import Deferred, arun
 
 _MODEL_PATHS = (*QUEUED_PATHS, COUNT_PATH, COUNT_TOKENS_PATH, "/tokenize", "/detokenize")
-_PAGE = Path(__file__).with_name("page")
-_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 
 
 def build_app(service: GenerationService) -> ASGIApp:
@@ -90,7 +87,7 @@ def build_app(service: GenerationService) -> ASGIApp:
         app.include_router(update_routes(service))
     if adapter_dir := service.models.adapter_dir:
         app.include_router(Rollouts(service, adapter_dir).router())
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    add_page(app)
     # Refusing a flood outside FastAPI's own middleware leaves more CPU time for the engine.
     recorder = Recorder(
         AdmissionMiddleware(app, service.settings, service.check_room, service.memory),
@@ -195,9 +192,5 @@ def _operation_routes(service: GenerationService, responses: ResponseMetrics) ->
     async def metrics(request: Request) -> Response:
         client = request.scope["caller"]
         return exposition([*service.metrics.report(client), *responses.report(client)])
-
-    @router.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(_PAGE / "index.html", headers=_PAGE_HEADERS)
 
     return router

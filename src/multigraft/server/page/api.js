@@ -10,6 +10,7 @@ async function request(path, body, signal) {
     method: body ? "POST" : "GET",
     headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
     body: JSON.stringify(body),
+    cache: "no-store",
     signal,
   });
   // A tenant may have more columns than it may have requests. After a stop, the next fetch throws.
@@ -24,50 +25,28 @@ async function request(path, body, signal) {
 async function checked(response) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // A proxy's error is not JSON.
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
-export async function listModels() {
-  const { data } = await (await checked(await request("v1/models"))).json();
-  return { base: data.find((card) => !card.parent), adapters: data.filter((card) => card.parent) };
+export async function call(path, body, signal) {
+  return (await checked(await request(path, body, signal))).json();
 }
 
-export async function canChat() {
-  const response = await request("tokenize", { messages: [{ role: "user", content: "Hello" }] });
-  return response.status !== 400;
-}
-
-export async function* generate(model, { prompt, isChat, ...sampling }, signal) {
-  const body = {
-    model,
-    ...(isChat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
-    ...sampling,
-    stream: true,
-    stream_options: { include_usage: true, continuous_usage_stats: true },
-  };
-  const path = isChat ? "v1/chat/completions" : "v1/completions";
-  for await (const event of events(await checked(await request(path, body, signal)))) {
-    if (event.error) throw new Error(event.error.message);
-    for (const choice of event.choices) {
-      yield {
-        text: isChat ? (choice.delta.reasoning ?? "") + (choice.delta.content ?? "") : choice.text,
-        reason: choice.finish_reason,
-        numTokens: event.usage.completion_tokens,
-      };
-    }
-  }
-}
-
-async function* events(response) {
+export async function* stream(path, body, signal) {
+  const response = await checked(await request(path, { ...body, stream: true }, signal));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(() => ({ done: true })); // A cut ends it too soon.
   let rest = "";
   let isWhole = false;
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await next()).done; ) {
     const parts = (rest + read.value).split("\n\n");
     rest = parts.pop();
     for (const part of parts) {
-      isWhole = part === "data: [DONE]";
-      if (!isWhole) yield JSON.parse(part.slice("data: ".length));
+      if ((isWhole = part === "data: [DONE]")) break;
+      const event = JSON.parse(part.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
     }
   }
   if (!isWhole) throw new Error("The connection closed before the answer ended.");
@@ -75,5 +54,6 @@ async function* events(response) {
 
 // fetch reports every failure of the network as a TypeError, in words that differ by browser.
 export function explain(error) {
-  return error instanceof TypeError ? `No answer from the server (${error.message}).` : error.message;
+  const { message } = error;
+  return error instanceof TypeError ? `No answer from the server (${message}).` : message;
 }

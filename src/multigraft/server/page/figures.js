@@ -20,7 +20,8 @@ export async function watchFigures() {
 }
 
 async function read() {
-  const response = await fetch("metrics", { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch("metrics", { cache: "no-store", signal });
   if (!response.ok) return null;
   // Each figure is the sum over the replicas.
   const samples = { seconds: performance.now() / 1000, engines: 0 };

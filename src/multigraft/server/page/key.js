@@ -2,10 +2,12 @@
 
 const dialog = document.getElementById("key-dialog");
 const input = document.getElementById("key");
+const button = document.getElementById("give-key");
 let key = "";
 let asking = null; // Requests that are refused together share one question.
 
 export const currentKey = () => key;
+export const isKeyWithheld = () => !button.hidden;
 
 // The promise resolves to whether there is a key to try after the refused one.
 export async function newKey(refused) {
@@ -19,8 +21,14 @@ async function ask() {
   dialog.returnValue = input.value = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  if (!dialog.returnValue) return false;
+  button.hidden = Boolean(dialog.returnValue);
+  if (isKeyWithheld()) {
+    button.focus();
+    return false;
+  }
   // A header holds bytes, and the server compares them as UTF-8.
   key = String.fromCharCode(...new TextEncoder().encode(input.value.trim()));
   return true;
 }
+
+document.getElementById("key-cancel").addEventListener("click", () => dialog.close());

@@ -1,86 +1,121 @@
 // Ties the list, the prompt and the columns together.
 
-import { canChat, explain, listModels } from "./api.js";
-import { Column } from "./column.js";
+import { readPicks, writePicks } from "./address.js";
+import { call, explain } from "./api.js";
+import { Board } from "./board.js";
+import { Composer } from "./composer.js";
+import { keepDraft } from "./draft.js";
 import { watchFigures } from "./figures.js";
-import { Picker, writes } from "./picker.js";
+import { isKeyWithheld } from "./key.js";
+import { byName } from "./names.js";
+import { Picker } from "./picker.js";
 
-// A browser opens six connections to a host, and the figures need one of them.
-const MAX_STREAMS = 5;
 const NUM_FIRST_ADAPTERS = 3;
+const REFRESH_MS = 15000; // Each listing is a line in the server's log.
 
 const byId = (id) => document.getElementById(id);
-const columns = new Map(); // by model
-const picker = new Picker((model) => columns.has(model), toggle);
-let stopping = new AbortController();
-let running = Promise.resolve();
+const board = new Board(update);
+const picker = new Picker(board);
+const prompt = new Composer(byId("ask"), run);
+const followUp = new Composer(byId("continue"), send);
+let chat = null;
+let firstPicks = null; // null until the list has come
+let isListing = false;
+let isListStale = false;
+let wasBusy = false;
 
-function toggle(card) {
-  if (columns.has(card.id)) {
-    columns.get(card.id).remove();
-    columns.delete(card.id);
-  } else {
-    columns.set(card.id, new Column(card, () => toggle(card)));
-    byId("answers").append(columns.get(card.id).element);
-  }
+function update() {
+  const { columns } = board;
+  const isBusy = columns.some((column) => column.isBusy);
+  writePicks(board.picks);
   picker.updateTicks();
-  byId("hint").hidden = columns.size > 0;
-  byId("run").disabled = columns.size === 0;
+  byId("picked").textContent = `· ${columns.length} picked`;
+  byId("hint").hidden = columns.length > 0;
+  byId("run").disabled = columns.length === 0;
+  byId("stop").disabled = !isBusy;
+  byId("send").disabled = isBusy;
+  byId("continue").hidden = !chat || columns.length === 0;
+  if (wasBusy && !isBusy) poll(); // A request may have found an adapter broken, mended or gone.
+  wasBusy = isBusy;
 }
 
+async function list() {
+  const { data } = await call("v1/models");
+  const base = data.find((card) => !card.parent);
+  const adapters = data.filter((card) => card.parent).sort(byName);
+  picker.show([base, ...adapters]);
+  board.agreeWith([base, ...adapters]);
+  byId("base").textContent = base.id;
+  for (const each of [prompt, followUp]) each.allowImages(base.input_modalities.includes("image"));
+  if (firstPicks) return;
+  const suits = (card) => card.kind === "generate" && !card.error;
+  const cards = [base, ...adapters.filter(suits).slice(0, NUM_FIRST_ADAPTERS)].filter(suits);
+  firstPicks = new Map(cards.map((card) => [card.id, 1]));
+  followAddress();
+}
+
+// One listing runs at a time, so that none overtakes another or takes more connections.
 async function refresh() {
-  byId("unlisted").hidden = true;
-  try {
-    const { base, adapters } = await listModels();
-    picker.show([base, ...adapters]);
-    if (!(await canChat())) Object.assign(byId("chat"), { checked: false, disabled: true });
-    if (!byId("base").textContent) {
-      const usable = adapters.filter((card) => writes(card) && !card.error);
-      [base, ...usable.slice(0, NUM_FIRST_ADAPTERS)]
-        .filter((card) => writes(card) && !columns.has(card.id))
-        .forEach(toggle);
-    }
-    byId("base").textContent = base.id;
-  } catch (error) {
-    Object.assign(byId("unlisted"), { textContent: explain(error), hidden: false });
+  isListStale = isListing;
+  if (isListing) return;
+  isListing = true;
+  const problem = await list().then(() => "", explain);
+  if (problem !== byId("unlisted").textContent) {
+    Object.assign(byId("unlisted"), { textContent: problem, hidden: !problem });
   }
+  isListing = false;
+  if (isListStale) poll();
 }
 
-async function run(signal) {
-  const question = {
-    prompt: byId("prompt").value,
-    isChat: byId("chat").checked,
+function poll() {
+  if (!document.hidden && !isKeyWithheld()) refresh();
+}
+
+function followAddress() {
+  if (firstPicks) board.picks = readPicks() ?? firstPicks;
+}
+
+function run(question) {
+  chat = { questions: [] };
+  ask(question);
+  byId("answers").scrollIntoView({ block: "nearest" });
+}
+
+function send(question) {
+  if (!byId("temperature").reportValidity() || !byId("limit").reportValidity()) return;
+  followUp.clear();
+  ask(question);
+}
+
+function ask(question) {
+  chat.questions.push(question);
+  chat.settings = {
+    system: byId("system").value,
+    wantsChat: byId("chat").checked,
     temperature: byId("temperature").valueAsNumber,
     max_tokens: byId("limit").valueAsNumber,
   };
-  const queue = [...columns.values()];
-  for (const column of queue) column.reset(`Queued: ${MAX_STREAMS} run at a time`);
-  const worker = async () => {
-    while (queue.length) await queue.shift().answer(question, signal);
-  };
-  byId("stop").disabled = false;
-  await Promise.all(Array.from({ length: MAX_STREAMS }, worker));
-  byId("stop").disabled = true;
+  for (const column of board.columns) column.answer(chat);
 }
 
-byId("ask").addEventListener("submit", (event) => {
-  event.preventDefault();
-  stopping.abort();
-  const { signal } = (stopping = new AbortController());
-  running = running.then(() => run(signal)); // The last run lets go of the columns first.
-});
-byId("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("run").click();
-});
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && event.target !== byId("search")) {
-    stopping.abort();
-  }
-});
-byId("stop").addEventListener("click", () => stopping.abort());
-byId("refresh").addEventListener("click", refresh);
+function stop() {
+  for (const column of board.columns) column.stop();
+}
 
+document.addEventListener("keydown", (event) => {
+  const isTaken = event.isComposing || event.target.closest("#search, dialog");
+  if (event.key === "Escape" && !isTaken) stop();
+});
+document.addEventListener("visibilitychange", poll);
+addEventListener("focus", poll);
+addEventListener("hashchange", followAddress);
+addEventListener("pagehide", stop);
+byId("stop").addEventListener("click", stop);
+byId("refresh").addEventListener("click", refresh);
+byId("give-key").addEventListener("click", refresh);
+
+keepDraft(["prompt", "system", "temperature", "limit", "chat"].map(byId));
+byId("instructions").open = Boolean(byId("system").value);
 watchFigures();
 refresh();
+setInterval(poll, REFRESH_MS);

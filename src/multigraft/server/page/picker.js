@@ -1,47 +1,50 @@
 // The searchable list of models.
 
+import { matching, title } from "./names.js";
+
 const MAX_ROWS = 100; // A thousand would be slow to draw at every key, and nobody reads them.
 
+const picker = document.getElementById("picker");
 const search = document.getElementById("search");
 const list = document.getElementById("models");
 const template = document.getElementById("row").content.firstElementChild;
-
-export const title = (card) => (card.parent ? card.id : "Base model");
-export const writes = (card) => card.kind === "generate";
+const narrow = matchMedia("(width < 46rem)"); // as in style.css
 
 export class Picker {
   #cards = [];
-  #isPicked;
-  #toggle;
+  #board;
 
-  constructor(isPicked, toggle) {
-    this.#isPicked = isPicked;
-    this.#toggle = toggle;
-    search.addEventListener("input", () => this.#draw());
-    search.addEventListener("keydown", (event) => {
-      if (event.key === "Enter" && !event.isComposing) list.querySelector("input")?.click();
+  constructor(board) {
+    this.#board = board;
+    search.addEventListener("input", () => {
+      this.#draw();
+      list.scrollTop = 0;
     });
-    document.getElementById("picker").addEventListener("keydown", moveFocus);
+    search.addEventListener("keydown", (event) => {
+      const picksFirst = event.key === "Enter" && !event.isComposing && search.value.trim();
+      if (picksFirst) list.querySelector("input")?.click();
+    });
+    picker.addEventListener("keydown", moveFocus);
+    narrow.addEventListener("change", () => (picker.open = !narrow.matches));
+    picker.open = !narrow.matches;
   }
 
   show(cards) {
+    const shown = (each) => JSON.stringify(each.map((card) => [card.id, card.error, card.kind]));
+    if (shown(cards) === shown(this.#cards)) return;
+    const focused = list.querySelector(":focus")?.value;
     this.#cards = cards;
     this.#draw();
+    [...list.querySelectorAll("input")].find((box) => box.value === focused)?.focus();
   }
 
   updateTicks() {
-    for (const box of list.querySelectorAll("input")) box.checked = this.#isPicked(box.value);
+    for (const box of list.querySelectorAll("input")) box.checked = this.#board.has(box.value);
   }
 
   #draw() {
-    const query = search.value.trim().toLowerCase();
-    const words = query.split(/\s+/);
-    const name = (card) => title(card).toLowerCase();
-    const found = this.#cards
-      .filter((card) => words.every((word) => name(card).includes(word)))
-      .sort((a, b) => (name(b) === query) - (name(a) === query)); // Enter takes the first.
+    const found = matching(this.#cards, search.value);
     list.replaceChildren(...found.slice(0, MAX_ROWS).map((card, at) => this.#row(card, at)));
-    list.scrollTop = 0;
     this.updateTicks();
     const total = found.length.toLocaleString("en");
     document.getElementById("count").textContent =
@@ -55,9 +58,10 @@ export class Picker {
     const [box, name, note] = row.children;
     box.value = card.id;
     box.tabIndex = at ? -1 : 0; // The list is one stop for Tab, and the arrows move within it.
-    box.addEventListener("change", () => this.#toggle(card));
+    box.addEventListener("change", () => this.#board.toggle(card.id));
     name.textContent = title(card);
-    note.textContent = card.error ? "error" : writes(card) ? "" : card.kind;
+    note.textContent = card.error ? "error" : card.kind === "generate" ? "" : card.kind;
+    note.classList.toggle("bad", Boolean(card.error));
     row.title = card.error ?? card.id;
     return row;
   }
