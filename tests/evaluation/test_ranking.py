@@ -134,6 +134,12 @@ def test_classifiers_are_ranked_by_accuracy_and_wrong_labels_differ_in_f1():
     assert column(results, "verdict", "f1") == ["best", "too_few"]
 
 
+def test_an_interval_between_shares_ends_at_one():
+    hits = {"a": np.ones(10), "b": np.eye(10)[0]}
+    results = [Result(name, metrics={"accuracy": Metric(each)}) for name, each in hits.items()]
+    assert column(results, "interval")[1] == [-1, pytest.approx(-0.9 + 2.262 / 10, abs=0.01)]
+
+
 def test_losses_on_other_tokens_get_no_verdict():
     results = [scored("a", [1] * 9, tokenization=0), scored("b", [2] * 9, tokenization=1)]
     assert column(results, "verdict") == ["best", "other_tokens"]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from multigraft.evaluation.examples import read_examples
 from multigraft.evaluation.ranking import rank
 from multigraft.evaluation.report import chart
 from multigraft.evaluation.report.contrasts import contrasts
@@ -29,7 +30,7 @@ def test_the_table():
         "2  (base)         3.0000  +2.0000  +2.0000 to +2.0000  worse",
         "   x                                                   failed",
         "",
-        "模型 has the lowest loss on 8 examples, and the other is worse.",
+        "模型 has the lowest loss on 8 examples, and the other is worse. 1 could not be ranked.",
     ]
 
 
@@ -40,6 +41,19 @@ def test_text_stays_text(page_of):
     for text in page, evaluation.table():
         assert r"\x1b[2J\x9b\u202e\udc80\x00" in text
         assert not re.search("[\0\x1b\x9b\u202e]", text)
+
+
+def test_tool_calls_and_images_are_named(page_of):
+    evaluation = training(1, 2, size=1)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    call = {"type": "function", "function": {"name": "zoom", "arguments": {}}}
+    chat = [
+        {"role": "user", "content": [image, {"type": "text", "text": "Who?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    evaluation.examples = read_examples([{"messages": chat}])
+    page = page_of(evaluation)
+    assert "[image_url]\nWho?" in page and "zoom" in page and "AAAA" not in page
 
 
 def test_the_size_is_bounded(page_of):

@@ -103,7 +103,12 @@ def _compare(ranked: list[Row], by: str) -> None:
     for (row, difference), margin in zip(tested, found, strict=True):
         row.verdict = "worse" if abs(difference) > margin else "indistinguishable"
         if math.isfinite(abs(difference) + margin):
-            row.interval = difference - margin, difference + margin
+            limit = 1.0 if _is_share(reference) and _is_share(row.result.metrics[by]) else math.inf
+            row.interval = max(difference - margin, -limit), min(difference + margin, limit)
+
+
+def _is_share(metric: Metric) -> bool:
+    return isinstance(metric, MacroF1) or bool(np.isin(metric.values, (0, 1)).all())
 
 
 def _num_differing(one: Metric, other: Metric) -> int:

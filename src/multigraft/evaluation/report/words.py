@@ -49,6 +49,12 @@ def is_undecided(row: Row) -> bool:
 def conclusion(evaluation: Evaluation, ranking: Ranking) -> str:
     if not ranking.ranked:
         return "Nothing could be scored."
+    num_missing = len(ranking.rows) - len(ranking.ranked)
+    missing = f" {num_missing:,} could not be ranked." if num_missing else ""
+    return _of_the_best(evaluation, ranking) + missing
+
+
+def _of_the_best(evaluation: Evaluation, ranking: Ranking) -> str:
     best, *others = ranking.ranked
     who = "The base model" if best.result.adapter is None else name(best.result)
     by, examples = escape(ranking.by), count(len(evaluation.examples), "example")
