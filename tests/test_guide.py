@@ -26,7 +26,7 @@ def test_the_guide(tmp_path, monkeypatch):
                 command = f"export no_proxy='*'; {line.replace('localhost:8000', address)}"
                 printed[second] = run("sh", "-c", command, cwd=".")
 
-    assert re.search(r"sql|json|pirate", printed["eval"])[0] == "sql"
+    assert re.search(r"^1 +sql ", printed["eval"], re.M)
     assert "SELECT" in (tmp_path / "build/guide/report.html").read_text()
     assert "SELECT COUNT" in printed["localhost:8000/v1/chat/completions"]
     assert printed["rollback"].strip().removeprefix("support@")[:8] in printed["versions"]
