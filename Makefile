@@ -28,6 +28,7 @@ ECOSYSTEM := \
 	tests/compat/test_threads.py \
 	tests/compat/test_trl.py \
 	tests/evaluation/test_report_in_browser.py \
+	tests/evaluation/test_models.py \
 	tests/images/test_adapter_kinds.py \
 	tests/images/test_tower_variants.py \
 	tests/jobs/test_sheets.py \
