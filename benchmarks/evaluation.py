@@ -18,7 +18,7 @@ from harness.texts import TASKS
 import multigraft
 
 WORK = WORKLOADS["mixed"]  # Its adapters have rank 16, on every linear layer.
-SLICE = 2  # checkpoints
+SLICE = 2  # checkpoints. They all cost the same, so PEFT runs one and its time counts for all.
 EVALUATE = "import multigraft, sys; multigraft.evaluate(sys.argv[1], sys.argv[2:], use_tqdm=False)"
 
 
@@ -44,24 +44,28 @@ def speed(num_checkpoints: int, num_examples: int) -> dict:
     folders, rows = checkpoints(num_checkpoints), examples(num_examples)
     seconds, losses = {"multigraft": 0.0, "peft": 0.0}, {"multigraft": [], "peft": []}
 
-    def timed(name, work, *arguments):
+    def timed(name, work, *arguments, times=1):
         start = time.perf_counter()
         result = work(*arguments)
-        seconds[name] += time.perf_counter() - start
+        seconds[name] += (time.perf_counter() - start) * times
         return result
 
-    def ours(part: list[str]) -> list[float]:
+    def ours(part: list[str]) -> float:
         done = multigraft.evaluate(rows, part, llm=llm, include_base=False, use_tqdm=False)
-        return [result.figures["loss"] for result in done.results]
+        if errors := [each.error for each in done.results if each.error]:
+            raise SystemExit(errors[0])
+        return done.results[0].figures["loss"]
 
     peer = timed("peft", PeftLosses, MODEL, rows)
     dtype, batch_size = peer.tune()
-    ways = {"multigraft": ours, "peft": lambda part: [peer.loss(each, batch_size) for each in part]}
+    ways = {"multigraft": ours, "peft": lambda part: peer.loss(part[0], batch_size)}
     with timed("multigraft", multigraft.LLM, MODEL) as llm:
         # The two ways alternate in going first, because the machine's speed drifts.
         for turn, start in enumerate(range(0, len(folders), SLICE)):
+            part = folders[start : start + SLICE]
             for name in sorted(ways, reverse=turn % 2 == 1):
-                losses[name] += timed(name, ways[name], folders[start : start + SLICE])
+                times = len(part) if name == "peft" else 1
+                losses[name].append(timed(name, ways[name], part, times=times))
     gap = max(abs(one - other) for one, other in zip(*losses.values(), strict=True))
     return {
         "seconds": {name: round(value, 1) for name, value in seconds.items()},

@@ -139,7 +139,12 @@ BUGS = [
         "blocks[table.first(sequence.num_computed) :]",
         "blocks",
     ),
-    Bug("blocks behind the window are kept", CACHE, "table.release(unseen,", "table.release((),"),
+    Bug(
+        "blocks behind the window are kept",
+        CACHE,
+        "table.release(unseen, sequence.group.request.is_transient)",
+        "pass",
+    ),
     Bug(
         "a windowed table takes the whole prompt at once",
         CACHE,

@@ -26,10 +26,10 @@ PROMPT_BUGS = [
     Bug(
         "pooling: a request takes a block for a next token",
         SCHEDULER,
-        "not sequence.group.is_pooling",
+        "sequence.group.request.max_tokens",
         "True",
     ),
-    Bug("pooling: a text is kept as an answer", DRAFTS, "not sequence.group.is_pooling", "True"),
+    Bug("pooling: a text is kept as an answer", DRAFTS, "sequence.group.request.max_tokens", "True"),
     # Activated LoRA.
     Bug("activation: a chunk passes it", BUDGET, "sequence.num_ready", "num_pending"),
     Bug("activation: it comes a token late", GROUP, "start <= position", "start < position"),

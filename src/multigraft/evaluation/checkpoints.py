@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.errors import InvalidRequestError, ModelError, OverloadedError
+from multigraft.errors import EngineClosedError, InvalidRequestError, ModelError, MultigraftError
 from multigraft.evaluation.results import Result
 from multigraft.lora.remote.url import is_url, path_or_url
 from multigraft.lora.source.adapter_dir import open_adapter_dir
@@ -31,7 +31,9 @@ class Candidate(NamedTuple):
     def failing_alone(self) -> Iterator[None]:
         try:
             yield
-        except (InvalidRequestError, OverloadedError) as error:
+        except EngineClosedError:
+            raise
+        except MultigraftError as error:
             self.result.error = str(error)
 
 
