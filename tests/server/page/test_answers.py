@@ -112,17 +112,16 @@ def test_every_status_stays_in_view_under_long_answers(tiny, visit, models):
     expect(page.get_by_label("Max tokens")).to_be_focused()
 
 
-def test_answers_are_in_view_on_a_phone(tiny, visit):
-    page = visit(tiny)
+@pytest.mark.parametrize("num_columns", [1, 4])
+def test_answers_are_in_view_on_a_phone(tiny, visit, num_columns):
+    page = visit(tiny, picks(*"bcde"[:num_columns]))
     page.set_viewport_size({"width": 375, "height": 667})
     expect(page.get_by_label("Search models")).to_be_hidden()
+    page.get_by_text(f"{num_columns} picked").click()
+    expect(page.get_by_label("Search models")).to_be_visible()
     ask(page, "Once upon", 300)
-    answers(page, 4)
+    answers(page, num_columns)
     first = page.get_by_role("article").first
     expect(first).to_be_in_viewport(ratio=0.99)
     box = first.bounding_box()
     assert box["y"] + box["height"] < page.get_by_label("Follow-up").bounding_box()["y"]
-
-    page.get_by_text("4 picked").click()
-    pick(page, "g")
-    expect(page.get_by_role("article")).to_have_count(5)

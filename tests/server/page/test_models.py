@@ -23,6 +23,11 @@ from tests.server.page.using import (
 from tests.server.running import serving
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}"
+PASTE = """(field, bytes) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+    field.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +80,10 @@ def test_an_image_goes_with_its_turn_and_a_bad_one_is_named(tiny, visit, tmp_pat
     expect(page.get_by_role("article")).to_have_count(4)
     expect(page.get_by_role("button", name="Add image")).to_be_hidden()
 
-    def attach(form, data):
+    def attach(data):
         (tmp_path / "image.png").write_bytes(data)
         with page.expect_file_chooser() as chooser:
-            page.locator(form).get_by_role("button", name="Add image").press("Enter")
+            page.locator("#ask").get_by_role("button", name="Add image").press("Enter")
         chooser.value.set_files(tmp_path / "image.png")
 
     files, questions = [], []
@@ -91,11 +96,11 @@ def test_an_image_goes_with_its_turn_and_a_bad_one_is_named(tiny, visit, tmp_pat
 
     with serving(make_model("smolvlm", tmp_path / "model")) as server:
         page = visit(server)
-        attach("#ask", files[0])
+        attach(files[0])
         expect(page.locator("#ask img")).to_have_js_property("naturalWidth", 56)
         ask(page, "what is that", 8)
         answers(page, 1)
-        attach("#continue", files[1])
+        page.get_by_label("Follow-up").evaluate(PASTE, [*files[1]])
         follow_up(page, "hello")
         expected = chat(server, None, questions, 8)
         assert answers(page, 1) == [expected]
@@ -105,9 +110,9 @@ def test_an_image_goes_with_its_turn_and_a_bad_one_is_named(tiny, visit, tmp_pat
         ask(page, "what is that", 8)
         assert answers(page, 1) == [chat(server, None, ["what is that"], 8)] != [expected[:1]]
 
-        attach("#ask", bytes(33 << 20))
+        attach(bytes(33 << 20))
         expect(page.get_by_role("alert")).to_contain_text("32 MiB")
-        attach("#ask", b"%PDF-1.7")
+        attach(b"%PDF-1.7")
         ask(page, "what is that", 8)
         expect(page.get_by_role("alert")).to_contain_text("is a PDF")
 
