@@ -29,7 +29,9 @@ PROMPT_BUGS = [
         "sequence.group.request.max_tokens",
         "True",
     ),
-    Bug("pooling: a text is kept as an answer", DRAFTS, "sequence.group.request.max_tokens", "True"),
+    Bug(
+        "pooling: a text is kept as an answer", DRAFTS, "sequence.group.request.max_tokens", "True"
+    ),
     # Activated LoRA.
     Bug("activation: a chunk passes it", BUDGET, "sequence.num_ready", "num_pending"),
     Bug("activation: it comes a token late", GROUP, "start <= position", "start < position"),

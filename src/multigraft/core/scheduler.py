@@ -181,7 +181,7 @@ class Scheduler:
                 self._preempt(next(victims))
         for sequence in self.running if self._config.runs_ahead else ():
             # A back end that runs ahead also gets a place for the next token, if blocks are free.
-            if sequence.capacity == len(sequence.tokens) and not sequence.group.is_pooling:
+            if sequence.capacity == len(sequence.tokens) and sequence.group.request.max_tokens:
                 self.cache.grow(sequence, sequence.capacity + 1)
 
     def _allocate(self, sequence: Sequence, hit: Hit) -> bool:
