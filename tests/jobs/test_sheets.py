@@ -1,9 +1,12 @@
 """`multigraft batch` on a spreadsheet."""
 
 import csv
+import json
 import shutil
+from itertools import compress
 
 import pytest
+from transformers import AutoTokenizer
 
 from multigraft import LLM, SamplingParams
 from tests.jobs import rig
@@ -65,6 +68,48 @@ def test_each_adapter_gets_a_column_and_a_broken_one_fails_alone(sheet, make_ada
     assert sheet.target.read_bytes().startswith(b"\xef\xbb\xbf")
 
 
+def test_a_cell_has_every_label_that_holds_or_every_score(sheet, tmp_path):
+    labels = [*"abcdefgh"]
+    several = classifier(
+        sheet.model, tmp_path / "several", labels, problem_type="multi_label_classification"
+    )
+    scores = classifier(sheet.model, tmp_path / "scores", 2, problem_type="regression")
+    assert sheet.run("--adapter", several.path, "--adapter", scores.path, "--dtype", "float32") == 0
+    tokenizer = AutoTokenizer.from_pretrained(sheet.model)
+    for text, row in zip(PROMPTS, sheet.rows()[1::2], strict=True):
+        tokens = tokenizer.encode(text)
+        holding = [*compress(labels, several(tokens) > 0)]
+        assert 1 < len(holding) < len(labels)
+        assert row[3] == ", ".join(holding)
+        assert json.loads(row[4]) == pytest.approx(scores(tokens), abs=1e-4)
+
+
+def test_the_name_of_the_output_decides_between_tabs_and_commas(sheet, tmp_path):
+    (source := tmp_path / "in.tsv").write_text("n\tprompt\n1\ta,=1+1\n", encoding="utf-16")
+    sheet.source = source
+    assert sheet.run() == 0
+    assert sheet.target.read_bytes().startswith('\ufeff"n","prompt","base"\r\n"1","a,='.encode())
+    sheet.source, sheet.target = sheet.target, tmp_path / "out.tsv"
+    assert sheet.run() == 0
+    assert sheet.target.read_bytes().startswith('\ufeff"n"\t"prompt"\t'.encode())
+
+
+def test_a_file_of_requests_is_one_under_any_name(sheet, tmp_path, caplog):
+    lines = [rig.request(number) | {"text": "a note"} for number in (1, 2)]
+    begun, model = tmp_path / "out.jsonl", ("--model", sheet.model)
+    assert rig.batch("-i", rig.write(sheet.source, lines[:1]), "-o", begun, *model) == 0
+    kept = begun.rename(sheet.target).read_bytes()
+    assert rig.batch("-i", rig.write(sheet.source, lines), "-o", sheet.target, *model) == 0
+    assert sheet.target.read_bytes().startswith(kept)
+    assert [line["custom_id"] for line in rig.read(sheet.target)] == [1, 2]
+    assert "gets JSON Lines and is no table" in caplog.text
+
+    rig.write(sheet.source, [{"custom_id": 1, "prompt": "A row"}])
+    sheet.target = tmp_path / "table.csv"
+    assert sheet.run() == 0
+    assert b'"custom_id","prompt","base"' in sheet.target.read_bytes()
+
+
 def test_it_resumes_and_never_mixes_answers(sheet, make_adapter, tmp_path):
     adapter = "--adapter", make_adapter(sheet.model, path=tmp_path / "a")
     assert sheet.run(*adapter) == 0
@@ -112,7 +157,7 @@ def test_what_is_refused_leaves_no_file(sheet, tmp_path):
     (link := tmp_path / "link.csv").symlink_to(sheet.source)
     sheet.target = link
     assert "is the input" in sheet.run("--overwrite")
-    assert "are for tables" in rig.batch("-i", "in.jsonl", "-o", "out.jsonl", "--system", "S")
+    assert "are for a table" in rig.batch("-i", "in.jsonl", "-o", "out.jsonl", "--system", "S")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["in.csv", "link.csv", "out.csv"]
     assert (sheet.source.read_bytes(), (tmp_path / "out.csv").read_text()) == (
         INPUT.encode(),

@@ -160,5 +160,10 @@ def test_a_formula_is_written_as_text_and_read_back_as_it_was(read, separator, e
     assert csv_bytes([["\rf"]], ",", "utf-8") == b'"\'\rf"\r\n'
 
 
+def test_what_is_no_text_is_spelled_out(read):
+    table = read(csv_bytes([["prompt"], ["\0=1+1"], ["\ud800"]], ",", "utf-8-sig"))
+    assert cells(table, "prompt") == [(r"\x00=1+1",), (r"\ud800",)]
+
+
 def test_an_apostrophe_in_any_other_file_is_text(read):
     assert cells(read("\ufeffprompt,n\n'-' means?,1\n"), "prompt") == [("'-' means?",)]

@@ -64,17 +64,18 @@ def batch(
     # These imports are here, so that the other commands do not wait for FastAPI.
     from multigraft.jobs.identity import Identity
     from multigraft.jobs.job import open_job
-    from multigraft.jobs.sheets.input import Asking, SheetInput, is_table, read_prompts
+    from multigraft.jobs.sheets.input import Asking, SheetInput, is_table_job, read_prompts
     from multigraft.jobs.sheets.output import SheetOutput
 
     asking, prompts = Asking(system, raw, max_tokens, temperature), None
-    if is_table(input_file) or is_table(output_file):
+    if is_table_job(input_file, output_file):
         prompts = read_prompts(input_file, prompt_column)
         sheet = SheetOutput(output_file, input_file, overwrite)
     elif asking != Asking() or prompt_column or overwrite:
         raise InvalidRequestError(
             "--prompt-column, --system, --raw, --max-tokens, --temperature and --overwrite are "
-            "for tables; name an output that ends in .csv, or set the fields in each line's body"
+            "for a table of prompts, whose output ends in .csv; in a file of requests, set the "
+            "fields in each line's body"
         )
     settings = replace(read_settings(**server_flags), is_batch_job=True)
     settings, options = choose_models(settings, options, None, adapter or [])

@@ -10,7 +10,7 @@ from multigraft.api.pooling_params import PoolingParams
 from multigraft.engine.inputs import Chat, RawRequest, TokenizeOptions
 from multigraft.errors import InvalidRequestError
 from multigraft.evaluation.checkpoints import Candidate
-from multigraft.evaluation.labels import expected_labels, label_metrics, predicted_labels
+from multigraft.evaluation.labels import expected_labels, label_metrics
 from multigraft.evaluation.task import Task, by_prefix
 from multigraft.evaluation.tokens import blaming
 from multigraft.lora.blend import ResolvedAdapters
@@ -49,6 +49,6 @@ class Classifying(Task[list[Sequence[int]]]):
         for _, index, output in self._outputs(wanted):
             assert output.pooled
             probabilities[index] = output.pooled.data
-        predicted, result = predicted_labels(probabilities, pooler), candidate.result
+        predicted, result = pooler.predicted(probabilities), candidate.result
         result.metrics = label_metrics(expected_labels(self.examples, pooler), predicted)
         result.answers = [", ".join(compress(pooler.labels, row)) for row in predicted]

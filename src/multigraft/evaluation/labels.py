@@ -21,7 +21,7 @@ _BITS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true
 
 def expected_labels(examples: Sequence[Example], pooler: Pooler) -> Flags:
     """Labels are names or ids. Several are a list of those, or a 0 or 1 for each label."""
-    if pooler.activation not in ("softmax", "sigmoid") or not pooler.use_activation:
+    if not pooler.predicts_labels:
         raise InvalidRequestError("it gives a score and no label, so it has no accuracy or F1")
     names = [name.strip() for name in pooler.labels]
     is_multiple = pooler.activation == "sigmoid"
@@ -47,13 +47,6 @@ def expected_labels(examples: Sequence[Example], pooler: Pooler) -> Flags:
                 f"to {len(names) - 1}, or one of {', '.join(names):.300}"
             )
         flagged[[known[each] for each in row]] = True
-    return flags
-
-
-def predicted_labels(probabilities: NDArray[np.float32], pooler: Pooler) -> Flags:
-    if pooler.activation == "sigmoid":
-        return probabilities > 0.5
-    flags: Flags = probabilities.argmax(axis=1)[:, None] == np.arange(pooler.width)
     return flags
 
 

@@ -31,6 +31,7 @@ from multigraft.model.configured import (
 )
 from multigraft.model.files.hub import Hub
 from multigraft.model.gguf.source import find_gguf
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.server.settings import ServerSettings
 from multigraft.text.tokenizer_files.folder import other_vocabulary_files
 from multigraft.text.tokenizer_files.gguf.load import gguf_tokenizer_digest
@@ -144,13 +145,14 @@ class Identity:
             names += sorted(found, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(20), name))
         return [*dict.fromkeys(names)]
 
-    def classifies(self, adapter: str | None) -> bool:
-        """Whether it gives a text a label. An unusable adapter is left to fail its requests."""
+    def classifier(self, adapter: str | None) -> Pooler | None:
+        """Its pooler, if it classifies texts. An unusable adapter is left to fail its requests."""
         pooler = None
         with suppress(AdapterError, ModelError, OverloadedError):
             if adapter and (folder := self._folder(adapter)):
                 pooler = check_folder(self._reader, folder, None).ref.pooler
-        return (pooler or self._reader.model.pooler).purpose == "classify"
+        pooler = pooler or self._reader.model.pooler
+        return pooler if pooler.purpose == "classify" else None
 
     def computes_as_at(self, context: int) -> bool:
         """LongRoPE has two sets of frequencies, and the context length picks one for all tokens."""

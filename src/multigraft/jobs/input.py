@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -12,6 +14,7 @@ from multigraft.errors import InvalidRequestError
 from multigraft.jobs.lines import MAX_LINE_BYTES, Line, parse
 
 _CHUNK_BYTES = 1 << 16
+_NUM_FIRST_LINES = 100
 
 
 class Source(Protocol):
@@ -103,6 +106,13 @@ class InputFile:
             f"{self.name} {layout}; expected JSON Lines, with one whole request on each line, "
             f"as jq -c '{selection}' writes it"
         )
+
+
+def has_requests(path: Path) -> bool:
+    """Whether one of the file's first lines is a request."""
+    with suppress(InvalidRequestError, OSError), closing(InputFile(path)) as file:
+        return any(not line.problem for *_, line in islice(file.scan(), _NUM_FIRST_LINES))
+    return False
 
 
 def check_encoding(file: BinaryIO, name: str) -> None:

@@ -12,7 +12,8 @@ _NEGATIVE_NUMBER = re.compile(r"-[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?%?", re.A)
 
 def csv_bytes(rows: Iterable[Iterable[str]], separator: str, encoding: str) -> bytes:
     text = "".join(csv_line(cells, separator) for cells in rows)
-    return text.encode(encoding, errors="backslashreplace")  # JSON can hold a lone surrogate.
+    # JSON can hold a lone surrogate, and a NUL, which some readers refuse and others skip.
+    return text.replace("\0", r"\x00").encode(encoding, errors="backslashreplace")
 
 
 def csv_line(cells: Iterable[str], separator: str) -> str:

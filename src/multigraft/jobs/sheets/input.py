@@ -11,6 +11,7 @@ from typing import Any
 from multigraft.api.sampling_params import SamplingParams
 from multigraft.errors import InvalidRequestError
 from multigraft.jobs.identity import Identity
+from multigraft.jobs.input import has_requests
 from multigraft.jobs.lines import CHAT_URL, COMPLETIONS_URL, CustomId, Line, parse
 from multigraft.server.errors import to_json
 from multigraft.server.pooling.paths import CLASSIFY_PATH
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 PROMPT_HEADINGS = ("prompt", "question", "text")
 BASE = "base"  # the heading of the answers where there is no adapter
+
+# Formats that cannot be read count too, so that the reader's message names them.
+_TABLE_SUFFIXES = (*CSV_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,14 @@ class Asking:
             raise InvalidRequestError("--system needs the chat template; drop it, or --raw")
 
 
-def is_table(path: Path) -> bool:
-    """Formats that cannot be read count too, so that the reader's message names them."""
-    return path.suffix.lower() in (*CSV_SUFFIXES, ".xlsx", ".xls", ".ods", ".parquet")
+def is_table_job(source: Path, target: Path) -> bool:
+    """The names decide, but a file of requests is one under any name."""
+    named = [path for path in (source, target) if path.suffix.lower() in _TABLE_SUFFIXES]
+    if not named or not has_requests(source):
+        return bool(named)
+    if target in named:
+        logger.warning("%s has requests, so %s gets JSON Lines and is no table", source, target)
+    return False
 
 
 def read_prompts(path: Path, column: str | None) -> Prompts:
@@ -78,7 +87,7 @@ class SheetInput:
     def __init__(self, prompts: Prompts, asking: Asking, identity: Identity) -> None:
         self.prompts, self.name = prompts, prompts.table.name
         self.models: Sequence[str | None] = identity.adapter_names() or [None]
-        self._classifiers = {name for name in self.models if identity.classifies(name)}
+        self.classifiers = {name: identity.classifier(name) for name in self.models}
         self._rows, self._asking = [*prompts.texts], asking
         self._temperature = asking.temperature
         if asking.temperature is None and "temperature" not in identity.generation_defaults:
@@ -109,7 +118,7 @@ class SheetInput:
     def _request(self, position: int) -> bytes:
         rank, column = divmod(position, len(self.models))
         row, model = self._rows[rank], self.models[column]
-        url, body = self._body(self.prompts.texts[row], model in self._classifiers)
+        url, body = self._body(self.prompts.texts[row], bool(self.classifiers[model]))
         body |= {"model": model} if model else {}
         # A row's number is the same however the file is saved, and its line is not.
         return to_json({"custom_id": f"row {row + 1}: {model or BASE}", "url": url, "body": body})

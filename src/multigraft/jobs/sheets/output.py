@@ -7,14 +7,17 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from multigraft.errors import InvalidRequestError
 from multigraft.jobs.identity import Identity
 from multigraft.jobs.job import BatchJob, StaleAnswerError, open_job, os_errors
 from multigraft.jobs.sheets.input import BASE, PROMPT_HEADINGS, SheetInput
+from multigraft.model.pooling.pooler import Pooler
 from multigraft.tables.reader import CSV_SUFFIXES
 from multigraft.tables.table import folded
 from multigraft.tables.writer import csv_bytes
@@ -28,7 +31,7 @@ class SheetOutput:
 
     def __init__(self, path: Path, source: Path, overwrites: bool) -> None:
         self._name, self._overwrites = str(path), overwrites
-        self._is_tsv = path.suffix.lower() == ".tsv"
+        self._is_tsv, self._is_from_tsv = (each.suffix.lower() == ".tsv" for each in (path, source))
         self._path = Path(os.path.realpath(path)) if path.is_symlink() else path
         self._folder = Path(f"{self._path}.job")
         self._digests = self._folder / "written.sha256"
@@ -58,8 +61,12 @@ class SheetOutput:
 
     def write(self, source: SheetInput, job: BatchJob) -> None:
         table = source.prompts.table
-        separator = "\t" if self._is_tsv else table.separator
-        data = csv_bytes(self._rows(source, job.answers()), separator, table.encoding)
+        separator, encoding = table.separator, table.encoding
+        if self._is_tsv:
+            separator = "\t"
+        elif self._is_from_tsv:  # A spreadsheet would split it at the commas within cells.
+            separator, encoding = ",", "utf-8-sig"
+        data = csv_bytes(self._rows(source, job.answers()), separator, encoding)
         (draft := self._folder / "draft").write_bytes(data)
         with self._digests.open("a") as file:  # It goes first, so that a kill orphans no table.
             print(hashlib.sha256(data).hexdigest(), file=file)
@@ -91,15 +98,19 @@ class SheetOutput:
         yield [*table.columns.values(), *added]
         for index, row in enumerate(table.rows):
             cells = [_text(row.cells.get(key)) for key in table.columns]
-            for heading in added:
+            for model, heading in zip(source.models, added, strict=True):
                 answer = next(answers) if index in source.prompts.texts else None
-                if answer and answer["error"]:
+                if answer is None:
+                    cells.append("")
+                elif answer["error"]:
                     cause = answer["error"]["message"].partition(": ")[2]  # after the job's line
                     cells.append(f"[failed: {cause}]")
                     failure = f"on line {row.line}, for {heading}: {cause}"
                     self.first_failure = self.first_failure or failure
+                elif classifier := source.classifiers[model]:
+                    cells.append(_labels(answer["response"]["body"], classifier))
                 else:
-                    text, is_cut = _answer(answer["response"]["body"]) if answer else ("", False)
+                    text, is_cut = _answer(answer["response"]["body"])
                     cells.append(text)
                     num_cut += is_cut
             yield cells
@@ -119,12 +130,16 @@ def _headings(names: list[str], existing: list[str]) -> list[str]:
     return headings
 
 
+def _labels(body: dict[str, Any], classifier: Pooler) -> str:
+    scores = body["data"][0]["probs"]
+    if len(scores) == 1 or not classifier.predicts_labels:
+        return str(scores[0] if len(scores) == 1 else scores)
+    [holds] = classifier.predicted(np.array([scores], np.float32))
+    return ", ".join(compress(classifier.labels, holds)) or "[no label]"
+
+
 def _answer(body: dict[str, Any]) -> tuple[str, bool]:
     """A cell's text, and whether it was cut off."""
-    if "choices" not in body:
-        [item] = body["data"]
-        probs = item["probs"]
-        return str(probs[0] if len(probs) == 1 else item["label"] or probs.index(max(probs))), False
     [choice] = body["choices"]
     text = (choice["message"]["content"] if "message" in choice else choice["text"]) or ""
     if choice["finish_reason"] != "length":

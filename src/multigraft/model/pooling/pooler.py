@@ -90,6 +90,18 @@ class Pooler:
     def reads_lm_head(self) -> bool:
         return bool(self.answer_tokens or self.answer_words)
 
+    @property
+    def predicts_labels(self) -> bool:
+        """Whether a classifier's outputs are probabilities, unlike a regression's or logits."""
+        return self.use_activation and self.activation in ("softmax", "sigmoid")
+
+    def predicted(self, probabilities: Floats) -> NDArray[np.bool_]:
+        """Which labels hold in each row: the likeliest, or any number under a sigmoid."""
+        if self.activation == "sigmoid":
+            return probabilities > 0.5
+        flags: NDArray[np.bool_] = probabilities.argmax(axis=1)[:, None] == np.arange(self.width)
+        return flags
+
     def digest(self, head: Head) -> str:
         """Fields at their defaults are left out, so that a new field changes no digest."""
         usual = asdict(Pooler(generates=self.generates))  # which changes no pooled value
