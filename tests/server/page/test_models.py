@@ -75,6 +75,14 @@ def test_reasoning_is_folded_and_left_out_of_the_next_turn(reasoner, visit, flag
         expect(page.locator(".state").first).to_have_text("Cut off")
 
 
+def test_a_cut_by_the_server_does_not_point_to_max_tokens(tiny_model, visit):
+    with serving(tiny_model, "--override-generation-config", '{"max_new_tokens": 2}') as server:
+        page = visit(server)
+        ask(page, "Once upon", 8)
+        expect(page.locator(".state")).to_have_text("Cut off at the server's limit")
+        expect(page.get_by_role("button", name="at Max tokens")).to_be_hidden()
+
+
 def test_an_image_goes_with_its_turn_and_a_bad_one_is_named(tiny, visit, tmp_path):
     page = visit(tiny)
     expect(page.get_by_role("article")).to_have_count(4)

@@ -85,7 +85,8 @@ export class Column extends EventTarget {
         turn.isAnswered = true;
       }
       const isAtLimit = last.numTokens >= chat.settings.max_tokens;
-      this.#end(!last.isCut ? "Done" : isAtLimit ? "Cut off" : "Cut off: the context is full");
+      // That limit is the context, or a max_new_tokens that the operator has set.
+      this.#end(!last.isCut ? "Done" : isAtLimit ? "Cut off" : "Cut off at the server's limit");
     } catch (error) {
       if (!signal.aborted) this.#end("Failed", explain(error));
     }
