@@ -105,7 +105,7 @@ def test_one_error_names_every_bad_row(tmp_path):
         ({"train": []}, "one split"),
         (["Q"], "At row 0: the row is 'Q'"),
         ([{"text": "Q"}], "no pair of columns.*only 'text'"),
-        ([{"text": "Q", "label": [0, 1]}], "At row 0: label is"),
+        ([{"text": "Q", "label": [[0, 1]]}], "At row 0: label is"),
         ([{"prompt": "Q", "completion": each} for each in ("A", float("nan"))], "row 1: comp"),
         ("missing.csv", "cannot be read"),
     ],

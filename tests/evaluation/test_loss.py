@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from multigraft import LLM, evaluate
 from multigraft.engine.output_processor import OutputProcessor
-from multigraft.errors import InvalidRequestError
+from multigraft.errors import AdapterError, InvalidRequestError
 from tests.oracle import Oracle
 
 PAIRS = [
@@ -67,6 +67,8 @@ def test_chats_have_the_loss_of_peft(tiny, oracle, tokenizer, adapter):
     for result in done.results:
         check(result, oracle, result.adapter, [as_chat(tokenizer, each) for each in chats])
     assert "--raw" in done.notes[0]
+    capitals = [{"Prompt": "Say hi", "Completion": "Hi"}]
+    assert evaluate(capitals, llm=tiny, use_tqdm=False).notes == done.notes
 
 
 def test_raw_texts_are_joined_as_trl_joins_them(tiny, oracle, tokenizer):
@@ -126,6 +128,35 @@ def test_an_adapters_own_template_applies(tiny, oracle, tiny_model, adapter, tmp
     check(done.results[2], oracle, folder, [as_chat(own, turns)])
     assert [each.tokenization for each in done.results] == [0, 0, 1]
     assert f"{folder} cannot be compared with that of the base" in done.notes[0]
+
+
+def test_a_prompt_that_the_template_rewrites_is_not_scored(tiny, tokenizer, adapter, tmp_path):
+    folder = shutil.copytree(adapter, tmp_path / "own")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages[1:] %}<|im_start|>"
+        "{% if loop.last and m.role == 'user' %}{{ messages[0].content }}\n{% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    )
+    done = evaluate(PAIRS, folder, llm=tiny, system="Be brief.", use_tqdm=False)
+    wanted = [len(tokenizer.encode(each["completion"] + "<|im_end|>")) for each in PAIRS]
+    assert done.results[1].metrics["loss"].weights.tolist() == wanted
+
+
+def test_the_base_is_the_one_that_most_checkpoints_record(tiny_model, adapter, tmp_path):
+    folders = [shutil.copytree(adapter, tmp_path / name) for name in "abcd"]
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    tensors = load_file(tiny_model / "model.safetensors")
+    save_file({name: -each for name, each in tensors.items()}, other / "model.safetensors")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    for folder, base in zip(folders, (str(other), None), strict=False):
+        changed = config | {"base_model_name_or_path": base}
+        (folder / "adapter_config.json").write_text(json.dumps(changed))
+    done = evaluate(PAIRS, folders, num_threads=1, use_tqdm=False)
+    assert done.model == str(tiny_model)
+    assert [bool(each.figures) for each in done.results] == [True, False, True, True, True]
+    assert "was made for 'other'" in done.results[1].error
+    with pytest.raises(AdapterError, match="--model"):
+        evaluate(PAIRS, folders[:3])
 
 
 def test_checkpoints_come_in_order_and_a_broken_one_fails_alone(tiny, adapter, tmp_path):

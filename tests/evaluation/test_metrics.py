@@ -95,10 +95,26 @@ def test_a_classifier_gets_accuracy_and_f1(tiny, tiny_model, tmp_path):
     assert result.metrics["accuracy"].values.tolist() == [1, 0, 1]
     assert result.metrics["f1"].predicted.argmax(axis=1).tolist() == ids
     assert done.notes == ["The base is left out: it has no classification head."]
+    with pytest.raises(InvalidRequestError, match="leave out system"):
+        evaluate(rows, tmp_path, llm=tiny, system="Be brief.")
     with pytest.raises(InvalidRequestError, match=r"data\[3\]: the label is '3'; expected an id"):
         evaluate([*rows, {"text": "a", "label": 3}], tmp_path, llm=tiny)
     with pytest.raises(InvalidRequestError, match=r"data\[3\]: .*context length"):
         evaluate([*rows, {"text": "a " * 300, "label": 0}], tmp_path, llm=tiny)
+
+
+def test_a_multi_label_head_predicts_what_peft_does(tiny, tiny_model, tmp_path):
+    names = np.array(["bug", "billing", "urgent", "spam"])
+    made = classifier(
+        tiny_model, tmp_path, names.tolist(), problem_type="multi_label_classification"
+    )
+    wanted = np.array([made(tiny.engine.tokenizer.encode(each)) > 0 for each in QUESTIONS])
+    assert wanted.sum(axis=1).max() > 1 and not wanted.all()
+    labels = [names[row].tolist() for row in (wanted[0], ~wanted[1], wanted[2])]
+    rows = [{"text": text, "labels": own} for text, own in zip(QUESTIONS, labels, strict=True)]
+    [result] = evaluate(rows, tmp_path, llm=tiny, use_tqdm=False).results
+    assert result.metrics["accuracy"].values.tolist() == [1, 0, 1]
+    assert result.answers == [", ".join(names[row]) for row in wanted]
 
 
 def flags(names, cells, problem=None):

@@ -1,21 +1,27 @@
 """The choice of the base model, where a caller names only adapters."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from multigraft.api.engine_config import EngineConfig
-from multigraft.errors import ModelError
+from multigraft.errors import AdapterError, ModelError
 from multigraft.lora.base_model.check import BaseModelId, common_base
 from multigraft.lora.source.finder import Finder
 from multigraft.model.files.hub import Hub
 
 
 @contextmanager
-def chosen_model(options: dict[str, Any], adapters: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """Without `--model`, take the base that the adapters record, else the default."""
+def chosen_model(
+    options: dict[str, Any], adapters: Iterable[str], by_majority: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Without `--model`, take the base that the adapters record, else the default.
+
+    Adapters that disagree are refused, unless `by_majority` and over half record the same base.
+    """
     config = EngineConfig.from_options(options)
-    base = None if "model" in options else _recorded_base(config, adapters)
+    base = None if "model" in options else _recorded_base(config, adapters, by_majority)
     if base is None:
         yield {"model": config.model} | options
         return
@@ -29,12 +35,20 @@ def chosen_model(options: dict[str, Any], adapters: Iterable[str]) -> Iterator[d
         ) from error
 
 
-def _recorded_base(config: EngineConfig, adapters: Iterable[str]) -> BaseModelId | None:
+def _recorded_base(
+    config: EngineConfig, adapters: Iterable[str], by_majority: bool
+) -> BaseModelId | None:
     hub = Hub(config.download_dir, config.hf_token)
     finder = Finder(config, hub)
-    bases = {
-        BaseModelId(base.name, config.revision or base.revision): adapter
+    recorded = [
+        (BaseModelId(base.name, config.revision or base.revision), adapter)
         for adapter in adapters
         if (base := finder.base(adapter))
-    }
-    return common_base(bases, hub) if bases else None
+    ]
+    try:
+        return common_base(dict(recorded), hub) if recorded else None
+    except AdapterError:
+        [(usual, count)] = Counter(base for base, _ in recorded).most_common(1)
+        if not by_majority or 2 * count <= len(recorded):
+            raise
+        return common_base({usual: dict(recorded)[usual]}, hub)

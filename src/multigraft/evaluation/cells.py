@@ -35,6 +35,13 @@ def read_completion(key: str, value: object) -> list[Message]:
 
 
 def read_label(key: str, value: object) -> str:
+    """Several labels become a list in JSON, as a cell of CSV has them."""
+    if isinstance(value, list | tuple):
+        return json.dumps([_one_label(key, each) for each in value], ensure_ascii=False)
+    return _one_label(key, value)
+
+
+def _one_label(key: str, value: object) -> str:
     if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     return read_text(key, value).strip()

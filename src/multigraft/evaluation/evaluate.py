@@ -79,7 +79,7 @@ def evaluate(
         raise InvalidRequestError("there is nothing to evaluate; give an adapter, or keep the base")
     with ExitStack() as stack:
         if llm is None:
-            with chosen_model(options, _readable(found, config)) as chosen:
+            with chosen_model(options, _readable(found, config), by_majority=True) as chosen:
                 llm = stack.enter_context(LLM(**chosen))
         engine, notes = llm.engine, []
         base = [Candidate(None, Result(None))] if include_base else []
@@ -87,6 +87,11 @@ def evaluate(
         if _classifies(engine, found or base, examples):
             if metrics:
                 raise InvalidRequestError("a classifier writes no answers; leave out the metrics")
+            if system or chat_template_kwargs:
+                raise InvalidRequestError(
+                    "a classifier reads each example as it is; leave out system and "
+                    "chat_template_kwargs"
+                )
             task = Classifying(engine, examples)
             if base and engine.model.pooler.kind != "classify":
                 base = []
@@ -160,12 +165,8 @@ def _run(task: Task[Any], ready: Sequence[Candidate], use_tqdm: bool | Callable[
             if any(each.result.error for each in together):
                 bar.update((start + len(together)) * each_total - bar.n)
     for result in (each.result for each in ready if each.result.error):
-        result.metrics, result.answers, result.num_cut_off, result.tokenization = (
-            {},
-            None,
-            None,
-            None,
-        )
+        result.metrics = {}
+        result.answers = result.num_cut_off = result.tokenization = None
 
 
 def _load(engine: Engine, candidate: Candidate, stack: ExitStack) -> Candidate:

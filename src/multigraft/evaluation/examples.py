@@ -46,6 +46,11 @@ class Example:
     is_label: bool
     row: Mapping[str, Any]
 
+    def cell(self, heading: str) -> Any:
+        """As with any heading, letter case and surrounding spaces do not count."""
+        found = (value for key, value in self.row.items() if str(key).strip().lower() == heading)
+        return next(found, None)
+
     @property
     def messages(self) -> list[Message]:
         chat = as_chat(self.prompt)

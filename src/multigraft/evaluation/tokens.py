@@ -4,13 +4,14 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple
 
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import Chat
 from multigraft.errors import AdapterError, InvalidRequestError
+from multigraft.evaluation.cells import from_assistant
 from multigraft.evaluation.examples import Example
 from multigraft.text.chat.image_parts import image_parts
 from multigraft.text.vocabulary import Vocabulary
@@ -53,8 +54,7 @@ class Format:
 
     def text(self, example: Example) -> str:
         text = str(example.prompt)
-        cells = {str(key).strip().lower(): value for key, value in example.row.items()}
-        instruction = cells.get("instruction")
+        instruction = example.cell("instruction")
         if isinstance(instruction, str) and f"{text}\n\n".startswith(f"{instruction}\n\n"):
             given = text.removeprefix(instruction).removeprefix("\n\n")
             text = _ALPACA.format(
@@ -68,34 +68,46 @@ def tokenize(
 ) -> Tokens:
     """As in TRL, the answer begins where the prompt alone and the whole text part."""
     tokenizer = vocabulary.tokenizer
+
+    def encoded(chat: Chat) -> Sequence[int]:
+        if image_parts(chat.messages):
+            return run(engine.tokenize(chat, adapter, None))[0]
+        return tokenizer.encode(chat.render(vocabulary), False)
+
+    prompt: Sequence[int]
+    whole: Sequence[int]
     with blaming(example):
         if not form.is_chat(example, vocabulary):
             text, end = form.text(example), str(tokenizer.special_tokens.get("eos_token") or "")
             both = text, text + example.reference.removesuffix(end) + end
             prompt, whole = map(tokenizer.encode, both)
+            first = _num_shared(prompt, whole)
         elif not tokenizer.has_chat_template:
             raise InvalidRequestError(
                 "messages need a chat template, and there is none; use prompt and completion, or "
                 "a model or tokenizer that has one"
             )
         else:
-            chats = form.chat(example, False), form.chat(example, True)
-            prompt, whole = (
-                run(engine.tokenize(chat, adapter, None))[0]
-                if image_parts(chat.messages)
-                else tokenizer.encode(chat.render(vocabulary), False)
-                for chat in chats
-            )
+            prompt, whole = encoded(form.chat(example, False)), encoded(form.chat(example, True))
+            if (first := _num_shared(prompt, whole)) < len(prompt) - 1:
+                # A template may write the prompt differently once it is answered, as by leaving
+                # out its system message. Another answer shows where the prompt ends then.
+                other = replace(example, answer=from_assistant("~"))
+                first = max(first, _num_shared(encoded(form.chat(other, True)), whole))
         if (length := max(len(whole), len(prompt) + 1)) > engine.max_model_len:
             raise InvalidRequestError(
                 f"it has {length:,} tokens, and the context holds {engine.max_model_len:,} "
                 "(max_model_len); shorten it, or leave it out"
             )
-        parted = (at for at, one, other in zip(count(), prompt, whole) if one != other)
-        first = max(next(parted, len(prompt)), 1)  # Nothing predicts the first token.
+        first = max(first, 1)  # Nothing predicts the first token.
         if not prompt or first >= len(whole):
             raise InvalidRequestError("its prompt or its answer has no tokens; fill in both")
     return Tokens(array("i", prompt), array("i", whole), first)
+
+
+def _num_shared(one: Sequence[int], other: Sequence[int]) -> int:
+    parted = (at for at, left, right in zip(count(), one, other) if left != right)
+    return next(parted, min(len(one), len(other)))
 
 
 def as_prompt(example: Example, tokens: Sequence[int]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Writing(Task[list[Tokens]]):
         engine.require_generation(resolved)
         tokens = [tokenize(engine, adapter, vocabulary, each, form) for each in self.examples]
         for example in self.examples:
-            if isinstance(example.prompt, str) and "completion" in example.row:
+            if isinstance(example.prompt, str) and example.cell("completion") is not None:
                 self._has_templated_text |= form.is_chat(example, vocabulary)
             if self._scorers:
                 with blaming(example):
