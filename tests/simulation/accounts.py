@@ -62,8 +62,9 @@ def check_published(sequence, values, cache, device):
 def check_blocks(scheduler, config):
     for sequence in scheduler.running:
         assert not (sequence.draft or sequence.draft_specs), "a draft outlives its step"
+        request = sequence.group.request
         # Only a request that samples may have a place for a next token.
-        most = (len(sequence.tokens) - sequence.group.is_pooling) // config.block_size + 1
+        most = (len(sequence.tokens) - (not request.max_tokens)) // config.block_size + 1
         assert all(len(blocks) <= most for blocks in sequence.blocks), "blocks are hoarded"
     check_pools(scheduler.cache, scheduler.running, config)
 
@@ -104,6 +105,7 @@ def _check_pool(pool, held, num_blocks):
     touched = sorted([*holders, *pool._idle, *pool._empty])
     assert touched == list(range(pool._num_touched)), "a block is lost, or in two places"
     assert len(touched) <= num_blocks, "there are more blocks than the cache has"
+    assert pool._transient.keys() <= pool._idle.keys(), "a block in use would be evicted"
     assert len(pool._block_of) == len(pool._hash_of), "the prefix cache's two maps differ"
 
 

@@ -49,6 +49,10 @@ class Caller:
             if self.output.outputs[0].finish_reason != "stop":
                 del wanted[len(self.hidden) :]
             assert self.hidden == wanted, "its hidden states differ from its solo run's"
+        if (targets := self.request.targets) and self.output.outputs[0].finish_reason == "stop":
+            pairs = zip(self.solo[0].values[-len(targets) :], targets, strict=True)
+            total = sum(score(each + target) for each, target in pairs)
+            assert self.output.outputs[0].cumulative_logprob == total, "wrong scores of targets"
         for sample, (tokens, values) in zip(self.output.outputs, self.solo, strict=True):
             start, is_cut = len(prompt), sample.finish_reason in ("abort", "error")
             end = start + len(sample.token_ids) if is_cut else len(tokens)

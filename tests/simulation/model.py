@@ -206,7 +206,7 @@ def alone(request, blend, config, stop_text=STOP_TEXT, towers=()):
         push(values, token)
     if RAISES in prompt or None in values:
         return None
-    if request.first_hidden is not None:
+    if request.first_hidden is not None or request.targets:
         return [Solo(list(prompt), values)]
     samples = []
     for sample in range(request.rules.num_samples):

@@ -1,6 +1,6 @@
-"""Plausible bugs of hidden states and of activated LoRA."""
+"""Plausible bugs of hidden states, of targets and of activated LoRA."""
 
-from tests.simulation.bugs import BUDGET, GROUP, PREFIX, SCHEDULER, SEQUENCE, STEP, Bug
+from tests.simulation.bugs import BLOCKS, BUDGET, GROUP, PREFIX, SCHEDULER, SEQUENCE, STEP, Bug
 from tests.simulation.draft_bugs import DRAFTS, MODEL
 
 PROMPT_BUGS = [
@@ -31,6 +31,25 @@ PROMPT_BUGS = [
     ),
     Bug(
         "pooling: a text is kept as an answer", DRAFTS, "sequence.group.request.max_tokens", "True"
+    ),
+    # Targets and transient blocks.
+    Bug(
+        "targets: a chunk before the first takes some",
+        GROUP,
+        "max(end - first, 0)",
+        "end - first",
+    ),
+    Bug(
+        "targets: a preempted request scores them again",
+        SCHEDULER,
+        "self.num_preemptions += 1",
+        "self.num_preemptions += 1; (g := sequence.group).request.targets and g.__post_init__()",
+    ),
+    Bug(
+        "transient: a block that is not cached waits to be evicted",
+        BLOCKS,
+        "del self._holders[block]",
+        "del self._holders[block]; is_transient and self._transient.setdefault(block)",
     ),
     # Activated LoRA.
     Bug("activation: a chunk passes it", BUDGET, "sequence.num_ready", "num_pending"),

@@ -29,11 +29,12 @@ from tests.simulation.machine import Device, Folders, SlowLoader
 from tests.simulation.model import STOP_TEXT
 from tests.simulation.shares import simulate_floods
 from tests.simulation.speculators import make_speculation
-from tests.simulation.traffic import draw_kind, draw_processed, draw_setup
+from tests.simulation.traffic import draw_evaluated, draw_kind, draw_processed, draw_setup
 from tests.simulation.waits import Waits
 
 _FLOOD_EVERY = 8  # seeds
 _KINDS_EVERY = 3  # seeds, which have requests for hidden states, and activated LoRA
+_EVALUATED_EVERY = 7  # seeds, which have transient requests, and requests with targets
 _IMAGES_EVERY = 5  # seeds
 _MAX_TICKS = 5000  # far more than any seed's tokens, at one a step
 
@@ -84,6 +85,7 @@ class Simulation:
         self.calls, self.woken, self.open = {}, [], {}  # by queue; queues; by request's id
         self.commands, self.owners, self.held_since = deque(), {}, {}
         self.arrived, self._has_kinds = [], seed % _KINDS_EVERY == 0
+        self._has_evaluated = seed % _EVALUATED_EVERY == 0
         self.device = Device(setup, self.happens, self.rng, self._blame)
         self.folders = Folders(self.happens, self.rng, has_images)
         self.images = Images(self, patches) if has_images else None
@@ -162,7 +164,11 @@ class Simulation:
     @escapes
     def _schedule(self):
         self.waits.before([*self.loop._groups()])
+        scoring = [each for each in self.scheduler.running if each.group.request.targets]
         plan = self._real_schedule()
+        self.seen["preempted with targets"] += sum(
+            each not in self.scheduler.running and not each.group.ended for each in scoring
+        )
         accounts.check_plan(plan, self.setup.config)
         accounts.check_writes(plan, self.scheduler, self.seen)
         accounts.check_owners(plan, self.owners, self.setup.config)
@@ -264,6 +270,8 @@ class Simulation:
                 processed = draw_kind(self.rng, processed)
             if self.images:
                 processed = self.images.add_to(processed)
+            if self._has_evaluated:
+                processed = draw_evaluated(self.rng, processed)
             blend, towers = (
                 tuple((contents[ref], by) for ref, by in processed.request.adapters)
                 for contents in (self.folders.contents, self.folders.towers)
@@ -324,6 +332,7 @@ class Simulation:
                     self.seen["answered"] += letter.error is None and not caller.aborted
                     self.seen["blended"] += len(caller.blend) > 1 and caller.num_tokens > 0
                     self.seen["pooled"] += bool(caller.hidden)
+                    self.seen["scored"] += bool(caller.request.targets) and not letter.error
                     self.seen["cached"] += letter.num_cached_tokens > 0
                     if letter.num_cached_tokens:
                         config, starts = self.setup.config, caller.request.activations
@@ -332,6 +341,7 @@ class Simulation:
                             for span in caller.request.images
                         )
                         self.seen["cached and pooled"] += bool(caller.hidden)
+                        self.seen["cached with targets"] += bool(caller.request.targets)
                         self.seen["cached up to an activation"] += (
                             min(starts, default=0) >= letter.num_cached_tokens
                         )

@@ -34,6 +34,7 @@ REACHED = (
     *("a draft's state was lost", "answer ended inside a draft", "speculator raised"),
     "drafted from an earlier answer",
     *("pooled", "cached and pooled", "cached up to an activation"),
+    "scored",
     *("chunk ended at an activation", "drafted after an activation"),
     *("stepped while an image was read", "image waited in the queue", "encoding shared"),
     *("crop encoded in several steps", "span passed the budget", "cached into an image"),
@@ -42,6 +43,7 @@ REACHED = (
     *("tenants' shares", "calls' shares", "calls' shares of two seats"),
     *("long prompt among newcomers", "urgent newcomer"),
 )
+RARELY_REACHED = "cached with targets", "preempted with targets"  # Few seeds have targets.
 
 
 @pytest.mark.timeout(900)  # It takes a minute on a quiet machine.
@@ -50,6 +52,7 @@ def test_every_seed_holds():
     for seed in range(NUM_SEEDS):
         seen.update(simulate(seed))
     assert min(seen[event] for event in REACHED) >= NUM_SEEDS // 60, seen
+    assert min(seen[event] for event in RARELY_REACHED) >= NUM_SEEDS // 180, seen
 
 
 def test_seeds_replay_in_another_process():

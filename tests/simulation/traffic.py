@@ -161,6 +161,23 @@ def draw_kind(rng, processed):
     return replace(processed, request=request, params=params, prompt_token_ids=list(prompt))
 
 
+def draw_evaluated(rng, processed):
+    """The same request, perhaps transient, and perhaps for the logprobs of targets."""
+    request, params = replace(processed.request, is_transient=rng.random() < 0.7), processed.params
+    if request.max_tokens and rng.random() < 0.5:
+        prompt = (request.prompt + (8,) * rng.choice([0, 4, MAX_LENGTH]))[:MAX_LENGTH]
+        count = rng.choice([1, len(prompt), rng.randint(1, len(prompt))])
+        params, rules = _options(1, None, None, "plain")
+        request = replace(
+            request,
+            prompt=prompt,
+            rules=replace(rules, num_prompt_logprobs=0),
+            max_tokens=0,
+            targets=tuple(rng.choices(range(VOCAB), k=count)),
+        )
+    return replace(processed, request=request, params=params, prompt_token_ids=[*request.prompt])
+
+
 def _draw_request(rng, setup):
     # Few distinct tokens, so that prompts share prefixes, and blocks differ only by what precedes.
     prompt = [7] * rng.randrange(min(setup.longest, 8)) + rng.choices(

@@ -46,6 +46,8 @@ class Waits:
         self._was_crowded = self._is_crowded()
         self._arrivals = {e.number: self._arrivals.get(e.number, self._num_taken) for e in groups}
         self._most_running = len(self._running)
+        # Those that max_loras refused get a seat one by one, however many steps that takes.
+        self._owed_a_seat = next(iter(scheduler._unseated), None)
         self._newcomers = [group for group in groups if self._is_first_in_line(group)]
 
     def after(self, plan):
@@ -71,6 +73,7 @@ class Waits:
             self._check_priority(seated)
         self._started.update(group.call for group in self._groups if group.num_samples_admitted)
         self._groups = self._running = self._newcomers = ()  # They would keep weights alive.
+        self._owed_a_seat = None
 
     def _check_blocks_are_kept(self, seated):
         running, seen = self._scheduler.running, self._seen
@@ -90,7 +93,7 @@ class Waits:
             if lacks_embeddings(each):
                 continue
             if seated.get(each, 0) < min(each.num_ready, self._config.max_chunk or math.inf):
-                for other in seated:
+                for other in (e for e in seated if e is not self._owed_a_seat):
                     if other.group.request.priority > each.group.request.priority:
                         assert _tenant(other.group) != _tenant(each.group), "priority is ignored"
                         self._seen["passed an urgent request of another tenant"] += 1
