@@ -55,6 +55,10 @@ def test_every_seed_holds():
     assert min(seen[event] for event in RARELY_REACHED) >= NUM_SEEDS // 180, seen
 
 
+def test_the_loop_sleeps_on_no_tokens_while_an_image_is_read():
+    assert simulate(12354)["preempted"]
+
+
 def test_seeds_replay_in_another_process():
     seen = sum(map(simulate, range(500, 600)), Counter())
     program = (

@@ -1,6 +1,7 @@
 """The engine loop: the only thread that touches the scheduler, the adapters and the back end."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -165,6 +166,9 @@ class EngineLoop:
         if encoder.tasks and self._reader:
             for task in encoder.open_tasks():
                 self._reader.start(task)
+        if self._with_output and not (plan or encoder.planned):
+            # The loop now sleeps, as for an image's read, so no stream's tokens may be held.
+            self._delivered_at = -math.inf
         self._publish_stats()
         if plan:
             self._client.step_started = time.monotonic()
