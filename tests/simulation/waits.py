@@ -33,6 +33,7 @@ class Waits:
         self._real_grow, cache.grow = cache.grow, self._grow
         self._real_take, adapters.take = adapters.take, self._take
         self._real_reserve, store.reserve = store.reserve, self._reserve
+        self._real_divide, scheduler.policy.divide = scheduler.policy.divide, self._divide
 
     def before(self, groups):
         """Call it before the scheduler plans, with the requests in the engine, oldest first."""
@@ -168,6 +169,11 @@ class Waits:
             dearest = math.inf
         room = min(self._scheduler.num_seats, self._config.max_rows // dearest)
         return self._num_tenants <= max(room, 1)
+
+    def _divide(self, *arguments):
+        """The cache's room counts once the running sequences have their blocks for this step."""
+        self._was_crowded = self._is_crowded()
+        self._real_divide(*arguments)
 
     def _late_newcomers(self, seated):
         calls = {sequence.group.call for sequence in seated}
