@@ -55,7 +55,6 @@ class Scheduler:
             *(self.num_seats, self._max_running),
         )
         self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
-        self._num_with_images = 0  # requests
         self._numbers = itertools.count()
 
     def add(
@@ -70,7 +69,6 @@ class Scheduler:
             is_bidirectional=images.is_bidirectional,
             substitutes=images.substitutes,
         )
-        self._num_with_images += bool(request.images)
         call.waiting[group] = None
         self.num_waiting += 1
         return group
@@ -123,7 +121,6 @@ class Scheduler:
             call.preempted = others
         if not (call.waiting or call.preempted or call.running):
             self.policy.leave(call)
-        self._num_with_images -= bool(group.request.images)
         self.adapters.discard(group)
         self._admission.blocked.discard(group)
         group.adapters, group.awaited = (), None
@@ -146,7 +143,7 @@ class Scheduler:
     def _seats(self, budget: TokenBudget) -> Seats:
         config = self._config
         limits = budget, self.num_seats, config.max_chunk or _UNLIMITED, config.max_loras
-        return ImageSeats(*limits, self.encoder) if self._num_with_images else Seats(*limits)
+        return ImageSeats(*limits, self.encoder) if config.images.stages else Seats(*limits)
 
     def _divide(self, budget: TokenBudget) -> Plan:
         config, seats = self._config, self._seats(budget)

@@ -1,4 +1,4 @@
-"""A step's seats while requests have images. Encoding takes a seat and a share, as prefill does."""
+"""A step's seats on a model with a tower. Encoding takes a seat and a share, as prefill does."""
 
 import math
 
