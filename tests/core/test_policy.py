@@ -167,6 +167,16 @@ def test_an_urgent_request_takes_the_blocks_of_a_less_urgent_one():
     assert victim.call.preempted
 
 
+def test_an_urgent_request_preempts_none_whose_blocks_the_oldest_would_keep():
+    engine = Engine(num_blocks=40)
+    for _ in range(4):
+        engine.add(request([1] * 320, 10))
+    engine.run(4)
+    urgent = engine.send(400, 1, priority=-1)
+    assert len(engine.scheduler.running) == 4 and engine.steps_to_end(urgent) < 12
+    assert engine.scheduler.num_preemptions == 0
+
+
 def test_max_chunk_leaves_the_rest_of_a_step_to_others():
     engine = Engine(max_chunk=50)
     for _ in range(3):

@@ -33,6 +33,13 @@ POLICY_BUGS = [
         "sorted(range(len(lanes)), key=last_steps.__getitem__)",
         "range(len(lanes))",
     ),
+    Bug(
+        "a victim's shared blocks count as freed",
+        "core/blocks.py",
+        "released[e] == self._holders[e] and e not in kept",
+        "e not in kept",
+    ),
+    Bug("a claimant's own prefix counts as freed", "core/blocks.py", "e not in kept", "True"),
     # Shares.
     Bug("weights are ignored", POLICY, "work / self.weight", "work"),
     Bug("a tenant pays by the chunk", POLICY, "work / self.weight", "bool(work) / self.weight"),

@@ -14,7 +14,7 @@ from tests.simulation.simulator import simulate
 ROOT = Path(__file__).parents[2]
 # A check proves nothing unless the seeds reach what it guards.
 REACHED = (
-    *("answered", "blended", "cached", "preempted", "no adapter room"),
+    *("answered", "blended", "cached", "preempted", "preempted for a start", "no adapter room"),
     *(
         "overtaken to the limit for blocks",
         "overtaken to the limit for adapters",
@@ -57,6 +57,10 @@ def test_every_seed_holds():
 
 def test_the_loop_sleeps_on_no_tokens_while_an_image_is_read():
     assert simulate(12354)["preempted"]
+
+
+def test_an_urgent_request_that_cannot_fit_lets_the_others_finish():
+    assert simulate(39227)["answered"]
 
 
 def test_seeds_replay_in_another_process():

@@ -30,6 +30,7 @@ class Waits:
         self._was_over_max_loras = False
         cache, adapters = scheduler.cache, scheduler.adapters
         self._real_allocate, cache.allocate = cache.allocate, self._allocate
+        self._real_start, scheduler._allocate = scheduler._allocate, self._start
         self._real_grow, cache.grow = cache.grow, self._grow
         self._real_take, adapters.take = adapters.take, self._take
         self._real_reserve, store.reserve = store.reserve, self._reserve
@@ -98,6 +99,14 @@ class Waits:
                     if other.group.request.priority > each.group.request.priority:
                         assert _tenant(other.group) != _tenant(each.group), "priority is ignored"
                         self._seen["passed an urgent request of another tenant"] += 1
+
+    def _start(self, sequence, hit):
+        before = self._scheduler.num_preemptions
+        has_started = self._real_start(sequence, hit)
+        has_preempted = self._scheduler.num_preemptions > before
+        assert has_started or not has_preempted, "a sequence preempted others, and did not start"
+        self._seen["preempted for a start"] += has_preempted
+        return has_started
 
     # Overtaking.
 

@@ -1,7 +1,7 @@
 """The blocks of one table of the KV cache: their reference counts, and the prefix cache."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class BlockPool:
@@ -34,6 +34,15 @@ class BlockPool:
     def has_room(self, cached: Sequence[int], num_new: int) -> bool:
         num_idle = sum(map(self._idle.__contains__, cached))
         return len(self._holders) + num_idle + num_new <= self.num_blocks
+
+    def free_after(self, cached: Sequence[int], releases: Iterable[Sequence[int]]) -> Iterator[int]:
+        """How many blocks would be free beside `cached`, after each of these releases in turn."""
+        kept, released = set(cached), Counter[int]()
+        num_free = self.num_blocks - len(self._holders) - sum(map(self._idle.__contains__, cached))
+        for blocks in releases:
+            released.update(blocks)
+            num_free += sum(released[e] == self._holders[e] and e not in kept for e in blocks)
+            yield num_free
 
     def acquire(self, cached: Sequence[int], num_new: int) -> list[int]:
         """Hold the cached blocks and some new ones, for which the pool `has_room`."""

@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from multigraft.backends.cache_size import CacheSize, window_blocks
@@ -81,13 +83,9 @@ class Cache:
     def allocate(self, sequence: Sequence, hit: Hit, is_new: bool, num_spare: int = 0) -> bool:
         """Start a sequence from its hit, or change nothing if a table has too few blocks."""
         size, hashes = self._block_size, sequence.hashes()
-        position, parts = hit.num_blocks * size, []
-        for table in self.tables:
-            cached = table.cached_prefix(hashes[table.first(position) : hit.num_blocks])
-            num_new = table.stop(position, len(sequence.tokens)) - hit.num_blocks
-            if not table.has_room(cached, num_new + num_spare):
-                return False
-            parts.append((table, cached, num_new))
+        position, parts = hit.num_blocks * size, self._needs(sequence, hit)
+        if not all(table.has_room(cached, num_new + num_spare) for table, cached, num_new in parts):
+            return False
         sequence.num_computed = position
         sequence.blocks = [
             (*[0] * table.first(position), *table.acquire(cached, num_new))
@@ -100,6 +98,17 @@ class Cache:
             if hit.num_seen > hit.num_blocks + 1:  # One block is not worth a slot.
                 sequence.branches.add(hit.num_seen * size)
         return True
+
+    def spare_after(self, sequence: Sequence, hit: Hit, victims: list[Sequence]) -> Iterator[int]:
+        """The most `num_spare` with which `allocate` would succeed, as each victim is freed."""
+        parts, tables = self._needs(sequence, hit), []
+        for index, (table, cached, _) in enumerate(parts):
+            tables.append(table.free_after(cached, map(partial(self._held, index), victims)))
+        for _ in victims:
+            spare = (
+                next(free) - num_new for free, (*_, num_new) in zip(tables, parts, strict=True)
+            )
+            yield min(spare, default=sys.maxsize)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Add the blocks for the next chunk of this length, or none if a table has too few."""
@@ -162,12 +171,24 @@ class Cache:
 
     def free(self, sequence: Sequence) -> None:
         is_transient = sequence.group.request.is_transient
-        for table, blocks in zip(self.tables, sequence.blocks, strict=True):
-            table.release(blocks[table.first(sequence.num_computed) :], is_transient)
+        for index, table in enumerate(self.tables):
+            table.release(self._held(index, sequence), is_transient)
         if self.slots:
             self.slots.free(sequence)
         sequence.blocks, sequence.num_computed, sequence.capacity = [], 0, 0
         sequence.state, sequence.state_writes = NO_SLOT, ()
+
+    def _needs(self, sequence: Sequence, hit: Hit) -> list[tuple[Table, list[int], int]]:
+        """Each table, with the cached blocks and the number of new ones that a start takes."""
+        hashes, position, parts = sequence.hashes(), hit.num_blocks * self._block_size, []
+        for table in self.tables:
+            cached = table.cached_prefix(hashes[table.first(position) : hit.num_blocks])
+            num_new = table.stop(position, len(sequence.tokens)) - hit.num_blocks
+            parts.append((table, cached, num_new))
+        return parts
+
+    def _held(self, index: int, sequence: Sequence) -> tuple[int, ...]:
+        return sequence.blocks[index][self.tables[index].first(sequence.num_computed) :]
 
     def _upper_bound(self, hashes: list[bytes], count: int) -> int:
         """`count` if a sequence can go on after that many blocks, or else the next to try."""

@@ -192,17 +192,8 @@ class Scheduler:
                 sequence, hit, not group.num_samples_admitted, num_spare
             )
 
-        if not fits():
-            victims = [*self._victims(sequence)]
-            needed = len(sequence.tokens) - hit.num_blocks * self._config.block_size
-            if self.cache.num_free_tokens + sum(map(self._size, victims)) < needed:
-                return False
-            for victim in victims:
-                self._preempt(victim)
-                if fits():
-                    break
-            else:
-                return False
+        if not (fits() or (self._make_room(sequence, hit, is_preempted) and fits())):
+            return False
         self._admission.blocked.note_taken(group)
         bisect.insort(self.running, sequence, key=_SENIORITY)
         bisect.insort(call.running, sequence, key=_SENIORITY)
@@ -219,6 +210,16 @@ class Scheduler:
             del call.waiting[group]
             self.num_waiting -= 1
         return True
+
+    def _make_room(self, sequence: Sequence, hit: Hit, needs_spare: bool) -> bool:
+        """Preempt none unless it then fits, or it would undo the others' work in every step."""
+        victims = [*self._victims(sequence)]
+        for count, num_spare in enumerate(self.cache.spare_after(sequence, hit, victims), 1):
+            if num_spare >= (len(self.running) - count if needs_spare else 0):
+                for victim in victims[:count]:
+                    self._preempt(victim)
+                return True
+        return False
 
     def _victims(self, claimant: Sequence | None) -> Iterator[Sequence]:
         yield from self.policy.victims(self.running, self._size, claimant)
