@@ -53,6 +53,8 @@ SAVED = {
     "empty columns": 'prompt,answer,,\n"a, ""b""; c\nd",é,,\nx,-1,,,,\n',
     "title": "Our tests;\n" + separated(";"),
     "title with commas": "Tests, by Ann, 2024\n\n" + CLEAN,
+    "title with another separator": "Tests; by Ann; 2024; final\n" + CLEAN,
+    "title with commas over semicolons": "Tests, by Ann, 2024, final\n" + separated(";"),
     "title that is a heading": "Prompt\n" + CLEAN,
     "joined": CLEAN.replace("x,", "\ufeffprompt,answer\nx,"),
     "JSON Lines": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n"),

@@ -85,10 +85,15 @@ def _find_header(lines: list[str], separators: str, headings: set[str]) -> _Head
         if header.num_filled == 1 and any(_has(b, headings) and b.num_filled > 1 for b in below):
             continue  # A title may be a heading's own word.
         is_set_apart = bool(above) and above[-1].start < header.start - 1
-        is_widest = all(each.num_filled < max(header.num_filled, 2) for each in above)
-        if _has(header, headings) and (is_widest or is_set_apart):
+        if _has(header, headings) and (is_set_apart or all(_is_title(e, header) for e in above)):
             return header
     return found[0] if found else None
+
+
+def _is_title(line: _Header, header: _Header) -> bool:
+    """It is narrower than the header, or it splits only at a mark that the header lacks."""
+    is_foreign = line.separator not in header.separator.join(header.cells)
+    return line.num_filled < max(header.num_filled, 2) or (is_foreign and header.num_filled > 1)
 
 
 def _has(header: _Header, headings: set[str]) -> bool:
