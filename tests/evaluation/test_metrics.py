@@ -103,6 +103,13 @@ def test_a_classifier_gets_accuracy_and_f1(tiny, tiny_model, tmp_path):
         evaluate([*rows, {"text": "a " * 300, "label": 0}], tmp_path, llm=tiny)
 
 
+def test_one_error_names_every_example_that_is_too_long(tiny):
+    rows = [{"prompt": "a " * length, "completion": "b"} for length in (3, 300, 3, 400, 500)]
+    expected = r"data\[1\]: it has .* holds 256 .* Also refused: data\[3\], data\[4\]$"
+    with pytest.raises(InvalidRequestError, match=expected):
+        evaluate(rows, llm=tiny)
+
+
 def test_a_multi_label_head_predicts_what_peft_does(tiny, tiny_model, tmp_path):
     names = np.array(["bug", "billing", "urgent", "spam"])
     made = classifier(

@@ -10,9 +10,10 @@ from multigraft.api.pooling_params import PoolingParams
 from multigraft.engine.inputs import Chat, RawRequest, TokenizeOptions
 from multigraft.errors import InvalidRequestError
 from multigraft.evaluation.checkpoints import Candidate
+from multigraft.evaluation.examples import Example
 from multigraft.evaluation.labels import expected_labels, label_metrics
 from multigraft.evaluation.task import Task, by_prefix
-from multigraft.evaluation.tokens import blaming
+from multigraft.evaluation.tokens import for_each
 from multigraft.lora.blend import ResolvedAdapters
 from multigraft.utils.deferred import run
 
@@ -25,13 +26,15 @@ class Classifying(Task[list[Sequence[int]]]):
             raise InvalidRequestError("it is no classifier of texts; evaluate it apart from those")
         expected_labels(self.examples, pooler)
         tokens: list[Sequence[int]] = []
-        for example in self.examples:
+
+        def read(example: Example) -> None:
             prompt = example.prompt if isinstance(example.prompt, str) else Chat(example.messages)
             request = RawRequest("", prompt, _CLASSIFY, adapter, _UNCUT, resolved=resolved)
             handle = self.engine.generate([request], streaming=False)
             handle.on_processed = lambda processed: tokens.append(processed.prompt_token_ids)
-            with blaming(example):
-                run(handle.process())
+            run(handle.process())
+
+        for_each(self.examples, read)
         return tokens
 
     def run(self, candidates: Sequence[Candidate]) -> None:

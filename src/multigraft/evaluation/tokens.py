@@ -2,20 +2,22 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from multigraft.engine.engine import Engine
 from multigraft.engine.inputs import Chat
 from multigraft.errors import AdapterError, InvalidRequestError
 from multigraft.evaluation.cells import from_assistant
 from multigraft.evaluation.examples import Example
+from multigraft.tables.table import listed
 from multigraft.text.chat.image_parts import image_parts
 from multigraft.text.vocabulary import Vocabulary
 from multigraft.utils.deferred import run
+
+T = TypeVar("T")
 
 # The prompt with which Stanford Alpaca's columns are trained where there is no chat template.
 _ALPACA = (
@@ -76,32 +78,31 @@ def tokenize(
 
     prompt: Sequence[int]
     whole: Sequence[int]
-    with blaming(example):
-        if not form.is_chat(example, vocabulary):
-            text, end = form.text(example), str(tokenizer.special_tokens.get("eos_token") or "")
-            both = text, text + example.reference.removesuffix(end) + end
-            prompt, whole = map(tokenizer.encode, both)
-            first = _num_shared(prompt, whole)
-        elif not tokenizer.has_chat_template:
-            raise InvalidRequestError(
-                "messages need a chat template, and there is none; use prompt and completion, or "
-                "a model or tokenizer that has one"
-            )
-        else:
-            prompt, whole = encoded(form.chat(example, False)), encoded(form.chat(example, True))
-            if (first := _num_shared(prompt, whole)) < len(prompt) - 1:
-                # A template may write the prompt differently once it is answered, as by leaving
-                # out its system message. Another answer shows where the prompt ends then.
-                other = replace(example, answer=from_assistant("~"))
-                first = max(first, _num_shared(encoded(form.chat(other, True)), whole))
-        if (length := max(len(whole), len(prompt) + 1)) > engine.max_model_len:
-            raise InvalidRequestError(
-                f"it has {length:,} tokens, and the context holds {engine.max_model_len:,} "
-                "(max_model_len); shorten it, or leave it out"
-            )
-        first = max(first, 1)  # Nothing predicts the first token.
-        if not prompt or first >= len(whole):
-            raise InvalidRequestError("its prompt or its answer has no tokens; fill in both")
+    if not form.is_chat(example, vocabulary):
+        text, end = form.text(example), str(tokenizer.special_tokens.get("eos_token") or "")
+        both = text, text + example.reference.removesuffix(end) + end
+        prompt, whole = map(tokenizer.encode, both)
+        first = _num_shared(prompt, whole)
+    elif not tokenizer.has_chat_template:
+        raise InvalidRequestError(
+            "messages need a chat template, and there is none; use prompt and completion, or "
+            "a model or tokenizer that has one"
+        )
+    else:
+        prompt, whole = encoded(form.chat(example, False)), encoded(form.chat(example, True))
+        if (first := _num_shared(prompt, whole)) < len(prompt) - 1:
+            # A template may write the prompt differently once it is answered, as by leaving
+            # out its system message. Another answer shows where the prompt ends then.
+            other = replace(example, answer=from_assistant("~"))
+            first = max(first, _num_shared(encoded(form.chat(other, True)), whole))
+    if (length := max(len(whole), len(prompt) + 1)) > engine.max_model_len:
+        raise InvalidRequestError(
+            f"it has {length:,} tokens, and the context holds {engine.max_model_len:,} "
+            "(max_model_len); shorten it, or leave it out"
+        )
+    first = max(first, 1)  # Nothing predicts the first token.
+    if not prompt or first >= len(whole):
+        raise InvalidRequestError("its prompt or its answer has no tokens; fill in both")
     return Tokens(array("i", prompt), array("i", whole), first)
 
 
@@ -122,11 +123,18 @@ def answers_digest(examples: Sequence[Tokens]) -> bytes:
     return digest.digest()
 
 
-@contextmanager
-def blaming(example: Example) -> Iterator[None]:
-    try:
-        yield
-    except AdapterError:
-        raise
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{example.place}: {error}") from error
+def for_each(examples: Sequence[Example], read: Callable[[Example], T]) -> list[T]:
+    """One error has the first bad example's cause, and the places of the others."""
+    results, places, first = [], [], None
+    for example in examples:
+        try:
+            results.append(read(example))
+        except AdapterError:
+            raise
+        except InvalidRequestError as error:
+            first = first or error
+            places.append(example.place)
+    if first:
+        others = f". Also refused: {listed(places[1:])}" if places[1:] else ""
+        raise InvalidRequestError(f"{places[0]}: {first}{others}") from first
+    return results

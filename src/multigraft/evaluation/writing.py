@@ -14,7 +14,7 @@ from multigraft.evaluation.examples import Example
 from multigraft.evaluation.metrics import Scorer, add_metrics
 from multigraft.evaluation.results import Metric, Result
 from multigraft.evaluation.task import Task, by_prefix
-from multigraft.evaluation.tokens import Format, Tokens, answers_digest, blaming, tokenize
+from multigraft.evaluation.tokens import Format, Tokens, answers_digest, for_each, tokenize
 from multigraft.lora.blend import ResolvedAdapters
 
 _NO_TEXT = SamplingParams(temperature=0, detokenize=False)
@@ -48,14 +48,16 @@ class Writing(Task[list[Tokens]]):
     def _prepare(self, adapter: str | None, resolved: ResolvedAdapters) -> list[Tokens]:
         engine, vocabulary, form = self.engine, resolved.vocabulary, self._form
         engine.require_generation(resolved)
-        tokens = [tokenize(engine, adapter, vocabulary, each, form) for each in self.examples]
-        for example in self.examples:
+
+        def read(example: Example) -> Tokens:
+            tokens = tokenize(engine, adapter, vocabulary, example, form)
             if isinstance(example.prompt, str) and example.cell("completion") is not None:
                 self._has_templated_text |= form.is_chat(example, vocabulary)
             if self._scorers:
-                with blaming(example):
-                    AnswerReader(vocabulary.tokenizer, example).reference()
-        return tokens
+                AnswerReader(vocabulary.tokenizer, example).reference()
+            return tokens
+
+        return for_each(self.examples, read)
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         prepared = {}
