@@ -63,6 +63,10 @@ def test_an_urgent_request_that_cannot_fit_lets_the_others_finish():
     assert simulate(39227)["answered"]
 
 
+def test_an_overdue_newcomer_starts_though_its_queue_has_too_many_calls():
+    assert simulate(90985)["overtaken to the limit for blocks"]
+
+
 def test_seeds_replay_in_another_process():
     seen = sum(map(simulate, range(500, 600)), Counter())
     program = (

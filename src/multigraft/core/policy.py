@@ -65,7 +65,7 @@ class _FairQueue:
         backlog: _Backlog = []
         for call in filter(_is_backlogged, self.started):
             _push(backlog, call, _grants(call, step), step)
-        newcomers, streams = self._newcomers(step, backlog), self._streams(step)
+        newcomers, streams = self._newcomers(step, backlog, step.max_calls), self._streams(step)
         last_steps = self._last_steps
         if work := next(newcomers, 0) if last_steps[0] < step.number - 1 else 0:
             last_steps[0] = step.number
@@ -84,6 +84,9 @@ class _FairQueue:
                     left, is_done = left - work, False
                     yield work
                     num_free = step.seats.num_free
+        # The started calls may all wait behind a newcomer that is overdue for memory.
+        if len(self.started) >= step.max_calls and not any(each.running for each in self.started):
+            yield from self._newcomers(step, backlog, len(self.started) + 1)
 
     def refund(self, call: Call, work: float, quantum: float) -> None:
         if call in self._served:  # Its credit is limited now, or the next step would cut this off.
@@ -91,12 +94,12 @@ class _FairQueue:
             call.work = max(call.work, self._clock - quantum)
         call.work -= work
 
-    def _newcomers(self, step: _Step, backlog: _Backlog) -> _Grants:
+    def _newcomers(self, step: _Step, backlog: _Backlog, max_calls: int) -> _Grants:
         # More calls in a cache that is running out would only be preempted, and computed twice.
         if step.is_crowded and any(call.preempted and not call.running for call in self.started):
             return
         for call in [*islice(self.new, MAX_UNSEATED)]:
-            if not step.seats.num_free or len(self.started) >= step.max_calls:
+            if not step.seats.num_free or len(self.started) >= max_calls:
                 return
             if sequence := next(step.start(call), None):
                 del self.new[call]
