@@ -96,6 +96,8 @@ def zeros(weight) -> np.ndarray:
 
 def serve(folder: Path, options: dict) -> None:
     """For each number on standard input, run that many steps and print their figures."""
+    # An editable install's finder comes before PYTHONPATH, so both workers would run one tree.
+    sys.meta_path[:] = [each for each in sys.meta_path if "multigraft" not in each.__module__]
     from harness.null_driver import NullDriver
 
     from multigraft import AsyncEngineArgs, AsyncLLMEngine, RequestOutputKind, SamplingParams
