@@ -89,6 +89,16 @@ def test_under_one_heading_a_separator_is_text(read):
     assert cells(table, "prompt") == [("Hello, you; there",), ("a,\nb",), ('5" nails\tplease',)]
 
 
+def test_a_first_prompt_that_holds_a_heading_leaves_the_lone_heading_above_it(read):
+    table = read("prompt\nWhich is best: a story; prompt; a poem\nHello\n")
+    assert cells(table, "prompt") == [("Which is best: a story; prompt; a poem",), ("Hello",)]
+
+
+def test_a_line_within_a_cell_is_not_taken_for_the_header(read):
+    table = read('id,query,topic\n1,"Turn this into JSON:\n| prompt | b |\n| 1 | 2 |",math\n')
+    assert [*table.columns] == ["id", "query", "topic"]
+
+
 def test_spaces_within_cells_are_kept_and_short_rows_are_read(read):
     assert cells(read("prompt,b\n a , b\nc\n"), "prompt", "b") == [(" a ", " b"), ("c", None)]
 

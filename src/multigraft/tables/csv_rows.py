@@ -81,9 +81,12 @@ def _find_header(lines: list[str], separators: str, headings: set[str]) -> _Head
         splits = (_Header(index, each, _split(lines, index, each)) for each in separators)
         found.append(max(splits, key=lambda each: (_has(each, headings), len(each.cells))))
     for position, header in enumerate(found):
-        above, below = found[:position], found[position + 1 : position + 2]
-        if header.num_filled == 1 and any(_has(b, headings) and b.num_filled > 1 for b in below):
-            continue  # A title may be a heading's own word.
+        above, below = found[:position], found[position + 1 : position + 3]
+        if header.num_filled == 1 and len(below) == 2:
+            wider, row = below
+            is_table = wider.num_filled > 1 and len(_split(lines, row.start, wider.separator)) > 1
+            if is_table and _has(wider, headings):
+                continue  # A title may be a heading's own word.
         is_set_apart = bool(above) and above[-1].start < header.start - 1
         if _has(header, headings) and (is_set_apart or all(_is_title(e, header) for e in above)):
             return header
@@ -93,6 +96,7 @@ def _find_header(lines: list[str], separators: str, headings: set[str]) -> _Head
 def _is_title(line: _Header, header: _Header) -> bool:
     """It is narrower than the header, or it splits only at a mark that the header lacks."""
     is_foreign = line.separator not in header.separator.join(header.cells)
+    is_foreign &= not any("\n" in cell for cell in line.cells)  # The header may be inside one.
     return line.num_filled < max(header.num_filled, 2) or (is_foreign and header.num_filled > 1)
 
 
