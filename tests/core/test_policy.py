@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 
@@ -169,12 +170,31 @@ def test_an_urgent_request_takes_the_blocks_of_a_less_urgent_one():
 
 def test_an_urgent_request_preempts_none_whose_blocks_the_oldest_would_keep():
     engine = Engine(num_blocks=40)
+    cache = engine.scheduler.cache
+    cache.spare_after = Mock(wraps=cache.spare_after)
     for _ in range(4):
         engine.add(request([1] * 320, 10))
     engine.run(4)
     urgent = engine.send(400, 1, priority=-1)
-    assert len(engine.scheduler.running) == 4 and engine.steps_to_end(urgent) < 12
-    assert engine.scheduler.num_preemptions == 0
+    engine.run(4)
+    assert len(engine.scheduler.running) == 4 and cache.spare_after.call_count == 1
+    assert engine.steps_to_end(urgent) < 8 and engine.scheduler.num_preemptions == 0
+
+
+def test_in_a_crowded_cache_a_newcomer_does_not_wait_for_the_calls_that_wait_behind_it():
+    engine = Engine(num_blocks=600)
+    engine.send(10, 1200, tenant=A)
+    for number in range(12):
+        engine.send(200, 200 + 8 * number, tenant=A)
+    engine.run(25)
+    for number in range(30):
+        engine.add_clients(4, 100, 10 + number, tenant=B)
+    engine.run(10)
+    newcomer = engine.send(2500, 1, tenant=A)
+    engine.run(1)
+    later = [engine.send(10, 400, tenant=A) for _ in range(8)]
+    assert engine.steps_to_end(newcomer) < 300
+    assert not any(each.ended for each in later)
 
 
 def test_max_chunk_leaves_the_rest_of_a_step_to_others():

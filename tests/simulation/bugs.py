@@ -136,8 +136,8 @@ BUGS = [
     Bug(
         "blocks behind the window are released twice",
         CACHE,
-        "blocks[table.first(sequence.num_computed) :]",
-        "blocks",
+        "table.release(self._held(index, sequence), is_transient)",
+        "table.release(sequence.blocks[index], is_transient)",
     ),
     Bug(
         "blocks behind the window are kept",

@@ -96,10 +96,11 @@ class _FairQueue:
 
     def _newcomers(self, step: _Step, backlog: _Backlog, max_calls: int) -> _Grants:
         # More calls in a cache that is running out would only be preempted, and computed twice.
-        if step.is_crowded and any(call.preempted and not call.running for call in self.started):
-            return
+        # A later call bars no newcomer, since it may be waiting behind that one.
+        idle = (e.number for e in self.started if e.preempted and not e.running)
+        last = min(idle, default=math.inf) if step.is_crowded else math.inf
         for call in [*islice(self.new, MAX_UNSEATED)]:
-            if not step.seats.num_free or len(self.started) >= max_calls:
+            if not step.seats.num_free or len(self.started) >= max_calls or call.number > last:
                 return
             if sequence := next(step.start(call), None):
                 del self.new[call]

@@ -55,6 +55,8 @@ class Scheduler:
             *(self.num_seats, self._max_running),
         )
         self._unseated: dict[Sequence, None] = {}  # for `max_loras`, by how long they have waited
+        # Counting victims' blocks is slow, so a request's failure stands until a sequence is freed.
+        self._too_few: dict[int, int] = {}  # victims, by the request's number
         self._numbers = itertools.count()
 
     def add(
@@ -213,12 +215,15 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, hit: Hit, needs_spare: bool) -> bool:
         """Preempt none unless it then fits, or it would undo the others' work in every step."""
-        victims = [*self._victims(sequence)]
+        victims, number = [*self._victims(sequence)], sequence.group.number
+        if len(victims) <= self._too_few.get(number, 0):
+            return False
         for count, num_spare in enumerate(self.cache.spare_after(sequence, hit, victims), 1):
             if num_spare >= (len(self.running) - count if needs_spare else 0):
                 for victim in victims[:count]:
                     self._preempt(victim)
                 return True
+        self._too_few[number] = len(victims)
         return False
 
     def _victims(self, claimant: Sequence | None) -> Iterator[Sequence]:
@@ -240,6 +245,7 @@ class Scheduler:
         self.running.remove(sequence)
         sequence.group.call.running.remove(sequence)
         self._unseated.pop(sequence, None)
+        self._too_few.clear()
         self.drafts.free(sequence, finished)
         self.cache.free(sequence)
         if isinstance(sequence, ImageSequence):
