@@ -26,6 +26,15 @@ def test_the_pool_evicts_the_tail_of_the_prefix_that_was_used_longest_ago():
     assert len(pool.cached_prefix([b"b1", b"b2"])) == 2
 
 
+def test_a_release_frees_no_block_that_another_holds_or_that_the_claimant_would_take():
+    pool = BlockPool(5)
+    prefix, shared, own = pool.acquire((), 3)
+    pool.acquire([prefix, shared], 0)
+    releases = [prefix, shared, own], [prefix, shared]
+    assert [*pool.free_after([], releases)] == [3, 5]
+    assert [*pool.free_after([prefix], releases)] == [3, 4]
+
+
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
     world = World()
     for last in range(10):

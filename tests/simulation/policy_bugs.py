@@ -39,7 +39,6 @@ POLICY_BUGS = [
         "released[e] == self._holders[e] and e not in kept",
         "e not in kept",
     ),
-    Bug("a claimant's own prefix counts as freed", "core/blocks.py", "e not in kept", "True"),
     # Shares.
     Bug("weights are ignored", POLICY, "work / self.weight", "work"),
     Bug("a tenant pays by the chunk", POLICY, "work / self.weight", "bool(work) / self.weight"),
