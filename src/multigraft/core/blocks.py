@@ -32,13 +32,11 @@ class BlockPool:
         return blocks
 
     def has_room(self, cached: Sequence[int], num_new: int) -> bool:
-        num_idle = sum(map(self._idle.__contains__, cached))
-        return len(self._holders) + num_idle + num_new <= self.num_blocks
+        return num_new <= self._num_free(cached)
 
     def free_after(self, cached: Sequence[int], releases: Iterable[Sequence[int]]) -> Iterator[int]:
         """How many blocks would be free beside `cached`, after each of these releases in turn."""
-        kept, released = set(cached), Counter[int]()
-        num_free = self.num_blocks - len(self._holders) - sum(map(self._idle.__contains__, cached))
+        kept, released, num_free = set(cached), Counter[int](), self._num_free(cached)
         for blocks in releases:
             released.update(blocks)
             num_free += sum(released[e] == self._holders[e] and e not in kept for e in blocks)
@@ -82,6 +80,10 @@ class BlockPool:
             del self._idle[block]
             self._transient.pop(block, None)
             self._empty.append(block)
+
+    def _num_free(self, cached: Sequence[int]) -> int:
+        num_idle = sum(map(self._idle.__contains__, cached))
+        return self.num_blocks - len(self._holders) - num_idle
 
     def _take(self) -> int:
         if not self._empty:

@@ -214,7 +214,7 @@ class Scheduler:
         return True
 
     def _make_room(self, sequence: Sequence, hit: Hit, needs_spare: bool) -> bool:
-        """Preempt none unless it then fits, or it would undo the others' work in every step."""
+        """Preempt only if the sequence then fits, since a failed start is retried every step."""
         victims, number = [*self._victims(sequence)], sequence.group.number
         if len(victims) <= self._too_few.get(number, 0):
             return False
